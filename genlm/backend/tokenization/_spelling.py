@@ -1,0 +1,79 @@
+"""How each family of tokenizers spells bytes in its pieces."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+_SPACE_MARK = "\u2581"
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class SpellingError(ValueError):
+    """A tokenizer's pieces do not determine their bytes."""
+
+
+class Spelling(NamedTuple):
+    """The functions from a piece to its bytes, for ordinary and for added tokens."""
+
+    ordinary: Callable[[str], bytes]
+    added: Callable[[str], bytes]
+
+
+def find_spelling(tokenizer: Any) -> Spelling:
+    """Choose a spelling from the decoder that the tokenizer declares."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    decoder = getattr(backend, "decoder", None)
+    steps = set() if decoder is None else set(_step_names(json.loads(decoder.__getstate__())))
+    only_sp_model = not steps and getattr(tokenizer, "sp_model", None) is not None
+    if only_sp_model or steps & {"ByteFallback", "Metaspace"}:
+        # Added tokens too: Gemma's runs of spaces are added tokens spelled with the mark.
+        return Spelling(_sentencepiece, _sentencepiece)
+    if "ByteLevel" in steps:
+        return Spelling(_byte_level_or_literal, str.encode)
+    if not steps:
+        return Spelling(_byte_level, str.encode)
+    raise SpellingError(
+        f"its decoder ({', '.join(sorted(steps))}) is neither byte-level nor SentencePiece"
+    )
+
+
+def _step_names(decoder: dict[str, Any]) -> Iterator[str]:
+    if decoder["type"] == "Sequence":
+        for step in decoder["decoders"]:
+            yield from _step_names(step)
+    elif decoder.get("pattern") == {"String": _SPACE_MARK} and decoder.get("content") == " ":
+        yield "Metaspace"
+    else:
+        yield decoder["type"]
+
+
+def _sentencepiece(piece: str) -> bytes:
+    if match := _BYTE_PIECE.fullmatch(piece):
+        return bytes.fromhex(match[1])
+    return piece.replace(_SPACE_MARK, " ").encode()
+
+
+def _byte_level_table() -> dict[int, int]:
+    # GPT-2 writes visible Latin-1 bytes as themselves, and the others as U+0100 onwards.
+    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    table = {0x100 + rank: byte for rank, byte in enumerate(hidden)}
+    return table | dict.fromkeys(hidden, 0xFFFD)  # not in the alphabet, so must not encode
+
+
+_TO_LATIN1 = _byte_level_table()
+
+
+def _byte_level(piece: str) -> bytes:
+    try:
+        return piece.translate(_TO_LATIN1).encode("latin-1")
+    except UnicodeEncodeError:
+        raise SpellingError(f"the piece {piece!r} is not in the byte-level alphabet") from None
+
+
+def _byte_level_or_literal(piece: str) -> bytes:
+    # The ByteLevel decoder passes such pieces through unchanged.
+    try:
+        return _byte_level(piece)
+    except SpellingError:
+        return piece.encode()

@@ -1,0 +1,110 @@
+"""Reading a tokenizer's whole vocabulary as bytes and as text."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ._spelling import SpellingError, find_spelling
+from ._token import Token
+
+_FALLBACKS: dict[str, Callable[[bytes, str], str]] = {
+    "tokenizer": lambda content, piece: piece,
+    "latin1": lambda content, piece: content.decode("latin-1"),
+    "replace": lambda content, piece: content.decode(errors="replace"),
+}
+
+# Characters of one to four bytes that no case folding or Unicode normalisation alters.
+_PROBE_WORDS = ("the", "quizzical", "fox", "søker", "мир", "日本語", "🙂", "again")
+
+
+def decode_vocab(
+    tokenizer: Any, byte2str_fallback: str = "tokenizer"
+) -> tuple[list[Token], list[str]]:
+    """Return the bytes and the text of every token, indexed by token id.
+
+    Both lists have `len(tokenizer)` entries, unless the ids have gaps. They then run to the
+    largest id, and a missing id `n` reads `<|unused_n|>`. No entry is empty.
+
+    Args:
+        tokenizer: A Hugging Face byte-level or SentencePiece tokenizer. It is not modified.
+        byte2str_fallback: The text of a token that is not valid UTF-8 by itself. `"tokenizer"`
+            gives the tokenizer's own piece, `"latin1"` decodes the bytes as Latin-1, and
+            `"replace"` substitutes U+FFFD.
+
+    Returns:
+        The pair `(byte_vocab, str_vocab)`.
+
+    Raises:
+        ValueError: If `byte2str_fallback` is unknown, or the tokenizer's pieces do not
+            determine their bytes, as with WordPiece.
+    """
+    if byte2str_fallback not in _FALLBACKS:
+        raise ValueError(
+            f"byte2str_fallback must be one of {list(_FALLBACKS)}, got {byte2str_fallback!r}"
+        )
+    fallback = _FALLBACKS[byte2str_fallback]
+
+    try:
+        spelling = find_spelling(tokenizer)
+        pieces, added = _read_pieces(tokenizer)
+        contents = [
+            spelling.added(piece) if i in added else spelling.ordinary(piece)
+            for i, piece in enumerate(pieces)
+        ]
+        _check_round_trip(tokenizer, contents, added)
+    except SpellingError as error:
+        name = getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__
+        raise ValueError(
+            f"Could not decode byte representation of the tokens of {name}: {error}"
+        ) from error
+
+    str_vocab = []
+    for content, piece in zip(contents, pieces, strict=True):
+        try:
+            str_vocab.append(content.decode())
+        except UnicodeDecodeError:
+            str_vocab.append(fallback(content, piece))
+    return [Token(i, content) for i, content in enumerate(contents)], str_vocab
+
+
+def _read_pieces(tokenizer: Any) -> tuple[list[str], set[int]]:
+    """Return the piece for each id, and the ids of added tokens."""
+    by_id = {i: piece for piece, i in tokenizer.get_vocab().items()}
+    added = {i: str(token) for i, token in tokenizer.added_tokens_decoder.items()}
+    by_id |= added
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+
+    def unlisted(i: int) -> str:
+        # `get_vocab` lists only one of two ids that share a piece.
+        return (backend is not None and backend.id_to_token(i)) or f"<|unused_{i}|>"
+
+    size = max(len(tokenizer), max(by_id, default=-1) + 1)
+    return [by_id.get(i) or unlisted(i) for i in range(size)], set(added)
+
+
+def _check_round_trip(tokenizer: Any, contents: list[bytes], added: Collection[int]) -> None:
+    """Check that the tokens of a sample text join up to that text."""
+    text = _probe_text(contents, added)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        ids, truncated = tokenizer.encode(text, add_special_tokens=False), False
+    else:
+        # `tokenizer.encode` would reset the backend's padding and truncation.
+        encoding = backend.encode(text, add_special_tokens=False)
+        ids = [i for i, real in zip(encoding.ids, encoding.attention_mask, strict=True) if real]
+        truncated = backend.truncation is not None
+    joined = b"".join(contents[i] for i in ids).strip(b" ")
+    if joined != text.encode() and not (truncated and joined in text.encode()):
+        raise SpellingError(f"the text {text!r} comes back as {joined!r}")
+
+
+def _probe_text(contents: list[bytes], added: Collection[int]) -> str:
+    """Return sample text that needs neither the unknown token nor an added one."""
+    known = set(contents)
+
+    def spellable(char: str) -> bool:
+        return char.encode() in known or all(bytes([byte]) in known for byte in char.encode())
+
+    words = ("".join(filter(spellable, word)) for word in _PROBE_WORDS)
+    return " ".join(
+        word for word in words if word and not any(contents[i] in word.encode() for i in added)
+    )
