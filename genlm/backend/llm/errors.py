@@ -1,0 +1,21 @@
+"""Errors about a model's state. Bad input raises `ValueError` or `TypeError` instead."""
+
+
+class BackendError(RuntimeError):
+    """Base class of this library's errors."""
+
+
+class EngineStartError(BackendError):
+    """The engine could not be started. The message gives the cause."""
+
+
+class EngineDeadError(BackendError):
+    """The engine has died. Every later call fails too; load the model again."""
+
+
+class ModelClosedError(BackendError):
+    """The model has been cleaned up."""
+
+
+class QueryResetError(BackendError):
+    """`reset_async_queries` discarded the call before the engine saw it."""

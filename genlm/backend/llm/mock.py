@@ -1,0 +1,71 @@
+"""A model without weights, for testing samplers."""
+
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ._engine import Work
+from ._options import parse_options
+from ._queries import Job, pack, unpack
+from ._reduce import Span
+from ._thread_engine import Runner, ThreadEngine
+from .base import AsyncLM
+from .errors import ModelClosedError
+
+
+class MockAsyncLM(AsyncLM):
+    """Gives arbitrary rows that depend on the context alone. It accepts empty contexts.
+
+    To choose the rows, override `_get_logprobs(token_ids)`. It may return a short row, which is
+    padded with `-inf`, and may use `self._rng`, a NumPy `RandomState`.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer.
+        **options: `cache_size` and `device`, as for every backend.
+    """
+
+    def __init__(self, tokenizer: Any, **options: Any) -> None:
+        self._rng = np.random.RandomState(0)
+        owner = weakref.ref(self)  # the engine's thread must not keep the model alive
+        super().__init__(
+            tokenizer,
+            lambda width: ThreadEngine(lambda: _MockRunner(owner, width), width),
+            parse_options(**options),
+        )
+
+    @classmethod
+    def from_name(cls, model_name: str, **options: Any) -> Self:
+        """Load only the tokenizer of a model."""
+        from transformers import AutoTokenizer
+
+        return cls(AutoTokenizer.from_pretrained(model_name), **options)
+
+    def _get_logprobs(self, token_ids: list[int]) -> torch.Tensor:
+        self._rng.seed(zlib.crc32(pack(token_ids)))
+        logits = self._rng.rand(len(self.byte_vocab)).astype(np.float32)
+        return torch.from_numpy(logits).log_softmax(-1)
+
+
+class _MockRunner(Runner):
+    max_context_length = 1 << 20
+    allows_empty_context = True
+
+    def __init__(self, owner: Callable[[], MockAsyncLM | None], width: int) -> None:
+        self.num_embeddings = width
+        self._owner = owner
+
+    def forward(self, jobs: list[Job], work: Work) -> Iterator[tuple[torch.Tensor, list[Span]]]:
+        model = self._owner()
+        if model is None:
+            raise ModelClosedError("the model has been collected")
+        work.forward_steps += 1
+        for job in jobs:
+            ids = unpack(job.tokens).tolist()
+            work.tokens_computed += job.length - job.first
+            for position in range(job.first, job.length):
+                row = torch.as_tensor(model._get_logprobs(ids[: position + 1]))
+                yield row[None], [Span(job, position, position + 1, 0)]

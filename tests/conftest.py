@@ -1,0 +1,83 @@
+"""Models shared by the whole run, since an engine takes half a minute to start."""
+
+import os
+import random
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from genlm.backend import load_model_by_name
+
+from .support import MockOracle, Oracle, load_plain, save_tiny_model
+
+os.environ["VLLM_NO_USAGE_STATS"] = "1"
+os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+OPTIONS = {
+    "mock": {},
+    "hf": {},
+    "mlx": {},
+    "vllm": {
+        "engine_opts": {
+            "dtype": "float32",
+            "kv_cache_memory_bytes": 32 << 20,
+            "enable_lora": True,
+            "max_loras": 4,
+            "max_lora_rank": 8,
+        }
+    },
+}
+
+
+@pytest.fixture
+def rng(request):
+    """Seeded by the test's name, so that no test finds another's contexts in a shared cache."""
+    return random.Random(request.node.nodeid)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_oracle(tiny_model):
+    return Oracle(load_plain(tiny_model))
+
+
+@pytest.fixture(scope="session")
+def shared(tiny_model):
+    """`shared(backend)` is the run's one instance of the tiny model on that backend."""
+    models = {}
+
+    def get(backend):
+        if backend not in models:
+            models[backend] = load_model_by_name(tiny_model, backend, OPTIONS[backend])
+        return models[backend]
+
+    yield get
+    for model in models.values():
+        model.cleanup()
+
+
+@pytest.fixture(params=list(OPTIONS))
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def lm(shared, backend):
+    return shared(backend)
+
+
+@pytest.fixture
+def oracle(lm, backend, tiny_oracle):
+    return MockOracle(lm) if backend == "mock" else tiny_oracle
+
+
+with_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "vllm"])

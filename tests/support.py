@@ -1,0 +1,134 @@
+"""Tiny models, and the plain forward pass that every fast path is checked against."""
+
+import dataclasses
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import (
+    AutoModelForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+)
+
+WIDTH = 500  # tokens in the tiny tokenizer; the tiny model pads its logits to 512
+TOLERANCE = 1e-3
+
+
+def make_tokenizer(size=WIDTH):
+    rng = random.Random(0)
+    words = ["".join(rng.choices("etaoinshrdlu", k=rng.randint(2, 6))) for _ in range(2000)]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        special_tokens=["<|end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([" ".join(words)], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<|end|>", eos_token="<|end|>"
+    )
+
+
+def save_tiny_model(path, model_class=LlamaForCausalLM, config_class=LlamaConfig, **config):
+    """Its weights are large enough that one wrong token of context moves a row well past 1e-3."""
+    defaults = {
+        "vocab_size": 512,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 320,
+        "initializer_range": 0.15,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(config.pop("seed", 0))
+        model_class(config_class(**defaults | config)).save_pretrained(path)
+    make_tokenizer().save_pretrained(path)
+    return str(path)
+
+
+def save_adapter(model_path, path, seed, targets=("q_proj", "v_proj", "down_proj")):
+    """Write a random LoRA adapter, and return the oracle for the model with it."""
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(r=8, lora_alpha=16, target_modules=list(targets), init_lora_weights=False)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = get_peft_model(load_plain(model_path), config)
+    model.save_pretrained(path, save_embedding_layers=False)
+    return Oracle(model)
+
+
+def load_plain(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+class Oracle:
+    """Rows from one uncached transformers forward pass per context."""
+
+    def __init__(self, model, width=WIDTH):
+        self.model = model.eval()
+        self.width = width
+
+    @torch.no_grad()
+    def rows(self, ids):
+        """The row after every prefix of `ids`."""
+        logits = self.model(input_ids=torch.tensor([list(ids)])).logits[0]
+        return logits[:, : self.width].float().log_softmax(-1)
+
+    def row(self, ids):
+        return self.rows(ids)[-1]
+
+    def score(self, context, continuation):
+        rows = self.rows(context + continuation[:-1])[len(context) - 1 :]
+        return rows[range(len(continuation)), continuation]
+
+
+class MockOracle(Oracle):
+    def __init__(self, lm):
+        self.lm = lm
+
+    def row(self, ids):
+        return self.lm._get_logprobs(list(ids))
+
+    def rows(self, ids):
+        return torch.stack([self.row(ids[: n + 1]) for n in range(len(ids))])
+
+
+def assert_close(actual, expected, tolerance=TOLERANCE):
+    torch.testing.assert_close(
+        torch.as_tensor(actual), torch.as_tensor(expected), atol=tolerance, rtol=0
+    )
+
+
+def assert_rows(rows, contexts, oracle):
+    assert len(rows) == len(contexts)
+    for row, context in zip(rows, contexts, strict=True):
+        assert_close(row, oracle.row(context))
+
+
+def tokens(rng, count, width=WIDTH):
+    return [rng.randrange(width) for _ in range(count)]
+
+
+class counted:
+    """`with counted(lm) as used:` leaves in `used` how far each of `lm.stats` moved."""
+
+    def __init__(self, lm):
+        self.lm = lm
+
+    def __enter__(self):
+        self.before = dataclasses.asdict(self.lm.stats)
+        return self
+
+    def __exit__(self, *exc_info):
+        for name, value in dataclasses.asdict(self.lm.stats).items():
+            setattr(self, name, value - self.before[name])
