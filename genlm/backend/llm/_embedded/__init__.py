@@ -1,0 +1,1 @@
+"""What the backends that run in the caller's process, transformers and MLX, have in common."""

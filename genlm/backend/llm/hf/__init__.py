@@ -1,0 +1,5 @@
+"""The transformers backend."""
+
+from ._model import AsyncTransformer
+
+__all__ = ["AsyncTransformer"]

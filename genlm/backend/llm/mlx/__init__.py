@@ -1,0 +1,5 @@
+"""The MLX backend."""
+
+from ._model import AsyncMlxLM
+
+__all__ = ["AsyncMlxLM"]

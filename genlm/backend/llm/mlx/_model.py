@@ -1,0 +1,114 @@
+"""The public class of the MLX backend."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+from typing import Any, Self
+
+from .._embedded.runner import EmbeddedRunner, Settings, parse_settings
+from .._manners import preserved_state
+from .._thread_engine import ThreadEngine
+from ..base import AsyncLM
+
+
+class AsyncMlxLM(AsyncLM):
+    """An mlx-lm model, for Apple silicon, with automatic batching and KV reuse.
+
+    The model object is not changed and stays usable. Rows come from the weights that it has now.
+
+    Args:
+        mlx_lm_model: A model from `mlx_lm.load`.
+        tokenizer: Its tokenizer, from mlx-lm or from transformers.
+        timeout: Ignored, with a warning.
+        prefill_step_size: The most tokens in one forward pass.
+        cache_size: The most rows to cache, as for every backend.
+        cache_opts: Ignored, with a warning.
+        **options: `kv_cache_bytes` bounds the KV state that is kept. `device` is the torch device
+            where rows are returned, as for every backend.
+
+    Attributes:
+        model: The mlx-lm model, until `cleanup()`.
+
+    Raises:
+        ImportError: If mlx-lm is not installed.
+    """
+
+    def __init__(
+        self,
+        mlx_lm_model: Any,
+        tokenizer: Any,
+        timeout: float | None = None,
+        prefill_step_size: int | None = None,
+        cache_size: int | None = None,
+        cache_opts: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        named = {
+            "timeout": timeout,
+            "prefill_step_size": prefill_step_size,
+            "cache_size": cache_size,
+            "cache_opts": cache_opts,
+        }
+        options |= {name: value for name, value in named.items() if value is not None}
+        settings: Settings = options.pop("_settings", None) or parse_settings(**options)
+        self.model = mlx_lm_model
+        with preserved_state():
+            mlx_lm = _import_mlx_lm()
+            from ._network import MlxNetwork
+
+            if isinstance(tokenizer, mlx_lm.tokenizer_utils.TokenizerWrapper):
+                tokenizer = tokenizer._tokenizer
+            _evaluate(mlx_lm_model)
+            super().__init__(
+                tokenizer,
+                lambda width: ThreadEngine(
+                    lambda: EmbeddedRunner(MlxNetwork(mlx_lm_model), settings), width
+                ),
+                settings.common,
+            )
+
+    @classmethod
+    def from_name(
+        cls, model_name: str, mlx_opts: Mapping[str, Any] | None = None, **options: Any
+    ) -> Self:
+        """Load a model from the Hugging Face hub or a folder.
+
+        Args:
+            model_name: The model's name or path.
+            mlx_opts: Arguments for `mlx_lm.load`, such as `revision` or `tokenizer_config`.
+            **options: As for the constructor.
+        """
+        settings = parse_settings(**options)
+
+        def load() -> tuple[Any, Any]:
+            model, tokenizer, *_ = _import_mlx_lm().load(str(model_name), **(mlx_opts or {}))
+            _evaluate(model)
+            return model, tokenizer
+
+        # Building a model draws from MLX's generator, of which each thread has its own.
+        with preserved_state(), ThreadPoolExecutor(1) as thread:
+            model, tokenizer = thread.submit(load).result()
+        return cls(model, tokenizer, _settings=settings)
+
+    def cleanup(self) -> None:
+        """Stop the engine and let go of the model. Later calls raise `ModelClosedError`."""
+        super().cleanup()
+        self.model = None
+
+
+def _import_mlx_lm() -> ModuleType:
+    try:
+        import mlx_lm
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("mlx", "mlx_lm"):
+            raise
+        raise ImportError("AsyncMlxLM needs mlx-lm: install 'genlm-backend[mlx]'") from error
+    module: ModuleType = mlx_lm
+    return module
+
+
+def _evaluate(model: Any) -> None:
+    """A lazy array can be evaluated only on the thread that made it."""
+    import mlx.core as mx
+
+    mx.eval(model.state, [vars(module) for module in model.modules()])
