@@ -132,3 +132,15 @@ class counted:
     def __exit__(self, *exc_info):
         for name, value in dataclasses.asdict(self.lm.stats).items():
             setattr(self, name, value - self.before[name])
+
+
+def assert_frequencies(draws, probabilities):
+    """A chi-squared test, with the rare tokens pooled, at about five standard deviations."""
+    counts = torch.bincount(torch.tensor(draws), minlength=len(probabilities)).double()
+    expected = probabilities.double() * len(draws)
+    assert not counts[expected == 0].any()
+    common = expected >= 5
+    pooled = [(counts[~common].sum(), expected[~common].sum())] if expected[~common].any() else []
+    cells = [*zip(counts[common], expected[common], strict=True), *pooled]
+    statistic = sum((seen - due) ** 2 / due for seen, due in cells)
+    assert statistic < len(cells) + 5 * (2 * len(cells)) ** 0.5

@@ -1,0 +1,16 @@
+"""Exact next-token distributions from language models, at close to decoding speed."""
+
+from .llm import AsyncTransformer, AsyncVirtualLM, load_model_by_name
+from .tokenization import Token, decode_vocab
+from .trie import AsyncTokenCharacterTrie, ParallelTokenCharacterTrie, TokenCharacterTrie
+
+__all__ = [
+    "AsyncTokenCharacterTrie",
+    "AsyncTransformer",
+    "AsyncVirtualLM",
+    "ParallelTokenCharacterTrie",
+    "Token",
+    "TokenCharacterTrie",
+    "decode_vocab",
+    "load_model_by_name",
+]

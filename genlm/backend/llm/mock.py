@@ -42,7 +42,8 @@ class MockAsyncLM(AsyncLM):
         """Load only the tokenizer of a model."""
         from transformers import AutoTokenizer
 
-        return cls(AutoTokenizer.from_pretrained(model_name), **options)
+        checked = parse_options(**options)
+        return cls(AutoTokenizer.from_pretrained(model_name), **vars(checked))
 
     def _get_logprobs(self, token_ids: list[int]) -> torch.Tensor:
         self._rng.seed(zlib.crc32(pack(token_ids)))

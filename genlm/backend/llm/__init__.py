@@ -1,0 +1,35 @@
+"""Language models that answer concurrent next-token queries."""
+
+from ._loading import load_model_by_name
+from .base import AsyncLM
+from .errors import (
+    BackendError,
+    EngineDeadError,
+    EngineStartError,
+    ModelClosedError,
+    QueryResetError,
+)
+from .hf import AsyncTransformer
+from .mlx import AsyncMlxLM
+from .mock import MockAsyncLM
+from .results import SampledToken, Stats, TopLogprobs
+from .vllm import AsyncVirtualLM
+from .vllm_reference import ReferenceVirtualLM
+
+__all__ = [
+    "AsyncLM",
+    "AsyncMlxLM",
+    "AsyncTransformer",
+    "AsyncVirtualLM",
+    "BackendError",
+    "EngineDeadError",
+    "EngineStartError",
+    "MockAsyncLM",
+    "ModelClosedError",
+    "QueryResetError",
+    "ReferenceVirtualLM",
+    "SampledToken",
+    "Stats",
+    "TopLogprobs",
+    "load_model_by_name",
+]

@@ -1,0 +1,45 @@
+"""Loading a model on a backend given by name."""
+
+import importlib.util
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from .base import AsyncLM
+from .hf import AsyncTransformer
+from .mlx import AsyncMlxLM
+from .mock import MockAsyncLM
+from .vllm import AsyncVirtualLM
+
+_LOADERS: dict[str, Callable[..., AsyncLM]] = {
+    "vllm": AsyncVirtualLM.from_name,
+    "hf": AsyncTransformer.from_name,
+    "mlx": AsyncMlxLM.from_name,
+    "mock": MockAsyncLM.from_name,
+}
+
+
+def load_model_by_name(
+    name: str, backend: str | None = None, llm_opts: Mapping[str, Any] | None = None
+) -> AsyncLM:
+    """Load a model from the Hugging Face hub or a folder.
+
+    Args:
+        name: The model's name or path.
+        backend: `"vllm"`, `"hf"`, `"mlx"` or `"mock"`. By default vLLM where it is installed and
+            there is an accelerator for it, and transformers otherwise.
+        llm_opts: Keyword arguments for that backend's `from_name`.
+    """
+    if backend is None:
+        backend = _default_backend()
+    if backend not in _LOADERS:
+        raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(_LOADERS)}")
+    return _LOADERS[backend](name, **(llm_opts or {}))
+
+
+def _default_backend() -> str:
+    # torch names the accelerator that it was built for, present or not. vLLM cannot use MPS.
+    accelerator = torch.accelerator.current_accelerator()
+    usable = accelerator and accelerator.type != "mps" and torch.accelerator.is_available()
+    return "vllm" if usable and importlib.util.find_spec("vllm") else "hf"

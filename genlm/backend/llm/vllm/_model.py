@@ -1,0 +1,122 @@
+"""The vLLM backend's public class, and how its engine comes up."""
+
+import contextlib
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+
+from .._engine import Engine, Work
+from .._manners import preserved_state
+from .._options import parse_options
+from ..base import AsyncLM
+from ..errors import BackendError, EngineDeadError, EngineStartError
+from ._config import check_engine_opts
+from ._guest import require_vllm
+from ._launch import Launch
+from ._self_check import forks_agree
+
+
+class AsyncVirtualLM(AsyncLM):
+    """A model served by a vLLM `AsyncLLM`, which this object starts and owns.
+
+    Args:
+        model_name: A name on the Hugging Face hub, or a folder.
+        engine_opts: Arguments for vLLM's `AsyncEngineArgs`. They override our defaults; one that
+            would make rows inexact raises `ValueError`.
+        token_exact_kv: Reuse KV state token by token. If false, only whole blocks are reused.
+        shared_memory: Bring rows from the worker through shared memory where that is possible.
+            If false, they always travel by vLLM's own channel.
+        **options: `cache_size` and `device`, as for every backend.
+
+    Attributes:
+        token_exact_kv: Whether KV state is in fact reused token by token.
+    """
+
+    def __init__(
+        self,
+        model_name: str,
+        engine_opts: Mapping[str, Any] | None = None,
+        *,
+        token_exact_kv: bool = True,
+        shared_memory: bool = True,
+        **options: Any,
+    ) -> None:
+        require_vllm()
+        common, opts = parse_options(**options), check_engine_opts(engine_opts)
+        model_name = str(model_name)
+
+        def start_engine(width: int) -> Engine:
+            engine, reason = _start(model_name, opts, width, token_exact_kv, shared_memory)
+            self.token_exact_kv = reason is None
+            if token_exact_kv and reason:
+                warnings.warn(f"KV state is reused by whole blocks only: {reason}", stacklevel=4)
+            return engine
+
+        with preserved_state():
+            super().__init__(_load_tokenizer(model_name, opts), start_engine, common)
+
+    @classmethod
+    def from_name(
+        cls, model_name: str, engine_opts: Mapping[str, Any] | None = None, **options: Any
+    ) -> Self:
+        """Start an engine for a model. The arguments are those of the class."""
+        return cls(model_name, engine_opts, **options)
+
+
+def _load_tokenizer(model_name: str, opts: Mapping[str, Any]) -> Any:
+    """Our own, not vLLM's wrapper: clients read the real tokenizer's internals."""
+    from transformers import AutoTokenizer
+
+    revision = opts.get("tokenizer_revision")
+    if revision is None and not opts.get("tokenizer"):
+        revision = opts.get("revision")
+    try:
+        return AutoTokenizer.from_pretrained(
+            opts.get("tokenizer") or model_name,
+            revision=revision,
+            token=opts.get("hf_token"),
+            trust_remote_code=opts.get("trust_remote_code", False),
+        )
+    except OSError as error:
+        raise EngineStartError(f"could not load {model_name}: {error}") from error
+
+
+def _start(
+    model_name: str, opts: Mapping[str, Any], width: int, by_token: bool, shared_memory: bool
+) -> tuple[Engine, str | None]:
+    """A checked engine, and the reason if it does not reuse KV by token."""
+    with contextlib.ExitStack() as on_failure:
+        launch = Launch(model_name, opts)
+        on_failure.callback(launch.close)
+        from ._engine import VllmEngine
+
+        config = launch.llm.vllm_config
+        precise = (
+            config.model_config.dtype == torch.float32 and not config.model_config.quantization
+        )
+        trying_tokens = False
+        try:
+            engine = VllmEngine(launch, width, shared_memory)
+            report = engine.reports()[0]
+            reason = report.no_token_reuse if by_token else "it was turned off"
+            trying_tokens = reason is None
+            if trying_tokens and not forks_agree(engine, width, report.block_size, precise):
+                reason = "a forked row disagreed with a recomputed one at start-up"
+            if reason is not None:
+                trying_tokens = False
+                engine.use_blocks()
+                if not forks_agree(engine, width, report.block_size, full_precision=False):
+                    raise EngineStartError("vLLM's prefix cache changes this model's rows")
+        except EngineStartError:
+            raise
+        except BackendError as error:
+            if not (trying_tokens and isinstance(error, EngineDeadError)):
+                raise EngineStartError(f"rows cannot be captured: {error}") from error
+            reason = f"reuse by token failed at start-up: {launch.cause()}"
+        else:
+            engine.work = Work()
+            on_failure.pop_all()
+            return engine, reason
+    return _start(model_name, opts, width, False, shared_memory)[0], reason

@@ -1,0 +1,93 @@
+"""The test oracle: rows from stock vLLM, the slow way.
+
+It shares no capture, cache, scheduler or batching code with `AsyncVirtualLM`.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..tokenization import decode_vocab
+from .errors import ModelClosedError
+from .vllm._guest import hosting_vllm, quiet_vllm, require_vllm
+
+
+class ReferenceVirtualLM:
+    """Asks a synchronous `vllm.LLM` for one token, with the logprobs of the whole vocabulary.
+
+    Args:
+        llm: An `LLM` started with `max_logprobs=-1`.
+
+    Attributes:
+        tokenizer: The Hugging Face tokenizer.
+        byte_vocab: Each token's bytes, by id.
+        str_vocab: Each token's text, by id.
+    """
+
+    def __init__(self, llm: Any) -> None:
+        require_vllm()
+        self._llm = llm
+        self._lock = threading.Lock()  # `LLM` serves one thread at a time
+        self.tokenizer = llm.get_tokenizer()
+        self.byte_vocab, self.str_vocab = decode_vocab(self.tokenizer)
+
+    @classmethod
+    def from_name(cls, model_name: str, llm_opts: Mapping[str, Any] | None = None) -> Self:
+        """Start a stock engine. `llm_opts` are arguments for `vllm.LLM`."""
+        require_vllm()
+        env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
+        with hosting_vllm(env, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}):
+            from vllm import LLM
+            from vllm.platforms import current_platform
+
+            opts: dict[str, Any] = {"max_logprobs": -1, "use_tqdm_on_load": False}
+            if current_platform.is_cpu():
+                opts |= {"dtype": "float32", "enforce_eager": True}
+                if "gpu_memory_utilization" not in (llm_opts or {}):
+                    opts["kv_cache_memory_bytes"] = 1 << 30
+            return cls(LLM(model=os.fspath(model_name), **opts | dict(llm_opts or {})))
+
+    async def next_token_logprobs(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """The logprob of every token after a context."""
+        rows = await self.batch_next_token_logprobs([token_ids])
+        return rows.reshape(-1)
+
+    def next_token_logprobs_sync(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """`next_token_logprobs`, blocking."""
+        return self._rows([list(token_ids)]).reshape(-1)
+
+    async def batch_next_token_logprobs(
+        self, token_ids_list: Iterable[Sequence[int]]
+    ) -> NDArray[np.float32]:
+        """One row per context, in order."""
+        return await asyncio.to_thread(self._rows, [list(ids) for ids in token_ids_list])
+
+    def cleanup(self) -> None:
+        """Stop the engine."""
+        with self._lock, quiet_vllm():
+            if self._llm is not None:
+                self._llm.llm_engine.engine_core.shutdown()
+                self._llm = None
+
+    def _rows(self, contexts: list[list[int]]) -> NDArray[np.float32]:
+        from vllm import SamplingParams
+
+        params = SamplingParams(max_tokens=1, temperature=0, logprobs=-1, detokenize=False)
+        prompts = [{"prompt_token_ids": [int(i) for i in ids]} for ids in contexts]
+        with self._lock:
+            if self._llm is None:
+                raise ModelClosedError("the model has been cleaned up")
+            outputs = self._llm.generate(prompts, params, use_tqdm=False) if prompts else []
+        width = len(self.byte_vocab)
+        rows = np.full((len(contexts), width), -np.inf)
+        for row, output in zip(rows, outputs, strict=True):
+            for token_id, entry in output.outputs[0].logprobs[0].items():
+                if token_id < width:
+                    row[token_id] = entry.logprob
+            row -= np.logaddexp.reduce(row)  # without the padding's share
+        return rows.astype(np.float32)

@@ -1,0 +1,116 @@
+"""Adapters on the backends with weights, against peft."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from .conftest import with_weights
+from .support import assert_close, assert_rows, counted, save_adapter, save_tiny_model, tokens
+from .traffic import run_traffic
+
+pytestmark = with_weights
+
+
+@pytest.fixture(scope="module")
+def adapters(tiny_model, tmp_path_factory):
+    """name -> (folder, oracle). The last also adapts the output layer."""
+    made = {}
+    for seed, targets in enumerate([("q_proj", "v_proj"), ("down_proj",), ("k_proj", "lm_head")]):
+        path = tmp_path_factory.mktemp("adapter")
+        made[f"adapter{seed}"] = path, save_adapter(tiny_model, path, seed, targets)
+    return made
+
+
+@pytest.fixture
+def oracles(lm, adapters, tiny_oracle):
+    for name, (path, _) in adapters.items():
+        lm.add_new_lora(path, name)
+    yield {None: tiny_oracle} | {name: oracle for name, (_, oracle) in adapters.items()}
+    for name in adapters:
+        lm.remove_lora(name)
+
+
+@pytest.mark.equivalence
+async def test_adapters_mix_in_one_wave_and_share_nothing(lm, oracles, rng):
+    context = tokens(rng, 40)
+    for _ in range(2):
+        rows = await asyncio.gather(*[lm.next_token_logprobs(context, name) for name in oracles])
+        for row, oracle in zip(rows, oracles.values(), strict=True):
+            assert_close(row, oracle.row(context))
+        assert all((row - rows[0]).abs().max() > 0.05 for row in rows[1:])
+        context = context + tokens(rng, 1)
+    pair = context[:20], context[20:]
+    scores = await asyncio.gather(*[lm.score(*pair, name) for name in oracles])
+    for actual, oracle in zip(scores, oracles.values(), strict=True):
+        assert_close(actual, oracle.score(*pair))
+
+
+async def test_mixed_traffic(lm, oracles, rng):
+    await run_traffic(lm, oracles, rng, rounds=8, size=12)
+
+
+async def test_sampling_uses_the_adapter(lm, oracles, rng):
+    prompt = tokens(rng, 5)
+    sampled = await lm.sample(prompt, 6, [], temperature=0, lora_name="adapter1")
+    assert sampled == oracles["adapter1"].rows(prompt + sampled[:-1])[4:].argmax(1).tolist()
+
+
+async def test_new_weights_under_the_same_name_and_path(lm, tiny_model, tmp_path, rng):
+    context = tokens(rng, 70)
+    old = save_adapter(tiny_model, tmp_path, seed=10)
+    lm.add_new_lora(str(tmp_path))
+    assert_close(await lm.next_token_logprobs(context, "lora_1"), old.row(context))
+    new = save_adapter(tiny_model, tmp_path, seed=11)
+    early = asyncio.create_task(lm.next_token_logprobs([*context, 1], "lora_1"))
+    await asyncio.sleep(0)
+    lm.add_new_lora(str(tmp_path))
+    contexts = [context, [*context, 1]]
+    with counted(lm) as used:
+        assert_rows(await lm.batch_next_token_logprobs(contexts, "lora_1"), contexts, new)
+    assert used.cache_hits == 0
+    assert_close(await early, old.row([*context, 1]))
+    lm.remove_lora("lora_1")
+    with pytest.raises(ValueError, match="unknown LoRA adapter 'lora_1'"):
+        await lm.next_token_logprobs(context, "lora_1")
+    with pytest.raises(ValueError, match="unknown LoRA adapter 'lora_1'"):
+        lm.remove_lora("lora_1")
+
+
+async def test_hundreds_of_adapters_outlive_their_folders(lm, adapters, tmp_path, rng):
+    sources = list(adapters.values())
+    for n in range(200):
+        shutil.copytree(sources[n % 3][0], tmp_path / "copy")
+        lm.add_new_lora(tmp_path / "copy", f"many{n}")
+        shutil.rmtree(tmp_path / "copy")
+    for size in (1, 1, 30, 1, 5):
+        context, picked = tokens(rng, 6), rng.sample(range(200), size)
+        rows = await asyncio.gather(*[lm.next_token_logprobs(context, f"many{n}") for n in picked])
+        for row, n in zip(rows, picked, strict=True):
+            assert_close(row, sources[n % 3][1].row(context))
+    for n in range(200):
+        lm.remove_lora(f"many{n}")
+
+
+async def test_loading_others_between_two_equal_steps(lm, oracles, adapters, rng):
+    """vLLM may reload the adapter into another slot while the step's mapping looks unchanged."""
+    context = tokens(rng, 5)
+    for extra in (0, 4, 5, 7):
+        for _ in range(extra):
+            lm.add_new_lora(adapters["adapter1"][0], "passing")
+        context = context + tokens(rng, 1)
+        row = await lm.next_token_logprobs(context, "adapter0")
+        assert_close(row, oracles["adapter0"].row(context))
+    lm.remove_lora("passing")
+
+
+async def test_unusable_adapters_are_refused(lm, oracles, tmp_path, rng):
+    with pytest.raises(ValueError, match=r"no LoRA adapter at .*adapter_config\.json"):
+        lm.add_new_lora(tmp_path / "missing", "adapter0")
+    wider = save_tiny_model(tmp_path / "wider", hidden_size=128)
+    save_adapter(wider, tmp_path / "misfit", seed=0)
+    with pytest.raises(ValueError, match="adapter"):
+        lm.add_new_lora(tmp_path / "misfit", "adapter0")
+    context = tokens(rng, 5)
+    for name, oracle in oracles.items():
+        assert_close(await lm.next_token_logprobs(context, name), oracle.row(context))
