@@ -4,6 +4,35 @@ Each returns the float32 logprob rows of its last step.
 """
 
 import torch
+from transformers.cache_utils import Cache, DynamicLayer
+
+
+class _PreallocatedLayer(DynamicLayer):
+    """Appends in place. The stock layer copies all of its KV on every step."""
+
+    def __init__(self, size, length):
+        super().__init__()
+        self.size, self.length, self.used = size, length, 0
+
+    def update(self, keys, values, *args, **kwargs):
+        if not self.used:
+            self.lazy_initialization(keys, values)
+            self.room = [
+                x.new_empty(self.size, x.shape[1], self.length, x.shape[3]) for x in (keys, values)
+            ]
+        start, self.used = self.used, self.used + keys.shape[2]
+        for room, new in zip(self.room, (keys, values), strict=True):
+            room[:, :, start : self.used] = new  # a prompt is broadcast to every context
+        self.keys, self.values = (room[: len(keys), :, : self.used] for room in self.room)
+        return self.keys, self.values
+
+    def reorder_cache(self, parents):
+        self.room = [room.index_select(0, parents.to(room.device)) for room in self.room]
+
+
+def _cache(model, size, length):
+    layers = range(model.config.get_text_config().num_hidden_layers)
+    return Cache(layers=[_PreallocatedLayer(size, length) for _ in layers])
 
 
 def _step(model, ids, cache=None, use_cache=True):
@@ -15,9 +44,8 @@ def _step(model, ids, cache=None, use_cache=True):
 @torch.no_grad()
 def smc(model, prompt: list[int], steps: list[tuple[list[int] | None, list[int]]], size: int):
     """Prefill the prompt once. Each step then resamples by `parents`, and appends `tokens`."""
-    rows, cache = _step(model, [prompt])
+    rows, cache = _step(model, [prompt], _cache(model, size, len(prompt) + len(steps)))
     rows = rows.expand(size, -1)
-    cache.batch_repeat_interleave(size)
     for parents, tokens in steps:
         if parents is not None:
             cache.reorder_cache(torch.tensor(parents, device=model.device))
@@ -28,7 +56,7 @@ def smc(model, prompt: list[int], steps: list[tuple[list[int] | None, list[int]]
 @torch.no_grad()
 def single(model, prompt: list[int], tokens: list[int]):
     """Prefill the prompt, then append one token at a time."""
-    rows, cache = _step(model, [prompt])
+    rows, cache = _step(model, [prompt], _cache(model, 1, len(prompt) + len(tokens)))
     for token in tokens:
         rows, cache = _step(model, [[token]], cache)
     return rows

@@ -85,6 +85,9 @@ class Network(ABC):
     max_context_length: int
     num_embeddings: int
     default_kv_bytes = 2 << 30
+    default_step_size = 2048
+    # How much pool to reserve at once, where memory costs nothing until it is written.
+    lazy_bytes = 0
     # Past this length a token's KV depends on how long the whole context is.
     stable_length: int
     # The error, as a share of the logits' spread, that rounding alone may cause.
@@ -134,6 +137,9 @@ class Network(ABC):
     @abstractmethod
     def upload(self, name: str, weight: torch.Tensor) -> Any:
         """A float32 adapter matrix, where that layer runs."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Catch up with changes that the model's owner has made to its weights."""
 
     @abstractmethod
     def close(self) -> None:

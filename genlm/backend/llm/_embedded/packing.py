@@ -110,7 +110,10 @@ class PackedPath(Path):
         return packed, wanted
 
     def _grow(self) -> int:
-        if self.tree.extent > self._pool_size:
-            self._pool_size = min(self.tree.capacity, max(_MIN_POOL, self.tree.extent * 3 // 2))
-            self.peak_bytes = max(self.peak_bytes, self._pool_size * self.slot_bytes)
+        extent = self.tree.extent
+        reserve = self._network.lazy_bytes // self.slot_bytes
+        if extent > self._pool_size:
+            self._pool_size = min(self.tree.capacity, max(_MIN_POOL, reserve, extent * 3 // 2))
+        resident = extent if reserve else self._pool_size
+        self.peak_bytes = max(self.peak_bytes, resident * self.slot_bytes)
         return self._pool_size

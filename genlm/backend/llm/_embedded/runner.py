@@ -21,15 +21,16 @@ from .selfcheck import choose_paths
 class Settings(NamedTuple):
     common: Options
     kv_cache_bytes: int | None
-    prefill_step_size: int
+    prefill_step_size: int | None
 
 
 def parse_settings(
-    kv_cache_bytes: int | None = None, prefill_step_size: int = 2048, **others: Any
+    kv_cache_bytes: int | None = None, prefill_step_size: int | None = None, **others: Any
 ) -> Settings:
     if kv_cache_bytes is not None:
         kv_cache_bytes = check_int(kv_cache_bytes, "kv_cache_bytes", 0)
-    prefill_step_size = check_int(prefill_step_size, "prefill_step_size", 1)
+    if prefill_step_size is not None:
+        prefill_step_size = check_int(prefill_step_size, "prefill_step_size", 1)
     return Settings(parse_options(**others), kv_cache_bytes, prefill_step_size)
 
 
@@ -41,16 +42,21 @@ class EmbeddedRunner(Runner):
         budget = settings.kv_cache_bytes
         if budget is None:
             budget = network.default_kv_bytes
-        self.path, self._plain = choose_paths(network, budget, settings.prefill_step_size)
+        step_size = settings.prefill_step_size or network.default_step_size
+        self.path, self._plain = choose_paths(network, budget, step_size)
         self._adapted: set[str] = set()
         self._warned = False
+        self._stale = False
 
     @property
     def peak_kv_bytes(self) -> int:
-        """The most memory that has been allocated to keep KV state."""
+        """The most memory that KV state has taken."""
         return self.path.peak_bytes
 
     def forward(self, jobs: list[Job], work: Work) -> Chunks:
+        if self._stale:
+            self.network.refresh()
+            self._stale = False
         stable = self.network.stable_length
         cached: list[Ask] = []
         plain: list[Ask] = []
@@ -68,6 +74,7 @@ class EmbeddedRunner(Runner):
 
     def clear_kv(self) -> None:
         self.path.clear()
+        self._stale = True
 
     @torch.no_grad()
     def load_adapter(self, adapter_id: int, path: pathlib.Path) -> None:

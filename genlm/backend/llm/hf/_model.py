@@ -32,6 +32,8 @@ class AsyncTransformer(AsyncLM):
         hf_tokenizer: Its tokenizer.
         batch_size: Ignored, with a warning.
         timeout: Ignored, with a warning.
+        prepack_weights: On an x86 CPU, keep a second copy of a float32 model's linear layers in a
+            faster layout, if that takes at most 2 GiB.
         **options: `kv_cache_bytes` bounds the KV state that is kept, and `prefill_step_size` the
             tokens in one forward pass. `cache_size` and `device`, which is where rows are
             returned, are as for every backend.
@@ -47,6 +49,8 @@ class AsyncTransformer(AsyncLM):
         hf_tokenizer: Any,
         batch_size: int | None = None,
         timeout: float | None = None,
+        *,
+        prepack_weights: bool = True,
         **options: Any,
     ) -> None:
         retired = {"batch_size": batch_size, "timeout": timeout}
@@ -62,7 +66,7 @@ class AsyncTransformer(AsyncLM):
             super().__init__(
                 hf_tokenizer,
                 lambda width: ThreadEngine(
-                    lambda: EmbeddedRunner(TorchNetwork(hf_model), settings), width
+                    lambda: EmbeddedRunner(TorchNetwork(hf_model, prepack_weights), settings), width
                 ),
                 settings.common,
             )
@@ -85,6 +89,7 @@ class AsyncTransformer(AsyncLM):
                 `revision`, `token` and `trust_remote_code`, go to the tokenizer too.
             **options: As for the constructor.
         """
+        prepack_weights = options.pop("prepack_weights", True)
         settings = parse_settings(**options)
         given = dict(hf_opts or {})
         dtypes = {_dtype(d) for key in ("dtype", "torch_dtype") if (d := given.pop(key, None))}
@@ -102,7 +107,7 @@ class AsyncTransformer(AsyncLM):
             tokenizer = AutoTokenizer.from_pretrained(model_id, **shared)
             model = AutoModelForCausalLM.from_pretrained(model_id, **given)
         retired = {name: options[name] for name in ("batch_size", "timeout") if name in options}
-        return cls(model, tokenizer, **retired, _settings=settings)
+        return cls(model, tokenizer, **retired, prepack_weights=prepack_weights, _settings=settings)
 
     def cleanup(self) -> None:
         """Stop the engine and let go of the model. Later calls raise `ModelClosedError`."""

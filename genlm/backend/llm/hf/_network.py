@@ -17,6 +17,7 @@ from .._embedded.network import PROBE_ERRORS, Network, Packed, UnsupportedModelE
 from .._embedded.tree import Indices
 from . import _traits
 from ._attention import IMPLEMENTATION, Pool, Step, current_step
+from ._prepack import prepack
 from ._twin import make_twin
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
@@ -25,7 +26,7 @@ _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 class TorchNetwork(Network):
     array_type = torch.Tensor
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, prepack_weights: bool) -> None:
         self._model: Any
         self._model, configs = make_twin(getattr(model, "_orig_mod", model))
         self._inner = _unwrapped(self._model)
@@ -38,7 +39,11 @@ class TorchNetwork(Network):
         embeddings = self._inner.get_input_embeddings()
         self.num_embeddings = getattr(embeddings, "num_embeddings", None) or config.vocab_size
         self._device = _device_of(embeddings)
+        if all(parameter.device.type == "cpu" for parameter in model.parameters()):
+            self.lazy_bytes = self.default_kv_bytes
+            self.default_step_size = 512  # larger activations come from the OS for every layer
         self._pool: Pool = []
+        self._prepacked = prepack(self._model) if prepack_weights else []
         self._own_attention = [(c, c._attn_implementation) for c in configs]
         self._packing = False
         # transformers' sdpa attention leaves out the cap, and rows must match the model's own.
@@ -49,7 +54,7 @@ class TorchNetwork(Network):
         self._select: Callable[[torch.Tensor], torch.Tensor] | None = None
         if (trunk := self._inner.get_decoder()) is not self._inner:
             trunk.forward = functools.partial(self._run_trunk, trunk.forward)
-        parameters = inspect.signature(self._inner.forward).parameters
+        parameters = inspect.signature(type(self._inner).forward).parameters
         self._cache_name = next((n for n in _CACHE_NAMES if n in parameters), _CACHE_NAMES[0])
         self._takes_positions = "position_ids" in parameters and self._counts_from_zero()
         self._not_packed = _traits.why_not_packed(self._inner, config)
@@ -127,7 +132,12 @@ class TorchNetwork(Network):
     def upload(self, name: str, weight: torch.Tensor) -> torch.Tensor:
         return weight.to(_device_of(self._inner.get_submodule(name)))
 
+    def refresh(self) -> None:
+        for layer in self._prepacked:
+            layer.refresh()
+
     def close(self) -> None:
+        self._prepacked.clear()
         self.adapters.loaded.clear()
         for module in list(self._model.modules()):
             vars(module).clear()  # a replaced `forward` makes a cycle

@@ -1,0 +1,107 @@
+import pytest
+import torch
+from accelerate import cpu_offload
+from transformers import LlamaForCausalLM
+
+from ..support import Oracle, assert_close, assert_rows, counted, tokens
+from .models import build, exercise, path_of, serve
+
+WINDOW = {"sliding_window": 20, "head_dim": 16}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+SOFTCAP = WINDOW | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 3.0}
+LONGROPE = {
+    "original_max_position_embeddings": 24,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1.0] * 8,
+        "long_factor": [4.0] * 8,
+        "original_max_position_embeddings": 24,
+    },
+}
+LLAMA4 = EXPERTS | {
+    "head_dim": 16,
+    "intermediate_size_mlp": 64,
+    "attention_chunk_size": 20,
+    "no_rope_layers": [1, 0],
+    "floor_scale": 24,
+}
+FAMILIES = {
+    "gpt2": ("packed", "gpt2", {}),
+    "grouped-queries": ("packed", "llama", {}),
+    "neox": ("packed", "gpt_neox", {}),
+    "opt": ("packed", "opt", {"ffn_dim": 64}),
+    "window": ("packed", "mistral", WINDOW),
+    "softcap-eager": ("packed", "gemma2", SOFTCAP | {"attn_implementation": "eager"}),
+    "softcap-sdpa": ("packed", "gemma2", SOFTCAP),
+    "sinks": ("packed", "gpt_oss", WINDOW | EXPERTS),
+    "chunks": ("packed", "llama4_text", LLAMA4 | {"attn_temperature_tuning": False}),
+    "longrope": ("packed", "phi3", LONGROPE),
+    "dynamic": ("packed", "llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
+    "scaled-by-length": ("snapshot", "llama4_text", LLAMA4),
+    "alibi": ("snapshot", "bloom", {}),
+    "own-attention": ("snapshot", "gptj", {"rotary_dim": 8}),
+    "recurrent": ("snapshot", "mamba", {}),
+    "hybrid": ("snapshot", "lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "not-causal": ("recompute", "bert", {"is_decoder": False}),
+}
+
+
+@pytest.mark.parametrize(("path", "family", "config"), FAMILIES.values(), ids=FAMILIES)
+def test_rows_match_a_plain_forward_pass(path, family, config, rng):
+    model = build(family, **config)
+    with serve(model, prefill_step_size=32) as lm:
+        assert path_of(lm).name == path
+        exercise(lm, Oracle(model), rng)
+
+
+def test_wide_waves_and_long_prefills_on_cached_keys(rng):
+    model = build()
+    prompt = tokens(rng, 20)
+    contexts = [prompt + tokens(rng, 2) for _ in range(150)] + [prompt + tokens(rng, 200)]
+    contexts += [tokens(rng, n) for n in (64, 64, 64, 70, 3, 3)]
+    with serve(model) as lm, counted(lm) as used:
+        assert_rows(lm.batch_next_token_logprobs_sync(contexts), contexts, Oracle(model))
+    assert used.forward_steps == 1
+
+
+def test_the_self_check_finds_state_that_the_config_hides(rng):
+    class Smeared(LlamaForCausalLM):
+        def forward(self, input_ids, position_ids=None, **kwargs):
+            embeds = self.model.embed_tokens(input_ids).cumsum(1)
+            return super().forward(inputs_embeds=embeds, position_ids=position_ids, **kwargs)
+
+    model = build()
+    model.__class__ = Smeared
+    with serve(model) as lm:
+        assert path_of(lm).name == "recompute"
+        exercise(lm, Oracle(model), rng)
+
+
+@pytest.mark.parametrize("name", ["alibi", "recurrent", "hybrid"])
+def test_snapshots_make_a_step_one_pass_and_one_token_per_context(name, rng):
+    _, family, config = FAMILIES[name]
+    with serve(build(family, **config)) as lm:
+        contexts = [tokens(rng, 40)]
+        lm.cache_kv(contexts[0])
+        for _ in range(3):
+            contexts = [[*rng.choice(contexts), token] for token in range(6)]
+            with counted(lm) as used:
+                lm.batch_next_token_logprobs_sync(contexts)
+            assert (used.forward_steps, used.tokens_computed) == (1, 6)
+
+
+def test_bfloat16_takes_the_packed_path(rng):
+    model = build().bfloat16()
+    context = tokens(rng, 30)
+    with serve(model) as lm:
+        assert path_of(lm).name == "packed"
+        lm.cache_kv(context[:-1])
+        row = lm.next_token_logprobs_sync(context)
+    assert row.dtype == torch.float32
+    assert_close(row, Oracle(model).row(context), tolerance=0.2)
+
+
+def test_a_model_under_accelerate_hooks(rng):
+    with serve(cpu_offload(build(), torch.device("cpu"))) as lm:
+        assert path_of(lm).name == "packed"
+        exercise(lm, Oracle(build()), rng)

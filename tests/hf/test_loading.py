@@ -1,0 +1,126 @@
+"""Options, and what becomes of the user's model."""
+
+import gc
+import subprocess
+import sys
+import warnings
+import weakref
+
+import pytest
+import torch
+import transformers
+
+from genlm.backend.llm import AsyncTransformer
+
+from ..support import Oracle, assert_close, load_plain, save_adapter, tokens
+from .models import build, exercise, serve, tokenizer
+
+
+def test_importing_loads_no_model_code():
+    code = (
+        "import sys, genlm.backend.llm;"
+        "assert not {'transformers.modeling_utils', 'peft', 'mlx'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("hf_opts", "dtype"),
+    [({"torch_dtype": "float"}, torch.float32), ({"dtype": torch.bfloat16}, torch.bfloat16)],
+)
+def test_both_names_for_the_dtype(tiny_model, hf_opts, dtype):
+    with AsyncTransformer.from_name(tiny_model, hf_opts=hf_opts) as lm:
+        assert (lm.model.dtype, lm.device) == (dtype, lm.model.device)
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"kv_cache_bytes": -1}, ValueError),
+        ({"prefill_step_size": 0}, ValueError),
+        ({"cache_sise": 1}, TypeError),
+        ({"hf_opts": {"dtype": "flaot"}}, ValueError),
+        ({"hf_opts": {"dtype": "half", "torch_dtype": "float"}}, ValueError),
+    ],
+)
+def test_options_are_checked_before_loading(options, error, tmp_path):
+    with pytest.raises(error, match=r"kv_cache_bytes|prefill_step_size|cache_sise|dtype"):
+        AsyncTransformer.from_name(str(tmp_path), **options)
+
+
+def test_hub_options_reach_the_tokenizer(tiny_model, monkeypatch):
+    hf_opts, seen = {"revision": "main", "token": False, "trust_remote_code": False}, {}
+    monkeypatch.setattr(
+        transformers.AutoTokenizer,
+        "from_pretrained",
+        lambda _, **kw: seen.update(kw) or tokenizer(),
+    )
+    AsyncTransformer.from_name(tiny_model, hf_opts=hf_opts | {"dtype": "float"}).cleanup()
+    assert seen == hf_opts
+
+
+def test_retired_options_warn_once_each(tiny_model):
+    for load in (
+        lambda: AsyncTransformer.from_name(tiny_model, batch_size=5, timeout=0.5),
+        lambda: AsyncTransformer(build(), tokenizer(), 5, 0.5),
+    ):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            with load() as lm:
+                assert (lm.batch_size, lm.timeout) == (5, 0.5)
+                lm.batch_size = lm.timeout = 1
+        assert sum("is ignored" in str(warning.message) for warning in caught) == 2
+
+
+def test_the_users_model_is_untouched_even_during_a_pass(tiny_model, tmp_path, rng):
+    def describe():
+        return (
+            model.config.to_dict(),
+            model.config._attn_implementation,
+            [
+                (name, type(m), m.training, sorted(vars(m)), len(m._forward_hooks))
+                for name, m in model.named_modules()
+            ],
+        )
+
+    def meanwhile(*_):
+        hook.remove()
+        during.append((describe(), model(ids).logits))
+
+    model, ids, during = load_plain(tiny_model).train(), torch.tensor([tokens(rng, 9)]), []
+    logits, before = model(ids).logits, describe()
+    adapted, context = save_adapter(tiny_model, tmp_path, seed=1), tokens(rng, 12)
+    with serve(model) as lm:
+        lm.add_new_lora(tmp_path, "a")
+        hook = model.model.layers[1].register_forward_hook(meanwhile)
+        assert_close(lm.next_token_logprobs_sync(context, "a"), adapted.row(context))
+    for description, again in (*during, (describe(), model(ids).logits)):
+        assert description == before
+        assert_close(again, logits, tolerance=1e-6)
+    assert len(during) == 1
+
+
+def test_dropout_is_off_for_a_model_in_training(rng):
+    with serve(build("gpt2").train()) as lm:
+        exercise(lm, Oracle(build("gpt2")), rng)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("prepack_weights", [True, False])
+def test_changed_weights_are_used_after_clear_cache(family, prepack_weights, rng):
+    model, context = build(family, hidden_size=256, initializer_range=0.05), tokens(rng, 20)
+    with serve(model, prepack_weights=prepack_weights) as lm:
+        exercise(lm, Oracle(model), rng)
+        for parameter in model.parameters():
+            parameter.data *= 1.1
+        lm.clear_cache()
+        assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
+
+
+def test_cleanup_lets_go_of_the_weights(tiny_model):
+    lm = AsyncTransformer.from_name(tiny_model)
+    lm.next_token_logprobs_sync([1, 2])
+    weight = weakref.ref(lm.model.lm_head.weight)
+    lm.cleanup()
+    gc.collect()
+    assert weight() is None

@@ -1,0 +1,90 @@
+"""Budgets, chunks and failures."""
+
+import pytest
+import torch
+
+from genlm.backend.llm._embedded import asks
+
+from ..support import Oracle, assert_close, assert_rows, counted, tokens
+from .models import build, exercise, path_of, serve
+
+SLOT = 2 * 2 * 2 * 16 * 4  # layers, keys and values, key heads, head size, float32
+both_paths = pytest.mark.parametrize("family", ["llama", "bloom"])
+
+
+def test_kv_grows_with_distinct_tokens(rng):
+    with serve(build()) as lm:
+        prompt = tokens(rng, 200)
+        lm.batch_next_token_logprobs_sync([[*prompt, token] for token in range(100)])
+        assert lm._engine.runner.peak_kv_bytes == 300 * SLOT
+
+
+@both_paths
+def test_a_tight_budget_is_kept_and_changes_no_row(family, rng):
+    model = build(family)
+    with serve(model, kv_cache_bytes=130 * SLOT) as lm:
+        for _ in range(2):
+            exercise(lm, Oracle(model), rng)
+        runner = lm._engine.runner
+        assert 0 < runner.peak_kv_bytes <= 130 * SLOT
+        assert runner.network.pool_bytes() <= 130 * SLOT
+
+
+def test_a_context_beyond_the_budget_is_recomputed_with_a_warning(rng):
+    model, contexts = build(), [tokens(rng, 50), tokens(rng, 5)]
+    with serve(model, kv_cache_bytes=20 * SLOT) as lm, pytest.warns(match="room for 20 tokens"):
+        assert_rows(lm.batch_next_token_logprobs_sync(contexts), contexts, Oracle(model))
+
+
+def test_a_budget_of_zero_keeps_nothing(rng):
+    model = build()
+    with serve(model, kv_cache_bytes=0) as lm:
+        exercise(lm, Oracle(model), rng)
+        assert lm._engine.runner.peak_kv_bytes == 0
+
+
+@both_paths
+def test_a_long_prompt_is_prefilled_in_chunks(family, rng):
+    with serve(build(family), prefill_step_size=32) as lm, counted(lm) as used:
+        lm.next_token_logprobs_sync(tokens(rng, 100))
+    assert (used.forward_steps, used.tokens_computed) == (4, 100)
+
+
+@both_paths
+def test_logits_are_made_only_where_asked_and_a_chunk_at_a_time(family, rng, monkeypatch):
+    model, context, tail = build(family), tokens(rng, 50), tokens(rng, 25)
+    expected, rows = Oracle(model).score(context, tail), []
+    with serve(model) as lm, counted(lm) as used:
+        monkeypatch.setattr(asks, "LOGITS_PER_CHUNK", 10 * 512)
+        model.lm_head.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))
+        assert_close(lm.score_sync(context, tail), expected)
+    assert [count for count in rows if count > 1] == [10, 10, 5]
+    assert used.tokens_computed == 74
+
+
+@both_paths
+def test_a_failure_between_layers_leaves_no_half_written_state(family, rng):
+    model, context = build(family), tokens(rng, 40)
+
+    def fail(*_):
+        raise MemoryError("no room")
+
+    with serve(model) as lm:
+        lm.cache_kv(context[:20])
+        layers = model.model.layers if family == "llama" else model.transformer.h
+        with layers[1].register_forward_pre_hook(fail), pytest.raises(MemoryError):
+            lm.next_token_logprobs_sync(context)
+        contexts = [context, [*context, 1]]
+        assert_rows(lm.batch_next_token_logprobs_sync(contexts), contexts, Oracle(model))
+
+
+def test_one_contexts_nan_reaches_no_other(rng):
+    model, prompt = build(), tokens(rng, 10, width=400)
+    with serve(model) as lm:
+        model.model.embed_tokens.weight.data[499] = torch.nan
+        contexts = [[*prompt, 1], [*prompt, 2], [*prompt, 499]]
+        rows = lm.batch_next_token_logprobs_sync(contexts)
+        assert rows[2].isnan().all()
+        assert_rows(rows[:2], contexts[:2], Oracle(model))
+        assert_close(lm.next_token_logprobs_sync([*prompt, 3]), Oracle(model).row([*prompt, 3]))
+        path_of(lm).tree.audit()

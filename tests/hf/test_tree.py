@@ -1,0 +1,116 @@
+"""The prefix tree and the packing of passes, over a pool that records what each slot holds."""
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from genlm.backend.llm._embedded.asks import Ask
+from genlm.backend.llm._embedded.network import visibility
+from genlm.backend.llm._embedded.packing import PackedPath
+from genlm.backend.llm._engine import Work
+from genlm.backend.llm._queries import (
+    ROW,
+    Adapter,
+    Query,
+    Score,
+    Warm,
+    merge_into_jobs,
+    pack,
+    unpack,
+)
+
+
+class Recorder:
+    """A token's logits spell out its adapter and everything that it attends to."""
+
+    num_embeddings = 1 << 21  # so that a chunk is four rows
+    lazy_bytes = 0
+
+    def __init__(self):
+        self.pool = {}
+        self.largest_pass = 0
+
+    def run_packed(self, packed, rows):
+        self.size = packed.pool_size
+        assert packed.slots.max() < self.size
+        self.largest_pass = max(self.largest_pass, len(packed.tokens))
+        slots, depths, mask = visibility(packed.branches)
+        seen = []
+        for i, slot in enumerate(packed.slots):
+            before = slots[mask[i]][np.argsort(depths[mask[i]])]
+            assert before[-1] == slot and len(before) == packed.positions[i] + 1
+            prefix = self.pool[before[-2]] if len(before) > 1 else (packed.adapter_ids[i],)
+            assert all(self.pool[s] == prefix[: n + 2] for n, s in enumerate(before[:-1]))
+            self.pool[slot] = (*prefix, packed.tokens[i])
+            seen.append(padded(self.pool[slot]))
+        return (torch.tensor(seen)[chunk] for chunk in rows)
+
+    def pool_bytes(self):
+        return self.size
+
+    def release_pool(self):
+        self.pool.clear()
+
+
+def padded(values):
+    return [*map(float, values), *[-1.0] * (13 - len(values))]
+
+
+def query(context, adapter_id=0, op=ROW):
+    if op == "score":
+        op = Score(pack(context[len(context) // 2 :]))
+    return Query(pack(context), Adapter(adapter_id), op)
+
+
+def answer(path, queries):
+    jobs, work, rows = merge_into_jobs(queries), Work(), 0
+    for logits, spans in path.forward([Ask(job, job.first, job.length) for job in jobs], work):
+        for job, start, stop, row in spans:
+            for position in range(start, stop):
+                expected = padded([job.adapter_id, *unpack(job.tokens)[: position + 1]])
+                assert logits[row + position - start].tolist() == expected
+                rows += 1
+    assert rows == sum(job.length - job.first for job in jobs)
+    path.tree.audit()
+    return work
+
+
+contexts = st.lists(st.integers(0, 2), min_size=1, max_size=12)
+queries = st.builds(query, contexts, st.integers(0, 1), st.sampled_from([ROW, Warm(), "score"]))
+events = st.lists(st.lists(queries, min_size=1, max_size=8) | st.integers(0, 1), max_size=12)
+
+
+@given(events, st.integers(12, 60), st.integers(1, 40))
+def test_every_token_sees_exactly_its_ancestors(events, capacity, step_size):
+    network = Recorder()
+    path = PackedPath(network, capacity, step_size)
+    for event in events:
+        if isinstance(event, int):
+            path.drop(event)
+        else:
+            answer(path, event)
+    path.tree.audit()
+    assert network.largest_pass <= step_size and path.peak_bytes <= capacity
+
+
+@given(st.lists(contexts, min_size=1, max_size=12))
+def test_a_wave_computes_each_distinct_prefix_once(wave):
+    work = answer(PackedPath(Recorder(), 1000, 1000), [query(context) for context in wave])
+    prefixes = {tuple(context[: n + 1]) for context in wave for n in range(len(context))}
+    assert (work.forward_steps, work.tokens_computed) == (1, len(prefixes))
+
+
+def test_the_least_recently_used_context_goes_first():
+    path = PackedPath(Recorder(), 30, 100)
+    costs = [answer(path, [query([n] * 10)]).tokens_computed for n in (0, 1, 2, 0, 3, 0, 2, 1)]
+    assert costs == [10, 10, 10, 1, 10, 1, 1, 10]
+
+
+def test_favoured_contexts_outlast_others_but_take_only_half():
+    path = PackedPath(Recorder(), 30, 100)
+    for n in (0, 1):
+        answer(path, [query([n] * 10, op=Warm())])
+    for n in range(2, 8):
+        answer(path, [query([n] * 10)])
+    assert [answer(path, [query([n] * 10)]).tokens_computed for n in (1, 0)] == [1, 10]

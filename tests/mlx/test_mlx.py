@@ -1,0 +1,138 @@
+import importlib
+import json
+import sys
+import warnings
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+import torch
+from mlx import nn
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from transformers import PreTrainedTokenizerBase
+
+from genlm.backend.llm import AsyncMlxLM
+from genlm.backend.llm._embedded import asks
+
+from ..hf.models import exercise, path_of, tokenizer
+from ..support import WIDTH, Oracle, assert_close, counted, save_adapter, tokens
+
+SMALL = {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 320,
+}
+GPT2 = {"n_ctx": 320, "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 320}
+MAMBA = {"state_size": 8, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True}
+WINDOW = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+FAMILIES = {
+    "grouped-queries": ("packed", "llama", {}),
+    "window": ("packed", "llama", WINDOW),
+    "softcap": ("packed", "gemma2", {}),
+    "sinks": ("packed", "gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gpt2": ("snapshot", "gpt2", GPT2 | {"layer_norm_epsilon": 1e-5, "num_key_value_heads": 4}),
+    "recurrent": ("snapshot", "mamba", MAMBA | {"time_step_rank": 4}),
+}
+
+
+def build(family="llama", **config):
+    module = importlib.import_module(f"mlx_lm.models.{family}")
+    mx.random.seed(0)
+    return module.Model(module.ModelArgs.from_dict(SMALL | {"model_type": family} | config))
+
+
+def serve(model, **options):
+    return AsyncMlxLM(model, tokenizer(), cache_size=0, **options)
+
+
+class MlxOracle(Oracle):
+    def __init__(self, model):
+        self.model = model
+
+    def rows(self, ids):
+        logits = self.model(mx.array([ids]), cache=make_prompt_cache(self.model))[0, :, :WIDTH]
+        return torch.from_numpy(np.array(logits)).log_softmax(-1)
+
+
+@pytest.mark.parametrize(("path", "family", "config"), FAMILIES.values(), ids=FAMILIES)
+def test_rows_match_a_plain_forward_pass(path, family, config, rng):
+    model = build(family, **config)
+    with serve(model, prefill_step_size=32) as lm:
+        assert path_of(lm).name == path
+        exercise(lm, MlxOracle(model), rng)
+
+
+@pytest.mark.parametrize("name", ["grouped-queries", "gpt2"])
+def test_a_tight_budget_is_kept_and_changes_no_row(name, rng):
+    _, family, config = FAMILIES[name]
+    model = build(family, **config)
+    with serve(model, kv_cache_bytes=1 << 16) as lm:
+        exercise(lm, MlxOracle(model), rng)
+        assert 0 < lm._engine.runner.peak_kv_bytes <= 1 << 16
+        assert lm._engine.runner.network.pool_bytes() <= 1 << 16
+
+
+def test_a_score_in_several_chunks_is_one_pass(rng, monkeypatch):
+    model, context, tail = build(), tokens(rng, 10), tokens(rng, 25)
+    with serve(model) as lm, counted(lm) as used:
+        monkeypatch.setattr(asks, "LOGITS_PER_CHUNK", 10 * 512)
+        assert_close(lm.score_sync(context, tail), MlxOracle(model).score(context, tail))
+    assert (used.forward_steps, used.tokens_computed) == (1, 34)
+
+
+def test_an_mlx_lm_adapter_on_a_quantised_model(tmp_path, rng):
+    model, adapted = build(), build()
+    for each in (model, adapted):
+        nn.quantize(each)
+    settings = {"rank": 4, "scale": 2.0, "dropout": 0.0}
+    linear_to_lora_layers(adapted, 2, settings)
+    for _, module in adapted.named_modules():
+        if "lora_b" in module:
+            module.lora_b = 0.1 * mx.random.normal(module.lora_b.shape)
+    weights = {key: value for key, value in tree_flatten(adapted.parameters()) if "lora_" in key}
+    mx.save_safetensors(str(tmp_path / "adapters.safetensors"), weights)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_parameters": settings}))
+    context = tokens(rng, 9)
+    with serve(model) as lm:
+        lm.add_new_lora(tmp_path, "a")
+        assert_close(lm.next_token_logprobs_sync(context, "a"), MlxOracle(adapted).row(context))
+
+
+def test_the_users_model_is_untouched(tiny_model, tiny_oracle, tmp_path, rng):
+    model, wrapper = mlx_lm.load(tiny_model)
+    classes, context = [type(module) for module in model.modules()], tokens(rng, 9)
+    adapted = save_adapter(tiny_model, tmp_path, seed=1)
+    with AsyncMlxLM(model, wrapper) as lm:
+        assert isinstance(lm.tokenizer, PreTrainedTokenizerBase)
+        lm.add_new_lora(tmp_path, "a")
+        assert_close(lm.next_token_logprobs_sync(context, "a"), adapted.row(context))
+        assert_close(MlxOracle(model).row(context), tiny_oracle.row(context))
+    assert [type(module) for module in model.modules()] == classes
+    assert_close(MlxOracle(model).row(context), tiny_oracle.row(context))
+
+
+def test_loading_warns_once_per_old_option_and_draws_no_random_number(tiny_model):
+    mx.random.seed(1)
+    expected = mx.random.uniform().item()
+    mx.random.seed(1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        AsyncMlxLM.from_name(tiny_model, cache_size=10, timeout=0.1, cache_opts={}).cleanup()
+    assert sum("is ignored" in str(warning.message) for warning in caught) == 2
+    assert mx.random.uniform().item() == expected
+
+
+def test_without_mlx_lm_the_error_names_the_extra(tiny_model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlx_lm", None)
+    for load in (lambda: AsyncMlxLM.from_name(tiny_model), lambda: AsyncMlxLM(None, None)):
+        with pytest.raises(ImportError, match=r"genlm-backend\[mlx\]"):
+            load()
