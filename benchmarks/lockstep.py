@@ -10,8 +10,9 @@ from transformers.cache_utils import Cache, DynamicLayer
 class _PreallocatedLayer(DynamicLayer):
     """Appends in place. The stock layer copies all of its KV on every step."""
 
-    def __init__(self, size, length):
+    def __init__(self, size, length, spare):
         super().__init__()
+        self.spare = spare  # by shape, shared by the layers: what to reorder into
         self.size, self.length, self.used = size, length, 0
 
     def update(self, keys, values, *args, **kwargs):
@@ -27,12 +28,17 @@ class _PreallocatedLayer(DynamicLayer):
         return self.keys, self.values
 
     def reorder_cache(self, parents):
-        self.room = [room.index_select(0, parents.to(room.device)) for room in self.room]
+        for i, room in enumerate(self.room):
+            key = (room.shape, room.device)
+            out = self.spare[key] if key in self.spare else torch.empty_like(room)
+            self.room[i] = torch.index_select(room, 0, parents.to(room.device), out=out)
+            self.spare[key] = room
 
 
 def _cache(model, size, length):
     layers = range(model.config.get_text_config().num_hidden_layers)
-    return Cache(layers=[_PreallocatedLayer(size, length) for _ in layers])
+    spare = {}
+    return Cache(layers=[_PreallocatedLayer(size, length, spare) for _ in layers])
 
 
 def _step(model, ids, cache=None, use_cache=True):

@@ -59,7 +59,7 @@ def test_wide_waves_and_long_prefills_on_cached_keys(rng):
     prompt = tokens(rng, 20)
     contexts = [prompt + tokens(rng, 2) for _ in range(150)] + [prompt + tokens(rng, 200)]
     contexts += [tokens(rng, n) for n in (64, 64, 64, 70, 3, 3)]
-    with serve(model) as lm, counted(lm) as used:
+    with serve(model, prefill_step_size=1024) as lm, counted(lm) as used:
         assert_rows(lm.batch_next_token_logprobs_sync(contexts), contexts, Oracle(model))
     assert used.forward_steps == 1
 

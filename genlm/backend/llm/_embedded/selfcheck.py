@@ -89,6 +89,9 @@ def choose_paths(network: Network, budget: int, step_size: int) -> tuple[Path, P
     for make in candidates if causal and budget else []:
         reason = probe.failure(functools.partial(make, _AMPLE, _STEP), probe.everything)
         if reason is None:
-            return make(budget, step_size), plain
+            path = make(budget, step_size)
+            _log.info("this model takes the %s path", path.name)
+            return path, plain
         _log.info("a faster path does not suit this model (%s)", reason)
+    _log.info("this model takes the %s path", plain.name)
     return plain, plain

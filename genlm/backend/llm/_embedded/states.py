@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from .._queries import TOKEN_BYTES
-from .network import Network
+from .network import Network, UnsupportedModelError
 
 
 class State(NamedTuple):
@@ -49,6 +49,8 @@ def split_cache(network: Network, cache: Any) -> list[State]:
         return _HOLE
 
     skeleton = _rebuild(cache, take)
+    if not columns:
+        raise UnsupportedModelError("it returns no cache")
     nbytes = sum(column[0].nbytes for column in columns)
     return [State(skeleton, list(row), tuple(layout), nbytes) for row in zip(*columns, strict=True)]
 

@@ -15,7 +15,7 @@ from .._embedded.tree import Indices
 
 # Costs, in scores of one query against one key: reading a key, and one more attention call.
 _READ_COST = 8
-_CALL_COST_CPU = 2_000
+_CALL_COST_CPU = 8_000
 _CALL_COST_ACCELERATOR = 200_000
 _FOLD_UP_TO = 128  # tokens
 

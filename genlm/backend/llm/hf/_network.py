@@ -42,6 +42,7 @@ class TorchNetwork(Network):
         if all(parameter.device.type == "cpu" for parameter in model.parameters()):
             self.lazy_bytes = self.default_kv_bytes
             self.default_step_size = 512  # larger activations come from the OS for every layer
+        self._fastest_mode = torch.inference_mode if _traits.is_plain(model) else torch.no_grad
         self._pool: Pool = []
         self._prepacked = prepack(self._model) if prepack_weights else []
         self._own_attention = [(c, c._attn_implementation) for c in configs]
@@ -95,7 +96,8 @@ class TorchNetwork(Network):
         step = Step(packed, self._pool, self._softcaps)
         token = current_step.set(step)
         try:
-            logits, _ = self._run(inputs, packed.adapter_ids, rows)
+            with self._fastest_mode():
+                logits, _ = self._run(inputs, packed.adapter_ids, rows)
         finally:
             current_step.reset(token)
         if not step.calls or step.calls != len(self._pool):

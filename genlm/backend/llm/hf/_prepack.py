@@ -5,6 +5,7 @@ only as many rows as a sampler has contexts.
 """
 
 import platform
+from typing import Any
 
 import torch
 from torch import nn
@@ -50,7 +51,7 @@ def prepack(model: nn.Module) -> list[PrepackedLinear]:
         and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     )
-    layers = [layer for layer in model.modules() if _suits(layer)]
+    layers: list[Any] = [layer for layer in model.modules() if _suits(layer)]
     if not supported or sum(layer.weight.nbytes for layer in layers) > _MAX_BYTES:
         return []
     packed = [PrepackedLinear(layer) for layer in layers]

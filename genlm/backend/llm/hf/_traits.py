@@ -42,12 +42,20 @@ def why_not_packed(model: Any, config: Any) -> str | None:
     return None
 
 
+def is_plain(model: Any) -> bool:
+    """Quantised and offloaded layers store tensors as they run, which their owner uses later."""
+    return not getattr(model, "is_quantized", False) and all(
+        type(parameter) is torch.nn.Parameter and not parameter.is_meta
+        for parameter in model.parameters()
+    )
+
+
 def tolerance(model: Any) -> float:
     parameters = list(model.parameters())
     if any(parameter.element_size() < 4 for parameter in parameters):
         return 0.08
     on_cpu = all(parameter.device.type in ("cpu", "meta") for parameter in parameters)
-    return 2e-4 if on_cpu else 1e-2  # an accelerator may multiply in TF32
+    return 5e-5 if on_cpu else 1e-2  # an accelerator may multiply in TF32
 
 
 def spare_bytes(model: Any) -> int | None:

@@ -32,7 +32,7 @@ class MlxNetwork(Network):
         self.max_context_length = self.stable_length = _context_limit(model)
         self.num_embeddings = self.reference(np.zeros(1, dtype=np.int64)).shape[1]
         narrow = any(weight.itemsize < 4 for _, weight in tree_flatten(model.parameters()))
-        self.tolerance = 0.08 if narrow else 2e-4 if mx.default_device() == mx.cpu else 1e-2
+        self.tolerance = 0.08 if narrow else 5e-5 if mx.default_device() == mx.cpu else 1e-2
         for name, module in self._modules.items():
             if name.rpartition(".")[2] in ("rope", "rotary_emb"):
                 intercept(module, rotate)
