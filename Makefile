@@ -1,0 +1,62 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Besides the installed CPU build on Model Runner V1, the tests run these versions on V2.
+V2_VERSIONS ?= 0.32.0 0.35.0
+
+export VLLM_NO_USAGE_STATS := 1
+export VLLM_HOST_IP := 127.0.0.1
+
+install = $(1)/bin/python -m uv pip install --quiet --compile-bytecode --python $(1)/bin/python
+CPU_BUILD := -r requirements/cpu.txt --override requirements/cpu-overrides.txt
+NO_VLLM := echo "vLLM does not install here, so the example will use transformers."
+EXAMPLE_VENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,.venv)
+# Most of the time goes to starting engines, which takes one core each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(PYTEST_ARGS)
+
+.PHONY: example test test-v1 test-v2 lint docs dev
+.SECONDARY:
+
+example: $(EXAMPLE_VENV)/.engine
+	$(EXAMPLE_VENV)/bin/python examples/next_tokens.py
+
+test: test-v1 test-v2
+
+test-v1: dev
+	$(PYTEST)
+
+test-v2: $(V2_VERSIONS:%=test-v2-%)
+
+test-v2-%: .build/vllm-%/.ready
+	PYTHONPATH=$(CURDIR)/.build/vllm-$* TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 \
+		$(PYTEST) -m equivalence -k vllm
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: dev
+	$(BIN)/mkdocs build --strict --quiet
+
+dev: .venv/.dev
+
+%/.uv:
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet uv==0.13.15
+	touch $@
+
+.venv/.engine: .venv/.uv pyproject.toml $(wildcard requirements/cpu*.txt)
+	$(call install,.venv) -e . $(CPU_BUILD) || { $(NO_VLLM); $(call install,.venv) -e .; }
+	touch $@
+
+.venv-gpu/.engine: .venv-gpu/.uv pyproject.toml
+	$(call install,.venv-gpu) -e '.[vllm]' || { $(NO_VLLM); $(call install,.venv-gpu) -e .; }
+	touch $@
+
+.venv/.dev: .venv/.uv pyproject.toml $(wildcard requirements/*.txt)
+	$(call install,.venv) -e . $(CPU_BUILD) -r requirements/dev.txt
+	touch $@
+
+.build/vllm-%/.ready: scripts/runner_v2.py | dev
+	$(BIN)/python scripts/runner_v2.py $(@D) $*
+	touch $@
