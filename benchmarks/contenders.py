@@ -1,0 +1,172 @@
+"""What gets timed. Each host is one process holding one engine, which may serve several contenders.
+
+A contender's method takes a workload and its prepared traffic, and returns the function to time.
+"""
+
+import asyncio
+import importlib.metadata
+import os
+import pickle
+import sys
+import time
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from . import lockstep
+from .models import options
+from .workloads import Cold, Control, Prefixes, Ragged, Scoring, Smc, whole
+
+
+class Library:
+    """Ours. In another environment, whichever genlm-backend is installed there."""
+
+    def __init__(self, path, backend, dtype, **extra):
+        from genlm.backend import load_model_by_name
+
+        self.lm = load_model_by_name(path, backend, options(backend, dtype) | extra)
+        self.loop = asyncio.new_event_loop()
+
+    def ask(self, workload, *traffic, **how):
+        if isinstance(workload, Scoring):
+            self.lm.cache_kv(traffic[0])
+        elif isinstance(workload, Control):
+            workload.program(self.lm)
+        return lambda: self.loop.run_until_complete(workload.run(self.lm, *traffic, **how))
+
+    def draw_in_caller(self, workload, *traffic):
+        return self.ask(workload, *traffic, in_caller=True)
+
+
+class Incumbent(Library):
+    def __init__(self, path, backend, dtype):
+        import genlm.backend
+
+        if hasattr(genlm.backend.llm, "EngineDeadError"):
+            raise SystemExit("--incumbent must name an environment with genlm-backend from PyPI")
+        super().__init__(path, "hf", dtype, hf_opts={"torch_dtype": dtype})
+
+    def ask(self, workload, *traffic):
+        self.lm.clear_cache()  # it never evicts
+        return super().ask(workload, *traffic)
+
+    def ask_with_cache_kv(self, workload, prompt, moves):
+        run = self.ask(workload, prompt, moves)
+        return lambda: (self.lm.cache_kv(prompt), run())[1]
+
+
+class Stock:
+    """vLLM as it comes, with our engine's options, and in this process, where it is fastest."""
+
+    def __init__(self, path, backend, dtype):
+        from vllm import LLM
+        from vllm.platforms import current_platform
+
+        from genlm.backend.llm import ReferenceVirtualLM
+        from genlm.backend.llm.vllm._config import default_options
+
+        opts = default_options(current_platform.is_cpu()) | {"dtype": dtype, "max_logprobs": -1}
+        del opts["async_scheduling"]  # it may overlap steps where its platform allows
+        if current_platform.is_cpu():
+            opts["kv_cache_memory_bytes"] = 2 << 30
+        self.llm = LLM(path, **opts)
+        self.reference = ReferenceVirtualLM(self.llm)
+        self.block_size = self.llm.llm_engine.vllm_config.cache_config.block_size
+
+    def generate(self, prompts, **params):
+        from vllm import SamplingParams
+
+        params = SamplingParams(ignore_eos=True, detokenize=False, **{"temperature": 0} | params)
+        prompts = [{"prompt_token_ids": ids} for ids in prompts]
+        return self.llm.generate(prompts, params, use_tqdm=False)
+
+    def limit(self, workload, *traffic, temperature=0):
+        match workload:
+            case Smc():  # cut to whole blocks and one token, so that all share the prefill
+                prompt = traffic[0][: len(traffic[0]) // self.block_size * self.block_size + 1]
+                prompt = traffic[0] if workload.size == 1 else prompt
+                batches, steps = [[prompt] * workload.size], workload.steps
+            case Ragged():
+                batches = [[ids[: workload.prompt_length] for ids in traffic[0]]]
+                steps = workload.steps
+            case Cold():
+                batches, steps = traffic[0], 1
+            case Prefixes():
+                batches, steps = [traffic[0][-1:]], 1
+
+        def run():
+            for batch in batches:
+                self.generate(batch, max_tokens=steps, temperature=temperature)
+            return []
+
+        return run
+
+    def sampling(self, workload, *traffic):
+        return self.limit(workload, *traffic, temperature=1)
+
+    def ask_reference(self, workload, prompt, moves):
+        def run():
+            contexts = [prompt] * workload.size
+            rows = asyncio.run(self.reference.batch_next_token_logprobs(contexts))
+            for tokens, _ in moves:
+                contexts = [[*c, token] for c, token in zip(contexts, tokens, strict=True)]
+                rows = asyncio.run(self.reference.batch_next_token_logprobs(contexts))
+            return [whole(contexts[0], rows[0])]
+
+        return run
+
+    def prompt_logprobs(self, workload, context, continuations):
+        self.generate([context], max_tokens=1)
+
+        def run():
+            prompts = [context + tail for tail in continuations]
+            last = self.generate(prompts, max_tokens=1, prompt_logprobs=0)[-1].prompt_logprobs[-1]
+            return [(prompts[-1][:-1], prompts[-1][-1:], [last[prompts[-1][-1]].logprob])]
+
+        return run
+
+
+class Transformers:
+    def __init__(self, path, backend, dtype):
+        self.model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, device_map="auto")
+
+    def lockstep(self, workload, *traffic):
+        if isinstance(workload, Cold):
+            return lambda: [whole(traffic[0][-1][0], lockstep.cold(self.model, traffic[0])[0])]
+        prompt, moves = traffic
+        last = [prompt] * workload.size
+        steps = []
+        for tokens, survivors in moves:
+            order = survivors or range(workload.size)
+            steps.append((survivors, [tokens[i] for i in order]))
+            last = [[*last[i], tokens[i]] for i in order]
+        if workload.size == 1:
+            tail = last[0][len(prompt) :]
+            return lambda: [whole(last[0], lockstep.single(self.model, prompt, tail).flatten())]
+        return lambda: [whole(last[0], lockstep.smc(self.model, prompt, steps, workload.size)[0])]
+
+
+HOSTS = {
+    "ours": Library,
+    "blocks": lambda *args: Library(*args, token_exact_kv=False),
+    "incumbent": Incumbent,
+    "stock": Stock,
+    "transformers": Transformers,
+}
+
+
+def serve():
+    """Time each (method, workload) that arrives on stdin, and answer on stdout."""
+    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # engines print
+    name, *args = pickle.load(requests)
+    host = HOSTS[name](*args)
+    pickle.dump(importlib.metadata.version("genlm-backend"), replies)
+    while request := pickle.load(requests):
+        method, workload = request
+        run = getattr(host, method)(workload, *workload.prepare())
+        start = time.perf_counter()
+        answers = run()
+        answers = [(c, ids, torch.as_tensor(values).cpu()) for c, ids, values in answers]
+        seconds = time.perf_counter() - start
+        replies.write(pickle.dumps((seconds, [(c, i, v.tolist()) for c, i, v in answers])))

@@ -1,0 +1,84 @@
+"""Memory of all the processes of a vLLM engine on the weightless model. Needs Linux."""
+
+import argparse
+import asyncio
+import itertools
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+from tqdm import tqdm
+
+from genlm.backend import load_model_by_name
+
+from .models import WEIGHTLESS, Plain, located, options
+from .workloads import WORKLOADS
+
+MIB = 1 << 20
+
+
+def processes():
+    return [psutil.Process(), *psutil.Process().children(recursive=True)]
+
+
+def mebibytes(field):
+    """A field of /proc/PID/status, summed over the processes."""
+    lines = "".join(Path(f"/proc/{p.pid}/status").read_text() for p in processes()).splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def peak_rise(function):
+    for process in processes():
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
+    before = mebibytes("VmRSS")
+    result = function()
+    return mebibytes("VmHWM") - before, result
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
+    parser.add_argument("--rows", type=int, default=100_000, help="the length of the soak")
+    args = parser.parse_args()
+    with located(WEIGHTLESS) as path:
+        plain, seeds = Plain(path), itertools.count()
+        lm = load_model_by_name(path, "vllm", options("vllm", "float32"))
+
+    def fresh(name):
+        return replace(WORKLOADS[name], vocabulary=plain.vocabulary, seed=next(seeds))
+
+    def run(name):
+        workload = fresh(name)
+        return asyncio.run(workload.run(lm, *workload.prepare()))
+
+    def check(answers):
+        error = max(plain.error(context, ids, values.tolist()) for context, ids, values in answers)
+        if not error <= 1e-3:
+            sys.exit(f"a row is off by {error} nats")
+
+    print("| Measure | MiB |\n|---|--:|")
+    print(f"| Resident after loading | {mebibytes('VmRSS'):.0f} |")
+    ids = fresh("smc").tokens(4001)
+    rise, scores = peak_rise(lambda: lm.score_sync(ids[:1], ids[1:]))
+    check([(ids[:-1], ids[-1:], scores[-1:])])
+    print(f"| Peak rise while scoring 4,000 tokens | {rise:.0f} |")
+    print(f"| (A 4,000-row float32 matrix) | {4000 * plain.width * 4 / MIB:.0f} |")
+
+    readings = []
+    for _ in tqdm(range(-(-args.rows // fresh("smc").rows)), "soak", leave=False):
+        check(run("smc"))
+        readings.append(mebibytes("VmRSS"))
+    for percent in (25, 50, 75, 100):
+        reading = readings[len(readings) * percent // 100 - 1]
+        print(f"| Resident at {percent}% of a soak of {args.rows:,} smc rows | {reading:.0f} |")
+
+    for name in ("smc-long", "smc-wide"):
+        rise, answers = peak_rise(lambda name=name: run(name))
+        check(answers)
+        print(f"| Further peak rise during {name} | {rise:.0f} |")
+    lm.cleanup()
+    print(f"| Resident after `cleanup()` | {mebibytes('VmRSS'):.0f} |")
+
+
+if __name__ == "__main__":
+    main()
