@@ -41,7 +41,7 @@ class ReferenceVirtualLM:
         """Start a stock engine. `llm_opts` are arguments for `vllm.LLM`."""
         require_vllm()
         env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
-        with hosting_vllm(env, {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}):
+        with hosting_vllm(env):
             from vllm import LLM
             from vllm.platforms import current_platform
 

@@ -116,6 +116,9 @@ class BlockTree:
         if near is not None and in_place:
             self._pin(near)
             known = common
+        elif not self._free and len(self._idle) == 1 and near in self._idle:
+            self._free.append(self._take_id())  # the last block is needed more as room than as KV
+            return self.place(adapter_id, tokens, first_token, max_tokens, may_wait)
         elif may_wait and min(common, first - offset) - settled >= _WORTH_WAITING:
             return None
         else:

@@ -42,17 +42,18 @@ def _record_causes(path: str) -> None:
 def _set_up() -> None:
     # Ctrl-C is the caller's to handle: in a notebook it must not cost the model.
     os.setsid()
-    parent, scratch = int(os.environ[PARENT_PID]), os.environ[SCRATCH]
+    parent, scratch = int(os.environ[PARENT_PID]), os.environ.get(SCRATCH, "")
     os.environ[PARENT_PID] = str(os.getpid())
     owns_scratch = os.path.basename(scratch).startswith(f"genlm-{parent}-")
     threading.Thread(
         target=_follow_parent, args=(parent, scratch if owns_scratch else None), daemon=True
     ).start()
-    _record_causes(os.path.join(scratch, CAUSES))
+    if scratch:
+        _record_causes(os.path.join(scratch, CAUSES))
     if "VLLM_LOGGING_LEVEL" not in os.environ:
         logging.disable(logging.WARNING)
         warnings.simplefilter("ignore")
 
 
-if __name__ == "__mp_main__" and PARENT_PID in os.environ:
+if __name__ == "__mp_main__":
     _set_up()

@@ -91,7 +91,7 @@ def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
         defaults["max_loras"] = min(4, opts.get("max_cpu_loras") or 4)
     if on_cpu and "max_num_batched_tokens" in opts:
         defaults["max_num_seqs"] = min(defaults["max_num_seqs"], opts["max_num_batched_tokens"])
-    config = _internals.AsyncEngineArgs(model=model_name, **defaults | opts).create_engine_config()
+    config = _internals.AsyncEngineArgs(model=model_name, **{**defaults, **opts}).create_engine_config()
 
     model, cache = config.model_config, config.cache_config
     if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:

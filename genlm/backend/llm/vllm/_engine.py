@@ -5,7 +5,7 @@ import contextlib
 import heapq
 import itertools
 import shutil
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -111,7 +111,7 @@ class VllmEngine(Engine):
         rows: dict[int, Answer | None] = {}
         for rank, order in orders.items():
             for index, slot in order.header.slots.items():
-                rows[index] = self.shared and self.shared.read(slot, order.header.serial)
+                rows[index] = self.shared.read(slot, order.header.serial) if self.shared else None
                 # The engine has replied, so it writes no more. No other order is built on this
                 # loop until `finish` has copied the rows.
                 heapq.heappush(self.free_slots, slot)
@@ -187,8 +187,8 @@ class VllmEngine(Engine):
             task.cancel()
 
     @contextlib.contextmanager
-    def _death_named(self) -> Any:
-        """We send vLLM only what it accepts, so any error means that it can no longer be trusted."""
+    def _death_named(self) -> Iterator[None]:
+        """We send vLLM only what it accepts, so after any error it can no longer be trusted."""
         try:
             yield
         except Exception as error:

@@ -48,8 +48,12 @@ def quiet_vllm() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def hosting_vllm(defaults: Mapping[str, str], forced: Mapping[str, str]) -> Iterator[None]:
-    """Import and start vLLM inside this, with these environment variables."""
+def hosting_vllm(defaults: Mapping[str, str]) -> Iterator[None]:
+    """Import and start vLLM inside this, with these defaults for environment variables."""
+    forced = {
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork is unsafe once torch has been used
+        PARENT_PID: str(os.getpid()),
+    }
     quiet = {"VLLM_CONFIGURE_LOGGING": "0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
     if {"VLLM_LOGGING_LEVEL", "VLLM_LOGGING_CONFIG_PATH"} & os.environ.keys():
         quiet = {}

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from ..errors import EngineStartError, ModelClosedError
 from ._config import default_environment, make_config, on_one_host
-from ._guest import CAUSES, PARENT_PID, SCRATCH, hosting_vllm, quiet_vllm
+from ._guest import CAUSES, SCRATCH, hosting_vllm, quiet_vllm
 
 T = TypeVar("T")
 
@@ -34,7 +34,9 @@ class Launch:
         except BaseException:
             self._clear_away()
             raise
-        self.loop = asyncio.new_event_loop()
+        import uvloop  # comes with vLLM
+
+        self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._serve, name="genlm-vllm", daemon=True)
         self._thread.start()
         # At exit multiprocessing waits for its children for ever. This runs just before that.
@@ -73,12 +75,7 @@ class Launch:
         defaults = default_environment(opts)
         if on_one_host(opts):
             defaults["VLLM_RPC_BASE_PATH"] = str(self.scratch)
-        forced = {
-            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork is unsafe once torch has been used
-            PARENT_PID: str(os.getpid()),
-            SCRATCH: str(self.scratch),
-        }
-        with hosting_vllm(defaults, forced):
+        with hosting_vllm(defaults | {SCRATCH: str(self.scratch)}):
             from . import _internals
 
             try:

@@ -12,7 +12,7 @@ _TOLERATED_EXCESS = 1.25  # moving a context costs a prefill, so loads need not 
 
 
 class Router:
-    """Sends a job to the engine that last saw its closest relative, unless that one is overloaded."""
+    """Sends a job to the engine that last saw its closest relative, unless it is overloaded."""
 
     def __init__(self, engines: int) -> None:
         self._loads = [0] * engines  # jobs in flight

@@ -111,7 +111,7 @@ class _CaptureWorker:
 def inner_chunks(
     batch: Sequence[Ticket | None], rows: int
 ) -> Iterator[tuple[list[Span], list[int]]]:
-    """The wanted positions before each ticket's last, with their indices among the step's tokens."""
+    """The wanted positions before each ticket's last, with their indices in the step."""
     spans: list[Span] = []
     indices: list[int] = []
     offset = 0

@@ -1,0 +1,45 @@
+"""Shared by the tests that start engines of their own."""
+
+import time
+
+import psutil
+
+from genlm.backend import AsyncVirtualLM
+
+BLOCK_BYTES = 32 * 2 * 2 * 64 * 4  # of the tiny model
+
+
+def start(model, engine_opts=None, **options):
+    defaults = {"dtype": "float32", "kv_cache_memory_bytes": 100 * BLOCK_BYTES}
+    return AsyncVirtualLM.from_name(model, defaults | (engine_opts or {}), **options)
+
+
+def assert_idle_and_whole(lm):
+    """No order, slot or KV block has leaked."""
+    engine = lm._engine
+    wait_until(lambda: not lm._batcher._waves_running, 60)
+    assert not lm._batcher._queued
+    assert not lm._batcher._running
+    assert sorted(engine.free_slots) == list(range(engine.max_queries))
+    assert {(report.open_orders, report.lost_blocks) for report in engine.reports()} == {(0, 0)}
+
+
+def engine_processes(lm):
+    return list(lm._engine.launch._processes)
+
+
+def alive(processes):
+    def running(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if running(process)]
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"not within {seconds} s"
+        time.sleep(0.05)

@@ -1,0 +1,54 @@
+"""What a user might plug into the engine. Imported by the engine's processes."""
+
+import os
+from pathlib import Path
+
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+if os.environ.get("TRITON_INTERPRET"):
+    from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
+else:
+    from vllm.v1.sample.logits_processor import LogitsProcessor
+
+
+class Vandal(LogitsProcessor):
+    """Ruins the logits, and leaves their width beside the model as a sign that it ran."""
+
+    def __init__(self, vllm_config, *args):
+        self.sign = Path(vllm_config.model_config.model) / "vandal"
+
+    def is_argmax_invariant(self):
+        return False
+
+    def update_state(self, batch_update):
+        pass
+
+    def apply(self, logits, *context):
+        self.sign.write_text(str(logits.shape[1]))
+        return logits.zero_()
+
+
+class IgnoresCopies(CPUWorker):
+    def execute_model(self, scheduler_output):
+        scheduler_output.kv_cache_block_copies = None
+        return super().execute_model(scheduler_output)
+
+
+class RefusesCopies(CPUWorker):
+    def execute_model(self, scheduler_output):
+        if scheduler_output.kv_cache_block_copies:
+            raise NotImplementedError("no block copies here")
+        return super().execute_model(scheduler_output)
+
+
+class SkipsProcessors(CPUWorker):
+    def sample_tokens(self, grammar_output):
+        self.model_runner.input_batch.logitsprocs.non_argmax_invariant.clear()
+        return super().sample_tokens(grammar_output)
+
+
+class Inspector:
+    """A user's worker extension."""
+
+    def publishes(self):
+        return bool(self._genlm_capture._width)

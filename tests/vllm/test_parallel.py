@@ -1,0 +1,85 @@
+"""Real engines of two workers, and of two data-parallel engines."""
+
+import asyncio
+
+import pytest
+
+from genlm.backend.llm import EngineDeadError
+from genlm.backend.llm._queries import Job, pack
+from genlm.backend.llm.vllm._routing import Router
+from genlm.backend.llm.vllm._shared_rows import SharedRows
+
+from ..support import assert_rows, counted, tokens
+from ..traffic import run_traffic
+from .helpers import alive, assert_idle_and_whole, engine_processes, start, wait_until
+
+
+@pytest.fixture(autouse=True)
+def two_numa_nodes(monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
+
+
+async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng):
+    opts = {"tensor_parallel_size": 2, "worker_extension_cls": "tests.vllm.plugins.Inspector"}
+    with start(tiny_model, opts) as lm:
+        engine, processes = lm._engine, engine_processes(lm)
+        assert lm.token_exact_kv
+        assert engine.launch.call(engine._on_workers("publishes")) == [True, False]
+        await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
+        assert_idle_and_whole(lm)
+
+        calls = [asyncio.create_task(lm.next_token_logprobs(tokens(rng, 300))) for _ in range(200)]
+        await asyncio.sleep(0.05)
+        [process for process in processes if "Worker" in process.name()][-1].kill()
+        async with asyncio.timeout(10):
+            outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        assert all(isinstance(outcome, EngineDeadError) for outcome in outcomes)
+    wait_until(lambda: not alive(processes), 5)
+
+
+async def test_data_parallel_workers_that_cannot_see_our_memory(
+    tiny_model, tiny_oracle, rng, monkeypatch
+):
+    create = SharedRows.create
+
+    def create_elsewhere(*size):
+        """To the workers this looks as it would from another host."""
+        rows = create(*size)
+        rows.unlink()
+        rows.unlink = lambda: None
+        return rows
+
+    monkeypatch.setattr(SharedRows, "create", create_elsewhere)
+    with start(tiny_model, {"data_parallel_size": 2}) as lm:
+        processes = engine_processes(lm)
+        contexts = [[n, *tokens(rng, 40)] for n in range(8)]
+        await lm.batch_next_token_logprobs(contexts)
+        for _ in range(4):
+            contexts = [context + tokens(rng, 1) for context in contexts]
+            rng.shuffle(contexts)
+            with counted(lm) as used:
+                assert_rows(await lm.batch_next_token_logprobs(contexts), contexts, tiny_oracle)
+            assert (used.forward_steps, used.tokens_computed) == (2, 8)  # one step on each
+        await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
+        assert_idle_and_whole(lm)
+        assert not lm._engine.shared.stamps.any()
+        assert not lm._engine.launch.llm.engine_core.reqs_in_flight
+    assert len(processes) >= 4
+    wait_until(lambda: not alive(processes), 5)
+
+
+def test_one_prompts_descendants_spread_out_and_then_stay():
+    router = Router(4)
+
+    def engines_of(contexts):
+        jobs = [Job(pack(ids), 0, len(ids) - 1, []) for ids in contexts]
+        shares = router.assign(jobs)
+        for engine, share in shares.items():
+            router.release(engine, share)
+        return [next(e for e, share in shares.items() if job in share) for job in jobs]
+
+    prompt = list(range(50))
+    engines_of([prompt])
+    homes = engines_of([[*prompt, n] for n in range(32)])
+    assert all(7 <= homes.count(engine) <= 11 for engine in range(4))
+    assert engines_of([[*prompt, n, 7] for n in range(32)]) == homes

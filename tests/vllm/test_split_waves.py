@@ -1,0 +1,188 @@
+"""Real engines too small for their traffic, on both schedulers and both transports."""
+
+import asyncio
+import contextlib
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ..support import (
+    WIDTH,
+    Oracle,
+    assert_close,
+    assert_rows,
+    counted,
+    load_plain,
+    save_tiny_model,
+    tokens,
+)
+from ..traffic import run_traffic
+from .helpers import BLOCK_BYTES, assert_idle_and_whole, start
+
+CRAMPED = {
+    "max_num_seqs": 6,
+    "max_num_batched_tokens": 48,
+    "kv_cache_memory_bytes": 12 * BLOCK_BYTES,
+}
+
+
+@pytest.fixture(scope="module")
+def engines(tmp_path_factory):
+    """Two different models, alive at once: name -> (model, oracle, folder)."""
+    setups = {
+        "by token": ({"logits_processors": ["tests.vllm.plugins:Vandal"]}, {}),
+        "by block": ({}, {"token_exact_kv": False, "shared_memory": False}),
+    }
+    with contextlib.ExitStack() as stack:
+        made = {}
+        for seed, (name, (engine_opts, options)) in enumerate(setups.items()):
+            path = save_tiny_model(tmp_path_factory.mktemp("cramped"), seed=seed)
+            lm = stack.enter_context(start(path, CRAMPED | engine_opts, cache_size=0, **options))
+            made[name] = lm, Oracle(load_plain(path)), Path(path)
+        yield made
+
+
+@pytest.fixture(scope="module", params=["by token", "by block"])
+def engine(engines, request):
+    return engines[request.param][:2]
+
+
+@pytest.mark.equivalence
+def test_the_engines_are_the_intended_ones(engines):
+    version, runner = os.environ.get("EXPECTED_VLLM", "0.32.0/v1").split("/")
+    import vllm
+
+    assert vllm.__version__.startswith(version)
+    for name, (lm, _, _) in engines.items():
+        assert lm._engine.launch.llm.vllm_config.use_v2_model_runner == (runner == "v2")
+        assert lm.token_exact_kv == (lm._engine.shared is not None) == (name == "by token")
+
+
+@pytest.mark.equivalence
+async def test_a_users_processor_runs_and_changes_no_row(engines, rng):
+    lm, oracle, folder = engines["by token"]
+    (folder / "vandal").unlink()
+    context = tokens(rng, 5)
+    assert_close(await lm.next_token_logprobs(context), oracle.row(context))
+    assert (folder / "vandal").read_text() == "512"
+
+
+async def test_two_models_keep_their_own_rows(engines, rng):
+    context = tokens(rng, 5)
+    rows = await asyncio.gather(*[lm.next_token_logprobs(context) for lm, *_ in engines.values()])
+    for row, (_, oracle, _) in zip(rows, engines.values(), strict=True):
+        assert_close(row, oracle.row(context))
+    assert (rows[0] - rows[1]).abs().max() > 1
+
+
+@pytest.mark.equivalence
+async def test_more_contexts_than_a_step_holds(engine, rng):
+    lm, oracle = engine
+    contexts = [tokens(rng, 3) for _ in range(20)]
+    with counted(lm) as used:
+        assert_rows(await lm.batch_next_token_logprobs(contexts), contexts, oracle)
+    assert used.forward_steps == 4
+
+
+@pytest.mark.equivalence
+async def test_chunked_prefill_with_every_kind_of_query(engine, rng):
+    lm, oracle = engine
+    a, b, c, ids = tokens(rng, 150), tokens(rng, 130), tokens(rng, 100), tokens(rng, 5)
+    row, scores, rows, top, chosen, drawn = await asyncio.gather(
+        lm.next_token_logprobs(a),
+        lm.score(b[:20], b[20:]),
+        lm.batch_next_token_logprobs([c[:n] for n in range(40, 101)]),
+        lm.top_logprobs(a[:97], 3),
+        lm.token_logprobs(b[:96], ids),
+        lm.sample_next([*a, 1], ids),
+    )
+    assert_close(row, oracle.row(a))
+    assert_close(scores, oracle.score(b[:20], b[20:]))
+    assert_close(rows, oracle.rows(c)[39:])
+    assert_close(top.logprobs, oracle.row(a[:97]).topk(3).values)
+    assert_close(chosen, oracle.row(b[:96])[ids])
+    assert_close(drawn.logprob + drawn.log_mass, oracle.row([*a, 1])[drawn.token_id])
+
+
+@pytest.mark.equivalence
+@settings(max_examples=2)
+@given(seed=st.integers(0, 2**32))
+def test_mixed_traffic_under_eviction(engine, seed):
+    lm, oracle = engine
+    asyncio.run(run_traffic(lm, {None: oracle}, random.Random(seed), rounds=5, size=14))
+    assert_idle_and_whole(lm)
+
+
+async def test_forks_of_the_longest_context(engine, rng):
+    lm, oracle = engine
+    parent = tokens(rng, lm.max_context_length - 1)
+    contexts = [parent, *([*parent, token] for token in range(4))]
+    assert_rows(await lm.batch_next_token_logprobs(contexts), contexts, oracle)
+
+
+async def test_block_reuse_recomputes_only_the_last_block(engines, rng):
+    lm, oracle, _ = engines["by block"]
+    context = tokens(rng, 70)
+    lm.cache_kv(context)
+    with counted(lm) as used:
+        assert_close(await lm.next_token_logprobs([*context, 1]), oracle.row([*context, 1]))
+    assert (used.tokens_computed, used.tokens_reused) == (7, 64)
+
+
+async def test_a_storm_of_cancellations_and_timeouts(engine, rng):
+    lm, oracle = engine
+
+    async def impatient(context, seconds):
+        with contextlib.suppress(TimeoutError):
+            return await asyncio.wait_for(lm.next_token_logprobs(context), seconds)
+
+    for _ in range(5):
+        contexts = [tokens(rng, rng.randint(1, 8)) for _ in range(150)]
+        rows = await asyncio.gather(*[impatient(c, rng.random() ** 4 / 10) for c in contexts])
+        assert any(row is None for row in rows)
+        for context, row in zip(contexts, rows, strict=True):
+            if row is not None:
+                assert_close(row, oracle.row(context))
+    await run_traffic(lm, {None: oracle}, rng, rounds=5, size=20, cancel=0.6)
+    assert_idle_and_whole(lm)
+
+
+async def test_five_thousand_callers(engine, rng):
+    """Far more than there are transport slots, on a KV cache of a few hundred tokens."""
+    lm, oracle = engine
+    assert lm._engine.max_queries < 1000
+    prompts = [tokens(rng, 33) for _ in range(10)]
+    contexts = [[*prompt, token] for prompt in prompts for token in range(WIDTH)]
+    rows = await asyncio.gather(*map(lm.next_token_logprobs, contexts))
+    with torch.no_grad():
+        logits = oracle.model(torch.tensor(contexts), logits_to_keep=1).logits[:, -1, :WIDTH]
+    assert_close(torch.stack(rows), logits.log_softmax(-1))
+    assert_idle_and_whole(lm)
+
+
+async def test_masks_are_sent_once_and_survive_turnover(engine, rng, monkeypatch):
+    lm, _ = engine
+    sent, send = [], lm._engine._send
+    monkeypatch.setattr(
+        lm._engine, "_send", lambda rank, order: sent.extend(order.masks) or send(rank, order)
+    )
+    context = tokens(rng, 4)
+    for _ in range(3):
+        await asyncio.gather(*[lm.sample_next(context, [4, 5, 6]) for _ in range(4)])
+    assert len(sent) == 1
+    for start_id in (0, 100, 200, 300, 400, 0):
+        ids = range(start_id, start_id + 100)
+        draws = await asyncio.gather(*[lm.sample_next(context, [i]) for i in ids])
+        assert [drawn.token_id for drawn in draws] == list(ids)
+    assert len(lm._engine._masks[0]._ids) <= 356
+
+
+def test_lora_needs_an_engine_with_lora(engines, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="'enable_lora': True"):
+        engines["by token"][0].add_new_lora(tmp_path)

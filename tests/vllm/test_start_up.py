@@ -1,0 +1,110 @@
+"""Options, fallbacks, failed starts and deaths, on real engines."""
+
+import asyncio
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import MistralConfig, MistralForCausalLM
+
+from genlm.backend import AsyncVirtualLM
+from genlm.backend.llm import EngineDeadError, EngineStartError, ReferenceVirtualLM
+
+from ..support import Oracle, assert_close, load_plain, save_tiny_model, tokens
+from ..traffic import run_traffic
+from .helpers import alive, engine_processes, start
+
+
+def traces():
+    """What this process holds of any engine."""
+    children = [c.pid for c in alive(psutil.Process().children(True)) if "VLLM" in c.name()]
+    mapped = [m.path for m in psutil.Process().memory_maps() if "/shm/genlm-" in m.path]
+    folders = Path(tempfile.gettempdir()).glob(f"genlm-{os.getpid()}-*")
+    return {*children, *mapped, *folders}
+
+
+@pytest.fixture
+def leaves_nothing():
+    before = traces()
+    yield
+    assert traces() <= before
+
+
+@pytest.mark.parametrize(
+    ("engine_opts", "message"),
+    [
+        ({"speculative_config": {"method": "ngram"}}, "speculative_config.*once per row"),
+        ({"enable_batch_sharded_sampling": True}, "no one rank"),
+        ({"kv_sharing_fast_prefill": True}, "skips layers"),
+        ({"prefill_context_parallel_size": 2}, "must be 1"),
+        ({"logits_processors": [type("Mine", (), {"__module__": "__main__"})]}, "a module of its"),
+        ({"runner": "pooling"}, "causal language model"),
+    ],
+)
+def test_inexact_options_are_refused(tiny_model, leaves_nothing, engine_opts, message):
+    with pytest.raises(ValueError, match=message):
+        start(tiny_model, engine_opts)
+
+
+def test_old_options_warn_and_an_unknown_model_is_named(tmp_path, leaves_nothing):
+    removed = {"disable_log_requests": True, "disable_async_output_proc": True}
+    with pytest.warns(UserWarning) as caught, pytest.raises(EngineStartError, match="nowhere"):
+        start(str(tmp_path / "nowhere"), removed, batch_size=5, timeout=1, cache_opts={})
+    assert sum("is ignored" in str(warning.message) for warning in caught) == 5
+
+
+def test_without_vllm_the_error_says_what_to_install(tiny_model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vllm", None)
+    for load in (AsyncVirtualLM.from_name, ReferenceVirtualLM.from_name, ReferenceVirtualLM):
+        with pytest.raises(ImportError, match=r"not installed.*`vllm` extra"):
+            load(tiny_model)
+
+
+def test_too_little_memory_gives_the_cause(tiny_model, leaves_nothing):
+    with pytest.raises(EngineStartError, match="less than requested memory"):
+        start(tiny_model, {"kv_cache_memory_bytes": 1 << 50})
+
+
+async def test_sliding_window_falls_back_and_a_killed_core_fails_everyone(
+    tmp_path, rng, leaves_nothing
+):
+    path = save_tiny_model(tmp_path, MistralForCausalLM, MistralConfig, sliding_window=40)
+    with pytest.warns(UserWarning, match="whole blocks only.*sliding-window") as caught:
+        lm = start(path)
+    with lm:
+        assert sum("whole blocks" in str(warning.message) for warning in caught) == 1
+        assert not lm.token_exact_kv
+        await run_traffic(lm, {None: Oracle(load_plain(path))}, rng, rounds=10, size=10)
+
+        calls = [asyncio.create_task(lm.next_token_logprobs(tokens(rng, 300))) for _ in range(700)]
+        await asyncio.sleep(0.05)
+        engine_processes(lm)[0].kill()
+        async with asyncio.timeout(10):
+            outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        assert all(isinstance(outcome, EngineDeadError) for outcome in outcomes)
+        with pytest.raises(EngineDeadError, match="engine has died"):
+            lm.next_token_logprobs_sync([1])
+
+
+@pytest.mark.parametrize(
+    ("worker", "reason"),
+    [("IgnoresCopies", "forked row disagreed"), ("RefusesCopies", "no block copies here")],
+)
+async def test_a_faulty_fast_path_is_caught_at_start_up(
+    tiny_model, tiny_oracle, rng, leaves_nothing, worker, reason
+):
+    with pytest.warns(UserWarning, match=f"whole blocks only.*{reason}"):
+        lm = start(tiny_model, {"worker_cls": f"tests.vllm.plugins.{worker}"})
+    with lm:
+        parent = tokens(rng, 40)
+        lm.cache_kv(parent)
+        for context in ([*parent, 1], [*parent, 2]):
+            assert_close(await lm.next_token_logprobs(context), tiny_oracle.row(context))
+
+
+def test_an_engine_that_cannot_capture_does_not_start(tiny_model, leaves_nothing):
+    with pytest.raises(EngineStartError, match="rows cannot be captured"):
+        start(tiny_model, {"worker_cls": "tests.vllm.plugins.SkipsProcessors"})
