@@ -55,11 +55,13 @@ def save_tiny_model(path, model_class=LlamaForCausalLM, config_class=LlamaConfig
     return str(path)
 
 
-def save_adapter(model_path, path, seed, targets=("q_proj", "v_proj", "down_proj")):
+def save_adapter(model_path, path, seed, targets=("q_proj", "v_proj", "down_proj"), **settings):
     """Write a random LoRA adapter, and return the oracle for the model with it."""
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(r=8, lora_alpha=16, target_modules=list(targets), init_lora_weights=False)
+    config = LoraConfig(
+        r=8, lora_alpha=16, target_modules=list(targets), init_lora_weights=False, **settings
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = get_peft_model(load_plain(model_path), config)

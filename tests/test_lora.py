@@ -1,6 +1,7 @@
 """Adapters on the backends with weights, against peft."""
 
 import asyncio
+import json
 import shutil
 
 import pytest
@@ -15,10 +16,10 @@ pytestmark = with_weights
 @pytest.fixture(scope="module")
 def adapters(tiny_model, tmp_path_factory):
     """name -> (folder, oracle). The last also adapts the output layer."""
-    made = {}
+    made, patterns = {}, {"rank_pattern": {"v_proj": 4}, "alpha_pattern": {"down_proj": 5}}
     for seed, targets in enumerate([("q_proj", "v_proj"), ("down_proj",), ("k_proj", "lm_head")]):
         path = tmp_path_factory.mktemp("adapter")
-        made[f"adapter{seed}"] = path, save_adapter(tiny_model, path, seed, targets)
+        made[f"adapter{seed}"] = path, save_adapter(tiny_model, path, seed, targets, **patterns)
     return made
 
 
@@ -104,13 +105,19 @@ async def test_loading_others_between_two_equal_steps(lm, oracles, adapters, rng
     lm.remove_lora("passing")
 
 
+@pytest.mark.equivalence
 async def test_unusable_adapters_are_refused(lm, oracles, tmp_path, rng):
     with pytest.raises(ValueError, match=r"no LoRA adapter at .*adapter_config\.json"):
         lm.add_new_lora(tmp_path / "missing", "adapter0")
-    wider = save_tiny_model(tmp_path / "wider", hidden_size=128)
-    save_adapter(wider, tmp_path / "misfit", seed=0)
-    with pytest.raises(ValueError, match="adapter"):
-        lm.add_new_lora(tmp_path / "misfit", "adapter0")
+    misfits = [{"hidden_size": 128}, {"intermediate_size": 64}, {"num_hidden_layers": 3}]
+    for n, config in enumerate([*misfits, {"num_key_value_heads": 1}]):
+        save_adapter(save_tiny_model(tmp_path / f"model{n}", **config), tmp_path / f"lora{n}", 0)
+        with pytest.raises(ValueError, match="can't be applied exactly"):
+            lm.add_new_lora(tmp_path / f"lora{n}", "adapter0")
+    file = tmp_path / "lora0" / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"init_lora_weights": "pissa"}))
+    with pytest.raises(ValueError, match="changes the base model's weights"):
+        lm.add_new_lora(file.parent, "adapter0")
     context = tokens(rng, 5)
     for name, oracle in oracles.items():
         assert_close(await lm.next_token_logprobs(context, name), oracle.row(context))

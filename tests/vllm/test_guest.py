@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -96,7 +97,10 @@ def python(*args, cwd, **env):
 
 def test_an_unguarded_script_runs_once_keeps_its_state_and_exits_quietly(load, tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED.format(load=load))
-    with python("script.py", cwd=tmp_path, PYTHONUNBUFFERED="1") as process:
+    with (
+        tempfile.TemporaryDirectory(prefix="x" * 47, dir="/tmp") as long_path,  # as schedulers give
+        python("script.py", cwd=tmp_path, PYTHONUNBUFFERED="1", TMPDIR=long_path) as process,
+    ):
         out, err = process.communicate(timeout=300)  # which also waits for the engine's processes
     assert (err, process.returncode) == ("", 0)
     assert out.splitlines() == [

@@ -52,6 +52,7 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
     monkeypatch.setattr(SharedRows, "create", create_elsewhere)
     with start(tiny_model, {"data_parallel_size": 2}) as lm:
         processes = engine_processes(lm)
+        assert len(lm._engine.launch.call(lm._engine._on_workers("check_health"))) == 2
         contexts = [[n, *tokens(rng, 40)] for n in range(8)]
         await lm.batch_next_token_logprobs(contexts)
         for _ in range(4):

@@ -39,6 +39,8 @@ def leaves_nothing():
         ({"speculative_config": {"method": "ngram"}}, "speculative_config.*once per row"),
         ({"enable_batch_sharded_sampling": True}, "no one rank"),
         ({"kv_sharing_fast_prefill": True}, "skips layers"),
+        ({"enable_dbo": True}, "micro-batch"),
+        ({"masked_token_ids": [1]}, "changes the logits"),
         ({"prefill_context_parallel_size": 2}, "must be 1"),
         ({"logits_processors": [type("Mine", (), {"__module__": "__main__"})]}, "a module of its"),
         ({"runner": "pooling"}, "causal language model"),

@@ -1,6 +1,5 @@
 """LoRA adapters: reading them, and knowing which tokens of a pass use which."""
 
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -10,28 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._adapter_config import AdapterError, check_peft_config, read_config
 from .._queries import BASE_MODEL
 from .tree import Indices
 
-# Settings that are applied here or that the saved tensors already reflect. Any other must be off.
-_UNDERSTOOD = {
-    *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),
-    *("base_model_name_or_path", "target_modules", "exclude_modules", "layers_to_transform"),
-    *("layers_pattern", "r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora"),
-    *("lora_dropout", "fan_in_fan_out", "bias", "init_lora_weights", "eva_config"),
-    *("megatron_core", "qalora_group_size", "runtime_config"),
-}
-_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _PEFT_KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _MLX_KEY = re.compile(r"(.+)\.lora_([ab])")
-
-
-class AdapterError(ValueError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"this adapter can't be applied exactly: {reason}. If it was made for this model, "
-            "merge it into the weights and load the merged model"
-        )
 
 
 class Factors(NamedTuple):
@@ -43,10 +26,10 @@ class Factors(NamedTuple):
 
 def read_adapter(path: Path) -> dict[str, Factors]:
     """Float32 factors by layer name, from a folder that peft or mlx-lm wrote."""
-    config = json.loads((path / "adapter_config.json").read_text(encoding="utf-8"))
+    config = read_config(path)
     from_mlx = "lora_parameters" in config
     if not from_mlx:
-        _check_peft_config(config)
+        check_peft_config(config)
     halves: dict[str, dict[str, torch.Tensor]] = {}
     for key, tensor in _read_tensors(path).items():
         match = (_MLX_KEY if from_mlx else _PEFT_KEY).fullmatch(key)
@@ -65,16 +48,6 @@ def read_adapter(path: Path) -> dict[str, Factors]:
         scale = config["lora_parameters"]["scale"] if from_mlx else _peft_scale(config, name, rank)
         layers[name] = Factors(pair["a"].contiguous(), (pair["b"] * scale).contiguous())
     return layers
-
-
-def _check_peft_config(config: dict[str, Any]) -> None:
-    if config.get("peft_type") != "LORA":
-        raise AdapterError(f"its peft_type is {config.get('peft_type')!r}, not 'LORA'")
-    for key, value in config.items():
-        if value and key not in _UNDERSTOOD:
-            raise AdapterError(f"it sets {key}={value!r}")
-    if (init := config.get("init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
-        raise AdapterError(f"init_lora_weights={init!r} changes the base model's weights")
 
 
 def _peft_scale(config: dict[str, Any], name: str, rank: int) -> float:

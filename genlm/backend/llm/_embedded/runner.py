@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._adapter_config import AdapterError
 from .._engine import Work
 from .._options import Options, parse_options
 from .._queries import BASE_MODEL, Job
 from .._thread_engine import Runner
 from .._validation import check_int
 from .asks import Ask, Chunks
-from .lora import AdapterError, Factors, read_adapter
+from .lora import Factors, read_adapter
 from .network import Network
 from .selfcheck import choose_paths
 

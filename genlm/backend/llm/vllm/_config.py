@@ -14,6 +14,9 @@ _INEXACT = {
     "speculative_config": "speculative decoding does not run logits processors once per row",
     "enable_batch_sharded_sampling": "no one rank would see the whole batch's logits",
     "kv_sharing_fast_prefill": "it skips layers for all but a prompt's last token",
+    "enable_dbo": "a micro-batch could read KV that a later one has yet to write",
+    "ubatch_size": "a micro-batch could read KV that a later one has yet to write",
+    "masked_token_ids": "it changes the logits before they are captured",
     "mm_encoder_only": "the engine would compute no logits",
 }
 
@@ -89,9 +92,13 @@ def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
     defaults = default_options(on_cpu)
     if opts.get("enable_lora"):
         defaults["max_loras"] = min(4, opts.get("max_cpu_loras") or 4)
+        if hasattr(_internals.AsyncEngineArgs, "enable_lora_embedding_modules"):
+            defaults["enable_lora_embedding_modules"] = True  # or 0.35 leaves out `lm_head`
     if on_cpu and "max_num_batched_tokens" in opts:
         defaults["max_num_seqs"] = min(defaults["max_num_seqs"], opts["max_num_batched_tokens"])
-    config = _internals.AsyncEngineArgs(model=model_name, **{**defaults, **opts}).create_engine_config()
+    config = _internals.AsyncEngineArgs(
+        model=model_name, **{**defaults, **opts}
+    ).create_engine_config()
 
     model, cache = config.model_config, config.cache_config
     if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
@@ -102,7 +109,7 @@ def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
         cache.kv_cache_memory_bytes = _cpu_kv_bytes(config, opts.get("max_model_len"))
 
     # Ours comes first, so that no other processor can change a row.
-    runner = "v2" if config.use_v2_model_runner else "v1"
+    runner = "v2" if getattr(config, "use_v2_model_runner", True) else "v1"  # 0.35 has only V2
     capture = f"{__package__}._capture_{runner}:Capture"
     model.logits_processors = [capture, *(model.logits_processors or ())]
 

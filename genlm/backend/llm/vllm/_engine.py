@@ -12,11 +12,13 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from .._adapter_config import AdapterError, check_peft_config, read_config
 from .._engine import Engine, Wave
 from .._queries import Answer, Draw, Job, Row
 from .._reduce import Assembly
 from ..errors import EngineDeadError
 from . import _internals
+from ._adapter_fit import objection
 from ._launch import Launch
 from ._masks import MaskLedger
 from ._routing import Router
@@ -79,16 +81,17 @@ class VllmEngine(Engine):
                 "this engine was started without LoRA; "
                 "load the model with engine_opts={'enable_lora': True}"
             )
+        check_peft_config(read_config(path), applied=("target_parameters",))
         # vLLM reads an adapter again whenever it has dropped it, so it gets a copy of its own.
         copy = self.launch.scratch / f"adapter-{adapter_id}"
         copy.mkdir()
         for file in path.glob("adapter_*"):
             shutil.copyfile(file, copy / file.name)
-        errors = self.launch.call(self._on_workers("genlm_add_adapter", adapter_id, str(copy)))
-        if any(errors):
-            shutil.rmtree(copy)
-            raise ValueError(f"vLLM cannot use the adapter at {path}: {next(filter(None, errors))}")
         self._adapter_paths[adapter_id] = str(copy)
+        verdicts = self.launch.call(self._on_workers("genlm_add_adapter", adapter_id, str(copy)))
+        if reason := objection(verdicts):
+            self.launch.call(self._unload_adapter(adapter_id))
+            raise AdapterError(reason)
 
     def unload_adapter(self, adapter_id: int) -> None:
         self._soon(self._unload_adapter, adapter_id)
@@ -173,7 +176,7 @@ class VllmEngine(Engine):
 
     async def _on_workers(self, method: str, *args: Any) -> list[Any]:
         with self._death_named():
-            return await self._unless_dead(self.launch.llm.collective_rpc(method, args=args))
+            return await self._unless_dead(self.launch.llm.call_all_workers(method, args))
 
     async def _unless_dead(self, call: Awaitable[T]) -> T:
         """vLLM fails the requests of a dead engine, but leaves its other calls waiting."""

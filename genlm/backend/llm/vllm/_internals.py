@@ -3,6 +3,7 @@
 Importing this loads vLLM, so only code that runs during or after a launch may.
 """
 
+import copy
 import dataclasses
 from array import array
 from collections.abc import Sequence
@@ -18,7 +19,6 @@ from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.request import Request
 
@@ -28,7 +28,6 @@ __all__ = [
     "EngineCoreOutput",
     "EngineCoreOutputs",
     "FinishReason",
-    "FullAttentionSpec",
     "NewRequestData",
     "OwnedAsyncLLM",
     "Request",
@@ -42,6 +41,7 @@ __all__ = [
     "moved_seam",
     "new_request_data",
     "step_output",
+    "truncated",
 ]
 
 SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
@@ -51,6 +51,13 @@ ASYNC_SCHEDULER = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
 class OwnedAsyncLLM(AsyncLLM):
     def __del__(self) -> None:
         """Its owner shuts it down. vLLM's own finalizer prints an error at interpreter exit."""
+
+    async def call_all_workers(self, method: str, args: tuple[Any, ...]) -> list[Any]:
+        """`collective_rpc`, which alone would return only the first engine's results."""
+        if self.vllm_config.parallel_config.data_parallel_size == 1:
+            return list(await self.collective_rpc(method, args=args))
+        call = self.engine_core.call_utility_all_async("collective_rpc", method, None, args, None)
+        return [result for results in await call for result in results]
 
 
 def lora_request(adapter_id: int, path: str) -> Any:
@@ -64,6 +71,16 @@ def block_hasher(vllm_config: Any, block_size: int) -> Any:
         return None
     function = get_hash_fn_by_name(vllm_config.cache_config.prefix_caching_hash_algo)
     return kv_cache_utils.get_request_block_hasher(block_size, function)
+
+
+def truncated(request: Any, length: int) -> Any:
+    """For a cache lookup, the request as if its prompt ended sooner."""
+    if length >= request.num_tokens:
+        return request
+    head = copy.copy(request)
+    head._all_token_ids = request._all_token_ids[:length]
+    head.num_prompt_tokens = length
+    return head
 
 
 def new_request_data(

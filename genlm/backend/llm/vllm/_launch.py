@@ -19,6 +19,7 @@ from ._guest import CAUSES, SCRATCH, hosting_vllm, quiet_vllm
 T = TypeVar("T")
 
 _SHUTDOWN_SECONDS = 5
+_MAX_SOCKET_FOLDER = 66  # bytes; leaves a Unix socket's path room for vLLM's file name
 
 
 class Launch:
@@ -73,7 +74,7 @@ class Launch:
 
     def _start(self, model_name: str, opts: Mapping[str, Any]) -> Any:
         defaults = default_environment(opts)
-        if on_one_host(opts):
+        if on_one_host(opts) and len(os.fsencode(self.scratch)) <= _MAX_SOCKET_FOLDER:
             defaults["VLLM_RPC_BASE_PATH"] = str(self.scratch)
         with hosting_vllm(defaults | {SCRATCH: str(self.scratch)}):
             from . import _internals

@@ -99,6 +99,7 @@ def _start(
         trying_tokens = False
         try:
             engine = VllmEngine(launch, width, shared_memory)
+            on_failure.callback(engine.close)
             report = engine.reports()[0]
             reason = report.no_token_reuse if by_token else "it was turned off"
             trying_tokens = reason is None

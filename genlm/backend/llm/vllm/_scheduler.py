@@ -14,6 +14,7 @@ from .._engine import Work
 from .._queries import TOKEN_BYTES, unpack
 from . import _internals
 from ._block_tree import BlockTree
+from ._eligibility import keeps_every_token, why_no_token_reuse
 from ._mixins import mix
 from ._planner import Planner
 from ._wire import (
@@ -27,7 +28,6 @@ from ._wire import (
     Ticket,
     decode_order,
     encode,
-    ticket_of,
 )
 
 
@@ -66,7 +66,7 @@ class _WaveScheduler:
         self._cache_salt = 0
         self._stock_tickets: dict[str, Ticket] = {}  # by request id
 
-        self._no_token_reuse = self._why_no_token_reuse()
+        self._no_token_reuse = why_no_token_reuse(self)
         self._planner = None if self._no_token_reuse else self._make_planner()
         self._ending: deque[list[Ticket]] = deque()  # the jobs that each step in flight completes
         self._last_request_ids: set[str] = set()
@@ -167,14 +167,10 @@ class _WaveScheduler:
         self._stock.add_request(request)
 
     def _get_local_prefix_cache_hit(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        """Hide the blocks that hold positions whose logits are wanted."""
-        ticket, hashes = ticket_of(request.sampling_params), request.block_hashes
-        assert ticket is not None
-        request.block_hashes = hashes[: ticket.first // self.hash_block_size]
-        try:
-            return self._stock._get_local_prefix_cache_hit(request, *args, **kwargs)
-        finally:
-            request.block_hashes = hashes
+        """A hit must stop short of the positions whose logits are wanted."""
+        ticket = self._stock_tickets[request.request_id]
+        head = _internals.truncated(request, ticket.first + 1)
+        return self._stock._get_local_prefix_cache_hit(head, *args, **kwargs)
 
     def _params_for(self, ticket: Ticket) -> Any:
         params = copy.copy(self._params)
@@ -204,7 +200,7 @@ class _WaveScheduler:
             lost = self._planner.tree.lost_blocks()
         else:
             lost = usable - self.kv_cache_manager.block_pool.get_num_free_blocks()
-        if len(self.kv_cache_config.kv_cache_groups) == 1 and self._attends_fully():
+        if keeps_every_token(self):
             longest = min(longest, usable * self.block_size)
         return Report(longest, self.block_size, self._no_token_reuse, len(self._orders), lost)
 
@@ -216,34 +212,6 @@ class _WaveScheduler:
             self.max_num_scheduled_tokens,
             lora_config.max_loras if lora_config else 0,
         )
-
-    def _attends_fully(self) -> bool:
-        return all(
-            isinstance(spec, _internals.FullAttentionSpec)
-            and not (spec.sliding_window or spec.attention_chunk_size or spec.non_causal)
-            for spec in (group.kv_cache_spec for group in self.kv_cache_config.kv_cache_groups)
-        )
-
-    def _why_no_token_reuse(self) -> str | None:
-        config, groups = self.vllm_config, self.kv_cache_config.kv_cache_groups
-        base = type(self).__bases__[1]
-        if len(groups) != 1 or not self._attends_fully():
-            return "the model has sliding-window, recurrent or mixed layers"
-        if groups[0].kv_cache_spec.block_size != self.block_size:
-            return "KV blocks are sharded over devices"
-        if config.model_config.uses_mrope or self.kv_cache_config.needs_kv_cache_zeroing:
-            return "the model's KV state needs vLLM's own handling"
-        if not config.cache_config.enable_prefix_caching:
-            return "prefix caching is off"
-        if not config.scheduler_config.enable_chunked_prefill:
-            return "chunked prefill is off"
-        if self.connector is not None:
-            return "a KV connector manages the cache"
-        if not base.__module__.startswith("vllm."):
-            return f"scheduler_cls is {base.__name__}"
-        if seam := _internals.moved_seam():
-            return f"this vLLM's scheduler output has changed ({seam})"
-        return None
 
 
 def __getattr__(name: str) -> type:

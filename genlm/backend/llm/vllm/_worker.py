@@ -4,6 +4,7 @@ Runs in every worker process.
 """
 
 import contextlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from .._draw import upload
 from .._reduce import LOGITS_PER_CHUNK, Span
 from . import _internals
+from ._adapter_fit import Verdict, inspect_adapter
 from ._capture import GlobalLogprobsCapture
 from ._mixins import mix
 from ._shared_rows import SharedRows
@@ -42,14 +44,15 @@ class _CaptureWorker:
                     shared = SharedRows(path, slots, width)
             capture.start_publishing(width, shared)
 
-    def genlm_add_adapter(self, adapter_id: int, path: str) -> str | None:
-        """Returns the error: raising it would leave the other ranks' replies unread."""
+    def genlm_add_adapter(self, adapter_id: int, path: str) -> Verdict:
+        """Returns any error: raising it would leave the other ranks' replies unread."""
+        if not os.path.isdir(path):
+            return f"a worker cannot see {path}; set TMPDIR to a folder that all hosts share", []
         try:
             self.model_runner.add_lora(_internals.lora_request(adapter_id, path))
+            return inspect_adapter(self.model_runner.lora_manager, adapter_id)
         except Exception as error:  # noqa: BLE001 - vLLM's loaders raise all kinds
-            self.model_runner.remove_lora(adapter_id)
-            return f"{type(error).__name__}: {error}"
-        return None
+            return f"{type(error).__name__}: {error}", []
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._genlm_capture is not None:

@@ -1,0 +1,39 @@
+"""Refuses the adapters whose settings a backend would silently ignore."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+# Settings that every backend applies, or that the saved tensors already reflect.
+_UNDERSTOOD = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),
+    *("base_model_name_or_path", "target_modules", "exclude_modules", "layers_to_transform"),
+    *("layers_pattern", "r", "lora_alpha", "use_rslora", "lora_dropout", "fan_in_fan_out", "bias"),
+    *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
+    *("rank_pattern", "alpha_pattern"),
+}
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class AdapterError(ValueError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"this adapter can't be applied exactly: {reason}. If it was made for this model, "
+            "merge it into the weights and load the merged model"
+        )
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    return dict(json.loads((path / "adapter_config.json").read_text(encoding="utf-8")))
+
+
+def check_peft_config(config: dict[str, Any], applied: Collection[str] = ()) -> None:
+    """Any setting but the common ones and those `applied` by the backend must be off."""
+    if config.get("peft_type") != "LORA":
+        raise AdapterError(f"its peft_type is {config.get('peft_type')!r}, not 'LORA'")
+    for key, value in config.items():
+        if value and key not in _UNDERSTOOD and key not in applied:
+            raise AdapterError(f"it sets {key}={value!r}")
+    if (init := config.get("init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
+        raise AdapterError(f"init_lora_weights={init!r} changes the base model's weights")
