@@ -1,0 +1,53 @@
+"""Runs the examples, the README's code and the benchmark command as a user would."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*args):
+    return subprocess.check_output([sys.executable, *args], cwd=ROOT, text=True)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_next_tokens():
+    printed = python("examples/next_tokens.py")
+    assert "on the vllm backend" in printed
+    assert re.search(r"One, two, three,\n +\d+\.\d%  ' four'", printed)
+
+
+def test_constrained_smc():
+    lines = python("examples/constrained_smc.py").splitlines()
+    assert len(lines) == 3
+    assert all(re.fullmatch(r"[01]\.\d\d [^eE]{14,}", line) for line in lines)
+
+
+def test_with_genlm_control():
+    assert re.fullmatch(r"([01]\.\d\d ' \d{4}\.'\n)+", python("examples/with_genlm_control.py"))
+
+
+def test_multiple_choice():
+    assert python("examples/multiple_choice.py").splitlines()[0].endswith("honey.")
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/samplers.md"])
+def test_a_pages_code_prints_what_the_page_shows(page):
+    assert python("-c", "".join(blocks(page, "python"))) == "".join(blocks(page, "text")) != ""
+
+
+def test_the_benchmark_command(tiny_model, tmp_path):
+    arguments = f"--backend hf --workloads smc single cold --repeats 1 --models {tiny_model}"
+    table = python("-m", "benchmarks", *arguments.split(), "--out", tmp_path / "run")
+    assert table.count("lockstep") == 3
+    results = json.loads((tmp_path / "run.json").read_text())["results"]
+    assert [result["max_error"] < 1e-3 for result in results] == [True] * 6
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
