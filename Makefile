@@ -11,7 +11,7 @@ CPU_BUILD := -r requirements/cpu.txt --override requirements/cpu-overrides.txt
 NO_VLLM := echo "vLLM does not install here, so the example will use transformers."
 EXAMPLE_VENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,.venv)
 # Most of the time goes to starting engines, which takes one core each.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(PYTEST_ARGS)
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
 
 .PHONY: example test test-v1 test-v2 lint docs dev
 .SECONDARY:
@@ -22,9 +22,10 @@ example: $(EXAMPLE_VENV)/.engine
 test: test-v1 test-v2
 
 test-v1: dev
-	$(PYTEST)
+	$(PYTEST) -n 2 --dist loadgroup
 
-test-v2: $(V2_VERSIONS:%=test-v2-%)
+test-v2: dev
+	$(MAKE) -j 2 $(V2_VERSIONS:%=test-v2-%)
 
 test-v2-%: .build/vllm-%/.ready
 	PYTHONPATH=$(CURDIR)/.build/vllm-$* TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 \

@@ -28,20 +28,23 @@ class Contender(NamedTuple):
     method: str
     workloads: tuple[str, ...]
     backends: tuple[str, ...] = ("vllm", "hf", "mlx", "mock")
-    slow: bool = False  # timed once, on a shortened workload
+    once: bool = False  # too slow to repeat
+    shortened: bool = False  # too slow for all the steps
 
 
 CONTENDERS = {
     "ours": Contender("ours", "ask", tuple(WORKLOADS)),
     "limit": Contender("stock", "limit", DECODING, ("vllm",)),
     "stock sampling": Contender("stock", "sampling", ("smc",), ("vllm",)),
-    "plain capture": Contender("blocks", "ask", ("smc",), ("vllm",)),
-    "reference": Contender("stock", "ask_reference", ("smc",), ("vllm",), slow=True),
-    "prompt_logprobs": Contender("stock", "prompt_logprobs", ("score",), ("vllm",), slow=True),
+    "plain capture": Contender("blocks", "ask", ("smc",), ("vllm",), once=True),
+    "reference": Contender(
+        "stock", "ask_reference", ("smc",), ("vllm",), once=True, shortened=True
+    ),
+    "prompt_logprobs": Contender("stock", "prompt_logprobs", ("score",), ("vllm",), once=True),
     "draw in caller": Contender("ours", "draw_in_caller", ("smc-masked",)),
     "lockstep": Contender("transformers", "lockstep", (*SMC, "single", "cold"), ("hf", "mlx")),
-    "incumbent": Contender("incumbent", "ask", ("smc", "control"), slow=True),
-    "incumbent, cache_kv": Contender("incumbent", "ask_with_cache_kv", ("smc",)),
+    "incumbent": Contender("incumbent", "ask", ("smc", "control"), once=True, shortened=True),
+    "incumbent, cache_kv": Contender("incumbent", "ask_with_cache_kv", ("smc",), once=True),
 }
 
 
@@ -96,7 +99,7 @@ def measure(model, args, seeds):
                 (repeat, label)
                 for repeat in range(args.repeats + 1)  # the first warms up
                 for label in entered
-                if repeat == 1 or not entered[label].slow
+                if repeat == 1 or not entered[label].once
             ]
             rates, errors = {label: [] for label in entered}, {label: [] for label in entered}
             for repeat, label in tqdm(turns, f"{model} {name}", leave=False):
@@ -105,7 +108,7 @@ def measure(model, args, seeds):
                     hosts[contender.host] = Host(contender.host, path, args)
                     stack.callback(hosts[contender.host].close)
                 workload = replace(WORKLOADS[name], vocabulary=plain.vocabulary, seed=next(seeds))
-                workload = workload.shortened() if contender.slow else workload
+                workload = workload.shortened() if contender.shortened else workload
                 seconds, answers = hosts[contender.host].call((contender.method, workload))
                 if repeat:
                     rates[label].append(workload.rows / seconds)

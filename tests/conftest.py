@@ -34,10 +34,21 @@ OPTIONS = {
 }
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share an engine go to one worker, so that it starts once."""
+    for item in items:
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if "shared" in item.fixturenames and backend in (None, "vllm"):
+            item.add_marker(pytest.mark.xdist_group("shared"))
+        elif {"engines", "prompted", "wheel"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 @pytest.fixture
 def rng(request):
     """Seeded by the test's name, so that no test finds another's contexts in a shared cache."""
-    return random.Random(request.node.nodeid)
+    return random.Random(f"{request.node.path.name}::{request.node.name}")
 
 
 @pytest.fixture(scope="session")

@@ -110,21 +110,27 @@ def test_a_forgotten_model_stops_its_engine():
     assert not thread.is_alive()
 
 
-@given(st.integers(0, 4), st.lists(st.tuples(st.sampled_from("ggpppc"), st.integers(0, 6))))
+@given(st.integers(0, 4), st.lists(st.tuples(st.sampled_from("ggpppprrc"), st.integers(0, 6))))
 def test_the_row_cache_is_a_bounded_lru(capacity, actions):
-    cache, model = RowCache(capacity, 2), OrderedDict()
+    cache, model, lent = RowCache(capacity, 2), OrderedDict(), []
     for step, (action, key) in enumerate(actions):
         row = cache.get(key)
         assert (None if row is None else row[0]) == model.get(key)
         if key in model:
             model.move_to_end(key)
         elif action == "p":
-            cache.put(key, np.full(2, step, dtype=np.float32))
+            lent.append(np.full(2, step, dtype=np.float32))
+            cache.put(key, lent[-1])
             model[key] = step
             if len(model) > capacity:
                 model.popitem(last=False)
         if action == "c":
             cache.clear(), model.clear()
+        elif action == "r":
+            cache.copy_borrowed()
+            while lent:
+                lent.pop().fill(-1)
+        assert len(cache._rows) - len(cache._borrowed) + len(cache._unused) <= capacity
 
 
 @given(

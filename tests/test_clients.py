@@ -60,7 +60,7 @@ async def test_control_json(prompted):
         "required": ["name"],
         "additionalProperties": False,
     }
-    prompted.set_prompt_from_str('{"name": "Alan"}<|endoftext|>{"name": "Ada"}<|endoftext|>' * 3)
+    prompted.set_prompt_from_str('json{"name": "Ada"}<|endoftext|>' * 6 + "json")
     sampler = AWRS(prompted, JsonSchema(schema).coerce(prompted, f=b"".join), seed=0)
     sequences = await sampler.smc(n_particles=3, ess_threshold=0.5, max_tokens=20)
     assert sequences.decoded_posterior

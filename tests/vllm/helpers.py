@@ -20,8 +20,8 @@ def assert_idle_and_whole(lm):
     wait_until(lambda: not lm._batcher._waves_running, 60)
     assert not lm._batcher._queued
     assert not lm._batcher._running
-    assert sorted(engine.free_slots) == list(range(engine.max_queries))
     assert {(report.open_orders, report.lost_blocks) for report in engine.reports()} == {(0, 0)}
+    assert engine.slots.free.count(1) == engine.max_queries
 
 
 def engine_processes(lm):

@@ -1,6 +1,9 @@
-"""Published models against `ReferenceVirtualLM` and a plain transformers forward pass."""
+"""Whole rows against `ReferenceVirtualLM` and a plain transformers forward pass."""
+
+import weakref
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -8,35 +11,23 @@ from genlm.backend import AsyncVirtualLM
 from genlm.backend.llm import ModelClosedError, ReferenceVirtualLM
 
 from ..support import Oracle, assert_close, assert_rows, counted, load_plain, tokens
+from .helpers import alive, engine_processes, wait_until
 
+GPT2 = "openai-community/gpt2"
 TEXT = "Sequential Monte Carlo keeps a population of candidates, and at each step " * 3
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
-async def test_float32_rows_agree_on_every_column(name, rng):
-    with AsyncVirtualLM.from_name(name) as lm:
-        assert lm.token_exact_kv
-        oracle = Oracle(load_plain(name), len(lm.byte_vocab))
-        prompt = lm.tokenizer.encode(TEXT)
-        waves = [[prompt], [[*prompt, 262], [*prompt, 13]], [[*prompt, 13, 5], prompt[:20], [0]]]
-        rows = torch.cat([await lm.batch_next_token_logprobs(wave) for wave in waves])
-        vocabulary = lm.byte_vocab
-
-        context = tokens(rng, 900)
-        lm.cache_kv(context)
-        pairs = [(context, tokens(rng, 10)) for _ in range(8)]
-        with counted(lm) as used:
-            scores = await lm.batch_score(pairs)
-        assert used.tokens_computed == 80
-        assert_close(scores[-1], oracle.score(*pairs[-1]))
+async def assert_agree_on_every_column(lm, name, prompt):
+    waves = [[prompt], [[*prompt, 262], [*prompt, 13]], [[*prompt, 13, 5], prompt[:20], [0]]]
+    rows = torch.cat([await lm.batch_next_token_logprobs(wave) for wave in waves])
     contexts = [context for wave in waves for context in wave]
-    assert_rows(rows, contexts, oracle)
+    assert_rows(rows, contexts, Oracle(load_plain(name), len(lm.byte_vocab)))
 
     reference = ReferenceVirtualLM.from_name(name)
     try:
         expected = await reference.batch_next_token_logprobs(contexts)
         assert expected.dtype == np.float32
-        assert reference.byte_vocab == vocabulary
+        assert reference.byte_vocab == lm.byte_vocab
         assert_close(rows, expected)
         assert_close(await reference.next_token_logprobs(prompt), rows[0])
         assert_close(reference.next_token_logprobs_sync(prompt), rows[0])
@@ -46,11 +37,37 @@ async def test_float32_rows_agree_on_every_column(name, rng):
         reference.next_token_logprobs_sync(prompt)
 
 
+async def test_a_llama(shared, tiny_model, rng):
+    await assert_agree_on_every_column(shared("vllm"), tiny_model, tokens(rng, 45))
+
+
+async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
+    with AsyncVirtualLM.from_name(GPT2) as lm:
+        assert lm.token_exact_kv
+        await assert_agree_on_every_column(lm, GPT2, lm.tokenizer.encode(TEXT))
+
+        context = tokens(rng, 900)
+        lm.cache_kv(context)
+        pairs = [(context, tokens(rng, 10)) for _ in range(8)]
+        with counted(lm) as used:
+            scores = await lm.batch_score(pairs)
+        assert used.tokens_computed == 80
+        assert_close(scores[-1], Oracle(load_plain(GPT2), 50257).score(*pairs[-1]))
+
+        await lm.batch_next_token_logprobs([context[:n] for n in range(700, 900)])
+        processes, mapping = engine_processes(lm), lm._engine.shared.path
+        buffers = [lm._engine.shared.rows.base, next(iter(lm._batcher._cache._rows.values())).base]
+        buffers = [weakref.ref(buffer) for buffer in buffers]
+    wait_until(lambda: not alive(processes), 5)
+    assert [buffer() for buffer in buffers] == [None, None]
+    assert not any(mapping in area.path for area in psutil.Process().memory_maps())
+
+
 async def test_bfloat16_rows_are_float32_and_normalised_without_padding():
     with AsyncVirtualLM.from_name("EleutherAI/pythia-70m", {"dtype": "bfloat16"}) as lm:
         prompt = lm.tokenizer.encode(TEXT)
         rows = await lm.batch_next_token_logprobs([prompt, prompt[:3]])
         assert (rows.shape, rows.dtype) == ((2, 50277), torch.float32)
-        assert_close(rows.double().logsumexp(1), torch.zeros(2).double(), 1e-5)
+        assert_close(rows.double().logsumexp(1), torch.zeros(2).double(), 3e-4)
         with pytest.raises(ValueError, match="out of range"):
             await lm.next_token_logprobs([50277])

@@ -179,7 +179,12 @@ class Batcher:
         self._running.update((entry.key, entry) for entry in entries)
         self._waves_running += 1
         jobs = merge_into_jobs([entry.query for entry in entries])
-        self._engine.submit(Wave(jobs, room, functools.partial(self._finish, entries)))
+        finish = functools.partial(self._finish, entries)
+        self._engine.submit(Wave(jobs, room, finish, self._recall))
+
+    def _recall(self) -> None:
+        with self._lock:
+            self._cache.copy_borrowed()
 
     def _finish(self, entries: list[_Entry], answers: Sequence[Answer | Exception]) -> None:
         """Runs on the engine's thread."""

@@ -23,8 +23,10 @@ class Wave:
 
     jobs: list[Job]
     size: int  # the number of reads; their indices are range(size)
-    # Called once, with an outcome per read. The arrays are only borrowed for the call.
+    # Called once, with an outcome per read. The arrays are lent until `recall` is called.
     finish: Callable[[Sequence[Answer | Exception]], None]
+    # Makes the row cache copy what it was lent, so an engine calls it when no caller has to wait.
+    recall: Callable[[], None]
 
     def fail(self, error: Exception) -> None:
         self.finish([error] * self.size)

@@ -14,7 +14,7 @@ RowKey = tuple[int, bytes]  # adapter id, tokens
 
 
 class RowCache:
-    """Not thread-safe. A row from `get` is borrowed: a later `put` may overwrite it."""
+    """Not thread-safe. A row from `get` is good until the next `put` or `copy_borrowed`."""
 
     def __init__(self, capacity: int | None, width: int) -> None:
         if capacity is None:
@@ -23,6 +23,7 @@ class RowCache:
         self._width = width
         self._unused: list[Answer] = []
         self._rows: OrderedDict[RowKey, Answer] = OrderedDict()
+        self._borrowed: set[RowKey] = set()
 
     def get(self, key: RowKey) -> Answer | None:
         row = self._rows.get(key)
@@ -31,21 +32,27 @@ class RowCache:
         return row
 
     def put(self, key: RowKey, row: Answer) -> None:
-        if not self._capacity:
-            return
-        buffer = self._buffer()
-        buffer[:] = row
-        self._rows[key] = buffer
+        """Add a new key. `row` is borrowed, and must not change before `copy_borrowed`."""
+        self._rows[key] = row
+        self._borrowed.add(key)
+        if len(self._rows) > self._capacity:
+            oldest, buffer = self._rows.popitem(last=False)
+            if oldest in self._borrowed:
+                self._borrowed.remove(oldest)
+            else:
+                self._unused.append(buffer)
+
+    def copy_borrowed(self) -> None:
+        while self._borrowed:
+            if not self._unused:
+                room = self._capacity - len(self._rows) + len(self._borrowed)
+                count = min(room, _SLAB_BYTES // (4 * self._width) + 1)
+                self._unused = list(np.empty((count, self._width), dtype=np.float32))[::-1]
+            key, buffer = self._borrowed.pop(), self._unused.pop()
+            buffer[:] = self._rows[key]
+            self._rows[key] = buffer
 
     def clear(self) -> None:
         self._rows.clear()
+        self._borrowed.clear()
         self._unused.clear()
-
-    def _buffer(self) -> Answer:
-        room = self._capacity - len(self._rows)
-        if not room:
-            return self._rows.popitem(last=False)[1]
-        if not self._unused:
-            count = min(room, _SLAB_BYTES // (4 * self._width) + 1)
-            self._unused = list(np.empty((count, self._width), dtype=np.float32))[::-1]
-        return self._unused.pop()

@@ -114,6 +114,7 @@ class ThreadEngine(Engine):
     def _answer(self, wave: Wave) -> None:
         answers = self._attempt(wave.jobs)
         wave.finish([answers[index] for index in range(wave.size)])
+        wave.recall()
 
     def _attempt(self, jobs: list[Job]) -> dict[int, Answer | Exception]:
         """Answer the jobs. After an error, halve them until only those that cause it fail."""

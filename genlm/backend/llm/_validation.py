@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-import struct
+from array import array
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
@@ -72,12 +72,12 @@ def pack_ids(ids: Any, name: str, limit: int) -> bytes:
         elif not isinstance(ids, Sequence):
             raise TypeError(f"{name} must be a sequence of token ids, not {type(ids).__name__}")
     try:
-        packed = struct.pack(f"{len(ids)}I", *ids)
-    except (struct.error, TypeError, OverflowError):
+        packed = array("I", ids).tobytes()
+    except (TypeError, OverflowError):
         _check_each(ids, name, limit)
         raise
     # One pass finds both the ids that are too large and, wrapping around, the 0s and 1s, which
-    # `struct` also takes from booleans.
+    # `array` also takes from booleans.
     suspects = (np.frombuffer(packed, dtype=np.uint32) - np.uint32(2) >= limit - 2).nonzero()[0]
     if len(suspects):
         _check_each([ids[i] for i in suspects.tolist()], name, limit)

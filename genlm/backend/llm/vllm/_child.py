@@ -1,5 +1,6 @@
 """Stands in for `__main__` in every process that vLLM spawns for us, so the user's is not rerun."""
 
+import gc
 import logging
 import os
 import shutil
@@ -42,6 +43,7 @@ def _record_causes(path: str) -> None:
 def _set_up() -> None:
     # Ctrl-C is the caller's to handle: in a notebook it must not cost the model.
     os.setsid()
+    gc.set_threshold(20_000)  # the default spends seconds of vLLM's import on collections
     parent, scratch = int(os.environ[PARENT_PID]), os.environ.get(SCRATCH, "")
     os.environ[PARENT_PID] = str(os.getpid())
     owns_scratch = os.path.basename(scratch).startswith(f"genlm-{parent}-")

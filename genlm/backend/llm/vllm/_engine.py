@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import heapq
 import itertools
 import shutil
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
@@ -23,6 +22,7 @@ from ._launch import Launch
 from ._masks import MaskLedger
 from ._routing import Router
 from ._shared_rows import SharedRows
+from ._slots import Slots
 from ._wire import KEY, Command, Header, Order, Reply, Report, decode_reply, encode
 
 T = TypeVar("T")
@@ -51,8 +51,7 @@ class VllmEngine(Engine):
         self._serials = itertools.count(1)
         self._in_order = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
-        # A heap: the lowest slots are warm in the CPU's cache, and tend to be consecutive.
-        self.free_slots = list(range(self.max_queries))
+        self.slots = Slots(self.max_queries)
 
         self.shared = SharedRows.create(self.max_queries, width) if shared_memory else None
         try:
@@ -115,9 +114,7 @@ class VllmEngine(Engine):
         for rank, order in orders.items():
             for index, slot in order.header.slots.items():
                 rows[index] = self.shared.read(slot, order.header.serial) if self.shared else None
-                # The engine has replied, so it writes no more. No other order is built on this
-                # loop until `finish` has copied the rows.
-                heapq.heappush(self.free_slots, slot)
+            self.slots.lend(order.header.slots.values(), wave.recall)
             self._router.release(rank, order.jobs)
             self._masks[rank].release(order.header.mask_ids.values())
         wave.finish(
@@ -127,14 +124,14 @@ class VllmEngine(Engine):
     def _order(self, rank: int, jobs: list[Job]) -> Order:
         order = Order(Header(next(self._serials)), jobs)
         header = order.header
+        whole = [read.index for job in jobs for read in job.reads if isinstance(read.op, Row)]
+        header.slots = dict(zip(whole, self.slots.take(len(whole)), strict=True))
         for job in jobs:
             if job.adapter_id:
                 order.adapter_paths[job.adapter_id] = self._adapter_paths[job.adapter_id]
             for read in job.reads:
                 op = read.op
-                if isinstance(op, Row):
-                    header.slots[read.index] = heapq.heappop(self.free_slots)
-                elif isinstance(op, Draw) and op.mask is not None:
+                if isinstance(op, Draw) and op.mask is not None:
                     header.mask_ids[read.index] = self._masks[rank].acquire(op.mask, order.masks)
                     read.op = msgspec.structs.replace(op, mask=None)
         return order
@@ -148,6 +145,7 @@ class VllmEngine(Engine):
         with self._death_named():
             async with self._in_order:
                 outputs = [await self._send(rank, order) for rank, order in orders.items()]
+            self.slots.recall()  # the row cache copies the last wave while the engine is busy
             replies = [decode_reply((await o.get()).kv_transfer_params[KEY]) for o in outputs]
         for steps, computed, reused in (reply.work for reply in replies):
             self.work.forward_steps += steps
