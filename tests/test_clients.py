@@ -54,17 +54,14 @@ async def test_control_regex(prompted, by_trie):
 
 
 async def test_control_json(prompted):
-    schema = {
-        "type": "object",
-        "properties": {"name": {"type": "string", "enum": ["Ada", "Alan"]}},
-        "required": ["name"],
-        "additionalProperties": False,
-    }
-    prompted.set_prompt_from_str('json{"name": "Ada"}<|endoftext|>' * 6 + "json")
+    """The client's parser has dead ends, such as a leading space; the prompt steers past them."""
+    schema = {"type": "array", "items": {"type": "boolean"}}
+    prompted.set_prompt_from_str("json[true, false]<|endoftext|>" * 6 + "json")
     sampler = AWRS(prompted, JsonSchema(schema).coerce(prompted, f=b"".join), seed=0)
-    sequences = await sampler.smc(n_particles=3, ess_threshold=0.5, max_tokens=20)
+    sequences = await sampler.smc(n_particles=4, ess_threshold=0.5, max_tokens=12)
     assert sequences.decoded_posterior
-    assert all(json.loads(text)["name"] in ("Ada", "Alan") for text in sequences.decoded_posterior)
+    for text in sequences.decoded_posterior:
+        assert {type(item) for item in json.loads(text)} == {bool}
 
 
 async def test_control_scores_a_sequence_in_one_step(prompted, gpt2):
