@@ -127,7 +127,7 @@ def test_the_row_cache_is_a_bounded_lru(capacity, actions):
         if action == "c":
             cache.clear(), model.clear()
         elif action == "r":
-            cache.copy_borrowed()
+            cache.copy_borrowed(range(7))
             while lent:
                 lent.pop().fill(-1)
         assert len(cache._rows) - len(cache._borrowed) + len(cache._unused) <= capacity

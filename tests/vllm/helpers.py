@@ -21,7 +21,7 @@ def assert_idle_and_whole(lm):
     assert not lm._batcher._queued
     assert not lm._batcher._running
     assert {(report.open_orders, report.lost_blocks) for report in engine.reports()} == {(0, 0)}
-    assert engine.slots.free.count(1) == engine.max_queries
+    assert engine.slots.free.count(0) == engine.slots.lent
 
 
 def engine_processes(lm):

@@ -15,7 +15,7 @@ import numpy as np
 
 from ._engine import Engine, Wave
 from ._queries import ROW, Answer, Query, merge_into_jobs
-from ._row_cache import RowCache
+from ._row_cache import RowCache, RowKey
 from .errors import BackendError, EngineDeadError, ModelClosedError, QueryResetError
 
 # A loop's calls are admitted once it has gone round this often without adding one. Tasks that were
@@ -180,11 +180,12 @@ class Batcher:
         self._waves_running += 1
         jobs = merge_into_jobs([entry.query for entry in entries])
         finish = functools.partial(self._finish, entries)
-        self._engine.submit(Wave(jobs, room, finish, self._recall))
+        keys: list[Any] = [entry.key for entry in entries if entry.query.op is ROW]
+        self._engine.submit(Wave(jobs, room, finish, functools.partial(self._recall, keys)))
 
-    def _recall(self) -> None:
+    def _recall(self, keys: list[RowKey]) -> None:
         with self._lock:
-            self._cache.copy_borrowed()
+            self._cache.copy_borrowed(keys)
 
     def _finish(self, entries: list[_Entry], answers: Sequence[Answer | Exception]) -> None:
         """Runs on the engine's thread."""

@@ -1,6 +1,7 @@
 """A least-recently-used cache of rows."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,13 +14,15 @@ _SLAB_BYTES = 32 << 20  # NumPy asks for huge pages for large arrays, which spar
 RowKey = tuple[int, bytes]  # adapter id, tokens
 
 
+def default_capacity(width: int) -> int:
+    return min(_DEFAULT_BYTES // (4 * width), _DEFAULT_MAX_ROWS)
+
+
 class RowCache:
     """Not thread-safe. A row from `get` is good until the next `put` or `copy_borrowed`."""
 
     def __init__(self, capacity: int | None, width: int) -> None:
-        if capacity is None:
-            capacity = min(_DEFAULT_BYTES // (4 * width), _DEFAULT_MAX_ROWS)
-        self._capacity = capacity
+        self._capacity = default_capacity(width) if capacity is None else capacity
         self._width = width
         self._unused: list[Answer] = []
         self._rows: OrderedDict[RowKey, Answer] = OrderedDict()
@@ -42,13 +45,14 @@ class RowCache:
             else:
                 self._unused.append(buffer)
 
-    def copy_borrowed(self) -> None:
-        while self._borrowed:
+    def copy_borrowed(self, keys: Iterable[RowKey]) -> None:
+        for key in self._borrowed.intersection(keys):
             if not self._unused:
                 room = self._capacity - len(self._rows) + len(self._borrowed)
                 count = min(room, _SLAB_BYTES // (4 * self._width) + 1)
                 self._unused = list(np.empty((count, self._width), dtype=np.float32))[::-1]
-            key, buffer = self._borrowed.pop(), self._unused.pop()
+            self._borrowed.remove(key)
+            buffer = self._unused.pop()
             buffer[:] = self._rows[key]
             self._rows[key] = buffer
 

@@ -36,7 +36,8 @@ class VllmEngine(Engine):
 
     max_waves = 32  # vLLM batches what arrives during a step, and one long prefill stalls nobody
 
-    def __init__(self, launch: Launch, width: int, shared_memory: bool) -> None:
+    def __init__(self, launch: Launch, width: int, shared_memory: bool, spare: int) -> None:
+        """`spare` is the number of the row cache's rows that may stay in shared memory."""
         super().__init__()
         config = launch.llm.vllm_config
         self.num_embeddings = config.model_config.get_vocab_size()
@@ -51,12 +52,16 @@ class VllmEngine(Engine):
         self._serials = itertools.count(1)
         self._in_order = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self.slots = Slots(self.max_queries)
 
-        self.shared = SharedRows.create(self.max_queries, width) if shared_memory else None
+        self.shared = None
+        if shared_memory:
+            self.shared = SharedRows.create(self.max_queries + spare, width)
+            self.shared = self.shared or SharedRows.create(self.max_queries, width)
+        count = len(self.shared.rows) if self.shared else self.max_queries
+        self.slots = Slots(self.max_queries, count - self.max_queries)
         try:
             path = self.shared.path if self.shared else None
-            launch.call(self._on_workers("genlm_connect", width, path, self.max_queries))
+            launch.call(self._on_workers("genlm_connect", width, path, count))
         finally:
             if self.shared is not None:
                 self.shared.unlink()
@@ -114,7 +119,7 @@ class VllmEngine(Engine):
         for rank, order in orders.items():
             for index, slot in order.header.slots.items():
                 rows[index] = self.shared.read(slot, order.header.serial) if self.shared else None
-            self.slots.lend(order.header.slots.values(), wave.recall)
+            self.slots.lend(list(order.header.slots.values()), wave.recall)
             self._router.release(rank, order.jobs)
             self._masks[rank].release(order.header.mask_ids.values())
         wave.finish(
@@ -145,7 +150,7 @@ class VllmEngine(Engine):
         with self._death_named():
             async with self._in_order:
                 outputs = [await self._send(rank, order) for rank, order in orders.items()]
-            self.slots.recall()  # the row cache copies the last wave while the engine is busy
+            self.slots.recall_old()  # any copying is done while the engine is busy
             replies = [decode_reply((await o.get()).kv_transfer_params[KEY]) for o in outputs]
         for steps, computed, reused in (reply.work for reply in replies):
             self.work.forward_steps += steps

@@ -10,6 +10,7 @@ import torch
 from .._engine import Engine, Work
 from .._manners import preserved_state
 from .._options import parse_options
+from .._row_cache import default_capacity
 from ..base import AsyncLM
 from ..errors import BackendError, EngineDeadError, EngineStartError
 from ._config import check_engine_opts
@@ -48,7 +49,10 @@ class AsyncVirtualLM(AsyncLM):
         model_name = str(model_name)
 
         def start_engine(width: int) -> Engine:
-            engine, reason = _start(model_name, opts, width, token_exact_kv, shared_memory)
+            spare = default_capacity(width)
+            if common.cache_size is not None:
+                spare = min(spare, common.cache_size)
+            engine, reason = _start(model_name, opts, width, token_exact_kv, shared_memory, spare)
             self.token_exact_kv = reason is None
             if token_exact_kv and reason:
                 warnings.warn(f"KV state is reused by whole blocks only: {reason}", stacklevel=4)
@@ -84,7 +88,12 @@ def _load_tokenizer(model_name: str, opts: Mapping[str, Any]) -> Any:
 
 
 def _start(
-    model_name: str, opts: Mapping[str, Any], width: int, by_token: bool, shared_memory: bool
+    model_name: str,
+    opts: Mapping[str, Any],
+    width: int,
+    by_token: bool,
+    shared_memory: bool,
+    spare: int,
 ) -> tuple[Engine, str | None]:
     """A checked engine, and the reason if it does not reuse KV by token."""
     with contextlib.ExitStack() as on_failure:
@@ -98,7 +107,7 @@ def _start(
         )
         trying_tokens = False
         try:
-            engine = VllmEngine(launch, width, shared_memory)
+            engine = VllmEngine(launch, width, shared_memory, spare)
             on_failure.callback(engine.close)
             report = engine.reports()[0]
             reason = report.no_token_reuse if by_token else "it was turned off"
@@ -120,4 +129,4 @@ def _start(
             engine.work = Work()
             on_failure.pop_all()
             return engine, reason
-    return _start(model_name, opts, width, False, shared_memory)[0], reason
+    return _start(model_name, opts, width, False, shared_memory, spare)[0], reason

@@ -11,6 +11,8 @@ import numpy as np
 from .._queries import Answer
 
 _DIRECTORY = "/dev/shm"
+# Mapping every page at once spares the steps a page fault for each 1,024 logprobs.
+_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
 class SharedRows:
@@ -23,7 +25,7 @@ class SharedRows:
     def __init__(self, path: str, count: int, width: int) -> None:
         self.path = path
         with open(path, "r+b") as file:
-            memory = mmap.mmap(file.fileno(), _size(count, width))
+            memory = mmap.mmap(file.fileno(), _size(count, width), flags=_MAP_FLAGS)
         self.rows = np.frombuffer(memory, np.float32, count * width).reshape(count, width)
         self.stamps = np.frombuffer(memory, np.int64, count, offset=len(memory) - 8 * count)
 

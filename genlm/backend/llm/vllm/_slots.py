@@ -1,19 +1,24 @@
 """Who has each slot of the shared rows: nobody, an order in the engine, or the row cache."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 
 
 class Slots:
-    def __init__(self, count: int) -> None:
-        self.free = bytearray(b"\1" * count)
-        self._lent: dict[Callable[[], None], list[int]] = {}
+    """The row cache keeps the newest `spare` rows where they are. By the time their slots are
+    wanted back it has evicted most of them, so those are never copied."""
+
+    def __init__(self, in_flight: int, spare: int) -> None:
+        self.free = bytearray(b"\1" * (in_flight + spare))
+        self.lent = 0
+        self._spare = spare
+        self._loans: deque[tuple[list[int], Callable[[], None]]] = deque()
 
     def take(self, count: int) -> Sequence[int]:
-        """Low slots are warm in the CPU's cache, and consecutive ones are written in one go."""
-        run = b"\1" * count
-        if run not in self.free:
-            self.recall()
-        if (start := self.free.find(run)) >= 0:
+        """Consecutive slots where possible, since those are written in one go."""
+        while self.free.count(1) < count:
+            self._recall_oldest()
+        if (start := self.free.find(b"\1" * count)) >= 0:
             self.free[start : start + count] = bytes(count)
             return range(start, start + count)
         slots = [slot for slot, free in enumerate(self.free) if free][:count]
@@ -21,13 +26,19 @@ class Slots:
             self.free[slot] = False
         return slots
 
-    def lend(self, slots: Iterable[int], recall: Callable[[], None]) -> None:
+    def lend(self, slots: list[int], recall: Callable[[], None]) -> None:
         """The engine writes to these no more, but they may be read until `recall` has run."""
-        self._lent.setdefault(recall, []).extend(slots)
+        if slots:
+            self._loans.append((slots, recall))
+            self.lent += len(slots)
 
-    def recall(self) -> None:
-        while self._lent:
-            recall, slots = self._lent.popitem()
-            recall()
-            for slot in slots:
-                self.free[slot] = True
+    def recall_old(self) -> None:
+        while self._loans and self.lent - len(self._loans[0][0]) >= self._spare:
+            self._recall_oldest()
+
+    def _recall_oldest(self) -> None:
+        slots, recall = self._loans.popleft()
+        recall()
+        self.lent -= len(slots)
+        for slot in slots:
+            self.free[slot] = True
