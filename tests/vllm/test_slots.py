@@ -27,6 +27,7 @@ class Transport:
 
     def wave(self, size):
         taken, keys = list(self.slots.take(size)), [next(self.keys) for _ in range(size)]
+        assert taken == list(range(taken[0], taken[0] + size)) if size else not taken
         self.slots.recall_old()
         self.rows[taken, 0] = keys
         self.slots.lend(taken, functools.partial(self.cache.copy_borrowed, keys))
@@ -50,9 +51,16 @@ def test_a_cached_row_never_changes(capacity, spare, waves):
 
 def test_rows_that_nobody_asks_for_again_are_never_copied():
     transport = Transport(10, 10)
-    for size in [3, 1, 2] * 20:
+    for size in [2, 1, 2] * 20:
         transport.wave(size)
         assert all(row.base is transport.rows for row in transport.cache._rows.values())
+
+
+def test_scattered_slots_do_when_orders_in_flight_leave_no_run():
+    slots = Slots(3, 0)
+    first, _, last = (list(slots.take(1)) for _ in range(3))
+    slots.lend(first + last, lambda: None)
+    assert slots.take(2) == [0, 2]
 
 
 async def test_a_popular_row_outlives_its_slot(shared, tiny_oracle, rng):

@@ -16,9 +16,9 @@ class Slots:
 
     def take(self, count: int) -> Sequence[int]:
         """Consecutive slots where possible, since those are written in one go."""
-        while self.free.count(1) < count:
+        while (start := self.free.find(b"\1" * count)) < 0 and self._loans:
             self._recall_oldest()
-        if (start := self.free.find(b"\1" * count)) >= 0:
+        if start >= 0:
             self.free[start : start + count] = bytes(count)
             return range(start, start + count)
         slots = [slot for slot, free in enumerate(self.free) if free][:count]
