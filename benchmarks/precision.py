@@ -1,0 +1,47 @@
+"""How far a narrow dtype's rows are from those of a plain float32 forward pass."""
+
+import argparse
+import inspect
+import textwrap
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from genlm.backend import load_model_by_name
+
+from .models import options
+
+LENGTH = 128
+PROSE = inspect.getdoc(textwrap.TextWrapper)  # English that every Python has
+
+
+@torch.no_grad()
+def plain_rows(model, dtype, ids, width):
+    logits = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)(torch.tensor([ids])).logits
+    return logits[0, :, :width].float().log_softmax(-1)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--dtype", default="bfloat16")
+    args = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    ids = tokenizer.encode(" ".join(PROSE.split()))[:LENGTH]
+    truth = plain_rows(args.model, "float32", ids, len(tokenizer))
+    rows = {"plain forward pass": plain_rows(args.model, args.dtype, ids, len(tokenizer))}
+    for backend in ("vllm", "hf"):
+        with load_model_by_name(args.model, backend, options(backend, args.dtype)) as lm:
+            steps = [lm.next_token_logprobs_sync(ids[: n + 1]) for n in range(len(ids))]
+        rows[f"`{backend}` backend"] = torch.stack(steps)[:, : truth.shape[1]]
+
+    print(f"| In {args.dtype} | Mean error, nats | Largest error | Mean KL divergence |")
+    print("|---|--:|--:|--:|")
+    for label, actual in rows.items():
+        error = truth - actual
+        kl = (truth.exp() * error).sum(1).mean()
+        print(f"| {label} | {error.abs().mean():.2f} | {error.abs().max():.1f} | {kl:.4f} |")
+
+
+if __name__ == "__main__":
+    main()
