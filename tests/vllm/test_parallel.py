@@ -19,7 +19,10 @@ def two_numa_nodes(monkeypatch):
     monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
 
 
-async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng):
+async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng, monkeypatch):
+    """Here shared memory has room for the rows in flight, but not for the row cache's too."""
+    create = SharedRows.create
+    monkeypatch.setattr(SharedRows, "create", lambda n, w: create(n, w) if n <= 512 else None)
     opts = {"tensor_parallel_size": 2, "worker_extension_cls": "tests.vllm.plugins.Inspector"}
     with start(tiny_model, opts) as lm:
         engine, processes = lm._engine, engine_processes(lm)
@@ -27,6 +30,8 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng)
         assert engine.launch.call(engine._on_workers("publishes")) == [True, False]
         await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
         assert_idle_and_whole(lm)
+        assert len(engine.shared.rows) == engine.max_queries
+        assert engine.shared.stamps.any()
 
         calls = [asyncio.create_task(lm.next_token_logprobs(tokens(rng, 300))) for _ in range(200)]
         await asyncio.sleep(0.05)
