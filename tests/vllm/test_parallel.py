@@ -1,6 +1,7 @@
 """Real engines of two workers, and of two data-parallel engines."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +33,9 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
         assert_idle_and_whole(lm)
         assert len(engine.shared.rows) == engine.max_queries
         assert engine.shared.stamps.any()
+        mapped = {area.path for process in processes for area in process.memory_maps()}
+        files = [Path(p.removesuffix(" (deleted)")) for p in mapped if p.startswith("/dev/shm/")]
+        assert any("cpushm" in file.name for file in files)
 
         calls = [asyncio.create_task(lm.next_token_logprobs(tokens(rng, 300))) for _ in range(200)]
         await asyncio.sleep(0.05)
@@ -40,6 +44,7 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
             outcomes = await asyncio.gather(*calls, return_exceptions=True)
         assert all(isinstance(outcome, EngineDeadError) for outcome in outcomes)
     wait_until(lambda: not alive(processes), 5)
+    assert not any(file.exists() for file in files if "cpushm" in file.name)
 
 
 async def test_data_parallel_workers_that_cannot_see_our_memory(

@@ -6,6 +6,7 @@ Runs in every worker process.
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class _CaptureWorker:
         self._genlm_capture: GlobalLogprobsCapture | None = None  # only where logits are
 
     def genlm_connect(self, width: int, path: str | None, slots: int) -> None:
+        _unlink_collective_buffers()
         if not _internals.get_pp_group().is_last_rank:
             return
         capture = self._genlm_capture = GlobalLogprobsCapture.current
@@ -109,6 +111,13 @@ class _CaptureWorker:
         ids = tuple(span.job.adapter_id for span in spans for _ in range(span.start, span.stop))
         loras = {lora for t, lora in self._genlm_requests.values() if lora and t.adapter_id in ids}
         self.model_runner._set_active_loras(ids, ids, loras)
+
+
+def _unlink_collective_buffers() -> None:
+    """CPU workers would leave these behind if killed. By now every rank has mapped them."""
+    if engine := os.environ.get("VLLM_DIST_IDENT"):
+        for file in Path("/dev/shm").glob(f"{engine}-*-cpushm_*"):
+            file.unlink(missing_ok=True)
 
 
 def inner_chunks(
