@@ -1,6 +1,7 @@
 """Shared by the tests that start engines of their own."""
 
 import time
+from pathlib import Path
 
 import psutil
 
@@ -26,6 +27,12 @@ def assert_idle_and_whole(lm):
 
 def engine_processes(lm):
     return list(lm._engine.launch._processes)
+
+
+def shared_files(processes):
+    """What they have mapped from shared memory, whether or not it has been unlinked since."""
+    mapped = {area.path for process in processes for area in process.memory_maps()}
+    return [Path(p.removesuffix(" (deleted)")) for p in mapped if p.startswith("/dev/shm/")]
 
 
 def alive(processes):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from .helpers import alive, wait_until
+from .helpers import alive, shared_files, wait_until
 
 LOAD = """
 from genlm.backend import AsyncVirtualLM
@@ -130,8 +130,7 @@ def test_a_killed_caller_leaves_no_process_and_no_file(tiny_model, tmp_path):
         assert process.stdout.readline() == "\n", process.stderr.read()
         caller = psutil.Process(process.pid)
         children = caller.children(recursive=True)
-        mapped = {m.path for p in (caller, *children) for m in p.memory_maps()}
-        files = [Path(p.removesuffix(" (deleted)")) for p in mapped if p.startswith("/dev/shm/")]
+        files = shared_files([caller, *children])
         files += Path(os.environ.get("TMPDIR", "/tmp")).glob(f"genlm-{process.pid}-*")
         assert len(children) >= 2
         assert sum(file.name.startswith("genlm-") for file in files) == 2

@@ -1,7 +1,6 @@
 """Real engines of two workers, and of two data-parallel engines."""
 
 import asyncio
-from pathlib import Path
 
 import pytest
 
@@ -12,7 +11,7 @@ from genlm.backend.llm.vllm._shared_rows import SharedRows
 
 from ..support import assert_rows, counted, tokens
 from ..traffic import run_traffic
-from .helpers import alive, assert_idle_and_whole, engine_processes, start, wait_until
+from .helpers import alive, assert_idle_and_whole, engine_processes, shared_files, start, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -33,8 +32,7 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
         assert_idle_and_whole(lm)
         assert len(engine.shared.rows) == engine.max_queries
         assert engine.shared.stamps.any()
-        mapped = {area.path for process in processes for area in process.memory_maps()}
-        files = [Path(p.removesuffix(" (deleted)")) for p in mapped if p.startswith("/dev/shm/")]
+        files = shared_files(processes)
         assert any("cpushm" in file.name for file in files)
 
         calls = [asyncio.create_task(lm.next_token_logprobs(tokens(rng, 300))) for _ in range(200)]

@@ -51,7 +51,7 @@ def test_a_cached_row_never_changes(capacity, spare, waves):
 
 def test_rows_that_nobody_asks_for_again_are_never_copied():
     transport = Transport(10, 10)
-    for size in [2, 1, 2] * 20:
+    for size in [2, 1, 2] * 20 + [3, 1, 2] * 20:
         transport.wave(size)
         assert all(row.base is transport.rows for row in transport.cache._rows.values())
 
