@@ -63,7 +63,7 @@ class Stock:
         from vllm.platforms import current_platform
 
         from genlm.backend.llm import ReferenceVirtualLM
-        from genlm.backend.llm.vllm._config import default_options
+        from genlm.backend.llm.vllm._caller.config import default_options
 
         opts = default_options(current_platform.is_cpu()) | {"dtype": dtype, "max_logprobs": -1}
         del opts["async_scheduling"]  # it may overlap steps where its platform allows

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import MockAsyncLM, QueryResetError, _loading
-from genlm.backend.llm._queries import ROW, Adapter, Query, Score, merge_into_jobs, pack
-from genlm.backend.llm._row_cache import RowCache
+from genlm.backend.llm._front.row_cache import RowCache
+from genlm.backend.llm._seam.jobs import ROW, Adapter, Query, Score, merge_into_jobs, pack
 
 from .support import WIDTH, assert_close, make_tokenizer
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from genlm.backend.llm._embedded import asks
+from genlm.backend.llm._local.kv import strategy
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
 from .models import build, exercise, path_of, serve
@@ -55,7 +55,7 @@ def test_logits_are_made_only_where_asked_and_a_chunk_at_a_time(family, rng, mon
     model, context, tail = build(family), tokens(rng, 50), tokens(rng, 25)
     expected, rows = Oracle(model).score(context, tail), []
     with serve(model) as lm, counted(lm) as used:
-        monkeypatch.setattr(asks, "LOGITS_PER_CHUNK", 10 * 512)
+        monkeypatch.setattr(strategy, "LOGITS_PER_CHUNK", 10 * 512)
         model.lm_head.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))
         assert_close(lm.score_sync(context, tail), expected)
     assert [count for count in rows if count > 1] == [10, 10, 5]

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genlm.backend.llm._embedded.asks import Ask
-from genlm.backend.llm._embedded.network import visibility
-from genlm.backend.llm._embedded.packing import PackedPath
-from genlm.backend.llm._engine import Work
-from genlm.backend.llm._queries import (
+from genlm.backend.llm._local.kv.packed import PackedPath
+from genlm.backend.llm._local.kv.strategy import Ask
+from genlm.backend.llm._local.network import visibility
+from genlm.backend.llm._seam.engine import Work
+from genlm.backend.llm._seam.jobs import (
     ROW,
     Adapter,
     Query,

@@ -15,7 +15,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from transformers import PreTrainedTokenizerBase
 
 from genlm.backend.llm import AsyncMlxLM
-from genlm.backend.llm._embedded import asks
+from genlm.backend.llm._local.kv import strategy
 
 from ..hf.models import exercise, path_of, tokenizer
 from ..support import WIDTH, Oracle, assert_close, counted, save_adapter, tokens
@@ -84,7 +84,7 @@ def test_a_tight_budget_is_kept_and_changes_no_row(name, rng):
 def test_a_score_in_several_chunks_is_one_pass(rng, monkeypatch):
     model, context, tail = build(), tokens(rng, 10), tokens(rng, 25)
     with serve(model) as lm, counted(lm) as used:
-        monkeypatch.setattr(asks, "LOGITS_PER_CHUNK", 10 * 512)
+        monkeypatch.setattr(strategy, "LOGITS_PER_CHUNK", 10 * 512)
         assert_close(lm.score_sync(context, tail), MlxOracle(model).score(context, tail))
     assert (used.forward_steps, used.tokens_computed) == (1, 34)
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from genlm.backend.llm._queries import ROW, Chosen, Read, pack
-from genlm.backend.llm._reduce import Download
-from genlm.backend.llm.vllm import _shared_rows
-from genlm.backend.llm.vllm._capture import GlobalLogprobsCapture
-from genlm.backend.llm.vllm._shared_rows import SharedRows
-from genlm.backend.llm.vllm._wire import KEY, Header, Ticket
+from genlm.backend.llm._remote import shared_rows
+from genlm.backend.llm._remote.capture import GlobalLogprobsCapture
+from genlm.backend.llm._remote.shared_rows import SharedRows
+from genlm.backend.llm._remote.wire import KEY, Header, Ticket
+from genlm.backend.llm._seam.jobs import ROW, Chosen, Read, pack
+from genlm.backend.llm._seam.reduce import Download
 
 from ..support import assert_close
 
@@ -96,7 +96,7 @@ def test_without_shared_memory_rows_become_parcels_and_gaps_are_impossible_token
 def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
     from vllm.v1.sample.logits_processor import BatchUpdate, MoveDirectionality
 
-    from genlm.backend.llm.vllm._capture_v1 import Capture
+    from genlm.backend.llm.vllm._worker.capture_v1 import Capture
 
     config = SimpleNamespace(model_config=SimpleNamespace(logits_processors=["ours", "theirs"]))
     capture = publishing(Capture(config, torch.device("cpu"), False), shared)
@@ -113,7 +113,7 @@ def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
 
 
 def test_runner_v2_rows_follow_the_index_mapping(shared, logits):
-    from genlm.backend.llm.vllm._capture_v2 import Capture
+    from genlm.backend.llm.vllm._worker.capture_v2 import Capture
 
     capture = publishing(Capture(None, None), shared)
     assert all(capture.add_request(slot, params(ticket(slot, slot))) for slot in (1, 2, 5))
@@ -142,10 +142,10 @@ def test_shared_memory_is_private_and_fully_claimed():
 
 def test_too_little_shared_memory_is_noticed_at_once(tmp_path, monkeypatch):
     assert SharedRows.create(1 << 20, 1 << 24) is None
-    monkeypatch.setattr(_shared_rows, "_DIRECTORY", str(tmp_path / "missing"))
+    monkeypatch.setattr(shared_rows, "_DIRECTORY", str(tmp_path / "missing"))
     assert SharedRows.create(1, 1) is None
 
-    monkeypatch.setattr(_shared_rows, "_DIRECTORY", str(tmp_path))
+    monkeypatch.setattr(shared_rows, "_DIRECTORY", str(tmp_path))
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))  # claiming the pages fails
     try:

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from genlm.backend.llm import EngineDeadError
-from genlm.backend.llm._queries import Job, pack
-from genlm.backend.llm.vllm._routing import Router
-from genlm.backend.llm.vllm._shared_rows import SharedRows
+from genlm.backend.llm._remote.routing import Router
+from genlm.backend.llm._remote.shared_rows import SharedRows
+from genlm.backend.llm._seam.jobs import Job, pack
 
 from ..support import assert_rows, counted, tokens
 from ..traffic import run_traffic

@@ -3,10 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from genlm.backend.llm._queries import pack, unpack
-from genlm.backend.llm.vllm._block_tree import BlockTree
-from genlm.backend.llm.vllm._planner import Planner
-from genlm.backend.llm.vllm._wire import Header, Ticket
+from genlm.backend.llm._remote.wire import Header, Ticket
+from genlm.backend.llm._seam.jobs import pack, unpack
+from genlm.backend.llm.vllm._core.block_tree import BlockTree
+from genlm.backend.llm.vllm._core.planner import Planner
 
 
 class Machine:

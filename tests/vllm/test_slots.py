@@ -8,8 +8,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genlm.backend.llm._row_cache import RowCache
-from genlm.backend.llm.vllm._slots import Slots
+from genlm.backend.llm._front.row_cache import RowCache
+from genlm.backend.llm._remote.slots import Slots
 
 from ..support import assert_rows, counted, tokens
 from .helpers import assert_idle_and_whole

@@ -12,13 +12,11 @@ import torch
 from tqdm.auto import tqdm
 
 from ..tokenization import decode_vocab
-from ._batching import Batcher
-from ._engine import Engine
-from ._options import Options
-from ._queries import Adapter, Answer, Query, Warm, unpack
-from ._row_cache import RowCache
-from ._sampling import sample_continuations
-from ._validation import (
+from ._front.batcher import Batcher
+from ._front.options import Options
+from ._front.row_cache import RowCache
+from ._front.sampling import sample_continuations
+from ._front.validation import (
     Allowed,
     QueryBuilder,
     TokenIds,
@@ -27,6 +25,8 @@ from ._validation import (
     check_temperature,
     pack_id_set,
 )
+from ._seam.engine import Engine
+from ._seam.jobs import Adapter, Answer, Query, Warm, unpack
 from .results import SampledToken, Stats, TopLogprobs
 
 

@@ -8,11 +8,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ._engine import Work
-from ._options import parse_options
-from ._queries import Job, pack, unpack
-from ._reduce import Span
-from ._thread_engine import Runner, ThreadEngine
+from ._front.options import parse_options
+from ._local.engine import Runner, ThreadEngine
+from ._seam.engine import Work
+from ._seam.jobs import Job, pack, unpack
+from ._seam.reduce import Span
 from .base import AsyncLM
 from .errors import ModelClosedError
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..tokenization import decode_vocab
 from .errors import ModelClosedError
-from .vllm._guest import hosting_vllm, quiet_vllm, require_vllm
+from .vllm._caller.hosting import hosting_vllm, quiet_vllm, require_vllm
 
 
 class ReferenceVirtualLM:

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from .._embedded.network import Packed, UnsupportedModelError
+from .._local.network import Packed, UnsupportedModelError
 from ._groups import Masked, Prompts, Window, as_index, make_groups
 
 IMPLEMENTATION = "genlm_packed"

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._embedded.network import Branch, visibility
-from .._embedded.tree import Indices
+from .._local.kv.tree import Indices
+from .._local.network import Branch, visibility
 
 # Costs, in scores of one query against one key: reading a key, and one more attention call.
 _READ_COST = 8

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import torch
 
-from .._embedded.runner import EmbeddedRunner, Settings, parse_settings
-from .._manners import preserved_state
-from .._thread_engine import ThreadEngine
+from .._front.process_state import preserved_state
+from .._local.engine import ThreadEngine
+from .._local.runner import EmbeddedRunner, Settings, parse_settings
 from ..base import AsyncLM
 
 _SHARED_WITH_TOKENIZER = (

@@ -12,13 +12,13 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .._embedded.lora import Adapters
-from .._embedded.network import PROBE_ERRORS, Network, Packed, UnsupportedModelError
-from .._embedded.tree import Indices
+from .._local.kv.tree import Indices
+from .._local.lora import Adapters
+from .._local.network import PROBE_ERRORS, Network, Packed, UnsupportedModelError
 from . import _traits
 from ._attention import IMPLEMENTATION, Pool, Step, current_step
+from ._module_copy import make_twin
 from ._prepack import prepack
-from ._twin import make_twin
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 

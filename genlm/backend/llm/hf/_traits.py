@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._embedded.network import UNLIMITED
+from .._local.network import UNLIMITED
 
 _LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}

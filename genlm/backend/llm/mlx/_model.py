@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, Self
 
-from .._embedded.runner import EmbeddedRunner, Settings, parse_settings
-from .._manners import preserved_state
-from .._thread_engine import ThreadEngine
+from .._front.process_state import preserved_state
+from .._local.engine import ThreadEngine
+from .._local.runner import EmbeddedRunner, Settings, parse_settings
 from ..base import AsyncLM
 
 

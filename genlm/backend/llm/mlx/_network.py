@@ -12,11 +12,11 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
-from .._embedded.lora import Adapters
-from .._embedded.network import UNLIMITED, Network, Packed, UnsupportedModelError
-from .._embedded.tree import Indices
+from .._local.kv.tree import Indices
+from .._local.lora import Adapters
+from .._local.network import UNLIMITED, Network, Packed, UnsupportedModelError
+from ._module_copy import intercept, make_twin
 from ._pool import Pool, PoolCache, Step, rotate
-from ._twin import intercept, make_twin
 
 
 class MlxNetwork(Network):

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .._embedded.network import Packed, UnsupportedModelError, visibility
+from .._local.network import Packed, UnsupportedModelError, visibility
 
 Pool = dict[int, list[Any]]  # by layer: keys and values, [slots, key heads, size]
 

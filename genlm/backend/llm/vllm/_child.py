@@ -9,7 +9,7 @@ import threading
 import time
 import warnings
 
-from ._guest import CAUSES, PARENT_PID, SCRATCH
+from ._caller.hosting import CAUSES, PARENT_PID, SCRATCH
 
 _GRACE_SECONDS = 8
 

@@ -7,9 +7,11 @@ spelled into the name, and the mixin's module builds the class in its `__getattr
 import functools
 import importlib
 
+PACKAGE = __package__
+
 
 def mixed_name(module: str, base: str) -> str:
-    return f"{__package__}.{module}.{base.replace('.', '/')}"
+    return f"{PACKAGE}.{module}.{base.replace('.', '/')}"
 
 
 @functools.cache

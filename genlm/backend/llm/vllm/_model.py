@@ -7,16 +7,16 @@ from typing import Any, Self
 
 import torch
 
-from .._engine import Engine, Work
-from .._manners import preserved_state
-from .._options import parse_options
-from .._row_cache import default_capacity
+from .._front.options import parse_options
+from .._front.process_state import preserved_state
+from .._front.row_cache import default_capacity
+from .._seam.engine import Engine, Work
 from ..base import AsyncLM
 from ..errors import BackendError, EngineDeadError, EngineStartError
-from ._config import check_engine_opts
-from ._guest import require_vllm
-from ._launch import Launch
-from ._self_check import forks_agree
+from ._caller.config import check_engine_opts
+from ._caller.hosting import require_vllm
+from ._caller.launch import Launch
+from ._caller.start_up import forks_agree
 
 
 class AsyncVirtualLM(AsyncLM):
@@ -99,7 +99,7 @@ def _start(
     with contextlib.ExitStack() as on_failure:
         launch = Launch(model_name, opts)
         on_failure.callback(launch.close)
-        from ._engine import VllmEngine
+        from ._caller.engine import VllmEngine
 
         config = launch.llm.vllm_config
         precise = (

@@ -1,0 +1,1 @@
+"""What every backend does before a query reaches its engine."""

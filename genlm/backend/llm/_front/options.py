@@ -1,0 +1,44 @@
+"""The options that every backend takes."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .validation import check_int
+
+_RETIRED = {
+    "batch_size": "queries that wait together are batched automatically",
+    "timeout": "a batch never waits for more queries",
+    "cache_opts": "cached rows are always kept on the CPU",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    cache_size: int | None
+    device: torch.device | None
+
+
+def warn_ignored(name: str, reason: str) -> None:
+    warnings.warn(f"the option {name!r} is ignored: {reason}", stacklevel=4)
+
+
+def parse_options(
+    cache_size: int | None = None, device: str | torch.device | None = None, **others: Any
+) -> Options:
+    """Check the common options. Call it before loading anything large."""
+    for name in others:
+        if name not in _RETIRED:
+            raise TypeError(f"unknown option {name!r}")
+        warn_ignored(name, _RETIRED[name])
+    if cache_size is not None:
+        cache_size = check_int(cache_size, "cache_size", 0)
+    if device is None:
+        return Options(cache_size, None)
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:  # varies with the torch build
+        raise ValueError(f"rows cannot be placed on device {device!r}: {error}") from error
+    return Options(cache_size, torch.device(device))

@@ -1,0 +1,202 @@
+"""Turns callers' arguments into queries, or says what is wrong with them."""
+
+import math
+import numbers
+import operator
+from array import array
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._seam.jobs import (
+    ROW,
+    TOKEN_BYTES,
+    Adapter,
+    Chosen,
+    Draw,
+    Op,
+    Query,
+    Score,
+    Top,
+    unpack,
+)
+
+TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+Allowed = Iterable[int] | NDArray[Any] | torch.Tensor
+
+_BOOLS = (bool, np.bool_)
+_TEXT = (str, bytes, bytearray)
+
+
+def check_int(value: Any, name: str, low: int | None = None, high: int | None = None) -> int:
+    if isinstance(value, _BOOLS) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    number = int(value)
+    if low is not None and number < low:
+        raise ValueError(f"{name} must be at least {low}, not {number}")
+    if high is not None and number > high:
+        raise ValueError(f"{name} must be at most {high}, not {number}")
+    return number
+
+
+def check_temperature(value: Any) -> float:
+    if isinstance(value, _BOOLS) or not isinstance(value, numbers.Real):
+        raise TypeError(f"temperature must be a number, not {type(value).__name__}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"temperature must be finite and not negative, not {value}")
+    return float(value)
+
+
+def check_seed(value: Any) -> int | None:
+    return None if value is None else check_int(value, "seed") % 2**64
+
+
+def check_batch(items: Any, name: str) -> Iterable[Any]:
+    if isinstance(items, (*_TEXT, Mapping)) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a sequence, not {type(items).__name__}")
+    return items
+
+
+def pack_ids(ids: Any, name: str, limit: int) -> bytes:
+    """A packed copy of `ids`, all of which must lie in `range(limit)`."""
+    if not isinstance(ids, list | tuple):
+        if isinstance(ids, _TEXT):
+            raise TypeError(f"{name} must be token ids, not text; use lm.tokenizer.encode")
+        if isinstance(ids, np.ndarray | torch.Tensor):
+            if ids.ndim != 1:
+                raise TypeError(f"{name} must be one-dimensional, not of shape {tuple(ids.shape)}")
+            ids = ids.tolist()
+        elif not isinstance(ids, Sequence):
+            raise TypeError(f"{name} must be a sequence of token ids, not {type(ids).__name__}")
+    try:
+        packed = array("I", ids).tobytes()
+    except (TypeError, OverflowError):
+        _check_each(ids, name, limit)
+        raise
+    # One pass finds both the ids that are too large and, wrapping around, the 0s and 1s, which
+    # `array` also takes from booleans.
+    suspects = (np.frombuffer(packed, dtype=np.uint32) - np.uint32(2) >= limit - 2).nonzero()[0]
+    if len(suspects):
+        _check_each([ids[i] for i in suspects.tolist()], name, limit)
+    return packed
+
+
+def _check_each(ids: Iterable[Any], name: str, limit: int) -> None:
+    for item in ids:
+        value = item.tolist() if isinstance(item, np.ndarray | torch.Tensor) else item
+        if isinstance(value, _BOOLS) or not hasattr(value, "__index__"):
+            raise TypeError(
+                f"{name} must be a flat sequence of integer token ids, "
+                f"but holds a {type(value).__name__}"
+            )
+        if not 0 <= operator.index(value) < limit:
+            raise ValueError(f"token id {value} in {name} is out of range: 0 to {limit - 1}")
+
+
+def pack_id_set(ids: Any, name: str, limit: int) -> bytes:
+    """`pack_ids`, where order means nothing and so sets are welcome."""
+    return pack_ids(list(ids) if isinstance(ids, Set) else ids, name, limit)
+
+
+class QueryBuilder:
+    """One model's limits and adapter names. Used from every caller's thread."""
+
+    def __init__(self, width: int, embedded: int, max_length: int, allow_empty: bool) -> None:
+        self.adapters: dict[str, Adapter] = {}
+        self._width = width
+        self._readable = min(width, embedded)  # the ids that may stand in a context
+        self._max_length = max_length
+        self._allow_empty = allow_empty
+
+    def adapter(self, lora_name: str | None) -> Adapter | None:
+        if lora_name is None:
+            return None
+        if not isinstance(lora_name, str):
+            raise TypeError(f"lora_name must be a string or None, not {type(lora_name).__name__}")
+        adapter = self.adapters.get(lora_name)
+        if adapter is None:
+            raise ValueError(
+                f"unknown LoRA adapter {lora_name!r}; register it with add_new_lora "
+                f"(registered: {sorted(self.adapters)[:10]})"
+            )
+        return adapter
+
+    def query(self, token_ids: TokenIds, lora_name: str | None, op: Op = ROW) -> Query:
+        tokens = pack_ids(token_ids, "the context", self._readable)
+        if not tokens and not self._allow_empty:
+            raise ValueError(
+                "the context is empty; give at least one token, such as the BOS token "
+                "(lm.tokenizer.bos_token_id), which is never added for you"
+            )
+        self._check_length(tokens, "the context")
+        return Query(tokens, self.adapter(lora_name), op)
+
+    def rows(self, token_ids_list: Iterable[TokenIds], lora_name: str | None) -> list[Query]:
+        self.adapter(lora_name)
+        return [self.query(ids, lora_name) for ids in check_batch(token_ids_list, "the batch")]
+
+    def score(self, context: TokenIds, continuation: TokenIds, lora_name: str | None) -> Query:
+        head, adapter, _ = self.query(context, lora_name)
+        targets = pack_ids(continuation, "the continuation", self._readable)
+        tokens = head + targets[:-TOKEN_BYTES]
+        self._check_length(tokens, "the context of the continuation's last token")
+        return Query(tokens, adapter, Score(targets))
+
+    def scores(
+        self, pairs: Iterable[tuple[TokenIds, TokenIds]], lora_name: str | None
+    ) -> list[Query]:
+        self.adapter(lora_name)
+        queries = []
+        for pair in check_batch(pairs, "pairs"):
+            if not isinstance(pair, Sequence) or len(pair) != 2:
+                raise TypeError("each item of pairs must be a (context, continuation) pair")
+            queries.append(self.score(pair[0], pair[1], lora_name))
+        return queries
+
+    def top(self, token_ids: TokenIds, k: int, lora_name: str | None) -> Query:
+        return self.query(token_ids, lora_name, Top(check_int(k, "k", 1, self._width)))
+
+    def chosen(self, token_ids: TokenIds, candidates: TokenIds, lora_name: str | None) -> Query:
+        op = Chosen(pack_ids(candidates, "candidates", self._width))
+        return self.query(token_ids, lora_name, op)
+
+    def draw(
+        self,
+        token_ids: TokenIds,
+        allowed: Allowed | None,
+        temperature: float,
+        seed: int | None,
+        lora_name: str | None,
+    ) -> Query:
+        seed = check_seed(seed)
+        mask = None if allowed is None else np.packbits(self._mask(allowed)).tobytes()
+        op = Draw(mask, check_temperature(temperature), None if seed is None else (seed, 0))
+        return self.query(token_ids, lora_name, op)
+
+    def _mask(self, allowed: Any) -> NDArray[np.bool_]:
+        if isinstance(allowed, torch.Tensor) and allowed.dtype == torch.bool:
+            allowed = allowed.cpu().numpy()
+        elif isinstance(allowed, list | tuple) and allowed and isinstance(allowed[0], _BOOLS):
+            if not all(isinstance(item, _BOOLS) for item in allowed):
+                raise TypeError("allowed must hold either token ids or booleans, not both")
+            allowed = np.array(allowed)
+        if isinstance(allowed, np.ndarray) and allowed.dtype == np.bool_:
+            if allowed.shape != (self._width,):
+                raise ValueError(
+                    f"a boolean mask needs one entry per token, {self._width}, "
+                    f"but allowed has shape {allowed.shape}"
+                )
+            return allowed
+        mask = np.zeros(self._width, dtype=np.bool_)
+        mask[unpack(pack_id_set(allowed, "allowed", self._width))] = True
+        return mask
+
+    def _check_length(self, tokens: bytes, name: str) -> None:
+        if len(tokens) > self._max_length * TOKEN_BYTES:
+            raise ValueError(
+                f"{name} has {len(tokens) // TOKEN_BYTES} tokens, "
+                f"more than max_context_length ({self._max_length})"
+            )

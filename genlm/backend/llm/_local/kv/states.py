@@ -1,0 +1,115 @@
+"""Snapshots of a model's own cache object, one per context, under a byte budget."""
+
+import copy
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+from ..._seam.jobs import TOKEN_BYTES
+from ..network import Network, UnsupportedModelError
+
+
+class State(NamedTuple):
+    """A cache of one context. It is never written to."""
+
+    skeleton: Any  # the cache object, with `_HOLE` for each of the arrays
+    arrays: list[Any]
+    layout: Hashable  # states can be batched if this is equal
+    nbytes: int
+
+
+_HOLE = object()
+
+
+def _rebuild(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    """A copy of a cache object, with `leaf` applied to whatever is not a container."""
+    if type(value) in (list, tuple):
+        return type(value)(_rebuild(item, leaf) for item in value)
+    if type(value) is dict:
+        return {key: _rebuild(item, leaf) for key, item in value.items()}
+    if any("Cache" in base.__name__ for base in type(value).__mro__):
+        twin = copy.copy(value)
+        vars(twin).update(_rebuild(vars(value), leaf))
+        return twin
+    return leaf(value)
+
+
+def split_cache(network: Network, cache: Any) -> list[State]:
+    columns: list[list[Any]] = []
+    layout: list[Hashable] = []
+
+    def take(value: Any) -> Any:
+        if isinstance(value, int):
+            layout.append(value)
+        array: Any = value
+        if not isinstance(value, network.array_type) or array.ndim < 2:
+            return value
+        layout.append(tuple(array.shape[1:]))
+        columns.append(network.separate(array))
+        return _HOLE
+
+    skeleton = _rebuild(cache, take)
+    if not columns:
+        raise UnsupportedModelError("it returns no cache")
+    nbytes = sum(column[0].nbytes for column in columns)
+    return [State(skeleton, list(row), tuple(layout), nbytes) for row in zip(*columns, strict=True)]
+
+
+def join_states(network: Network, states: list[State]) -> Any:
+    joined: Iterator[Any] = (
+        network.join(list(column)) for column in zip(*(s.arrays for s in states), strict=True)
+    )
+    return _rebuild(states[0].skeleton, lambda value: next(joined) if value is _HOLE else value)
+
+
+class StateStore:
+    """Least recently used states go first. Favoured ones go last, for up to half the budget."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.clear()
+
+    def clear(self) -> None:
+        self.nbytes = 0
+        self._states: OrderedDict[tuple[int, bytes], State] = OrderedDict()
+        self._favoured: dict[tuple[int, bytes], int] = {}  # to bytes, oldest first
+        self._lengths: Counter[int] = Counter()
+
+    def longest(self, adapter_id: int, tokens: bytes) -> tuple[int, State | None]:
+        """The state after the longest stored prefix of `tokens`, and that prefix's length."""
+        for size in sorted((n for n in self._lengths if n <= len(tokens)), reverse=True):
+            key = (adapter_id, tokens[:size])
+            if key in self._states:
+                self._states.move_to_end(key)
+                return size // TOKEN_BYTES, self._states[key]
+        return 0, None
+
+    def put(self, adapter_id: int, tokens: bytes, state: State, favoured: bool) -> None:
+        key = (adapter_id, tokens)
+        if state.nbytes > self.budget:
+            return
+        if key in self._states:
+            favoured |= key in self._favoured
+            self._remove(key)
+        while self.nbytes + state.nbytes > self.budget:
+            ordinary = (other for other in self._states if other not in self._favoured)
+            self._remove(next(ordinary, next(iter(self._states))))
+        self._states[key] = state
+        self._lengths[len(tokens)] += 1
+        self.nbytes += state.nbytes
+        if favoured:
+            self._favoured[key] = state.nbytes
+            while sum(self._favoured.values()) > self.budget // 2:
+                del self._favoured[next(iter(self._favoured))]
+
+    def drop(self, adapter_id: int) -> None:
+        for key in [key for key in self._states if key[0] == adapter_id]:
+            self._remove(key)
+
+    def _remove(self, key: tuple[int, bytes]) -> None:
+        self.nbytes -= self._states.pop(key).nbytes
+        self._favoured.pop(key, None)
+        size = len(key[1])
+        self._lengths[size] -= 1
+        if not self._lengths[size]:
+            del self._lengths[size]

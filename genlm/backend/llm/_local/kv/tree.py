@@ -1,0 +1,173 @@
+"""Which slot of a KV pool holds which token of which context. It touches no KV itself."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._seam.jobs import TOKEN_BYTES, unpack
+
+Indices = NDArray[np.int64]
+_NO_SLOTS: Indices = np.empty(0, dtype=np.int64)
+
+
+def common_length(a: bytes, b: bytes) -> int:
+    """How many leading tokens two packed sequences share."""
+    size = min(len(a), len(b)) // TOKEN_BYTES
+    differs = np.flatnonzero(unpack(a)[:size] != unpack(b)[:size])
+    return int(differs[0]) if len(differs) else size
+
+
+class _Node:
+    """A run of tokens without a fork. A root has no tokens and no parent."""
+
+    __slots__ = ("children", "favoured", "parent", "slots", "tokens", "used")
+
+    def __init__(self, parent: "_Node | None", tokens: bytes, slots: Indices) -> None:
+        self.parent = parent
+        self.tokens = tokens
+        self.slots = slots
+        self.children: dict[bytes, _Node] = {}  # by first token
+        self.favoured = False  # if so, its ancestors are too
+        self.used = -1  # the last pass that used it
+
+    def walk(self) -> Iterator["_Node"]:
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            stack.extend(node.children.values())
+            yield node
+
+
+class KVTree:
+    """A radix tree per adapter over `capacity` slots, with least-recently-used eviction.
+
+    What the current pass has used is pinned. Favoured contexts go last, for up to half the slots.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._pass = 0
+        self.clear()
+
+    def clear(self) -> None:
+        self.extent = 0  # no slot from here on has been handed out
+        self.pinned = 0
+        self._free: list[int] = []
+        self._favoured_slots = 0
+        self._roots: dict[int, _Node] = {}
+        # Ordinary nodes, then favoured ones, oldest first. A node comes after its children.
+        self._queues: tuple[OrderedDict[_Node, None], ...] = (OrderedDict(), OrderedDict())
+
+    def begin_pass(self) -> None:
+        """Unpin everything."""
+        self._pass += 1
+        self.pinned = 0
+        while self._favoured_slots > self.capacity // 2:
+            node, _ = self._queues[True].popitem(last=False)
+            node.favoured = False
+            self._favoured_slots -= len(node.slots)
+            self._queues[False][node] = None
+
+    def match(self, adapter_id: int, tokens: bytes) -> tuple[_Node, Indices]:
+        """Pin the longest stored prefix of `tokens`. Returns its last node and its slots."""
+        node = self._roots.get(adapter_id)
+        if node is None:
+            node = self._roots[adapter_id] = _Node(None, b"", _NO_SLOTS)
+        runs, at = [_NO_SLOTS], 0
+        while (child := node.children.get(tokens[at : at + TOKEN_BYTES])) is not None:
+            if not tokens.startswith(child.tokens, at):
+                child = self._split(node, child, common_length(child.tokens, tokens[at:]))
+            node = child
+            runs.append(node.slots)
+            at += len(node.tokens)
+        self._touch(node)
+        return node, np.concatenate(runs)
+
+    def append(self, node: _Node, tokens: bytes) -> tuple[_Node, Indices]:
+        """Store `tokens` after a node just matched. They must fit in the unpinned slots."""
+        slots = self._allocate(len(tokens) // TOKEN_BYTES)
+        if node.parent is not None and not node.children and not node.favoured:
+            node.tokens += tokens
+            node.slots = np.concatenate([node.slots, slots])
+            self.pinned += len(slots)
+            return node, slots
+        child = node.children[tokens[:TOKEN_BYTES]] = _Node(node, tokens, slots)
+        self._touch(child)
+        return child, slots
+
+    def favour(self, node: _Node) -> None:
+        """Favour the context that ends at a node just matched or appended."""
+        last = node
+        while node.parent is not None and not node.favoured:
+            del self._queues[False][node]
+            node.favoured = True
+            self._favoured_slots += len(node.slots)
+            node = node.parent
+        self._touch(last)
+
+    def drop(self, adapter_id: int) -> None:
+        if (root := self._roots.pop(adapter_id, None)) is not None:
+            for node in root.walk():
+                self._queues[node.favoured].pop(node, None)
+                self._trim(node, len(node.slots))
+
+    def audit(self) -> None:
+        """Assert that every slot is free or has one owner, and that eviction finds leaves."""
+        nodes = [n for root in self._roots.values() for n in root.walk() if n.parent is not None]
+        owned = [slot for node in nodes for slot in node.slots.tolist()]
+        assert sorted(owned + self._free) == list(range(self.extent))
+        assert self.extent <= self.capacity
+        assert self._favoured_slots == sum(len(n.slots) for n in nodes if n.favoured)
+        rank = {node: i for i, node in enumerate([*self._queues[False], *self._queues[True]])}
+        assert len(rank) == len(nodes)
+        for node in nodes:
+            assert node in self._queues[node.favoured]
+            assert len(node.tokens) == len(node.slots) * TOKEN_BYTES > 0
+            for key, child in node.children.items():
+                assert child.parent is node and child.tokens.startswith(key)
+                assert rank[child] < rank[node]
+
+    def _split(self, parent: _Node, node: _Node, length: int) -> _Node:
+        cut = length * TOKEN_BYTES
+        head = _Node(parent, node.tokens[:cut], node.slots[:length].copy())
+        head.favoured, head.used = node.favoured, node.used
+        node.parent, node.tokens, node.slots = head, node.tokens[cut:], node.slots[length:].copy()
+        head.children[node.tokens[:TOKEN_BYTES]] = node
+        parent.children[head.tokens[:TOKEN_BYTES]] = head
+        return head
+
+    def _touch(self, node: _Node) -> None:
+        while node.parent is not None:
+            queue = self._queues[node.favoured]
+            queue[node] = None
+            queue.move_to_end(node)
+            if node.used != self._pass:
+                node.used = self._pass
+                self.pinned += len(node.slots)
+            node = node.parent
+
+    def _allocate(self, count: int) -> Indices:
+        assert count <= self.capacity - self.pinned
+        fresh = min(max(count - len(self._free), 0), self.capacity - self.extent)
+        self._free.extend(range(self.extent, self.extent + fresh))
+        self.extent += fresh
+        for queue in self._queues:
+            while len(self._free) < count and queue:
+                leaf = next(iter(queue))
+                if leaf.used == self._pass:
+                    break
+                if count - len(self._free) >= len(leaf.slots):
+                    assert leaf.parent is not None
+                    del queue[leaf], leaf.parent.children[leaf.tokens[:TOKEN_BYTES]]
+                self._trim(leaf, min(count - len(self._free), len(leaf.slots)))
+        slots = np.array(sorted(self._free[-count:]), dtype=np.int64)
+        del self._free[-count:]
+        return slots
+
+    def _trim(self, node: _Node, count: int) -> None:
+        keep = len(node.slots) - count
+        self._free.extend(node.slots[keep:].tolist())
+        self._favoured_slots -= count * node.favoured
+        node.tokens, node.slots = node.tokens[: keep * TOKEN_BYTES], node.slots[:keep]

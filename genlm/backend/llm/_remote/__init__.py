@@ -1,0 +1,1 @@
+"""The parts of an engine in another process that need no vLLM."""

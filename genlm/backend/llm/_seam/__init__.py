@@ -1,0 +1,1 @@
+"""What crosses between the batcher and an engine. Any process may import it."""

@@ -1,0 +1,136 @@
+"""The engine's configuration: our defaults, the user's options, and what we must plug in."""
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from ..._front.options import warn_ignored
+from .._mixins import PACKAGE, mixed_name
+
+_REMOVED_FROM_VLLM = ("disable_log_requests", "disable_async_output_proc")
+
+_INEXACT = {
+    "speculative_config": "speculative decoding does not run logits processors once per row",
+    "enable_batch_sharded_sampling": "no one rank would see the whole batch's logits",
+    "kv_sharing_fast_prefill": "it skips layers for all but a prompt's last token",
+    "enable_dbo": "a micro-batch could read KV that a later one has yet to write",
+    "ubatch_size": "a micro-batch could read KV that a later one has yet to write",
+    "masked_token_ids": "it changes the logits before they are captured",
+    "mm_encoder_only": "the engine would compute no logits",
+}
+
+_GIB = 1 << 30
+_CPU_KV_TOKENS = 1 << 16
+
+
+def check_engine_opts(engine_opts: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The checks that need no vLLM."""
+    opts = dict(engine_opts or {})
+    for name in _REMOVED_FROM_VLLM:
+        if name in opts:
+            del opts[name]
+            warn_ignored(name, "vLLM no longer has it")
+    for name, reason in _INEXACT.items():
+        if opts.get(name):
+            raise ValueError(f"{name} cannot be used with exact rows: {reason}")
+    if opts.get("prefill_context_parallel_size", 1) > 1:
+        raise ValueError("prefill_context_parallel_size must be 1: no rank would see every token")
+    if "model" in opts:
+        raise ValueError("give the model's name as the first argument, not in engine_opts")
+    plugins = [*(opts.get("logits_processors") or ()), opts.get("scheduler_cls")]
+    for plugin in plugins:
+        if getattr(plugin, "__module__", None) == "__main__":
+            raise ValueError(
+                f"move {plugin!r} to a module of its own: the engine's processes do not run "
+                "your main script, so they cannot import from it"
+            )
+    return opts
+
+
+def on_one_host(opts: Mapping[str, Any]) -> bool:
+    return (
+        "ray" not in (opts.get("distributed_executor_backend"), opts.get("data_parallel_backend"))
+        and opts.get("nnodes", 1) == 1
+        and not opts.get("data_parallel_address")
+    )
+
+
+def default_environment(opts: Mapping[str, Any]) -> dict[str, str]:
+    env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    if on_one_host(opts):
+        env["VLLM_HOST_IP"] = "127.0.0.1"
+        if sys.platform == "linux":
+            env["GLOO_SOCKET_IFNAME"] = "lo"
+    if opts.get("data_parallel_size", 1) == 1 and "VLLM_CPU_OMP_THREADS_BIND" not in os.environ:
+        # Runs a lone CPU worker inside the engine core, as on a GPU. AsyncLLM ignores it otherwise.
+        env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    return env
+
+
+def default_options(on_cpu: bool) -> dict[str, Any]:
+    common = {
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+        "max_model_len": -1,  # the model's own, or as much as the KV cache holds
+        "async_scheduling": False,  # a sampler's next step depends on this one's answers
+    }
+    if not on_cpu:
+        return common | {"gpu_memory_utilization": 0.9}  # leaves room for the float32 rows
+    return common | {
+        "dtype": "float32",
+        "enforce_eager": True,
+        "block_size": 32,
+        "max_num_seqs": 512,
+    }
+
+
+def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
+    from .. import _internals
+
+    on_cpu = _internals.current_platform.is_cpu()
+    defaults = default_options(on_cpu)
+    if opts.get("enable_lora"):
+        defaults["max_loras"] = min(4, opts.get("max_cpu_loras") or 4)
+        if hasattr(_internals.AsyncEngineArgs, "enable_lora_embedding_modules"):
+            defaults["enable_lora_embedding_modules"] = True  # or 0.35 leaves out `lm_head`
+    if on_cpu and "max_num_batched_tokens" in opts:
+        defaults["max_num_seqs"] = min(defaults["max_num_seqs"], opts["max_num_batched_tokens"])
+    config = _internals.AsyncEngineArgs(
+        model=model_name, **{**defaults, **opts}
+    ).create_engine_config()
+
+    model, cache = config.model_config, config.cache_config
+    if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
+        raise ValueError(f"{model_name} must be run as a causal language model")
+    if config.speculative_config is not None:  # some checkpoints turn it on themselves
+        raise ValueError(f"{model_name} cannot be used: {_INEXACT['speculative_config']}")
+    if on_cpu and cache.kv_cache_memory_bytes is None and "gpu_memory_utilization" not in opts:
+        cache.kv_cache_memory_bytes = _cpu_kv_bytes(config, opts.get("max_model_len"))
+
+    # Ours comes first, so that no other processor can change a row.
+    runner = "v2" if getattr(config, "use_v2_model_runner", True) else "v1"  # 0.35 has only V2
+    capture = f"{PACKAGE}._worker.capture_{runner}:Capture"
+    model.logits_processors = [capture, *(model.logits_processors or ())]
+
+    scheduler, parallel = config.scheduler_config, config.parallel_config
+    base = scheduler.scheduler_cls or (
+        _internals.ASYNC_SCHEDULER if scheduler.async_scheduling else _internals.SCHEDULER
+    )
+    if isinstance(base, type):
+        base = f"{base.__module__}.{base.__qualname__}"
+    scheduler.scheduler_cls = mixed_name("_core.scheduler", base)
+    parallel.worker_cls = mixed_name("_worker.worker", parallel.worker_cls)
+    return config
+
+
+def _cpu_kv_bytes(config: Any, max_model_len: int | None) -> int:
+    """vLLM's own default on a CPU is nearly all of the machine's memory."""
+    import psutil
+
+    model, parallel = config.model_config, config.parallel_config
+    heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+    per_token = 2 * heads * model.get_head_size() * model.dtype.itemsize
+    wanted = min(max(per_token * _CPU_KV_TOKENS, _GIB // 16), 2 * _GIB)
+    needed = per_token * ((max_model_len or 0) + 2 * config.cache_config.block_size)
+    return int(max(min(wanted, psutil.virtual_memory().available // 4), needed))

@@ -1,0 +1,1 @@
+"""The part of the vLLM backend that runs in the engine core's process."""
