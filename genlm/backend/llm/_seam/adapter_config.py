@@ -16,6 +16,10 @@ _UNDERSTOOD = {
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
+# From one worker: why it could not load the adapter, and the layers that it has no place for.
+Verdict = tuple[str | None, list[str]]
+
+
 class AdapterError(ValueError):
     def __init__(self, reason: str) -> None:
         super().__init__(

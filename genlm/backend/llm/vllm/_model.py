@@ -1,22 +1,18 @@
 """The vLLM backend's public class, and how its engine comes up."""
 
-import contextlib
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
-import torch
-
 from .._front.options import parse_options
 from .._front.process_state import preserved_state
 from .._front.row_cache import default_capacity
-from .._seam.engine import Engine, Work
+from .._seam.engine import Engine
 from ..base import AsyncLM
-from ..errors import BackendError, EngineDeadError, EngineStartError
+from ..errors import EngineStartError
 from ._caller.config import check_engine_opts
 from ._caller.hosting import require_vllm
-from ._caller.launch import Launch
-from ._caller.start_up import forks_agree
+from ._caller.start_up import start_checked_engine
 
 
 class AsyncVirtualLM(AsyncLM):
@@ -52,7 +48,9 @@ class AsyncVirtualLM(AsyncLM):
             spare = default_capacity(width)
             if common.cache_size is not None:
                 spare = min(spare, common.cache_size)
-            engine, reason = _start(model_name, opts, width, token_exact_kv, shared_memory, spare)
+            engine, reason = start_checked_engine(
+                model_name, opts, width, token_exact_kv, shared_memory, spare
+            )
             self.token_exact_kv = reason is None
             if token_exact_kv and reason:
                 warnings.warn(f"KV state is reused by whole blocks only: {reason}", stacklevel=4)
@@ -85,48 +83,3 @@ def _load_tokenizer(model_name: str, opts: Mapping[str, Any]) -> Any:
         )
     except OSError as error:
         raise EngineStartError(f"could not load {model_name}: {error}") from error
-
-
-def _start(
-    model_name: str,
-    opts: Mapping[str, Any],
-    width: int,
-    by_token: bool,
-    shared_memory: bool,
-    spare: int,
-) -> tuple[Engine, str | None]:
-    """A checked engine, and the reason if it does not reuse KV by token."""
-    with contextlib.ExitStack() as on_failure:
-        launch = Launch(model_name, opts)
-        on_failure.callback(launch.close)
-        from ._caller.engine import VllmEngine
-
-        config = launch.llm.vllm_config
-        precise = (
-            config.model_config.dtype == torch.float32 and not config.model_config.quantization
-        )
-        trying_tokens = False
-        try:
-            engine = VllmEngine(launch, width, shared_memory, spare)
-            on_failure.callback(engine.close)
-            report = engine.reports()[0]
-            reason = report.no_token_reuse if by_token else "it was turned off"
-            trying_tokens = reason is None
-            if trying_tokens and not forks_agree(engine, width, report.block_size, precise):
-                reason = "a forked row disagreed with a recomputed one at start-up"
-            if reason is not None:
-                trying_tokens = False
-                engine.use_blocks()
-                if not forks_agree(engine, width, report.block_size, full_precision=False):
-                    raise EngineStartError("vLLM's prefix cache changes this model's rows")
-        except EngineStartError:
-            raise
-        except BackendError as error:
-            if not (trying_tokens and isinstance(error, EngineDeadError)):
-                raise EngineStartError(f"rows cannot be captured: {error}") from error
-            reason = f"reuse by token failed at start-up: {launch.cause()}"
-        else:
-            engine.work = Work()
-            on_failure.pop_all()
-            return engine, reason
-    return _start(model_name, opts, width, False, shared_memory, spare)[0], reason

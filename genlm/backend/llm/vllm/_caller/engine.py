@@ -16,13 +16,12 @@ from ..._remote.routing import Router
 from ..._remote.shared_rows import SharedRows
 from ..._remote.slots import Slots
 from ..._remote.wire import KEY, Command, Header, Order, Reply, Report, decode_reply, encode
-from ..._seam.adapter_config import AdapterError, check_peft_config, read_config
 from ..._seam.engine import Engine, Wave
 from ..._seam.jobs import Answer, Draw, Job, Row
 from ..._seam.reduce import Assembly
 from ...errors import EngineDeadError
 from .. import _internals
-from .._worker.adapter_fit import objection
+from .adapters import check_verdicts, copy_adapter
 from .launch import Launch
 
 T = TypeVar("T")
@@ -44,7 +43,6 @@ class VllmEngine(Engine):
         self.max_queries = max(1, min(self.max_queries, _ROW_BYTES_IN_FLIGHT // (4 * width)))
         self.launch = launch
         self._width = width
-        self._has_lora = config.lora_config is not None
         self._ranks = range(config.parallel_config.data_parallel_size)
         self._router = Router(len(self._ranks))
         self._masks = [MaskLedger() for _ in self._ranks]
@@ -80,22 +78,15 @@ class VllmEngine(Engine):
         return [r.report for r in self.launch.call(self._command("report")) if r.report]
 
     def load_adapter(self, adapter_id: int, path: Path) -> None:
-        if not self._has_lora:
-            raise ValueError(
-                "this engine was started without LoRA; "
-                "load the model with engine_opts={'enable_lora': True}"
-            )
-        check_peft_config(read_config(path), applied=("target_parameters",))
-        # vLLM reads an adapter again whenever it has dropped it, so it gets a copy of its own.
         copy = self.launch.scratch / f"adapter-{adapter_id}"
-        copy.mkdir()
-        for file in path.glob("adapter_*"):
-            shutil.copyfile(file, copy / file.name)
+        copy_adapter(path, copy, self.launch.llm.vllm_config)
         self._adapter_paths[adapter_id] = str(copy)
         verdicts = self.launch.call(self._on_workers("genlm_add_adapter", adapter_id, str(copy)))
-        if reason := objection(verdicts):
+        try:
+            check_verdicts(verdicts)
+        except ValueError:
             self.launch.call(self._unload_adapter(adapter_id))
-            raise AdapterError(reason)
+            raise
 
     def unload_adapter(self, adapter_id: int) -> None:
         self._soon(self._unload_adapter, adapter_id)

@@ -1,14 +1,65 @@
 """Checks a new engine's shortcuts against recomputation, before anyone relies on them."""
 
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
+import torch
 
 from ..._front.batcher import Batcher
 from ..._front.row_cache import RowCache
-from ..._seam.engine import Engine
+from ..._seam.engine import Engine, Work
 from ..._seam.jobs import ROW, Answer, Query, pack
-from ...errors import EngineStartError
+from ...errors import BackendError, EngineDeadError, EngineStartError
+from .launch import Launch
 
 _TAIL = 5
+
+
+def start_checked_engine(
+    model_name: str,
+    opts: Mapping[str, Any],
+    width: int,
+    by_token: bool,
+    shared_memory: bool,
+    spare: int,
+) -> tuple[Engine, str | None]:
+    """A checked engine, and the reason if it does not reuse KV by token."""
+    with contextlib.ExitStack() as on_failure:
+        launch = Launch(model_name, opts)
+        on_failure.callback(launch.close)
+        from .engine import VllmEngine
+
+        config = launch.llm.vllm_config
+        precise = (
+            config.model_config.dtype == torch.float32 and not config.model_config.quantization
+        )
+        trying_tokens = False
+        try:
+            engine = VllmEngine(launch, width, shared_memory, spare)
+            on_failure.callback(engine.close)
+            report = engine.reports()[0]
+            reason = report.no_token_reuse if by_token else "it was turned off"
+            trying_tokens = reason is None
+            if trying_tokens and not forks_agree(engine, width, report.block_size, precise):
+                reason = "a forked row disagreed with a recomputed one at start-up"
+            if reason is not None:
+                trying_tokens = False
+                engine.use_blocks()
+                if not forks_agree(engine, width, report.block_size, full_precision=False):
+                    raise EngineStartError("vLLM's prefix cache changes this model's rows")
+        except EngineStartError:
+            raise
+        except BackendError as error:
+            if not (trying_tokens and isinstance(error, EngineDeadError)):
+                raise EngineStartError(f"rows cannot be captured: {error}") from error
+            reason = f"reuse by token failed at start-up: {launch.cause()}"
+        else:
+            engine.work = Work()
+            on_failure.pop_all()
+            return engine, reason
+    return start_checked_engine(model_name, opts, width, False, shared_memory, spare)[0], reason
 
 
 def forks_agree(engine: Engine, width: int, block_size: int, full_precision: bool) -> bool:

@@ -1,13 +1,24 @@
 """Whether an adapter fits the model. vLLM skips weights it cannot place, and pads small ones."""
 
-from collections.abc import Sequence
+import os
 from typing import Any
 
-# From one worker: why it could not load the adapter, and the layers that it has no place for.
-Verdict = tuple[str | None, list[str]]
+from ..._seam.adapter_config import Verdict
+from .. import _internals
 
 
-def inspect_adapter(lora_manager: Any, adapter_id: int) -> Verdict:
+def add_adapter(model_runner: Any, adapter_id: int, path: str) -> Verdict:
+    """Load an adapter. Errors are returned: raising would leave the other ranks' replies unread."""
+    if not os.path.isdir(path):
+        return f"a worker cannot see {path}; set TMPDIR to a folder that all hosts share", []
+    try:
+        model_runner.add_lora(_internals.lora_request(adapter_id, path))
+        return _inspect(model_runner.lora_manager, adapter_id)
+    except Exception as error:  # noqa: BLE001 - vLLM's loaders raise all kinds
+        return f"{type(error).__name__}: {error}", []
+
+
+def _inspect(lora_manager: Any, adapter_id: int) -> Verdict:
     """Runs in a worker that has just loaded the adapter."""
     manager = lora_manager._adapter_manager
     loras = manager.get_adapter(adapter_id).loras
@@ -19,15 +30,6 @@ def inspect_adapter(lora_manager: Any, adapter_id: int) -> Verdict:
     return None, [
         n for n in loras if n not in placed and n.removesuffix(".base_layer") not in placed
     ]
-
-
-def objection(verdicts: Sequence[Verdict]) -> str | None:
-    """A pipeline stage has only some layers, so a layer is lost only if no worker has it."""
-    for error, _ in verdicts:
-        if error:
-            return error
-    lost = set.intersection(*(set(names) for _, names in verdicts))
-    return f"the engine has no adaptable layer {min(lost)!r}" if lost else None
 
 
 def _fits(lora: Any, layer: Any) -> bool:

@@ -15,11 +15,12 @@ import torch
 from ..._remote.capture import GlobalLogprobsCapture
 from ..._remote.shared_rows import SharedRows
 from ..._remote.wire import KEY, MASKS_KEY, Ticket, ticket_of
+from ..._seam.adapter_config import Verdict
 from ..._seam.draw import upload
 from ..._seam.reduce import LOGITS_PER_CHUNK, Span
 from .. import _internals
 from .._mixins import mix
-from .adapter_fit import Verdict, inspect_adapter
+from .adapter_fit import add_adapter
 
 
 class _CaptureWorker:
@@ -47,14 +48,7 @@ class _CaptureWorker:
             capture.start_publishing(width, shared)
 
     def genlm_add_adapter(self, adapter_id: int, path: str) -> Verdict:
-        """Returns any error: raising it would leave the other ranks' replies unread."""
-        if not os.path.isdir(path):
-            return f"a worker cannot see {path}; set TMPDIR to a folder that all hosts share", []
-        try:
-            self.model_runner.add_lora(_internals.lora_request(adapter_id, path))
-            return inspect_adapter(self.model_runner.lora_manager, adapter_id)
-        except Exception as error:  # noqa: BLE001 - vLLM's loaders raise all kinds
-            return f"{type(error).__name__}: {error}", []
+        return add_adapter(self.model_runner, adapter_id, path)
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if self._genlm_capture is not None:
