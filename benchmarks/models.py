@@ -4,10 +4,15 @@ import tempfile
 from contextlib import contextmanager
 
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from transformers.utils import logging
 
 WEIGHTLESS = "weightless"
+COMMITS = {
+    "openai-community/gpt2": "607a30d783dfa663caf39e06633721c8d4cfcd7e",
+    "EleutherAI/pythia-70m": "a39f36b100fe8a5377810d56c3f4789b9c53ac42",
+}
 
 logging.disable_progress_bar()
 
@@ -15,6 +20,11 @@ logging.disable_progress_bar()
 @contextmanager
 def located(name):
     """A name that every library can load. The weightless model is made in a temporary folder."""
+    if name in COMMITS:
+        files = ["*.json", "*.txt", "*.safetensors"]
+        name = snapshot_download(
+            name, revision=COMMITS[name], allow_patterns=files, ignore_patterns="*/*"
+        )
     if name != WEIGHTLESS:
         yield name
         return

@@ -1,9 +1,11 @@
 """Tiny models, and the plain forward pass that every fast path is checked against."""
 
 import dataclasses
+import functools
 import random
 
 import torch
+from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import (
     AutoModelForCausalLM,
@@ -14,6 +16,24 @@ from transformers import (
 
 WIDTH = 500  # tokens in the tiny tokenizer; the tiny model pads its logits to 512
 TOLERANCE = 1e-3
+
+GPT2 = "openai-community/gpt2"
+PYTHIA = "EleutherAI/pythia-70m"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M"
+COMMITS = {
+    GPT2: "607a30d783dfa663caf39e06633721c8d4cfcd7e",
+    PYTHIA: "a39f36b100fe8a5377810d56c3f4789b9c53ac42",
+    SMOLLM: "93efa2f097d58c2a74874c7e644dbc9b0cee75a2",
+}
+
+
+@functools.cache
+def pinned(name):
+    """The folder of a published model, at its pinned commit."""
+    files = ["*.json", "*.txt", "*.safetensors"]
+    return snapshot_download(
+        name, revision=COMMITS[name], allow_patterns=files, ignore_patterns="*/*"
+    )
 
 
 def make_tokenizer(size=WIDTH):
@@ -55,16 +75,19 @@ def save_tiny_model(path, model_class=LlamaForCausalLM, config_class=LlamaConfig
     return str(path)
 
 
-def save_adapter(model_path, path, seed, targets=("q_proj", "v_proj", "down_proj"), **settings):
-    """Write a random LoRA adapter, and return the oracle for the model with it."""
+def with_lora(model, seed=0, **settings):
+    """The model under peft, with a random adapter."""
     from peft import LoraConfig, get_peft_model
 
-    config = LoraConfig(
-        r=8, lora_alpha=16, target_modules=list(targets), init_lora_weights=False, **settings
-    )
+    settings = {"r": 8, "lora_alpha": 16, "init_lora_weights": False} | settings
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = get_peft_model(load_plain(model_path), config)
+        return get_peft_model(model, LoraConfig(**settings)).eval()
+
+
+def save_adapter(model_path, path, seed, targets=("q_proj", "v_proj", "down_proj"), **settings):
+    """Write a random LoRA adapter, and return the oracle for the model with it."""
+    model = with_lora(load_plain(model_path), seed, target_modules=list(targets), **settings)
     model.save_pretrained(path, save_embedding_layers=False)
     return Oracle(model)
 
@@ -84,7 +107,7 @@ class Oracle:
     def rows(self, ids):
         """The row after every prefix of `ids`."""
         logits = self.model(input_ids=torch.tensor([list(ids)])).logits[0]
-        return logits[:, : self.width].float().log_softmax(-1)
+        return logits[-len(ids) :, : self.width].float().log_softmax(-1)
 
     def row(self, ids):
         return self.rows(ids)[-1]

@@ -9,17 +9,16 @@ import pytest
 from genlm.bytes import BeamParams, ByteBeamState
 from genlm.control import AWRS, BoolFSA, JsonSchema, PromptedLLM, eager_token_sampler
 
-from .support import Oracle, assert_close, counted, load_plain
-
-GPT2 = "openai-community/gpt2"
+from .support import COMMITS, GPT2, Oracle, assert_close, counted, load_plain, pinned
 
 
 @pytest.fixture(scope="module", params=["vllm", "hf"])
 def prompted(request):
     """Loaded by the client itself, with the options that its own tests pass."""
+    revision = {"revision": COMMITS[GPT2]}
     options = {
-        "vllm": {"engine_opts": {"dtype": "float", "kv_cache_memory_bytes": 1 << 29}},
-        "hf": {"hf_opts": {"torch_dtype": "float"}},
+        "vllm": {"engine_opts": {"dtype": "float", "kv_cache_memory_bytes": 1 << 29, **revision}},
+        "hf": {"hf_opts": {"torch_dtype": "float", **revision}},
     }
     llm = PromptedLLM.from_name(GPT2, backend=request.param, **options[request.param])
     yield llm
@@ -28,7 +27,7 @@ def prompted(request):
 
 @pytest.fixture(scope="module")
 def gpt2():
-    return Oracle(load_plain(GPT2), 50257)
+    return Oracle(load_plain(pinned(GPT2)), 50257)
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +103,14 @@ async def test_llamppl_with_masks_and_resampling(prompted, gpt2):
         assert np.isfinite(particle.weight)
     context = particles[0].context
     assert_close(np.float32(context.next_token_logprobs), gpt2.row(context.tokens))
-    lm.reset_async_queries(), lm.clear_kv_cache(), lm.clear_cache()
+
+    lm.reset_async_queries()
+    for clear, hits, computed in ((lm.clear_kv_cache, 1, 0), (lm.clear_cache, 0, 9)):
+        clear()
+        with counted(prompted.model) as used:
+            row = await prompted.model.next_token_logprobs(context.tokens)
+        assert (used.cache_hits, used.tokens_computed) == (hits, computed)
+        assert_close(row, gpt2.row(context.tokens))
 
 
 async def test_byte_beam(prompted):

@@ -5,9 +5,20 @@ import json
 import shutil
 
 import pytest
+import torch
 
 from .conftest import with_weights
-from .support import assert_close, assert_rows, counted, save_adapter, save_tiny_model, tokens
+from .support import (
+    Oracle,
+    assert_close,
+    assert_rows,
+    counted,
+    load_plain,
+    save_adapter,
+    save_tiny_model,
+    tokens,
+    with_lora,
+)
 from .traffic import run_traffic
 
 pytestmark = with_weights
@@ -103,6 +114,58 @@ async def test_loading_others_between_two_equal_steps(lm, oracles, adapters, rng
         row = await lm.next_token_logprobs(context, "adapter0")
         assert_close(row, oracles["adapter0"].row(context))
     lm.remove_lora("passing")
+
+
+@pytest.mark.parametrize(
+    ("settings", "saving"),
+    [
+        ({"target_modules": ["q_proj", "lm_head"]}, {}),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, {}),
+        ({}, {"save_embedding_layers": True}),
+        ({}, {"safe_serialization": False}),
+        ({"ensure_weight_tying": True, "bias": "all", "modules_to_save": ["score"]}, {}),
+    ],
+)
+async def test_folders_as_peft_saves_them(lm, tiny_model, tmp_path, rng, settings, saving):
+    model, context = with_lora(load_plain(tiny_model), **settings), tokens(rng, 9)
+    model.save_pretrained(tmp_path, **saving)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(file.read_text(), encoding="utf-8-sig")
+    lm.add_new_lora(tmp_path, "a")
+    assert_close(await lm.next_token_logprobs(context, "a"), Oracle(model).row(context))
+    lm.remove_lora("a")
+
+
+@pytest.mark.parametrize("layer", ["lm_head", "model.embed_tokens"])
+def test_a_trained_or_misshapen_embedding_is_refused(lm, tiny_model, tmp_path, layer):
+    model = with_lora(load_plain(tiny_model), target_modules=[layer])
+    with torch.no_grad():
+        model.get_base_model().get_submodule(layer).base_layer.weight[-1, -1] += 1e-3
+    model.save_pretrained(tmp_path / "trained", save_embedding_layers=True)
+    with pytest.raises(ValueError, match=rf"whole '{layer}\.weight' that is not the model's"):
+        lm.add_new_lora(tmp_path / "trained")
+    save_adapter(save_tiny_model(tmp_path / "other", hidden_size=32), tmp_path / "a", 0, [layer])
+    with pytest.raises(ValueError, match=r"wide in the adapter|wrong shape"):
+        lm.add_new_lora(tmp_path / "a")
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
+def test_a_damaged_file_is_named(lm, adapters, tmp_path, name):
+    shutil.copytree(adapters["adapter0"][0], tmp_path / "a")
+    (tmp_path / "a" / name).write_text("{")
+    with pytest.raises(ValueError, match=f"could not read.*{name}"):
+        lm.add_new_lora(tmp_path / "a")
+
+
+async def test_a_high_rank(lm, backend, tiny_model, tmp_path):
+    oracle = save_adapter(tiny_model, tmp_path, seed=0, r=48)
+    if backend == "vllm":
+        with pytest.raises(ValueError, match=r"engine_opts=\{'max_lora_rank': 64\}"):
+            lm.add_new_lora(tmp_path, "a")
+    else:
+        lm.add_new_lora(tmp_path, "a")
+        assert_close(await lm.next_token_logprobs([1, 2], "a"), oracle.row([1, 2]))
+        lm.remove_lora("a")
 
 
 @pytest.mark.equivalence

@@ -3,17 +3,27 @@ import io
 import json
 import operator
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import mistral_common
 import pytest
 import sentencepiece
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast, SentencePieceBackend
+from transformers import (
+    AutoTokenizer,
+    ByT5Tokenizer,
+    MistralCommonBackend,
+    PreTrainedTokenizerFast,
+    SentencePieceBackend,
+)
 
 from genlm.backend import tokenization
 from genlm.backend.tokenization import Token, decode_vocab
+
+from .support import GPT2, PYTHIA, SMOLLM, pinned
 
 CORPUS = ["the quick brown fox jumps over the lazy dog", "a café by the naïve sea"] * 20
 TEXT = "the naïve fox\n\tsaid 日本語 🙂    twice"
@@ -116,9 +126,9 @@ def test_token_survives_copying(clone):
     assert repr(clone(Token(7, b"a"))) == "Token(token_id=7, byte_string=b'a')"
 
 
-@pytest.mark.parametrize("name", ["gpt2", "HuggingFaceTB/SmolLM2-135M", "EleutherAI/pythia-70m"])
+@pytest.mark.parametrize("name", [GPT2, SMOLLM, PYTHIA])
 def test_published_tokenizers(name):
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(pinned(name))
     assert spell(tokenizer, TEXT + tokenizer.eos_token) == (TEXT + tokenizer.eos_token).encode()
     _, texts = decode_vocab(tokenizer, "replace")
     singles = [[i] for i in range(len(tokenizer))]
@@ -128,6 +138,38 @@ def test_published_tokenizers(name):
 @pytest.mark.parametrize("make", [byte_level, lambda: byte_level(decoder=False), byte_fallback])
 def test_any_text_round_trips(make):
     assert spell(make(), TEXT) == TEXT.encode()
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "prefix"),
+    [
+        ("tekken_240718.json", "tekken.json", ""),
+        ("mistral_instruct_tokenizer_240323.model.v3", "tokenizer.model.v3", " "),
+    ],
+)
+def test_mistrals_own_formats(source, name, prefix, tmp_path):
+    shutil.copyfile(Path(mistral_common.__file__).parent / "data" / source, tmp_path / name)
+    tokenizer, text = MistralCommonBackend.from_pretrained(tmp_path), TEXT + " 歪𝔘"
+    assert spell(tokenizer, text) == (prefix + text).encode()
+    assert decode_vocab(tokenizer)[0][tokenizer.eos_token_id] == b"</s>"
+
+
+def test_a_tokenizer_of_bytes():
+    assert spell(ByT5Tokenizer(), TEXT) == TEXT.encode()
+
+
+@pytest.mark.parametrize("decoder", [None, decoders.Fuse()])
+def test_a_tokenizer_of_characters(decoder):
+    backend = Tokenizer(models.BPE())
+    backend.decoder = decoder
+    backend.train_from_iterator([*CORPUS, TEXT], trainers.BpeTrainer(vocab_size=60))
+    assert spell(wrap(backend), TEXT) == TEXT.encode()
+
+
+def test_sentencepiece_without_a_decoder():
+    tokenizer = byte_fallback()
+    tokenizer.backend_tokenizer.decoder = None
+    assert spell(tokenizer, TEXT) == TEXT.encode()
 
 
 def test_sentencepiece_without_byte_fallback():

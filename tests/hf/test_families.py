@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 from accelerate import cpu_offload
@@ -49,9 +51,18 @@ FAMILIES = {
 @pytest.mark.parametrize(("path", "family", "config"), FAMILIES.values(), ids=FAMILIES)
 def test_rows_match_a_plain_forward_pass(path, family, config, rng):
     model = build(family, **config)
-    with serve(model, prefill_step_size=32) as lm:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        lm = serve(model, prefill_step_size=32)
+    with lm:
         assert path_of(lm).name == path
+        assert sum(f"slower {path} path" in str(w.message) for w in caught) == (path != "packed")
         exercise(lm, Oracle(model), rng)
+
+
+def test_a_model_that_is_not_causal_is_found_out_in_half_precision():
+    with pytest.warns(UserWarning, match="slower recompute"):
+        serve(build("bert", is_decoder=False).bfloat16()).cleanup()
 
 
 def test_wide_waves_and_long_prefills_on_cached_keys(rng):

@@ -11,9 +11,10 @@ import torch
 import transformers
 
 from genlm.backend.llm import AsyncTransformer
+from genlm.backend.llm._front import precision
 
-from ..support import Oracle, assert_close, load_plain, save_adapter, tokens
-from .models import build, exercise, serve, tokenizer
+from ..support import PYTHIA, SMOLLM, Oracle, assert_close, load_plain, pinned, save_adapter, tokens
+from .models import build, exercise, path_of, serve, tokenizer
 
 
 def test_importing_loads_no_model_code():
@@ -46,6 +47,34 @@ def test_both_names_for_the_dtype(tiny_model, hf_opts, dtype):
 def test_options_are_checked_before_loading(options, error, tmp_path):
     with pytest.raises(error, match=r"kv_cache_bytes|prefill_step_size|cache_sise|dtype"):
         AsyncTransformer.from_name(str(tmp_path), **options)
+
+
+def test_float32_is_the_default_on_a_cpu_for_small_models(tmp_path, monkeypatch):
+    def dtype(**hf_opts):
+        with AsyncTransformer.from_name(tmp_path, hf_opts=hf_opts | {"device_map": "cpu"}) as lm:
+            return lm.model.dtype
+
+    build().bfloat16().save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    assert (dtype(), dtype(dtype="auto")) == (torch.float32, torch.bfloat16)
+    monkeypatch.setattr(precision, "MAX_FLOAT32_PARAMETERS", 1000)
+    with pytest.warns(UserWarning, match="checkpoint's torch.bfloat16.*hf_opts") as caught:
+        assert dtype() == torch.bfloat16
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_large_logits_do_not_cost_the_packed_path(dtype):
+    with AsyncTransformer.from_name(pinned(PYTHIA), hf_opts={"dtype": dtype}) as lm:
+        assert path_of(lm).name == "packed"
+
+
+@pytest.mark.filterwarnings("ignore:.*(quantiz|deprecated)")
+def test_8_bit_layers_do_not_cost_the_packed_path():
+    model = load_plain(pinned(SMOLLM))
+    torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+    with serve(model) as lm:
+        assert path_of(lm).name == "packed"
 
 
 def test_hub_options_reach_the_tokenizer(tiny_model, monkeypatch):
@@ -84,15 +113,18 @@ def test_the_users_model_is_untouched_even_during_a_pass(tiny_model, tmp_path, r
         )
 
     def meanwhile(*_):
-        hook.remove()
-        during.append((describe(), model(ids).logits))
+        if armed:
+            armed.clear()
+            during.append((describe(), model(ids).logits))
 
-    model, ids, during = load_plain(tiny_model).train(), torch.tensor([tokens(rng, 9)]), []
+    model, ids = load_plain(tiny_model).train(), torch.tensor([tokens(rng, 9)])
+    armed, during = [], []
+    model.model.layers[1].register_forward_hook(meanwhile)
     logits, before = model(ids).logits, describe()
     adapted, context = save_adapter(tiny_model, tmp_path, seed=1), tokens(rng, 12)
     with serve(model) as lm:
         lm.add_new_lora(tmp_path, "a")
-        hook = model.model.layers[1].register_forward_hook(meanwhile)
+        armed.append(True)
         assert_close(lm.next_token_logprobs_sync(context, "a"), adapted.row(context))
     for description, again in (*during, (describe(), model(ids).logits)):
         assert description == before
@@ -105,16 +137,17 @@ def test_dropout_is_off_for_a_model_in_training(rng):
         exercise(lm, Oracle(build("gpt2")), rng)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize(("family", "layers"), [("llama", "layers"), ("gpt2", "h")])
 @pytest.mark.parametrize("prepack_weights", [True, False])
-def test_changed_weights_are_used_after_clear_cache(family, prepack_weights, rng):
+def test_changed_weights_are_used_after_clear_cache(family, layers, prepack_weights, rng):
     model, context = build(family, hidden_size=256, initializer_range=0.05), tokens(rng, 20)
     with serve(model, prepack_weights=prepack_weights) as lm:
         exercise(lm, Oracle(model), rng)
-        for parameter in model.parameters():
-            parameter.data *= 1.1
-        lm.clear_cache()
-        assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
+        weight = max(model.base_model.get_submodule(layers).parameters(), key=torch.numel).data
+        for change in (lambda: weight.mul_(0.5), weight.neg_, lambda: weight.copy_(weight.flip(0))):
+            change()
+            lm.clear_cache()
+            assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
 
 
 def test_cleanup_lets_go_of_the_weights(tiny_model):

@@ -18,7 +18,17 @@ from genlm.backend.llm import AsyncMlxLM
 from genlm.backend.llm._local.kv import strategy
 
 from ..hf.models import exercise, path_of, tokenizer
-from ..support import WIDTH, Oracle, assert_close, counted, save_adapter, tokens
+from ..support import (
+    WIDTH,
+    Oracle,
+    assert_close,
+    counted,
+    load_plain,
+    save_adapter,
+    save_tiny_model,
+    tokens,
+    with_lora,
+)
 
 SMALL = {
     "vocab_size": 512,
@@ -105,6 +115,48 @@ def test_an_mlx_lm_adapter_on_a_quantised_model(tmp_path, rng):
     with serve(model) as lm:
         lm.add_new_lora(tmp_path, "a")
         assert_close(lm.next_token_logprobs_sync(context, "a"), MlxOracle(adapted).row(context))
+
+
+def test_rows_are_the_models_as_of_the_last_clear_cache(rng):
+    def halve():
+        model.layers[0].mlp.down_proj.weight *= 0.5
+
+    def adapt():
+        linear_to_lora_layers(model, 2, {"rank": 4, "scale": 2.0, "dropout": 0.0})
+        layer = model.layers[0].self_attn.v_proj
+        layer.lora_b = mx.random.normal(layer.lora_b.shape)
+
+    model, context = build(), tokens(rng, 9)
+    with serve(model) as lm:
+        for change in (halve, adapt, model.layers.reverse):
+            old = MlxOracle(model).row(context)
+            change()
+            assert_close(lm.next_token_logprobs_sync(context), old)
+            lm.clear_cache()
+            new = MlxOracle(model).row(context)
+            assert_close(lm.next_token_logprobs_sync(context), new)
+            assert (new - old).abs().max() > 0.01
+
+
+def test_a_compiled_function_is_refused():
+    with pytest.raises(TypeError, match="MLX module"):
+        serve(mx.compile(build()))
+
+
+def test_longrope_warns_that_mlx_lm_differs():
+    rope = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    with pytest.warns(UserWarning, match="up to 24 tokens"):
+        serve(build(rope_scaling=rope | {"original_max_position_embeddings": 24})).cleanup()
+
+
+def test_a_tied_half_precision_checkpoint_with_an_adapter_on_its_head(tmp_path, rng):
+    folder, context = save_tiny_model(tmp_path / "model", tie_word_embeddings=True), tokens(rng, 9)
+    load_plain(folder).bfloat16().save_pretrained(folder)
+    adapted = with_lora(load_plain(folder), target_modules=["lm_head"])
+    adapted.save_pretrained(tmp_path / "lora")
+    with AsyncMlxLM.from_name(folder) as lm:
+        lm.add_new_lora(tmp_path / "lora", "a")
+        assert_close(lm.next_token_logprobs_sync(context, "a"), Oracle(adapted).row(context))
 
 
 def test_the_users_model_is_untouched(tiny_model, tiny_oracle, tmp_path, rng):

@@ -10,10 +10,20 @@ import torch
 from genlm.backend import AsyncVirtualLM
 from genlm.backend.llm import ModelClosedError, ReferenceVirtualLM
 
-from ..support import Oracle, assert_close, assert_rows, counted, load_plain, tokens
-from .helpers import alive, engine_processes, wait_until
+from ..support import (
+    GPT2,
+    PYTHIA,
+    Oracle,
+    assert_close,
+    assert_rows,
+    counted,
+    load_plain,
+    pinned,
+    save_tiny_model,
+    tokens,
+)
+from .helpers import alive, engine_processes, start, wait_until
 
-GPT2 = "openai-community/gpt2"
 TEXT = "Sequential Monte Carlo keeps a population of candidates, and at each step " * 3
 
 
@@ -42,9 +52,9 @@ async def test_a_llama(shared, tiny_model, rng):
 
 
 async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
-    with AsyncVirtualLM.from_name(GPT2) as lm:
+    with AsyncVirtualLM.from_name(pinned(GPT2)) as lm:
         assert lm.token_exact_kv
-        await assert_agree_on_every_column(lm, GPT2, lm.tokenizer.encode(TEXT))
+        await assert_agree_on_every_column(lm, pinned(GPT2), lm.tokenizer.encode(TEXT))
 
         context = tokens(rng, 900)
         lm.cache_kv(context)
@@ -52,7 +62,7 @@ async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
         with counted(lm) as used:
             scores = await lm.batch_score(pairs)
         assert used.tokens_computed == 80
-        assert_close(scores[-1], Oracle(load_plain(GPT2), 50257).score(*pairs[-1]))
+        assert_close(scores[-1], Oracle(load_plain(pinned(GPT2)), 50257).score(*pairs[-1]))
 
         await lm.batch_next_token_logprobs([context[:n] for n in range(700, 900)])
         processes, mapping = engine_processes(lm), lm._engine.shared.path
@@ -67,10 +77,34 @@ async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
 
 
 async def test_bfloat16_rows_are_float32_and_normalised_without_padding():
-    with AsyncVirtualLM.from_name("EleutherAI/pythia-70m", {"dtype": "bfloat16"}) as lm:
+    with AsyncVirtualLM.from_name(pinned(PYTHIA), {"dtype": "bfloat16"}) as lm:
         prompt = lm.tokenizer.encode(TEXT)
         rows = await lm.batch_next_token_logprobs([prompt, prompt[:3]])
         assert (rows.shape, rows.dtype) == ((2, 50277), torch.float32)
         assert_close(rows.double().logsumexp(1), torch.zeros(2).double(), 3e-4)
         with pytest.raises(ValueError, match="out of range"):
             await lm.next_token_logprobs([50277])
+
+
+async def test_bfloat16_rows_are_far_nearer_their_own_tail_than_a_wrong_one(tmp_path, rng):
+    """On a tiny model: pythia-70m's own rounding in bfloat16 is as large as a wrong token."""
+    model = save_tiny_model(tmp_path)
+    oracle = Oracle(load_plain(model))
+    with start(model, {"dtype": "bfloat16"}) as lm:
+        assert lm.token_exact_kv
+        block = tokens(rng, 32)
+        contexts = [block + tokens(rng, 3) for _ in range(4)]
+        await lm.batch_next_token_logprobs(contexts)
+        for _ in range(3):  # forks inside a block, all of which end in the same token
+            parents = rng.sample(contexts, 4)
+            contexts = [[*parent, token] for parent in parents for token in tokens(rng, 2)]
+            await lm.batch_next_token_logprobs(contexts)
+            contexts = [[*context, 7] for context in contexts]
+            with counted(lm) as used:
+                rows = await lm.batch_next_token_logprobs(contexts)
+            assert used.tokens_computed == 8
+            right = torch.stack([oracle.row(context) for context in contexts])
+            distances = (rows[:, None] - right).abs().mean(-1)  # [row, tail]
+            wrong = distances.masked_fill(torch.eye(8, dtype=torch.bool), torch.inf).amin(1)
+            assert (distances.diagonal() < wrong / 2).all()
+            assert distances.diagonal().max() < 0.05

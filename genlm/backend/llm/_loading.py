@@ -1,6 +1,7 @@
 """Loading a model on a backend given by name."""
 
 import importlib.util
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +22,9 @@ _LOADERS: dict[str, Callable[..., AsyncLM]] = {
 
 
 def load_model_by_name(
-    name: str, backend: str | None = None, llm_opts: Mapping[str, Any] | None = None
+    name: str | os.PathLike[str],
+    backend: str | None = None,
+    llm_opts: Mapping[str, Any] | None = None,
 ) -> AsyncLM:
     """Load a model from the Hugging Face hub or a folder.
 

@@ -4,7 +4,6 @@ It shares no capture, cache, scheduler or batching code with `AsyncVirtualLM`.
 """
 
 import asyncio
-import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -13,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..tokenization import decode_vocab
+from ._front.checkpoint import locate
 from .errors import ModelClosedError
 from .vllm._caller.hosting import hosting_vllm, quiet_vllm, require_vllm
+from .vllm._caller.rope import table_length
 
 
 class ReferenceVirtualLM:
@@ -33,7 +34,9 @@ class ReferenceVirtualLM:
         require_vllm()
         self._llm = llm
         self._lock = threading.Lock()  # `LLM` serves one thread at a time
-        self.tokenizer = llm.get_tokenizer()
+        self._max_length = table_length(llm.llm_engine.model_config.hf_text_config)
+        tokenizer = llm.get_tokenizer()  # for Mistral's, a wrapper of vLLM's own
+        self.tokenizer = getattr(tokenizer, "transformers_tokenizer", tokenizer)
         self.byte_vocab, self.str_vocab = decode_vocab(self.tokenizer)
 
     @classmethod
@@ -50,7 +53,7 @@ class ReferenceVirtualLM:
                 opts |= {"dtype": "float32", "enforce_eager": True}
                 if "gpu_memory_utilization" not in (llm_opts or {}):
                     opts["kv_cache_memory_bytes"] = 1 << 30
-            return cls(LLM(model=os.fspath(model_name), **opts | dict(llm_opts or {})))
+            return cls(LLM(model=locate(model_name), **opts | dict(llm_opts or {})))
 
     async def next_token_logprobs(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logprob of every token after a context."""
@@ -77,6 +80,8 @@ class ReferenceVirtualLM:
     def _rows(self, contexts: list[list[int]]) -> NDArray[np.float32]:
         from vllm import SamplingParams
 
+        if any(len(ids) > self._max_length for ids in contexts):
+            raise ValueError(f"vLLM computes this model's positions only up to {self._max_length}")
         params = SamplingParams(max_tokens=1, temperature=0, logprobs=-1, detokenize=False)
         prompts = [{"prompt_token_ids": [int(i) for i in ids]} for ids in contexts]
         with self._lock:

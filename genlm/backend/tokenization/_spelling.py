@@ -20,29 +20,43 @@ class Spelling(NamedTuple):
     added: Callable[[str], bytes]
 
 
-def find_spelling(tokenizer: Any) -> Spelling:
-    """Choose a spelling from the decoder that the tokenizer declares."""
+def find_spellings(tokenizer: Any) -> list[Spelling]:
+    """The spelling that the tokenizer's decoder declares, or else those to try in turn."""
+    if (mistral := mistral_tokenizer(tokenizer)) is not None:
+        return [_BYTE_LEVEL if hasattr(mistral, "id_to_byte_piece") else SENTENCEPIECE]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     decoder = getattr(backend, "decoder", None)
     steps = set() if decoder is None else set(_step_names(json.loads(decoder.__getstate__())))
     only_sp_model = not steps and getattr(tokenizer, "sp_model", None) is not None
     if only_sp_model or steps & {"ByteFallback", "Metaspace"}:
-        # Added tokens too: Gemma's runs of spaces are added tokens spelled with the mark.
-        return Spelling(_sentencepiece, _sentencepiece)
+        return [SENTENCEPIECE]
     if "ByteLevel" in steps:
-        return Spelling(_byte_level_or_literal, str.encode)
+        return [Spelling(_byte_level_or_literal, str.encode)]
     if not steps:
-        return Spelling(_byte_level, str.encode)
+        return [_BYTE_LEVEL, SENTENCEPIECE, Spelling(_one_character_per_byte, str.encode)]
+    if steps <= {"Fuse", "Strip"}:
+        return [Spelling(str.encode, str.encode)]
     raise SpellingError(
         f"its decoder ({', '.join(sorted(steps))}) is neither byte-level nor SentencePiece"
     )
+
+
+def mistral_tokenizer(tokenizer: Any) -> Any:
+    """The mistral-common tokenizer behind transformers' `MistralCommonBackend`, or `None`."""
+    instruct = getattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer", None)
+    return getattr(instruct, "tokenizer", None)
+
+
+def byte_level_piece(content: bytes) -> str:
+    """How a byte-level tokenizer spells these bytes."""
+    return content.decode("latin-1").translate(_FROM_LATIN1)
 
 
 def _step_names(decoder: dict[str, Any]) -> Iterator[str]:
     if decoder["type"] == "Sequence":
         for step in decoder["decoders"]:
             yield from _step_names(step)
-    elif decoder.get("pattern") == {"String": _SPACE_MARK} and decoder.get("content") == " ":
+    elif [*decoder.get("pattern", {}).values()] == [_SPACE_MARK] and decoder["content"] == " ":
         yield "Metaspace"
     else:
         yield decoder["type"]
@@ -62,6 +76,7 @@ def _byte_level_table() -> dict[int, int]:
 
 
 _TO_LATIN1 = _byte_level_table()
+_FROM_LATIN1 = {byte: char for char, byte in _TO_LATIN1.items() if char >= 0x100}
 
 
 def _byte_level(piece: str) -> bytes:
@@ -77,3 +92,16 @@ def _byte_level_or_literal(piece: str) -> bytes:
         return _byte_level(piece)
     except SpellingError:
         return piece.encode()
+
+
+def _one_character_per_byte(piece: str) -> bytes:
+    """ByT5's spelling."""
+    try:
+        return piece.encode("latin-1")
+    except UnicodeEncodeError:
+        raise SpellingError(f"the piece {piece!r} is not made of bytes") from None
+
+
+_BYTE_LEVEL = Spelling(_byte_level, str.encode)
+# Added tokens too: Gemma's runs of spaces are added tokens spelled with the mark.
+SENTENCEPIECE = Spelling(_sentencepiece, _sentencepiece)

@@ -3,7 +3,14 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ._spelling import SpellingError, find_spelling
+from ._spelling import (
+    SENTENCEPIECE,
+    Spelling,
+    SpellingError,
+    byte_level_piece,
+    find_spellings,
+    mistral_tokenizer,
+)
 from ._token import Token
 
 _FALLBACKS: dict[str, Callable[[bytes, str], str]] = {
@@ -25,7 +32,7 @@ def decode_vocab(
     largest id, and a missing id `n` reads `<|unused_n|>`. No entry is empty.
 
     Args:
-        tokenizer: A Hugging Face byte-level or SentencePiece tokenizer. It is not modified.
+        tokenizer: A transformers tokenizer. It is not modified.
         byte2str_fallback: The text of a token that is not valid UTF-8 by itself. `"tokenizer"`
             gives the tokenizer's own piece, `"latin1"` decodes the bytes as Latin-1, and
             `"replace"` substitutes U+FFFD.
@@ -44,13 +51,10 @@ def decode_vocab(
     fallback = _FALLBACKS[byte2str_fallback]
 
     try:
-        spelling = find_spelling(tokenizer)
+        spellings = find_spellings(tokenizer)
         pieces, added = _read_pieces(tokenizer)
-        contents = [
-            spelling.added(piece) if i in added else spelling.ordinary(piece)
-            for i, piece in enumerate(pieces)
-        ]
-        _check_round_trip(tokenizer, contents, added)
+        _check_vocabulary(tokenizer, spellings, pieces)
+        contents = _spell(tokenizer, spellings, pieces, added)
     except SpellingError as error:
         name = getattr(tokenizer, "name_or_path", None) or type(tokenizer).__name__
         raise ValueError(
@@ -66,9 +70,65 @@ def decode_vocab(
     return [Token(i, content) for i, content in enumerate(contents)], str_vocab
 
 
+def _check_vocabulary(tokenizer: Any, spellings: list[Spelling], pieces: list[str]) -> None:
+    """Refuse the two kinds of tokenizer that transformers builds wrongly and without an error."""
+    special = set(getattr(tokenizer, "all_special_ids", ()))
+    size = getattr(tokenizer, "vocab_size", len(pieces))  # without the added tokens
+    if all(i in special or pieces[i] == "\u2581" for i in range(size)):
+        raise SpellingError(
+            "it has only special tokens, as when a model was saved with no tokenizer files; "
+            "add them with the tokenizer's save_pretrained"
+        )
+    alphabet = set(byte_level_piece(bytes(range(0x80))))
+    if spellings == [SENTENCEPIECE] and alphabet <= set(pieces) and "\u2581" not in pieces:
+        raise SpellingError(
+            f"its pieces are byte-level, but transformers reads them as {type(tokenizer).__name__}"
+            "'s, which drops spaces. In a local copy of tokenizer_config.json, set tokenizer_class "
+            "to 'PreTrainedTokenizerFast', or load the tokenizer with that class yourself"
+        )
+
+
+def _spell(
+    tokenizer: Any, spellings: list[Spelling], pieces: list[str], added: set[int]
+) -> list[bytes]:
+    """Each piece's bytes, by the first spelling under which a sample text survives."""
+    errors: list[SpellingError] = []
+    for spelling in spellings:
+        try:
+            contents = [
+                spelling.added(piece) if i in added else spelling.ordinary(piece)
+                for i, piece in enumerate(pieces)
+            ]
+            text = _probe_text(contents, added)
+            _check_round_trip(tokenizer, contents, text)
+        except SpellingError as error:
+            errors.append(error)
+        else:
+            if text or not errors:  # an empty text is no evidence for a second guess
+                return contents
+    raise errors[0]
+
+
+def _read_mistral_pieces(tokenizer: Any, mistral: Any) -> tuple[list[str], set[int]]:
+    """`_read_pieces` for mistral-common, whose `get_vocab` merges the parts of characters."""
+    special = set(tokenizer.all_special_ids)
+
+    def piece(i: int) -> str:
+        if i in special or not hasattr(mistral, "id_to_byte_piece"):
+            return str(mistral.id_to_piece(i))
+        return byte_level_piece(mistral.id_to_byte_piece(i))
+
+    return [piece(i) or f"<|unused_{i}|>" for i in range(len(tokenizer))], special
+
+
 def _read_pieces(tokenizer: Any) -> tuple[list[str], set[int]]:
     """Return the piece for each id, and the ids of added tokens."""
-    by_id = {i: piece for piece, i in tokenizer.get_vocab().items()}
+    if (mistral := mistral_tokenizer(tokenizer)) is not None:
+        return _read_mistral_pieces(tokenizer, mistral)
+    by_id = {  # tokenizers built on tiktoken may list bytes
+        i: byte_level_piece(piece) if isinstance(piece, bytes) else piece
+        for piece, i in tokenizer.get_vocab().items()
+    }
     added = {i: str(token) for i, token in tokenizer.added_tokens_decoder.items()}
     by_id |= added
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -81,9 +141,8 @@ def _read_pieces(tokenizer: Any) -> tuple[list[str], set[int]]:
     return [by_id.get(i) or unlisted(i) for i in range(size)], set(added)
 
 
-def _check_round_trip(tokenizer: Any, contents: list[bytes], added: Collection[int]) -> None:
+def _check_round_trip(tokenizer: Any, contents: list[bytes], text: str) -> None:
     """Check that the tokens of a sample text join up to that text."""
-    text = _probe_text(contents, added)
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:
         ids, truncated = tokenizer.encode(text, add_special_tokens=False), False

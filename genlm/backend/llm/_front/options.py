@@ -31,7 +31,11 @@ def parse_options(
     """Check the common options. Call it before loading anything large."""
     for name in others:
         if name not in _RETIRED:
-            raise TypeError(f"unknown option {name!r}")
+            raise TypeError(
+                f"unknown option {name!r}; arguments for loading the model, such as dtype and "
+                "revision, go inside hf_opts for backend='hf', engine_opts for 'vllm' and "
+                "mlx_opts for 'mlx'"
+            )
         warn_ignored(name, _RETIRED[name])
     if cache_size is not None:
         cache_size = check_int(cache_size, "cache_size", 0)

@@ -1,10 +1,11 @@
 """Turns callers' arguments into queries, or says what is wrong with them."""
 
+import itertools
 import math
 import numbers
 import operator
 from array import array
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,15 @@ from .._seam.jobs import (
     Top,
     unpack,
 )
+from .mask_shapes import refuse_integer_mask
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 Allowed = Iterable[int] | NDArray[Any] | torch.Tensor
+
+# Far above real use. They are there so that an endless generator is refused.
+MAX_BATCH_SIZE = 1 << 20
+MAX_BATCH_TOKENS = 1 << 28
+MAX_IDS = 1 << 22  # in `allowed`, `candidates` or `eos_token_ids`
 
 _BOOLS = (bool, np.bool_)
 _TEXT = (str, bytes, bytearray)
@@ -54,23 +61,72 @@ def check_seed(value: Any) -> int | None:
     return None if value is None else check_int(value, "seed") % 2**64
 
 
-def check_batch(items: Any, name: str) -> Iterable[Any]:
+def check_batch(items: Any, name: str) -> Iterator[Any]:
+    """The items of a batch, one at a time, since a generator may yield one list again and again."""
     if isinstance(items, (*_TEXT, Mapping)) or not isinstance(items, Iterable):
-        raise TypeError(f"{name} must be a sequence, not {type(items).__name__}")
-    return items
+        raise TypeError(f"{name} must be a sequence, not {type(items).__name__}{_hint(items)}")
+    known_size = len(items) if isinstance(items, Sized) else 0
+    for count, item in enumerate(items, 1):
+        if max(count, known_size) > MAX_BATCH_SIZE:
+            raise ValueError(f"{name} has more than {MAX_BATCH_SIZE:,} items; split it")
+        yield item
 
 
-def pack_ids(ids: Any, name: str, limit: int) -> bytes:
-    """A packed copy of `ids`, all of which must lie in `range(limit)`."""
+def _collect(queries: Iterable[Query]) -> list[Query]:
+    batch, size = [], 0
+    for query in queries:
+        batch.append(query)
+        size += len(query.tokens)
+        if size > MAX_BATCH_TOKENS * TOKEN_BYTES:
+            raise ValueError(f"the batch has more than {MAX_BATCH_TOKENS:,} tokens; split it")
+    return batch
+
+
+def _pair(item: Any) -> tuple[Any, Any]:
+    if not isinstance(item, Sequence) or len(item) != 2:
+        raise TypeError("each item of pairs must be a (context, continuation) pair")
+    return item[0], item[1]
+
+
+def _hint(value: Any) -> str:
+    """The likely cause, for a value that stands where token ids should."""
+    if isinstance(value, Mapping) and "input_ids" in value:
+        return "; take ['input_ids'] from what the tokenizer or its chat template returned"
+    if isinstance(value, Mapping) and "role" in value:
+        return "; turn messages into ids with lm.tokenizer.apply_chat_template"
+    if value is None:
+        return (
+            "; bos_token_id or eos_token_id is None if the tokenizer has no BOS or EOS token "
+            "(without a BOS, start from its EOS token or from a prompt)"
+        )
+    return ""
+
+
+def count_ids(ids: Any, name: str) -> int:
+    """The length of a sequence of token ids, without reading them."""
     if not isinstance(ids, list | tuple):
         if isinstance(ids, _TEXT):
             raise TypeError(f"{name} must be token ids, not text; use lm.tokenizer.encode")
         if isinstance(ids, np.ndarray | torch.Tensor):
             if ids.ndim != 1:
                 raise TypeError(f"{name} must be one-dimensional, not of shape {tuple(ids.shape)}")
-            ids = ids.tolist()
         elif not isinstance(ids, Sequence):
-            raise TypeError(f"{name} must be a sequence of token ids, not {type(ids).__name__}")
+            kind = type(ids).__name__
+            raise TypeError(f"{name} must be a sequence of token ids, not {kind}{_hint(ids)}")
+    return len(ids)
+
+
+def pack_ids(ids: Any, name: str, limit: int) -> bytes:
+    """A packed copy of `ids`, all of which must lie in `range(limit)`."""
+    if count_ids(ids, name) > MAX_IDS:
+        raise ValueError(f"{name} has more than {MAX_IDS:,} ids")
+    return _pack(ids, name, limit)
+
+
+def _pack(ids: Any, name: str, limit: int) -> bytes:
+    """`pack_ids`, for what `count_ids` has accepted."""
+    if isinstance(ids, np.ndarray | torch.Tensor):
+        ids = ids.tolist()
     try:
         packed = array("I", ids).tobytes()
     except (TypeError, OverflowError):
@@ -90,24 +146,38 @@ def _check_each(ids: Iterable[Any], name: str, limit: int) -> None:
         if isinstance(value, _BOOLS) or not hasattr(value, "__index__"):
             raise TypeError(
                 f"{name} must be a flat sequence of integer token ids, "
-                f"but holds a {type(value).__name__}"
+                f"but holds a {type(value).__name__}{_hint(value)}"
             )
         if not 0 <= operator.index(value) < limit:
             raise ValueError(f"token id {value} in {name} is out of range: 0 to {limit - 1}")
 
 
-def pack_id_set(ids: Any, name: str, limit: int) -> bytes:
-    """`pack_ids`, where order means nothing and so sets are welcome."""
-    return pack_ids(list(ids) if isinstance(ids, Set) else ids, name, limit)
+def pack_id_set(ids: Any, name: str, limit: int, padded_limit: int = 0) -> bytes:
+    """`pack_ids` for any iterable, where order means nothing. A mask of integers is refused.
+
+    `padded_limit` is the model's vocabulary size, for which a mask may have been made.
+    """
+    ids = _as_sequence(ids, name)
+    refuse_integer_mask(ids, name, limit, max(limit, padded_limit), MAX_IDS)
+    return pack_ids(ids, name, limit)
+
+
+def _as_sequence(items: Any, name: str) -> Any:
+    if isinstance(items, Sequence | np.ndarray | torch.Tensor) or not isinstance(items, Iterable):
+        return items
+    if isinstance(items, Mapping) and any(isinstance(item, _BOOLS) for item in items.values()):
+        raise TypeError(f"{name} must not map ids to booleans; give the ids alone")
+    return list(itertools.islice(items, MAX_IDS + 1))
 
 
 class QueryBuilder:
     """One model's limits and adapter names. Used from every caller's thread."""
 
-    def __init__(self, width: int, embedded: int, max_length: int, allow_empty: bool) -> None:
+    def __init__(self, width: int, embeddings: int, max_length: int, allow_empty: bool) -> None:
         self.adapters: dict[str, Adapter] = {}
         self._width = width
-        self._readable = min(width, embedded)  # the ids that may stand in a context
+        self._readable = min(width, embeddings)  # the ids that may stand in a context
+        self._embeddings = embeddings
         self._max_length = max_length
         self._allow_empty = allow_empty
 
@@ -125,36 +195,32 @@ class QueryBuilder:
         return adapter
 
     def query(self, token_ids: TokenIds, lora_name: str | None, op: Op = ROW) -> Query:
-        tokens = pack_ids(token_ids, "the context", self._readable)
+        self._check_length(count_ids(token_ids, "the context"), "the context")
+        tokens = _pack(token_ids, "the context", self._readable)
         if not tokens and not self._allow_empty:
             raise ValueError(
                 "the context is empty; give at least one token, such as the BOS token "
                 "(lm.tokenizer.bos_token_id), which is never added for you"
             )
-        self._check_length(tokens, "the context")
         return Query(tokens, self.adapter(lora_name), op)
 
     def rows(self, token_ids_list: Iterable[TokenIds], lora_name: str | None) -> list[Query]:
         self.adapter(lora_name)
-        return [self.query(ids, lora_name) for ids in check_batch(token_ids_list, "the batch")]
+        contexts = check_batch(token_ids_list, "the batch")
+        return _collect(self.query(ids, lora_name) for ids in contexts)
 
     def score(self, context: TokenIds, continuation: TokenIds, lora_name: str | None) -> Query:
         head, adapter, _ = self.query(context, lora_name)
-        targets = pack_ids(continuation, "the continuation", self._readable)
-        tokens = head + targets[:-TOKEN_BYTES]
-        self._check_length(tokens, "the context of the continuation's last token")
-        return Query(tokens, adapter, Score(targets))
+        length = len(head) // TOKEN_BYTES + count_ids(continuation, "the continuation") - 1
+        self._check_length(length, "the context of the continuation's last token")
+        targets = _pack(continuation, "the continuation", self._readable)
+        return Query(head + targets[:-TOKEN_BYTES], adapter, Score(targets))
 
     def scores(
         self, pairs: Iterable[tuple[TokenIds, TokenIds]], lora_name: str | None
     ) -> list[Query]:
         self.adapter(lora_name)
-        queries = []
-        for pair in check_batch(pairs, "pairs"):
-            if not isinstance(pair, Sequence) or len(pair) != 2:
-                raise TypeError("each item of pairs must be a (context, continuation) pair")
-            queries.append(self.score(pair[0], pair[1], lora_name))
-        return queries
+        return _collect(self.score(*_pair(p), lora_name) for p in check_batch(pairs, "pairs"))
 
     def top(self, token_ids: TokenIds, k: int, lora_name: str | None) -> Query:
         return self.query(token_ids, lora_name, Top(check_int(k, "k", 1, self._width)))
@@ -177,6 +243,7 @@ class QueryBuilder:
         return self.query(token_ids, lora_name, op)
 
     def _mask(self, allowed: Any) -> NDArray[np.bool_]:
+        allowed = _as_sequence(allowed, "allowed")
         if isinstance(allowed, torch.Tensor) and allowed.dtype == torch.bool:
             allowed = allowed.cpu().numpy()
         elif isinstance(allowed, list | tuple) and allowed and isinstance(allowed[0], _BOOLS):
@@ -191,12 +258,12 @@ class QueryBuilder:
                 )
             return allowed
         mask = np.zeros(self._width, dtype=np.bool_)
-        mask[unpack(pack_id_set(allowed, "allowed", self._width))] = True
+        mask[unpack(pack_id_set(allowed, "allowed", self._width, self._embeddings))] = True
         return mask
 
-    def _check_length(self, tokens: bytes, name: str) -> None:
-        if len(tokens) > self._max_length * TOKEN_BYTES:
+    def _check_length(self, length: int, name: str) -> None:
+        if length > self._max_length:
             raise ValueError(
-                f"{name} has {len(tokens) // TOKEN_BYTES} tokens, "
-                f"more than max_context_length ({self._max_length})"
+                f"{name} has {length} tokens, more than max_context_length ({self._max_length}), "
+                "which comes from the model's max_position_embeddings or vLLM's max_model_len"
             )

@@ -1,7 +1,8 @@
 """What a framework must do with a model. Everything else is decided without tensors."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,11 +13,9 @@ from numpy.typing import NDArray
 from .kv.tree import Indices
 from .lora import Adapters
 
-UNLIMITED = 1 << 20  # the context length of a model that states none
-
 
 class UnsupportedModelError(ValueError):
-    """The model does something that a fast path can't reproduce."""
+    """The model does something that a path can't reproduce."""
 
 
 # What a model's code raises when it is called in a way that it was not written for.
@@ -74,6 +73,17 @@ def visibility(branches: Sequence[Branch]) -> tuple[Indices, Indices, NDArray[np
     return slots, depths, mask & (depths <= positions[:, None])
 
 
+def plain_attributes(owner: Any) -> str:
+    """An object's flags, numbers and names, as text that differs if one of them does."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, dict | list | tuple):
+            return all(map(is_plain, value.values() if isinstance(value, dict) else value))
+        return value is None or isinstance(value, int | float | str)
+
+    return repr([item for item in vars(owner).items() if is_plain(item[1])])
+
+
 class Network(ABC):
     """One model. A pass runs its layers at once, and its head lazily for each chunk of `rows`.
 
@@ -90,14 +100,31 @@ class Network(ABC):
     lazy_bytes = 0
     # Past this length a token's KV depends on how long the whole context is.
     stable_length: int
-    # The error, as a share of the logits' spread, that rounding alone may cause.
-    tolerance: float
     # Whether the head may be run apart from the layers. The self-check turns it off if not.
     split_head = True
 
+    # What the self-check needs to know.
+    structure: int  # a hash of all but the weights' values
+    has_custom_code: bool
+    is_low_precision: bool
+    on_cpu: bool
+    logits_dtype: torch.dtype | None = None  # if `reference` returns a wider one
+    why_only_whole_passes: str | None = None
+
+    # Set while the model is being called for a chunk of rows.
+    _trunk_output: Any = None
+    _select: Callable[[Any], Any] | None = None
+
+    @property
+    def tolerance(self) -> float:
+        """The error, as a share of the logits' spread, that rounding may cause in any model."""
+        if self.is_low_precision:
+            return 0.08
+        return 5e-5 if self.on_cpu else 1e-2  # an accelerator may multiply in TF32
+
     @abstractmethod
     def reference(self, tokens: Indices) -> torch.Tensor:
-        """[tokens, vocabulary] logits from the model's ordinary forward pass."""
+        """[contexts, length, vocabulary] logits from the model's ordinary forward pass."""
 
     @abstractmethod
     def run_batch(
@@ -127,8 +154,15 @@ class Network(ABC):
         """The inverse of `join`, into arrays of one entry that share no memory."""
 
     @abstractmethod
-    def find_linear(self, name: str) -> tuple[str, int, int] | None:
-        """The own name, inputs and outputs of the linear layer that an adapter calls `name`."""
+    def find_layer(self, name: str) -> tuple[str, int, int] | None:
+        """The own name, inputs and outputs of the layer that an adapter calls `name`.
+
+        Only linear layers and the input embedding are found.
+        """
+
+    @abstractmethod
+    def find_parameter(self, name: str) -> torch.Tensor | None:
+        """The parameter that an adapter calls `name`."""
 
     @abstractmethod
     def adapt(self, name: str) -> None:
@@ -138,9 +172,53 @@ class Network(ABC):
     def upload(self, name: str, weight: torch.Tensor) -> Any:
         """A float32 adapter matrix, where that layer runs."""
 
-    def refresh(self) -> None:  # noqa: B027
-        """Catch up with changes that the model's owner has made to its weights."""
+    def prepack(self) -> None:  # noqa: B027
+        """Copy weights into a faster layout, if there is one."""
 
     @abstractmethod
     def close(self) -> None:
         """Let go of the weights now, not at the next garbage collection."""
+
+    @abstractmethod
+    def _take_rows(self, batch: Any, rows: Indices) -> Any:
+        """[contexts, length, size] -> [rows, size]"""
+
+    def _run(
+        self, call_model: Callable[[], Any], adapter_ids: Indices, rows: list[Indices]
+    ) -> Iterator[Any]:
+        """The logits of each chunk of rows. The model is called for each, and runs its layers once.
+
+        Going through the model's own code keeps whatever it does to its logits.
+        """
+        trunk_output = None
+
+        def call(chunk: Indices) -> Any:
+            nonlocal trunk_output
+
+            def select(hidden: Any) -> Any:
+                self.adapters.route(adapter_ids[chunk])
+                return self._take_rows(hidden, chunk)[None]
+
+            self.adapters.route(adapter_ids)
+            self._trunk_output, self._select = trunk_output, select if self.split_head else None
+            try:
+                return call_model()
+            finally:
+                trunk_output, self._trunk_output, self._select = self._trunk_output, None, None
+
+        logits = call(rows[0] if rows else np.zeros(1, dtype=np.int64))
+        if trunk_output is None:
+            return (self._take_rows(logits, chunk) for chunk in rows)
+        return itertools.chain([logits[0]] if rows else [], (call(chunk)[0] for chunk in rows[1:]))
+
+    def _run_trunk(self, trunk: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the model's layers, and gives its head only the current chunk's rows."""
+        if self._select is None:
+            return trunk(*args, **kwargs)
+        if self._trunk_output is None:
+            self._trunk_output = trunk(*args, **kwargs)
+        return self._select_hidden(self._trunk_output, self._select)
+
+    def _select_hidden(self, trunk_output: Any, select: Callable[[Any], Any]) -> Any:
+        """The trunk's output, with `select` applied to its hidden states."""
+        return select(trunk_output)

@@ -1,7 +1,10 @@
-"""The runner of both embedded backends."""
+"""The runner of the transformers and MLX backends."""
 
+import logging
 import pathlib
 import warnings
+from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +12,17 @@ import torch
 
 from .._front.options import Options, parse_options
 from .._front.validation import check_int
-from .._seam.adapter_config import AdapterError
+from .._seam.adapter_config import AdapterError, check_peft_config, read_config
+from .._seam.adapter_files import Factors, pair_matrices, read_weights, why_parameter_differs
 from .._seam.engine import Work
 from .._seam.jobs import BASE_MODEL, Job
 from .engine import Runner
 from .kv.strategy import Ask, Chunks
-from .lora import Factors, read_adapter
-from .network import Network
-from .self_check import choose_paths
+from .network import Network, UnsupportedModelError
+from .self_check import Choice, Probe
+
+_log = logging.getLogger("genlm.backend")
+_CHOICES_KEPT = 16
 
 
 class Settings(NamedTuple):
@@ -35,19 +41,33 @@ def parse_settings(
     return Settings(parse_options(**others), kv_cache_bytes, prefill_step_size)
 
 
-class EmbeddedRunner(Runner):
-    def __init__(self, network: Network, settings: Settings) -> None:
-        self.network = network
-        self.max_context_length = network.max_context_length
-        self.num_embeddings = network.num_embeddings
+class LocalRunner(Runner):
+    """Runs a copy of the user's module tree, and moves on to a newer copy after `clear_kv`.
+
+    Args:
+        make_network: Makes a network of a copy.
+        copies: Holds the newest copy that has not been used. The caller's thread appends to it.
+        settings: The user's options.
+    """
+
+    def __init__(
+        self, make_network: Callable[[Any], Network], copies: deque[Any], settings: Settings
+    ) -> None:
+        self._make_network = make_network
+        self._copies = copies
+        self._step_size = settings.prefill_step_size
+        self._adapters: dict[int, dict[str, Factors]] = {}  # as saved, to outlive a network
+        self._choices: dict[int, Choice] = {}  # by the network's structure
+        self._warnings: set[str] = set()
+        self._cleared = False
+        self._failure: Exception | None = None  # of the newest copy
+        self.network = make_network(copies.pop())
+        self.max_context_length = self.network.max_context_length
+        self.num_embeddings = self.network.num_embeddings
+        # Fixed now: later, an accelerator reports the memory of a released pool as taken.
         budget = settings.kv_cache_bytes
-        if budget is None:
-            budget = network.default_kv_bytes
-        step_size = settings.prefill_step_size or network.default_step_size
-        self.path, self._plain = choose_paths(network, budget, step_size)
-        self._adapted: set[str] = set()
-        self._warned = False
-        self._stale = False
+        self._kv_bytes = self.network.default_kv_bytes if budget is None else budget
+        self._make_paths()
 
     @property
     def peak_kv_bytes(self) -> int:
@@ -55,9 +75,10 @@ class EmbeddedRunner(Runner):
         return self.path.peak_bytes
 
     def forward(self, jobs: list[Job], work: Work) -> Chunks:
-        if self._stale:
-            self.network.refresh()
-            self._stale = False
+        self._use_newest_copy()
+        for adapter_id in {job.adapter_id for job in jobs} - {BASE_MODEL}:
+            if adapter_id not in self.network.adapters.loaded:
+                self._apply_adapter(adapter_id, self._adapters[adapter_id])
         stable = self.network.stable_length
         cached: list[Ask] = []
         plain: list[Ask] = []
@@ -69,22 +90,106 @@ class EmbeddedRunner(Runner):
                 fits = ask.length <= self.path.max_length
                 (cached if fits else plain).append(ask)
                 if not fits:
-                    self._warn_too_long(ask.length)
+                    self._warn_once(
+                        "too long",
+                        f"kv_cache_bytes has room for {self.path.max_length} tokens, so a context "
+                        f"of {ask.length} is computed afresh on every call",
+                    )
         yield from self.path.forward(cached, work)
         yield from self._plain.forward(plain, work)
 
     def clear_kv(self) -> None:
         self.path.clear()
-        self._stale = True
+        self._cleared = True
 
     @torch.no_grad()
     def load_adapter(self, adapter_id: int, path: pathlib.Path) -> None:
+        self._use_newest_copy()
+        config = read_config(path)
+        if "lora_parameters" not in config:  # which is mlx-lm's format
+            check_peft_config(config)
+        weights = read_weights(path)
+        for name, saved in weights.parameters.items():
+            if reason := why_parameter_differs(name, saved, self.network.find_parameter(name)):
+                raise AdapterError(reason)
+        factors = pair_matrices(config, weights.matrices)
+        self._apply_adapter(adapter_id, factors)
+        self._adapters[adapter_id] = factors
+
+    def unload_adapter(self, adapter_id: int) -> None:
+        self._adapters.pop(adapter_id, None)
+        self.network.adapters.loaded.pop(adapter_id, None)
+        self.path.drop(adapter_id)
+
+    def close(self) -> None:
+        self._copies.clear()
+        self._adapters.clear()
+        self.path.clear()
+        self.network.close()
+
+    def _use_newest_copy(self) -> None:
+        if self._cleared and self._copies:
+            self._failure = None
+            self.network.close()
+            try:
+                self.network = self._make_network(self._copies.pop())
+                self._check_limits()
+                peak = self.path.peak_bytes
+                self._make_paths()
+                self.path.peak_bytes = peak
+            except Exception as error:  # noqa: BLE001 - raised below, and until the next copy
+                self._failure = error
+        self._cleared = False
+        if self._failure is not None:
+            raise UnsupportedModelError(
+                f"the model can't be run as it was at the last clear_cache(): {self._failure}"
+            ) from self._failure
+
+    def _check_limits(self) -> None:
+        if (
+            self.network.max_context_length < self.max_context_length
+            or self.network.num_embeddings < self.num_embeddings
+        ):
+            raise UnsupportedModelError("it now takes fewer tokens or ids; make a new backend")
+
+    @torch.no_grad()
+    def _make_paths(self) -> None:
+        """Set the path to use, and the one for contexts that are too long for it."""
+        network, budget = self.network, self._kv_bytes
+        step_size = self._step_size or network.default_step_size
+        choice = self._choose(keep_kv=budget > 0)
+        self._plain = choice._replace(kv=None).make_path(network, budget, step_size)
+        self.path = choice.make_path(network, budget, step_size)
+        self._adapted: set[str] = set()
+        _log.info("this model takes the %s path", self.path.name)
+        if choice.why_not_packed:
+            self._warn_once(
+                self.path.name,
+                f"this model takes the slower {self.path.name} path: {choice.why_not_packed}",
+            )
+
+    def _choose(self, keep_kv: bool) -> Choice:
+        network = self.network
+        # What a hook or a user's class does can change with no trace in the structure.
+        if not network.has_custom_code and network.structure in self._choices:
+            network.prepack()
+            return self._choices[network.structure]
+        probe = Probe(network)
+        network.prepack()  # after the probe has taken the model's own logits
+        if probe.has_nan:
+            return Choice(why_not_packed="its logits are NaN, so no other can be checked")
+        if len(self._choices) == _CHOICES_KEPT:
+            self._choices.clear()
+        choice = self._choices[network.structure] = probe.choose(keep_kv)
+        return choice
+
+    def _apply_adapter(self, adapter_id: int, factors: dict[str, Factors]) -> None:
         network = self.network
         layers: dict[str, Factors] = {}
-        for given, (down, up) in read_adapter(path).items():
-            found = network.find_linear(given)
+        for given, (down, up) in factors.items():
+            found = network.find_layer(given)
             if found is None or found[0] in layers:
-                raise AdapterError(f"the model has no linear layer {given!r}")
+                raise AdapterError(f"the model has no linear layer or input embedding {given!r}")
             name, *shape = found
             if shape != [len(down), up.shape[1]]:
                 raise AdapterError(
@@ -94,29 +199,16 @@ class EmbeddedRunner(Runner):
             if ".experts." in name:
                 raise AdapterError(f"{given!r} belongs to a routed expert")
             layers[name] = Factors(network.upload(name, down), network.upload(name, up))
-        if new := layers.keys() - self._adapted:
-            for name in new:
-                network.adapt(name)
-            self._adapted |= new
+        for name in layers.keys() - self._adapted:
+            network.adapt(name)
+            self._adapted.add(name)
         if not layers.keys() <= network.adapters.reached:
             network.run_batch(np.zeros((1, 2), dtype=np.int64), BASE_MODEL, [], None, None)
         if missed := layers.keys() - network.adapters.reached:
             raise AdapterError(f"the model does not call {min(missed)!r} as a layer")
         network.adapters.loaded[adapter_id] = layers
 
-    def unload_adapter(self, adapter_id: int) -> None:
-        self.network.adapters.loaded.pop(adapter_id, None)
-        self.path.drop(adapter_id)
-
-    def close(self) -> None:
-        self.path.clear()
-        self.network.close()
-
-    def _warn_too_long(self, length: int) -> None:
-        if not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"kv_cache_bytes has room for {self.path.max_length} tokens, so a context of "
-                f"{length} is computed afresh on every call",
-                stacklevel=1,
-            )
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warnings:
+            self._warnings.add(subject)
+            warnings.warn(message, stacklevel=1)

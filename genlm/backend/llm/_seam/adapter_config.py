@@ -11,9 +11,10 @@ _UNDERSTOOD = {
     *("base_model_name_or_path", "target_modules", "exclude_modules", "layers_to_transform"),
     *("layers_pattern", "r", "lora_alpha", "use_rslora", "lora_dropout", "fan_in_fan_out", "bias"),
     *("init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
-    *("rank_pattern", "alpha_pattern"),
+    *("rank_pattern", "alpha_pattern", "modules_to_save", "ensure_weight_tying"),
+    *("loftq_config", "corda_config", "lora_ga_config", "astra_config"),  # for an init of that name
 }
-_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica")
 
 
 # From one worker: why it could not load the adapter, and the layers that it has no place for.
@@ -29,7 +30,11 @@ class AdapterError(ValueError):
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    return dict(json.loads((path / "adapter_config.json").read_text(encoding="utf-8")))
+    file = path / "adapter_config.json"
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"could not read {str(file)!r}: {error}") from error
 
 
 def check_peft_config(config: dict[str, Any], applied: Collection[str] = ()) -> None:
@@ -39,5 +44,6 @@ def check_peft_config(config: dict[str, Any], applied: Collection[str] = ()) -> 
     for key, value in config.items():
         if value and key not in _UNDERSTOOD and key not in applied:
             raise AdapterError(f"it sets {key}={value!r}")
-    if (init := config.get("init_lora_weights", True)) not in _INITS_THAT_KEEP_THE_BASE:
+    init = config.get("init_lora_weights") or False
+    if (init.lower() if isinstance(init, str) else init) not in _INITS_THAT_KEEP_THE_BASE:
         raise AdapterError(f"init_lora_weights={init!r} changes the base model's weights")

@@ -1,14 +1,19 @@
 """The public class of the transformers backend."""
 
+import functools
+import os
+from collections import deque
 from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 
+from .._front.checkpoint import check_model, load_tokenizer, locate
 from .._front.process_state import preserved_state
 from .._local.engine import ThreadEngine
-from .._local.runner import EmbeddedRunner, Settings, parse_settings
+from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
+from ._checkpoint import load_model, parse_hf_opts
 
 _SHARED_WITH_TOKENIZER = (
     "revision",
@@ -24,11 +29,12 @@ _SHARED_WITH_TOKENIZER = (
 class AsyncTransformer(AsyncLM):
     """A transformers causal language model, with automatic batching and KV reuse.
 
-    The model object is not changed and stays usable. Its weights are shared, so call
-    `clear_cache()` after changing them.
+    The model object is not changed and stays usable. Call `clear_cache()` after changing it in any
+    way: its weights, which are shared, or its modules, hooks, dtype, device or peft adapters.
 
     Args:
-        hf_model: A causal language model, already on its device.
+        hf_model: A causal language model, already on its device. It may be wrapped, as by peft,
+            `torch.compile` or `DataParallel`.
         hf_tokenizer: Its tokenizer.
         batch_size: Ignored, with a warning.
         timeout: Ignored, with a warning.
@@ -57,24 +63,21 @@ class AsyncTransformer(AsyncLM):
         options |= {name: value for name, value in retired.items() if value is not None}
         settings: Settings = options.pop("_settings", None) or parse_settings(**options)
         self.model = hf_model
-        self.device: torch.device = hf_model.device
+        self._copies: deque[Any] = deque(maxlen=1)
         self.batch_size = 20 if batch_size is None else batch_size
         self.timeout = 0.02 if timeout is None else timeout
         with preserved_state():
             from ._network import TorchNetwork
 
-            super().__init__(
-                hf_tokenizer,
-                lambda width: ThreadEngine(
-                    lambda: EmbeddedRunner(TorchNetwork(hf_model, prepack_weights), settings), width
-                ),
-                settings.common,
-            )
+            self._copy_model(hf_model)
+            network = functools.partial(TorchNetwork, prepack_weights=prepack_weights)
+            runner = functools.partial(LocalRunner, network, self._copies, settings)
+            super().__init__(hf_tokenizer, functools.partial(ThreadEngine, runner), settings.common)
 
     @classmethod
     def from_name(
         cls,
-        model_id: str,
+        model_id: str | os.PathLike[str],
         bitsandbytes_opts: Mapping[str, Any] | None = None,
         hf_opts: Mapping[str, Any] | None = None,
         **options: Any,
@@ -84,41 +87,42 @@ class AsyncTransformer(AsyncLM):
         Args:
             model_id: The model's name or path.
             bitsandbytes_opts: Arguments for `BitsAndBytesConfig`, to quantise the model.
-            hf_opts: Arguments for `AutoModelForCausalLM.from_pretrained`. `device_map` and `dtype`
-                (or `torch_dtype`) default to `"auto"`. Those that say where the files are, such as
-                `revision`, `token` and `trust_remote_code`, go to the tokenizer too.
+            hf_opts: Arguments for `AutoModelForCausalLM.from_pretrained`. `device_map` defaults
+                to `"auto"`. `dtype` (or `torch_dtype`) defaults to the checkpoint's, but on a CPU
+                to float32, up to about 2 billion parameters. Those that say where the files are,
+                such as `revision`, `token` and `trust_remote_code`, go to the tokenizer too.
             **options: As for the constructor.
         """
         prepack_weights = options.pop("prepack_weights", True)
         settings = parse_settings(**options)
-        given = dict(hf_opts or {})
-        dtypes = {_dtype(d) for key in ("dtype", "torch_dtype") if (d := given.pop(key, None))}
-        if len(dtypes) > 1:
-            raise ValueError("hf_opts has both dtype and torch_dtype, and they differ; give one")
-        given = {"device_map": "auto", "dtype": dtypes.pop() if dtypes else "auto"} | given
+        given, name = parse_hf_opts(hf_opts), locate(model_id)
         with preserved_state():
-            from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+            from transformers import BitsAndBytesConfig
 
             if bitsandbytes_opts:
                 if given.get("quantization_config") is not None:
                     raise ValueError("give bitsandbytes_opts or a quantization_config, not both")
                 given["quantization_config"] = BitsAndBytesConfig(**bitsandbytes_opts)
             shared = {key: given[key] for key in _SHARED_WITH_TOKENIZER if key in given}
-            tokenizer = AutoTokenizer.from_pretrained(model_id, **shared)
-            model = AutoModelForCausalLM.from_pretrained(model_id, **given)
-        retired = {name: options[name] for name in ("batch_size", "timeout") if name in options}
+            check_model(name, applies_adapter=True, **shared)
+            tokenizer = load_tokenizer(name, **shared)
+            model = load_model(name, given)
+        retired = {key: options[key] for key in ("batch_size", "timeout") if key in options}
         return cls(model, tokenizer, **retired, prepack_weights=prepack_weights, _settings=settings)
+
+    def clear_kv_cache(self) -> None:
+        """Drop all KV state, and compute later rows with the model as it is now."""
+        if (model := self.model) is not None:
+            self._copy_model(model)
+        super().clear_kv_cache()
 
     def cleanup(self) -> None:
         """Stop the engine and let go of the model. Later calls raise `ModelClosedError`."""
         super().cleanup()
         self.model = None
 
+    def _copy_model(self, model: Any) -> None:
+        from ._module_copy import copy_modules
 
-def _dtype(given: Any) -> torch.dtype | str:
-    if given == "auto":
-        return "auto"
-    dtype = getattr(torch, given.removeprefix("torch."), None) if isinstance(given, str) else given
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"unknown dtype {given!r}; use 'auto', 'float32', 'bfloat16' or the like")
-    return dtype
+        self._copies.append(copy_modules(model))
+        self.device: torch.device = next(model.parameters(), torch.empty(0)).device

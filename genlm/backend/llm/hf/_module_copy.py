@@ -1,36 +1,118 @@
-"""A second module tree over a model's weights, which can be changed while its owner uses it."""
+"""Copies a model's module tree over the same weights, so that each can change apart."""
 
 import copy
 import functools
 import types
-from typing import Any
+from collections import OrderedDict
+from typing import Any, NamedTuple
 
 from torch import nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
 from transformers import PreTrainedConfig
 
+from ._traits import is_known_code
 
-def make_twin(model: nn.Module) -> tuple[nn.Module, list[Any]]:
-    """The twin, in eval mode, and its copies of the configs. Parameters and hooks are shared."""
-    twins = {id(module): object.__new__(type(module)) for module in model.modules()}
-    copies: dict[int, Any] = {}
+# peft's record of what it has merged into the weights, which stay shared.
+_SHARED_ATTRIBUTES = ("merged_adapters",)
 
-    def translate(value: Any) -> Any:
-        if isinstance(value, PreTrainedConfig):
-            return copy.deepcopy(value, copies)
-        # accelerate's device hooks replace `forward` with these two, bound to the module.
-        if isinstance(value, types.MethodType) and id(value.__self__) in twins:
-            return types.MethodType(value.__func__, twins[id(value.__self__)])
-        if isinstance(value, functools.partial):
-            return functools.partial(value.func, *map(translate, value.args), **value.keywords)
-        return twins.get(id(value), value)
 
+class ModuleCopy(NamedTuple):
+    """A model as it was at one moment, in eval mode and not compiled, but for its weights."""
+
+    model: nn.Module
+    configs: list[Any]  # its own copies
+
+
+def copy_modules(model: nn.Module) -> ModuleCopy:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"hf_model must be a torch module, not {type(model).__name__}")
+    copier = _Copier(model)
     for module in model.modules():
-        state = {key: translate(value) for key, value in vars(module).items()}
+        copier.fill(module)
+    configs = [each for each in copier.configs.values() if isinstance(each, PreTrainedConfig)]
+    return ModuleCopy(copier.copies[id(model)], configs)
+
+
+def _call_hook(hook: Any, original: nn.Module, copied: nn.Module, *args: Any) -> Any:
+    """Give a user's hook the module that it knows, and the copy whatever it sets on that."""
+    before = dict(vars(original))
+    result = hook(original, *args)
+    vars(copied).update({k: v for k, v in vars(original).items() if v is not before.get(k, before)})
+    return result
+
+
+class _Copier:
+    def __init__(self, model: nn.Module) -> None:
+        # By the id of the original: modules, and the functions seen so far.
+        self.copies: dict[int, Any] = {id(m): object.__new__(type(m)) for m in model.modules()}
+        self.configs: dict[int, Any] = {}
+
+    def fill(self, module: nn.Module) -> None:
+        state = {
+            key: value if key in _SHARED_ATTRIBUTES else self._attribute(value)
+            for key, value in vars(module).items()
+        }
         state.pop("_compiled_call_impl", None)
         state["training"] = False
-        state["_modules"] = {key: translate(child) for key, child in module._modules.items()}
-        state["_buffers"] = dict(module._buffers)  # some rotary embeddings replace theirs
-        state["_non_persistent_buffers_set"] = set(module._non_persistent_buffers_set)
-        vars(twins[id(module)]).update(state)
-    configs = [value for value in copies.values() if isinstance(value, PreTrainedConfig)]
-    return twins[id(model)], configs
+        for kind in ("_forward_pre_hooks", "_forward_hooks"):
+            for key, hook in vars(module)[kind].items():
+                if not is_known_code(hook):
+                    state[kind][key] = functools.partial(_call_hook, hook, module)
+        if type(module).forward in (DataParallel.forward, DistributedDataParallel.forward):
+            # Replicas would not have our changes, and other ranks do not take part in our passes.
+            state["device_ids"] = []
+            state.setdefault("forward", state["_modules"]["module"].__call__)
+        vars(self.copies[id(module)]).update(state)
+
+    def _attribute(self, value: Any) -> Any:
+        """Containers are copied too: they hold children, hooks and peft's switches."""
+        kind = type(value)
+        if kind in (dict, OrderedDict):
+            return kind({k: self._attribute(v) for k, v in value.items()}) if value else kind()
+        if kind in (list, tuple, set):
+            return kind(map(self._attribute, value))
+        if isinstance(value, PreTrainedConfig):
+            return copy.deepcopy(value, self.configs)
+        return self._rebind(value)
+
+    def _rebind(self, value: Any) -> Any:
+        """The value, made to refer to the copies if it is a module or a function that calls one."""
+        if id(value) in self.copies:
+            return self.copies[id(value)]
+        if isinstance(value, types.MethodType):
+            return types.MethodType(self._rebind(value.__func__), self._rebind(value.__self__))
+        if type(value) is functools.partial:
+            keywords = {key: self._rebind(each) for key, each in value.keywords.items()}
+            args = map(self._rebind, value.args)
+            return functools.partial(self._rebind(value.func), *args, **keywords)
+        if isinstance(value, types.FunctionType):
+            self.copies[id(value)] = value  # it may refer to itself
+            self.copies[id(value)] = self._rebind_function(value)
+            return self.copies[id(value)]
+        return value
+
+    def _rebind_function(self, function: types.FunctionType) -> Any:
+        if hasattr(function, "_torchdynamo_orig_callable"):
+            from torch._dynamo.eval_frame import innermost_fn
+
+            if (uncompiled := innermost_fn(function)) is not function:
+                return self._rebind(uncompiled)
+        rebound = types.FunctionType(
+            function.__code__,
+            function.__globals__,
+            function.__name__,
+            tuple(map(self._rebind, function.__defaults__ or ())),
+            tuple(map(self._rebind_cell, function.__closure__ or ())),
+        )
+        keywords = function.__kwdefaults__ or {}
+        rebound.__kwdefaults__ = {key: self._rebind(each) for key, each in keywords.items()}
+        vars(rebound).update(vars(function))
+        return rebound
+
+    def _rebind_cell(self, cell: types.CellType) -> types.CellType:
+        try:
+            contents = cell.cell_contents
+        except ValueError:  # a variable that has no value yet
+            return cell
+        rebound = self._rebind(contents)
+        return cell if rebound is contents else types.CellType(rebound)

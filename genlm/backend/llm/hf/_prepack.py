@@ -21,28 +21,24 @@ class PrepackedLinear:
 
     def __init__(self, layer: nn.Linear | Conv1D) -> None:
         self._layer = layer
-        self._checksum: int | None = None
-        self.refresh()
+        self._class = type(layer)
+        weight = layer.weight.detach()
+        weight = weight.T if isinstance(layer, Conv1D) else weight
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        out: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            x, self._weight, self._layer.bias, "none", [], ""
-        )
+        layer: Any = self._layer
+        out: torch.Tensor
+        # A parametrisation, which peft may add for one pass, changes the layer's class.
+        if type(layer) is not self._class or torch.is_autocast_enabled("cpu"):
+            out = type(layer).forward(layer, x)
+        else:
+            linear = torch.ops.mkldnn._linear_pointwise.default
+            out = linear(x, self._weight, layer.bias, "none", [], "")
         return out
 
-    def refresh(self) -> None:
-        """Copy the weights again if they have changed. Writes through `.data` leave no trace."""
-        weight = self._layer.weight.detach()
-        checksum = int(weight.view(torch.int32).sum(dtype=torch.int32))
-        if checksum != self._checksum:
-            weight = weight.T if isinstance(self._layer, Conv1D) else weight
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(
-                weight.contiguous(), _TYPICAL_ROWS
-            )
-            self._checksum = checksum
 
-
-def prepack(model: nn.Module) -> list[PrepackedLinear]:
+def prepack(model: nn.Module) -> None:
     """Replace the `forward` of the model's large, plain linear layers, where that pays."""
     supported = (
         platform.machine().lower() in ("x86_64", "amd64")
@@ -53,11 +49,9 @@ def prepack(model: nn.Module) -> list[PrepackedLinear]:
     )
     layers: list[Any] = [layer for layer in model.modules() if _suits(layer)]
     if not supported or sum(layer.weight.nbytes for layer in layers) > _MAX_BYTES:
-        return []
-    packed = [PrepackedLinear(layer) for layer in layers]
-    for layer, forward in zip(layers, packed, strict=True):
-        layer.forward = forward
-    return packed
+        return
+    for layer in layers:
+        layer.forward = PrepackedLinear(layer)
 
 
 def _suits(layer: nn.Module) -> bool:

@@ -1,35 +1,50 @@
-"""What a model's config says that a short probe can't show."""
+"""What a model's config and modules say that a short probe can't show."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
-from .._local.network import UNLIMITED
+from .._local.network import UnsupportedModelError, plain_attributes
 
-_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+# Code whose handling of positions does not depend on its weights' values or on hidden switches.
+_KNOWN_CODE = (
+    *("torch.", "transformers.", "accelerate.hooks", "bitsandbytes."),
+    *("peft.peft_model", "peft.tuners.lora.", "peft.utils."),
+)
 
 
-def context_limit(config: Any) -> int:
-    for key in _LENGTH_KEYS:
-        if isinstance(limit := getattr(config, key, None), int) and limit > 0:
-            return limit
-    return UNLIMITED
+def find_language_model(model: nn.Module) -> Any:
+    """The transformers model inside any wrappers. Raises if it can't be served."""
+    for kind in {base for module in model.modules() for base in type(module).__mro__}:
+        if kind.__module__.startswith(("torch.distributed.fsdp", "deepspeed.")):
+            raise UnsupportedModelError(
+                f"a model under {kind.__name__} can't run on one rank; pass an unsharded copy"
+            )
+    inner: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
+    if inner is None:
+        raise TypeError(f"{type(model).__name__} is not a transformers model, and holds none")
+    if getattr(inner.config, "is_encoder_decoder", False):
+        raise UnsupportedModelError(
+            f"{type(inner).__name__} is an encoder-decoder model; "
+            "only causal, decoder-only language models are supported"
+        )
+    return inner
 
 
-def stable_length(config: Any) -> int:
-    """The length past which LongRoPE turns to other frequencies, for earlier tokens too.
+def virtual_tokens(model: nn.Module) -> int:
+    """The positions that peft's prompt or prefix tuning takes up."""
+    return max((getattr(c, "num_virtual_tokens", 0) or 0 for c in _peft_configs(model)), default=0)
 
-    Dynamic NTK scaling does so only past `max_position_embeddings`, which no context reaches.
-    """
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    limits = [context_limit(config)]
-    for scheme in (rope, *rope.values()):  # there may be one for each type of layer
-        if isinstance(scheme, dict) and ("long_factor" in scheme or "long_mscale" in scheme):
-            key = "original_max_position_embeddings"
-            limits += [n for n in (scheme.get(key) or getattr(config, key, None),) if n]
-    return min(limits)
+
+def why_only_whole_passes(model: nn.Module) -> str | None:
+    if any(getattr(config, "alora_invocation_tokens", None) for config in _peft_configs(model)):
+        return "where an aLoRA adapter applies depends on the whole context"
+    return None
 
 
 def why_not_packed(model: Any, config: Any) -> str | None:
@@ -42,20 +57,48 @@ def why_not_packed(model: Any, config: Any) -> str | None:
     return None
 
 
+def has_custom_code(model: nn.Module) -> bool:
+    """Whether it has a class, a hook or a replaced `forward` from outside the known libraries."""
+    for module in model.modules():
+        if not all(map(is_known_code, [type(module), *_added_code(module)])):
+            return True
+    return False
+
+
+def is_known_code(code: Any) -> bool:
+    """Whether a class or a callable comes from torch, transformers or the like."""
+    return _origin(code).startswith(_KNOWN_CODE)
+
+
+def structure(model: nn.Module, configs: list[Any]) -> int:
+    """A hash of all about a model but its weights' values."""
+    modules = [
+        (
+            name,
+            type(module),
+            plain_attributes(module),
+            tuple(map(_origin, _added_code(module))),
+            tuple((p.shape, p.dtype, p.device) for p in module.parameters(recurse=False)),
+        )
+        for name, module in model.named_modules()
+    ]
+    return hash((*modules, *map(plain_attributes, configs)))
+
+
 def is_plain(model: Any) -> bool:
-    """Quantised and offloaded layers store tensors as they run, which their owner uses later."""
-    return not getattr(model, "is_quantized", False) and all(
-        type(parameter) is torch.nn.Parameter and not parameter.is_meta
+    """Whether no layer is quantised or offloaded. Those store tensors that their owner uses."""
+    return not any(getattr(m, "is_quantized", False) for m in model.modules()) and all(
+        type(parameter) is nn.Parameter and not parameter.is_meta
         for parameter in model.parameters()
     )
 
 
-def tolerance(model: Any) -> float:
-    parameters = list(model.parameters())
-    if any(parameter.element_size() < 4 for parameter in parameters):
-        return 0.08
-    on_cpu = all(parameter.device.type in ("cpu", "meta") for parameter in parameters)
-    return 5e-5 if on_cpu else 1e-2  # an accelerator may multiply in TF32
+def is_low_precision(model: nn.Module) -> bool:
+    return (
+        any(p.element_size() < 4 or type(p) is not nn.Parameter for p in model.parameters())
+        or any(buffer.dtype in (torch.int8, torch.uint8) for buffer in model.buffers())
+        or any(".quantized." in type(module).__module__ for module in model.modules())
+    )
 
 
 def spare_bytes(model: Any) -> int | None:
@@ -65,3 +108,22 @@ def spare_bytes(model: Any) -> int | None:
         free = [torch.get_device_module(device).mem_get_info(device)[0] for device in devices]
         return int(min(free)) // 2 if free else None
     return None
+
+
+def _peft_configs(model: nn.Module) -> Iterator[Any]:
+    for module in model.modules():
+        state = vars(module)
+        yield from (state.get("peft_config") or state.get("_peft_config") or {}).values()
+
+
+def _added_code(module: nn.Module) -> list[Any]:
+    replaced = [vars(module)["forward"]] if "forward" in vars(module) else []
+    return [*replaced, *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def _origin(function: Any) -> str:
+    """The module that defines a callable. `functools.wraps` makes `__module__` name another."""
+    if isinstance(function, type):
+        return function.__module__
+    function = getattr(function, "func", function)
+    return str(getattr(function, "__globals__", {}).get("__name__", type(function).__module__))

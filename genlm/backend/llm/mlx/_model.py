@@ -1,20 +1,27 @@
 """The public class of the MLX backend."""
 
+import functools
+import os
+import warnings
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, Self
 
+from .._front.checkpoint import check_model, load_tokenizer, locate
+from .._front.precision import use_float32_on_cpu
 from .._front.process_state import preserved_state
 from .._local.engine import ThreadEngine
-from .._local.runner import EmbeddedRunner, Settings, parse_settings
+from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
 
 
 class AsyncMlxLM(AsyncLM):
     """An mlx-lm model, for Apple silicon, with automatic batching and KV reuse.
 
-    The model object is not changed and stays usable. Rows come from the weights that it has now.
+    The model object is not changed and stays usable. Rows come from the model as it was at the
+    last `clear_cache()`, or else when this was made.
 
     Args:
         mlx_lm_model: A model from `mlx_lm.load`.
@@ -52,26 +59,28 @@ class AsyncMlxLM(AsyncLM):
         options |= {name: value for name, value in named.items() if value is not None}
         settings: Settings = options.pop("_settings", None) or parse_settings(**options)
         self.model = mlx_lm_model
+        self._copies: deque[Any] = deque(maxlen=1)
         with preserved_state():
             mlx_lm = _import_mlx_lm()
             from ._network import MlxNetwork
 
             if isinstance(tokenizer, mlx_lm.tokenizer_utils.TokenizerWrapper):
                 tokenizer = tokenizer._tokenizer
-            _evaluate(mlx_lm_model)
-            super().__init__(
-                tokenizer,
-                lambda width: ThreadEngine(
-                    lambda: EmbeddedRunner(MlxNetwork(mlx_lm_model), settings), width
-                ),
-                settings.common,
-            )
+            self._copy_model(mlx_lm_model)
+            _warn_of_longrope(mlx_lm_model)
+            runner = functools.partial(LocalRunner, MlxNetwork, self._copies, settings)
+            super().__init__(tokenizer, functools.partial(ThreadEngine, runner), settings.common)
 
     @classmethod
     def from_name(
-        cls, model_name: str, mlx_opts: Mapping[str, Any] | None = None, **options: Any
+        cls,
+        model_name: str | os.PathLike[str],
+        mlx_opts: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Self:
         """Load a model from the Hugging Face hub or a folder.
+
+        On a CPU, a model of up to about 2 billion parameters runs in float32 unless quantised.
 
         Args:
             model_name: The model's name or path.
@@ -79,21 +88,26 @@ class AsyncMlxLM(AsyncLM):
             **options: As for the constructor.
         """
         settings = parse_settings(**options)
-
-        def load() -> tuple[Any, Any]:
-            model, tokenizer, *_ = _import_mlx_lm().load(str(model_name), **(mlx_opts or {}))
-            _evaluate(model)
-            return model, tokenizer
-
         # Building a model draws from MLX's generator, of which each thread has its own.
         with preserved_state(), ThreadPoolExecutor(1) as thread:
-            model, tokenizer = thread.submit(load).result()
+            model, tokenizer = thread.submit(_load, model_name, mlx_opts or {}).result()
         return cls(model, tokenizer, _settings=settings)
+
+    def clear_kv_cache(self) -> None:
+        """Drop all KV state, and compute later rows with the model as it is now."""
+        if (model := self.model) is not None:
+            self._copy_model(model)
+        super().clear_kv_cache()
 
     def cleanup(self) -> None:
         """Stop the engine and let go of the model. Later calls raise `ModelClosedError`."""
         super().cleanup()
         self.model = None
+
+    def _copy_model(self, model: Any) -> None:
+        from ._module_copy import copy_modules
+
+        self._copies.append(copy_modules(model))
 
 
 def _import_mlx_lm() -> ModuleType:
@@ -107,8 +121,36 @@ def _import_mlx_lm() -> ModuleType:
     return module
 
 
-def _evaluate(model: Any) -> None:
-    """A lazy array can be evaluated only on the thread that made it."""
+def _load(model_name: str | os.PathLike[str], opts: Mapping[str, Any]) -> tuple[Any, Any]:
+    mlx_lm = _import_mlx_lm()
     import mlx.core as mx
+    from mlx.utils import tree_flatten
 
-    mx.eval(model.state, [vars(module) for module in model.modules()])
+    from ._module_copy import evaluate
+
+    name = locate(model_name)
+    where = {key: opts[key] for key in ("revision", "trust_remote_code") if key in opts}
+    check_model(name, **where)
+    tokenizer = load_tokenizer(name, **where | (opts.get("tokenizer_config") or {}))
+    model = mlx_lm.load(name, **opts)[0]
+    weights = [weight for _, weight in tree_flatten(model.parameters())]
+    halves = [weight for weight in weights if weight.dtype in (mx.float16, mx.bfloat16)]
+    quantised = any("scales" in module for module in model.modules())
+    if halves and not quantised and mx.default_device() == mx.cpu:
+        remedy = "pass AsyncMlxLM a model after its set_dtype(mx.float32)"
+        if use_float32_on_cpu(sum(weight.size for weight in weights), halves[0].dtype, remedy):
+            model.set_dtype(mx.float32)
+    evaluate(model)
+    return model, tokenizer
+
+
+def _warn_of_longrope(model: Any) -> None:
+    from mlx_lm.models.rope_utils import SuScaledRoPE
+
+    if rope := [module for module in model.modules() if isinstance(module, SuScaledRoPE)]:
+        warnings.warn(
+            "mlx-lm uses LongRoPE's long factors at every length, so rows for contexts of up to "
+            f"{rope[0].original_max_position_embeddings} tokens differ from those of "
+            "transformers; use backend='hf' for those",
+            stacklevel=3,
+        )

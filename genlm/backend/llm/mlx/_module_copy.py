@@ -1,22 +1,29 @@
-"""A second module tree over a model's weights, which can be changed while its owner uses it."""
+"""Copies a model's module tree over the same weights, so that each can change apart."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
+import mlx.core as mx
 from mlx import nn
 
 
-def make_twin(model: Any) -> Any:
-    """The twin, in eval mode. An MLX module is a dict of its weights and children."""
-    twins: dict[int, Any] = {}
+def copy_modules(model: Any) -> Any:
+    """The model as it is now, in eval mode. An MLX module is a dict of its weights and children."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"mlx_lm_model must be an MLX module, not {type(model).__name__}")
+    evaluate(model)
+    copies: dict[int, Any] = {}
 
     def translate(value: Any) -> Any:
         if isinstance(value, nn.Module):
-            if id(value) not in twins:
-                twin = twins[id(value)] = dict.__new__(type(value))
-                vars(twin).update(vars(value), _training=False)
-                dict.update(twin, {key: translate(item) for key, item in dict.items(value)})
-            return twins[id(value)]
+            if id(value) not in copies:
+                module = copies[id(value)] = dict.__new__(type(value))
+                vars(module).update(translate(vars(value)), _training=False)
+                dict.update(module, {key: translate(item) for key, item in dict.items(value)})
+            return copies[id(value)]
+        if isinstance(value, mx.array):
+            return copy.copy(value)  # shares the memory, and misses later writes to the original
         if type(value) in (list, tuple):
             return type(value)(map(translate, value))
         if type(value) is dict:
@@ -24,6 +31,11 @@ def make_twin(model: Any) -> Any:
         return value
 
     return translate(model)
+
+
+def evaluate(model: Any) -> None:
+    """Compute a model's lazy arrays, which only the thread that made them can do."""
+    mx.eval(model.state, [vars(module) for module in model.modules()])
 
 
 def intercept(module: Any, wrapper: Callable[..., Any]) -> None:

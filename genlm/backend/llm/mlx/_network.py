@@ -1,7 +1,6 @@
 """An mlx-lm model as a `Network`."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,25 +13,26 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from .._local.kv.tree import Indices
 from .._local.lora import Adapters
-from .._local.network import UNLIMITED, Network, Packed, UnsupportedModelError
-from ._module_copy import intercept, make_twin
+from .._local.network import Network, Packed, UnsupportedModelError, plain_attributes
+from .._seam import positions
+from .._seam.layer_names import LayerNames
+from ._module_copy import intercept
 from ._pool import Pool, PoolCache, Step, rotate
+
+_TIED_HEAD = "lm_head"  # which such a model lacks: it calls its embedding's `as_linear`
+_HALF_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
 
 
 class MlxNetwork(Network):
     array_type = mx.array
 
-    def __init__(self, model: Any) -> None:
-        self._model = make_twin(model)
-        self._modules: dict[str, Any] = dict(self._model.named_modules())
+    def __init__(self, module_copy: Any) -> None:
+        self._model = module_copy
+        self._modules: dict[str, Any] = dict(module_copy.named_modules())
+        self._names = LayerNames(self._modules)
         self._pool: Pool = {}
-        self._hidden: Any = None
-        self._select: Callable[[Any], Any] | None = None
         self.adapters = Adapters()
-        self.max_context_length = self.stable_length = _context_limit(model)
-        self.num_embeddings = self.reference(np.zeros(1, dtype=np.int64)).shape[1]
-        narrow = any(weight.itemsize < 4 for _, weight in tree_flatten(model.parameters()))
-        self.tolerance = 0.08 if narrow else 5e-5 if mx.default_device() == mx.cpu else 1e-2
+        self._read_traits()
         for name, module in self._modules.items():
             if name.rpartition(".")[2] in ("rope", "rotary_emb"):
                 intercept(module, rotate)
@@ -43,8 +43,8 @@ class MlxNetwork(Network):
         self._caches = make_prompt_cache(self._model)
 
     def reference(self, tokens: Indices) -> torch.Tensor:
-        self.adapters.route(np.zeros_like(tokens))
-        return _to_torch(self._model(_array(tokens[None]), cache=make_prompt_cache(self._model))[0])
+        self.adapters.route(np.zeros(tokens.size, dtype=np.int64))
+        return _to_torch(self._model(_array(tokens), cache=make_prompt_cache(self._model)))
 
     def run_batch(
         self, tokens: Indices, adapter_id: int, rows: list[Indices], start: int | None, state: Any
@@ -54,12 +54,12 @@ class MlxNetwork(Network):
             for cache in state:
                 if type(cache) in (KVCache, RotatingKVCache):
                     cache.step = 1  # a snapshot needs no room to grow
-        return self._run(tokens, state, np.full(tokens.size, adapter_id), rows), state
+        return self._logits(tokens, state, np.full(tokens.size, adapter_id), rows), state
 
     def run_packed(self, packed: Packed, rows: list[Indices]) -> Iterator[torch.Tensor]:
         step = Step(packed)
         caches = [PoolCache(self._pool, i, _window(c), step) for i, c in enumerate(self._caches)]
-        logits = self._run(packed.tokens[None], caches, packed.adapter_ids, rows)
+        logits = self._logits(packed.tokens[None], caches, packed.adapter_ids, rows)
         if not self._pool:
             raise UnsupportedModelError("it keeps no keys and values")
         mx.eval(list(self._pool.values()))
@@ -79,22 +79,35 @@ class MlxNetwork(Network):
         mx.async_eval(rows)
         return rows
 
-    def find_linear(self, name: str) -> tuple[str, int, int] | None:
-        if name not in self._modules:  # mlx-lm renames the outermost modules of some families
-            tail = "." + name.partition(".")[2]
-            matches = [own for own in self._modules if own.endswith(tail)]
-            if len(matches) != 1:
-                return None
-            name = matches[0]
-        layer = self._modules[name]
-        if isinstance(layer, nn.QuantizedLinear):
-            return name, layer.scales.shape[1] * layer.group_size, layer.weight.shape[0]
-        if isinstance(layer, nn.Linear):
-            return name, layer.weight.shape[1], layer.weight.shape[0]
-        return None
+    def find_layer(self, name: str) -> tuple[str, int, int] | None:
+        if (own := self._own_name(name)) is None:
+            return None
+        layer = self._modules[own]
+        if isinstance(layer, nn.QuantizedLinear | nn.QuantizedEmbedding):
+            rows, columns = layer.weight.shape[0], layer.scales.shape[1] * layer.group_size
+        elif isinstance(layer, nn.Linear | nn.Embedding):
+            rows, columns = layer.weight.shape
+        else:
+            return None
+        if isinstance(layer, nn.Linear | nn.QuantizedLinear):
+            return own, columns, rows
+        if own != self._embedding_name:
+            return None
+        return (_TIED_HEAD, columns, rows) if _is_head(name) else (own, rows, columns)
+
+    def find_parameter(self, name: str) -> torch.Tensor | None:
+        layer, _, attribute = name.rpartition(".")
+        own = self._own_name(layer)
+        found = self._modules[own].get(attribute) if own else None
+        return None if found is None else _to_torch(found).to(_torch_dtype(found))
 
     def adapt(self, name: str) -> None:
-        intercept(self._modules[name], functools.partial(_adapted, self.adapters, name))
+        adapted = functools.partial(_adapted, self.adapters, name)
+        if name in self._modules:
+            intercept(self._modules[name], adapted)
+        else:
+            embedding = self._modules[self._embedding_name]
+            embedding.as_linear = functools.partial(adapted, embedding.as_linear)
 
     def upload(self, name: str, weight: torch.Tensor) -> Any:
         return mx.array(weight.numpy())
@@ -105,50 +118,59 @@ class MlxNetwork(Network):
             dict.clear(module)  # an intercepted module is part of a cycle
         mx.clear_cache()
 
-    def _run(
+    def _read_traits(self) -> None:
+        model, modules = self._model, self._modules
+        try:
+            logits = model(_array(np.zeros((1, 1))), cache=make_prompt_cache(model))
+            self.num_embeddings = logits.shape[2]
+        except (AttributeError, TypeError) as error:
+            raise UnsupportedModelError(
+                f"{type(model).__name__} must have layers, take tokens and a cache, and return "
+                f"logits, as mlx-lm's models do ({error})"
+            ) from error
+        self.logits_dtype = _torch_dtype(logits)
+        # Outer modules come first. A multimodal model's own arguments state no length.
+        outer_first = (modules[name] for name in sorted(modules, key=len))
+        limits = (positions.context_limit(getattr(m, "args", None)) for m in outer_first)
+        stated = (limit for limit in limits if limit != positions.UNLIMITED)
+        self.max_context_length = self.stable_length = next(stated, positions.UNLIMITED)
+        weights = [(name, w.shape, str(w.dtype)) for name, w in tree_flatten(model.parameters())]
+        layers = [(name, type(m), plain_attributes(m)) for name, m in modules.items()]
+        self.structure = hash((*weights, *layers))
+        self.has_custom_code = not all(
+            type(module).__module__.startswith(("mlx.", "mlx_lm.")) for module in modules.values()
+        )
+        self.is_low_precision = any(w.itemsize < 4 for _, w in tree_flatten(model.parameters()))
+        self.on_cpu = mx.default_device() == mx.cpu
+        embeddings = (
+            name
+            for name, module in modules.items()
+            if isinstance(module, nn.Embedding | nn.QuantizedEmbedding)
+            and module.weight.shape[0] == self.num_embeddings
+        )
+        self._embedding_name = min(embeddings, key=len, default="")
+
+    def _own_name(self, name: str) -> str | None:
+        if own := self._names.find(name):
+            return own
+        if _is_head(name):
+            return self._embedding_name or None
+        tail = "." + name.partition(".")[2]  # mlx-lm renames the outermost module of some families
+        matches = [own for own in self._modules if own.endswith(tail)]
+        return matches[0] if len(matches) == 1 else None
+
+    def _logits(
         self, tokens: Indices, caches: list[Any], adapter_ids: Indices, rows: list[Indices]
     ) -> Iterator[torch.Tensor]:
-        """Call the model once per chunk of rows. Only the first call runs its layers.
+        call_model = functools.partial(self._model, _array(tokens), cache=caches)
+        return map(_to_torch, self._run(call_model, adapter_ids, rows))
 
-        Going through the model's own `__call__` keeps whatever it does to its logits.
-        """
-        ids = _array(tokens)
-        hidden = None
-
-        def call(chunk: Indices) -> Any:
-            nonlocal hidden
-
-            def select(states: Any) -> Any:
-                self.adapters.route(adapter_ids[chunk])
-                return _rows(states, chunk)[None]
-
-            self.adapters.route(adapter_ids)
-            self._hidden, self._select = hidden, select if self.split_head else None
-            try:
-                return self._model(ids, cache=caches)
-            finally:
-                hidden, self._hidden, self._select = self._hidden, None, None
-
-        logits = call(rows[0] if rows else np.zeros(1, dtype=np.int64))
-        if hidden is None:
-            return (_to_torch(_rows(logits, chunk)) for chunk in rows)
-        each = itertools.chain([logits] if rows else [], map(call, rows[1:]))
-        return (_to_torch(chunk[0]) for chunk in each)
-
-    def _run_trunk(self, trunk: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._select is None:
-            return trunk(*args, **kwargs)
-        if self._hidden is None:
-            self._hidden = trunk(*args, **kwargs)
-        return self._select(self._hidden)
+    def _take_rows(self, batch: Any, rows: Indices) -> Any:
+        return batch.flatten(0, 1)[_array(rows)]
 
 
-def _context_limit(model: Any) -> int:
-    args = getattr(getattr(model, "language_model", model), "args", None)
-    for key in ("max_position_embeddings", "n_positions", "max_seq_len"):
-        if isinstance(limit := getattr(args, key, None), int) and limit > 0:
-            return limit
-    return UNLIMITED
+def _is_head(name: str) -> bool:
+    return name.rpartition(".")[2] == _TIED_HEAD
 
 
 def _window(cache: Any) -> int | None:
@@ -163,8 +185,8 @@ def _array(indices: Indices) -> Any:
     return mx.array(indices.astype(np.int32))
 
 
-def _rows(batch: Any, rows: Indices) -> Any:
-    return batch.flatten(0, 1)[_array(rows)]
+def _torch_dtype(array: Any) -> torch.dtype:
+    return next((theirs for ours, theirs in _HALF_DTYPES if array.dtype == ours), torch.float32)
 
 
 def _to_torch(logits: Any) -> torch.Tensor:
@@ -175,6 +197,8 @@ def _to_torch(logits: Any) -> torch.Tensor:
 
 def _adapted(adapters: Adapters, name: str, layer: Callable[[Any], Any], x: Any) -> Any:
     out = layer(x)
-    for run, (down, up) in adapters.updates(name, x.shape):
-        out[..., run, :] = (out[..., run, :] + x[..., run, :] @ down @ up).astype(out.dtype)
+    for run, (down, up) in adapters.updates(name, out.shape):
+        is_embedding = mx.issubdtype(x.dtype, mx.integer)
+        low_rank = down[x[..., run]] if is_embedding else x[..., run, :] @ down
+        out[..., run, :] = (out[..., run, :] + low_rank @ up).astype(out.dtype)
     return out

@@ -120,3 +120,19 @@ def moved_seam() -> str | None:
         return str(error)
     unknown = vars(output).keys() - {field.name for field in dataclasses.fields(output)}
     return f"SchedulerOutput has no {unknown.pop()}" if unknown else None
+
+
+def model_config(args: dict[str, Any]) -> Any:
+    """What vLLM makes of a model's config under these engine arguments."""
+    return AsyncEngineArgs(**args).create_model_config()
+
+
+def adapter_manager(model_runner: Any) -> Any:
+    """Holds a worker's loaded adapters, its `model`, and the `modules` that take adapters."""
+    return model_runner.lora_manager._adapter_manager
+
+
+def vocabulary_shard(layer: Any) -> range:
+    """The token ids whose rows this rank holds of an embedding or output layer, from its row 0."""
+    shard = layer.shard_indices
+    return range(shard.org_vocab_start_index, shard.org_vocab_end_index)

@@ -1,9 +1,11 @@
 """The vLLM backend's public class, and how its engine comes up."""
 
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
+from .._front.checkpoint import check_model, load_tokenizer, locate
 from .._front.options import parse_options
 from .._front.process_state import preserved_state
 from .._front.row_cache import default_capacity
@@ -33,7 +35,7 @@ class AsyncVirtualLM(AsyncLM):
 
     def __init__(
         self,
-        model_name: str,
+        model_name: str | os.PathLike[str],
         engine_opts: Mapping[str, Any] | None = None,
         *,
         token_exact_kv: bool = True,
@@ -42,14 +44,19 @@ class AsyncVirtualLM(AsyncLM):
     ) -> None:
         require_vllm()
         common, opts = parse_options(**options), check_engine_opts(engine_opts)
-        model_name = str(model_name)
+        try:
+            with preserved_state():
+                name = locate(model_name)
+                tokenizer = _check_and_load_tokenizer(name, opts)
+        except OSError as error:
+            raise EngineStartError(f"could not load {model_name}: {error}") from error
 
         def start_engine(width: int) -> Engine:
             spare = default_capacity(width)
             if common.cache_size is not None:
                 spare = min(spare, common.cache_size)
             engine, reason = start_checked_engine(
-                model_name, opts, width, token_exact_kv, shared_memory, spare
+                name, opts, width, token_exact_kv, shared_memory, spare
             )
             self.token_exact_kv = reason is None
             if token_exact_kv and reason:
@@ -57,29 +64,30 @@ class AsyncVirtualLM(AsyncLM):
             return engine
 
         with preserved_state():
-            super().__init__(_load_tokenizer(model_name, opts), start_engine, common)
+            super().__init__(tokenizer, start_engine, common)
 
     @classmethod
     def from_name(
-        cls, model_name: str, engine_opts: Mapping[str, Any] | None = None, **options: Any
+        cls,
+        model_name: str | os.PathLike[str],
+        engine_opts: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> Self:
         """Start an engine for a model. The arguments are those of the class."""
         return cls(model_name, engine_opts, **options)
 
 
-def _load_tokenizer(model_name: str, opts: Mapping[str, Any]) -> Any:
-    """Our own, not vLLM's wrapper: clients read the real tokenizer's internals."""
-    from transformers import AutoTokenizer
-
-    revision = opts.get("tokenizer_revision")
-    if revision is None and not opts.get("tokenizer"):
-        revision = opts.get("revision")
-    try:
-        return AutoTokenizer.from_pretrained(
-            opts.get("tokenizer") or model_name,
-            revision=revision,
-            token=opts.get("hf_token"),
-            trust_remote_code=opts.get("trust_remote_code", False),
-        )
-    except OSError as error:
-        raise EngineStartError(f"could not load {model_name}: {error}") from error
+def _check_and_load_tokenizer(name: str, opts: dict[str, Any]) -> Any:
+    """Refuse what is not a model, and load its tokenizer. Clients can't use vLLM's wrapper."""
+    access = {
+        "token": opts.get("hf_token"),
+        "trust_remote_code": opts.get("trust_remote_code", False),
+    }
+    revision = opts.get("revision")
+    # With a tokenizer from elsewhere, the model may be a file or a URL that only vLLM can read.
+    if not opts.get("tokenizer") or os.path.isdir(name):
+        check_model(name, revision=revision, **access)
+    if opts.get("tokenizer"):
+        name = opts["tokenizer"] = locate(opts["tokenizer"])
+        revision = None
+    return load_tokenizer(name, revision=opts.get("tokenizer_revision") or revision, **access)

@@ -1,11 +1,14 @@
 """Prepares a LoRA adapter for the workers, and judges what they say of it."""
 
-import shutil
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..._seam.adapter_config import AdapterError, Verdict, check_peft_config, read_config
+from ..._seam.adapter_files import PARAMETERS_FILE, pair_matrices, read_weights
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank can take
 
 
 def copy_adapter(path: Path, copy: Path, vllm_config: Any) -> None:
@@ -15,10 +18,32 @@ def copy_adapter(path: Path, copy: Path, vllm_config: Any) -> None:
             "this engine was started without LoRA; "
             "load the model with engine_opts={'enable_lora': True}"
         )
-    check_peft_config(read_config(path), applied=("target_parameters",))
+    from safetensors.torch import save_file
+
+    config = read_config(path)
+    check_peft_config(config, applied=("target_parameters",))
+    weights = read_weights(path)
+    # vLLM would take half a pair, or a rank that the config does not state. Experts are stacked.
+    pair_matrices(config, {k: v for k, v in weights.matrices.items() if ".experts" not in k})
+    config = {"r": 8, "lora_alpha": 8, "target_modules": []} | config  # peft's defaults
+    _check_rank(config, vllm_config.lora_config.max_lora_rank)
     copy.mkdir()
-    for file in path.glob("adapter_*"):
-        shutil.copyfile(file, copy / file.name)
+    # The workers check that the whole parameters are the model's, so these settings do nothing.
+    config |= {"bias": "none", "modules_to_save": None, "init_lora_weights": True}
+    (copy / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+    for name, tensors in zip(("adapter_model.safetensors", PARAMETERS_FILE), weights, strict=True):
+        save_file({key: each.contiguous().clone() for key, each in tensors.items()}, copy / name)
+
+
+def _check_rank(config: dict[str, Any], max_rank: int) -> None:
+    rank = max([config["r"], *(config.get("rank_pattern") or {}).values()])
+    if rank > _RANKS[-1]:
+        raise AdapterError(f"its rank is {rank}, and vLLM takes at most {_RANKS[-1]}")
+    if rank > max_rank:
+        raise ValueError(
+            f"this adapter has rank {rank}, above the engine's max_lora_rank of {max_rank}; load "
+            f"the model with engine_opts={{'max_lora_rank': {min(r for r in _RANKS if r >= rank)}}}"
+        )
 
 
 def check_verdicts(verdicts: Sequence[Verdict]) -> None:

@@ -5,8 +5,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ..._front.options import warn_ignored
+from ..._front.precision import use_float32_on_cpu
 from .._mixins import PACKAGE, mixed_name
+from .rope import limit_positions, yarn_overrides
 
 _REMOVED_FROM_VLLM = ("disable_log_requests", "disable_async_output_proc")
 
@@ -18,6 +22,7 @@ _INEXACT = {
     "ubatch_size": "a micro-batch could read KV that a later one has yet to write",
     "masked_token_ids": "it changes the logits before they are captured",
     "mm_encoder_only": "the engine would compute no logits",
+    "swa_bounded_replay": "it zeroes the hidden states of all but a long prompt's last tokens",
 }
 
 _GIB = 1 << 30
@@ -96,15 +101,18 @@ def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
             defaults["enable_lora_embedding_modules"] = True  # or 0.35 leaves out `lm_head`
     if on_cpu and "max_num_batched_tokens" in opts:
         defaults["max_num_seqs"] = min(defaults["max_num_seqs"], opts["max_num_batched_tokens"])
-    config = _internals.AsyncEngineArgs(
-        model=model_name, **{**defaults, **opts}
-    ).create_engine_config()
+    if hasattr(_internals.AsyncEngineArgs, "swa_bounded_replay"):
+        defaults["swa_bounded_replay"] = False
+    args = {"model": model_name, **defaults, **opts}
+    args |= _options_for_checkpoint(args, choose_dtype=on_cpu and "dtype" not in opts)
+    config = _internals.AsyncEngineArgs(**args).create_engine_config()
 
     model, cache = config.model_config, config.cache_config
     if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
         raise ValueError(f"{model_name} must be run as a causal language model")
     if config.speculative_config is not None:  # some checkpoints turn it on themselves
         raise ValueError(f"{model_name} cannot be used: {_INEXACT['speculative_config']}")
+    limit_positions(model, asked_for_length=opts.get("max_model_len") not in (None, -1))
     if on_cpu and cache.kv_cache_memory_bytes is None and "gpu_memory_utilization" not in opts:
         cache.kv_cache_memory_bytes = _cpu_kv_bytes(config, opts.get("max_model_len"))
 
@@ -122,6 +130,34 @@ def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
     scheduler.scheduler_cls = mixed_name("_core.scheduler", base)
     parallel.worker_cls = mixed_name("_worker.worker", parallel.worker_cls)
     return config
+
+
+def _options_for_checkpoint(args: dict[str, Any], choose_dtype: bool) -> dict[str, Any]:
+    """The options that depend on the model's config, which is read once here to find them."""
+    from .. import _internals
+
+    as_saved = {"max_model_len": -1} | ({"dtype": "auto"} if choose_dtype else {})
+    model = _internals.model_config(args | as_saved)
+    options = {}
+    if overrides := yarn_overrides(model, args.get("hf_overrides")):
+        options["hf_overrides"] = overrides
+    saved_dtype = model.hf_text_config.dtype or model.hf_config.dtype
+    if choose_dtype and saved_dtype in (torch.float16, torch.bfloat16):
+        remedy = "pass engine_opts={'dtype': 'float32'}"
+        if not use_float32_on_cpu(_estimate_parameters(model), saved_dtype, remedy):
+            options["dtype"] = "auto"
+    return options
+
+
+def _estimate_parameters(model: Any) -> int:
+    """From the config, as for a Llama or a mixture of experts, since no weights are here yet."""
+    config, hidden = model.hf_text_config, model.get_hidden_size()
+    heads = getattr(config, "num_attention_heads", 0) + model.get_total_num_kv_heads()
+    inner = getattr(config, "moe_intermediate_size", 0) or getattr(config, "intermediate_size", 0)
+    if not isinstance(inner, int) or not inner:
+        inner = 8 * hidden // 3
+    layer = 2 * heads * model.get_head_size() + 3 * inner * max(model.get_num_experts(), 1)
+    return int(hidden * (model.get_total_num_hidden_layers() * layer + model.get_vocab_size()))
 
 
 def _cpu_kv_bytes(config: Any, max_model_len: int | None) -> int:

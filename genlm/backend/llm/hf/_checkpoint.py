@@ -1,0 +1,61 @@
+"""Loads a transformers model by name, in the right dtype and with all its weights."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .._front.precision import use_float32_on_cpu
+from .._seam.layer_names import is_for_other_media
+
+
+def parse_hf_opts(hf_opts: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Arguments for `from_pretrained`, which have a `dtype` only if the user named one."""
+    opts = {"device_map": "auto"} | dict(hf_opts or {})
+    dtypes = {_dtype(d) for key in ("dtype", "torch_dtype") if (d := opts.pop(key, None))}
+    if len(dtypes) > 1:
+        raise ValueError("hf_opts has both dtype and torch_dtype, and they differ; give one")
+    return opts | ({"dtype": dtypes.pop()} if dtypes else {})
+
+
+def load_model(name: str, opts: dict[str, Any]) -> Any:
+    model = _load_whole(name, {"dtype": "auto"} | opts)
+    if (
+        "dtype" not in opts
+        and model.dtype.itemsize < 4
+        and not getattr(model, "is_quantized", False)
+        and all(parameter.device.type in ("cpu", "meta") for parameter in model.parameters())
+        and use_float32_on_cpu(
+            model.num_parameters(), model.dtype, "pass hf_opts={'dtype': 'float32'}"
+        )
+    ):
+        del model  # not cast, since the files may hold more bits than the config's dtype kept
+        return _load_whole(name, opts | {"dtype": torch.float32})
+    return model
+
+
+def _load_whole(name: str, opts: dict[str, Any]) -> Any:
+    """transformers gives random values to the weights that it does not find."""
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        name, **opts | {"output_loading_info": True}
+    )
+    absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if missing := [key for key in absent if not is_for_other_media(key)]:
+        unused = report["unexpected_keys"]
+        raise ValueError(
+            f"the checkpoint {name!r} does not match {type(model).__name__}: {len(missing)} "
+            f"weights, such as {min(missing)!r}, are missing and would be random"
+            + (f"; it has unexpected keys instead, such as {min(unused)!r}" if unused else "")
+        )
+    return model
+
+
+def _dtype(given: Any) -> torch.dtype | str:
+    if given == "auto":
+        return "auto"
+    dtype = getattr(torch, given.removeprefix("torch."), None) if isinstance(given, str) else given
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"unknown dtype {given!r}; use 'auto', 'float32', 'bfloat16' or the like")
+    return dtype

@@ -1,0 +1,65 @@
+"""Keeps vLLM to the positions that it encodes as the model does."""
+
+import math
+import warnings
+from typing import Any
+
+from ..._seam import positions
+
+
+def table_length(config: Any) -> int:
+    """The positions that all of vLLM's rotary tables cover. It reads past them without an error."""
+    stated = positions.stated_length(config)
+
+    def length(rope: positions.Rope) -> int:
+        if positions.rope_type(rope) == "linear":
+            return int(stated * (rope.get("factor") or 1))
+        return positions.yarn_length(config, rope) or stated
+
+    return min(map(length, positions.rope_settings(config)), default=positions.UNLIMITED)
+
+
+def yarn_overrides(model_config: Any, given: Any) -> Any:
+    """The user's `hf_overrides`, and a YaRN model's real length if its config states less."""
+    config = model_config.hf_text_config
+    length = positions.context_limit(config)
+    if length == positions.stated_length(config) or callable(given):
+        return given
+    overrides, raised = dict(given or {}), {"max_position_embeddings": length}
+    if config is model_config.hf_config:
+        return raised | overrides
+    return overrides | {"text_config": raised | overrides.get("text_config", {})}
+
+
+def limit_positions(model_config: Any, asked_for_length: bool) -> None:
+    """Lower `max_model_len` to where rows are exact. If the user chose it, refuse or warn."""
+    config, length = model_config.hf_text_config, model_config.max_model_len
+    table, short = table_length(config), positions.longrope_length(config)
+    for rope in positions.rope_settings(config):
+        if positions.rope_type(rope) == "longrope":
+            _set_longrope_scale(rope, short)
+    if not asked_for_length:
+        limits = [limit for limit in (table, short) if limit != positions.UNLIMITED]
+        model_config.max_model_len = min([length, *limits])
+    elif length > table != positions.UNLIMITED:
+        raise ValueError(
+            f"max_model_len is {length}, but vLLM computes this model's rotary positions only up "
+            f"to {table}, and rows past that would be wrong; set it to at most {table}"
+        )
+    elif length > short != positions.UNLIMITED:
+        warnings.warn(
+            f"with max_model_len above {short}, vLLM uses LongRoPE's long factors at every length, "
+            f"so rows for contexts of up to {short} tokens are not the model's own; leave "
+            "max_model_len out, or use backend='hf', which is exact at both",
+            stacklevel=2,
+        )
+
+
+def _set_longrope_scale(rope: positions.Rope, original_length: int) -> None:
+    """Restate the scale that transformers reads from these keys in the ones that vLLM reads."""
+    scale = rope.get("attention_factor")
+    if scale is None and (factor := rope.get("factor")):
+        scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original_length))
+    if scale is not None:
+        rope.setdefault("short_mscale", scale)
+        rope.setdefault("long_mscale", scale)

@@ -1,0 +1,118 @@
+"""Folders, paths and options as people give them, on every backend with weights."""
+
+import json
+import random
+import shutil
+import threading
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from genlm.backend import load_model_by_name
+from genlm.backend.llm import EngineStartError
+
+from .conftest import OPTIONS, with_weights
+from .hf.models import build
+from .support import Oracle, assert_close, load_plain, save_adapter, save_tiny_model, tokens
+
+in_process = pytest.mark.parametrize("backend", ["hf", "mlx"])
+
+
+@with_weights
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "llama"])
+@pytest.mark.parametrize("with_config", [False, True])
+def test_a_folder_without_a_tokenizer_is_refused(backend, family, with_config, tmp_path):
+    build(family, head_dim=16).save_pretrained(tmp_path)
+    if with_config:
+        (tmp_path / "tokenizer_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="tokenizer files"):
+        load_model_by_name(tmp_path, backend)
+
+
+@with_weights
+def test_weights_that_do_not_match_are_refused(backend, tmp_path):
+    file = tmp_path / "model.safetensors"
+    save_tiny_model(tmp_path)
+    save_file({k: v.clone() for k, v in load_file(file).items() if "1.mlp.down" not in k}, file)
+    with pytest.raises((ValueError, EngineStartError), match=r"layers\.1\.mlp\.down_proj"):
+        load_model_by_name(tmp_path, backend, OPTIONS[backend])
+
+
+@with_weights
+def test_what_is_not_a_models_folder_is_named(backend, tiny_model, tmp_path):
+    save_adapter(tiny_model, tmp_path / "lora", seed=0)
+    transformers.T5Config().save_pretrained(tmp_path / "t5")
+    (tmp_path / "m.gguf").touch()
+    for name, message in {
+        "mistyped": "does not exist",
+        "lora": "add_new_lora",
+        "t5": "encoder-decoder",
+        "m.gguf": "gguf_file",
+    }.items():
+        with pytest.raises((ValueError, OSError, EngineStartError), match=message):
+            load_model_by_name(tmp_path / name, backend)
+
+
+@with_weights
+def test_a_byte_level_tokenizer_labelled_as_llamas(backend, tmp_path):
+    save_tiny_model(tmp_path)
+    config = {"tokenizer_class": "LlamaTokenizerFast", "eos_token": "<|end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="set tokenizer_class to 'PreTrainedTokenizerFast'"):
+        load_model_by_name(tmp_path, backend)
+
+
+@pytest.mark.parametrize("name", ["dtype", "revision"])
+def test_a_misplaced_option_is_told_its_place(backend, tiny_model, name):
+    with pytest.raises(TypeError, match=f"{name}.*hf_opts.*engine_opts.*mlx_opts"):
+        load_model_by_name(tiny_model, backend, {name: "main"})
+
+
+@in_process
+def test_a_home_folder(backend, tiny_model, tiny_oracle, tmp_path, monkeypatch):
+    shutil.copytree(tiny_model, tmp_path / "model")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with load_model_by_name("~/model", backend) as lm:
+        assert_close(lm.next_token_logprobs_sync([1, 2]), tiny_oracle.row([1, 2]))
+
+
+@with_weights
+def test_yarn_gives_its_real_length(backend, tmp_path, rng):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    save_tiny_model(tmp_path, max_position_embeddings=64, rope_parameters=dict(rope))
+    file = tmp_path / "config.json"  # as model cards tell users to write it
+    config = json.loads(file.read_text()) | {"rope_scaling": rope, "rope_theta": 1e4}
+    del config["rope_parameters"]
+    file.write_text(json.dumps(config))
+    with load_model_by_name(tmp_path, backend, OPTIONS[backend]) as lm:
+        assert lm.max_context_length in (255, 256)
+        context = tokens(rng, lm.max_context_length)
+        assert_close(
+            lm.next_token_logprobs_sync(context), Oracle(load_plain(tmp_path)).row(context)
+        )
+
+
+@in_process
+def test_loading_neither_rewinds_nor_advances_another_threads_draws(backend, tiny_model):
+    def draw():
+        return random.random(), np.random.rand(), torch.rand(()).item()
+
+    def seed():
+        random.seed(0)
+        np.random.seed(0)
+        torch.manual_seed(0)
+
+    seed()
+    draws, models = [], []
+    loader = threading.Thread(target=lambda: models.append(load_model_by_name(tiny_model, backend)))
+    loader.start()
+    while loader.is_alive():
+        draws.append(draw())
+        loader.join(0.001)
+    draws.append(draw())
+    models[0].cleanup()
+    seed()
+    assert draws == [draw() for _ in draws]

@@ -1,0 +1,76 @@
+"""What vLLM is told about a checkpoint. Only the last test starts an engine."""
+
+import pytest
+import torch
+from transformers import LlamaConfig, Olmo3Config
+
+from genlm.backend.llm.vllm._caller.config import check_engine_opts, make_config
+from genlm.backend.llm.vllm._caller.hosting import hosting_vllm
+from genlm.backend.llm.vllm._caller.rope import table_length
+
+from ..support import Oracle, assert_close, load_plain, save_tiny_model, tokens
+from .helpers import start
+
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1.0] * 16,
+    "long_factor": [4.0] * 16,
+    "original_max_position_embeddings": 64,
+    "factor": 16.0,
+}
+
+
+def configure(folder, **opts):
+    with hosting_vllm({}):
+        return make_config(str(folder), opts)
+
+
+@pytest.mark.parametrize(
+    ("rope", "length"),
+    [
+        ({"rope_type": "default"}, 320),
+        ({"rope_type": "dynamic", "factor": 4.0}, 320),
+        ({"rope_type": "linear", "factor": 2.0}, 640),
+        ({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}, 128),
+        ({"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 320}, 640),
+    ],
+)
+def test_the_length_stays_within_the_rotary_table(rope, length, tmp_path, monkeypatch):
+    save_tiny_model(tmp_path, rope_parameters=rope)
+    assert configure(tmp_path).model_config.max_model_len == length
+    assert configure(tmp_path, max_model_len=length).model_config.max_model_len == length
+    monkeypatch.setenv("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "1")
+    with pytest.raises(ValueError, match=f"at most {length}"):
+        configure(tmp_path, max_model_len=length + 1)
+
+
+def test_the_shortest_table_counts_where_layer_types_differ():
+    config = Olmo3Config(max_position_embeddings=320)
+    config.rope_parameters["full_attention"] = {"rope_type": "linear", "factor": 4.0}
+    assert table_length(config) == 320
+
+
+def test_swa_bounded_replay_is_off(tiny_model):
+    assert configure(tiny_model).cache_config.swa_bounded_replay is False
+    with pytest.raises(ValueError, match="swa_bounded_replay"):
+        check_engine_opts({"swa_bounded_replay": True})
+
+
+def test_only_a_large_model_keeps_half_precision_on_a_cpu(tmp_path):
+    config = LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16")  # 7 billion
+    config.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match=r"6\.6 billion.*engine_opts"):
+        assert configure(tmp_path).model_config.dtype == torch.bfloat16
+    config.num_hidden_layers = 8
+    config.save_pretrained(tmp_path)
+    assert configure(tmp_path).model_config.dtype == torch.float32
+
+
+def test_longrope_is_exact_unless_more_length_is_asked_for(tmp_path, rng):
+    model = save_tiny_model(tmp_path, rope_parameters=dict(LONGROPE))
+    with pytest.warns(UserWarning, match="up to 64 tokens are not the model's own"):
+        assert configure(model, max_model_len=200).model_config.max_model_len == 200
+    with start(model) as lm:
+        assert lm.max_context_length == 63
+        context = tokens(rng, 63)
+        assert_close(lm.next_token_logprobs_sync(context), Oracle(load_plain(model)).row(context))
