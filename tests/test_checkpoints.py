@@ -36,8 +36,8 @@ def test_a_folder_without_a_tokenizer_is_refused(backend, family, with_config, t
 def test_weights_that_do_not_match_are_refused(backend, tmp_path):
     file = tmp_path / "model.safetensors"
     save_tiny_model(tmp_path)
-    save_file({k: v.clone() for k, v in load_file(file).items() if "1.mlp.down" not in k}, file)
-    with pytest.raises((ValueError, EngineStartError), match=r"layers\.1\.mlp\.down_proj"):
+    save_file({k: v.clone() for k, v in load_file(file).items() if "1.mlp.up" not in k}, file)
+    with pytest.raises((ValueError, EngineStartError), match=r"layers\.1\.mlp\.(gate_)?up_proj"):
         load_model_by_name(tmp_path, backend, OPTIONS[backend])
 
 
@@ -79,7 +79,7 @@ def test_a_home_folder(backend, tiny_model, tiny_oracle, tmp_path, monkeypatch):
         assert_close(lm.next_token_logprobs_sync([1, 2]), tiny_oracle.row([1, 2]))
 
 
-@with_weights
+@in_process
 def test_yarn_gives_its_real_length(backend, tmp_path, rng):
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
     save_tiny_model(tmp_path, max_position_embeddings=64, rope_parameters=dict(rope))
@@ -87,8 +87,8 @@ def test_yarn_gives_its_real_length(backend, tmp_path, rng):
     config = json.loads(file.read_text()) | {"rope_scaling": rope, "rope_theta": 1e4}
     del config["rope_parameters"]
     file.write_text(json.dumps(config))
-    with load_model_by_name(tmp_path, backend, OPTIONS[backend]) as lm:
-        assert lm.max_context_length in (255, 256)
+    with load_model_by_name(tmp_path, backend) as lm:
+        assert lm.max_context_length == 256
         context = tokens(rng, lm.max_context_length)
         assert_close(
             lm.next_token_logprobs_sync(context), Oracle(load_plain(tmp_path)).row(context)

@@ -41,6 +41,11 @@ def path_of(lm):
     return lm._engine.runner.path
 
 
+def running(lm):
+    """The backend's copy of the module tree, to hook without its knowing."""
+    return lm._engine.runner.network._model
+
+
 def exercise(lm, oracle, rng, lora_name=None):
     """Forks, unrelated contexts, steps of one token and of several, prefixes and a score."""
     prompt = tokens(rng, 45)

@@ -6,7 +6,7 @@ import torch
 from genlm.backend.llm._local.kv import strategy
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
-from .models import build, exercise, path_of, serve
+from .models import build, exercise, path_of, running, serve
 
 SLOT = 2 * 2 * 2 * 16 * 4  # layers, keys and values, key heads, head size, float32
 both_paths = pytest.mark.parametrize("family", ["llama", "bloom"])
@@ -71,7 +71,7 @@ def test_a_failure_between_layers_leaves_no_half_written_state(family, rng):
 
     with serve(model) as lm:
         lm.cache_kv(context[:20])
-        layers = model.model.layers if family == "llama" else model.transformer.h
+        layers = running(lm).model.layers if family == "llama" else running(lm).transformer.h
         with layers[1].register_forward_pre_hook(fail), pytest.raises(MemoryError):
             lm.next_token_logprobs_sync(context)
         contexts = [context, [*context, 1]]

@@ -10,13 +10,15 @@ from mlx import nn
 
 def copy_modules(model: Any) -> Any:
     """The model as it is now, in eval mode. An MLX module is a dict of its weights and children."""
-    if not isinstance(model, nn.Module):
+    if not issubclass(type(model), nn.Module):  # a compiled one passes `isinstance`
         raise TypeError(f"mlx_lm_model must be an MLX module, not {type(model).__name__}")
     evaluate(model)
     copies: dict[int, Any] = {}
 
     def translate(value: Any) -> Any:
         if isinstance(value, nn.Module):
+            if not issubclass(type(value), nn.Module):
+                raise TypeError("the model holds a compiled module, which can't be copied")
             if id(value) not in copies:
                 module = copies[id(value)] = dict.__new__(type(value))
                 vars(module).update(translate(vars(value)), _training=False)

@@ -3,10 +3,11 @@
 Importing this loads vLLM, so only code that runs during or after a launch may.
 """
 
+import contextlib
 import copy
 import dataclasses
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from vllm import SamplingParams
@@ -136,3 +137,35 @@ def vocabulary_shard(layer: Any) -> range:
     """The token ids whose rows this rank holds of an embedding or output layer, from its row 0."""
     shard = layer.shard_indices
     return range(shard.org_vocab_start_index, shard.org_vocab_end_index)
+
+
+def unquantised_parts(layer: Any) -> list[int] | None:
+    """The rows of each fused part of a plain linear or embedding layer; `None` for any other."""
+    method = type(getattr(layer, "quant_method", None)).__name__
+    if method not in ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"):
+        return None
+    return list(getattr(layer, "output_partition_sizes", ()))
+
+
+@contextlib.contextmanager
+def around_weight_loading(wrapper: Callable[..., None]) -> Iterator[None]:
+    """Have the default loader call `wrapper(load, model, text config)` in place of `load()`.
+
+    vLLM's `enable_weights_track=False`, which turns off its own check, turns this off too.
+    """
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    load_weights = DefaultModelLoader.load_weights
+
+    def wrapped(loader: Any, model: Any, model_config: Any) -> None:
+        if getattr(loader, "enable_weights_track", None) is False:
+            load_weights(loader, model, model_config)
+        else:
+            config = model_config.hf_text_config
+            wrapper(lambda: load_weights(loader, model, model_config), model, config)
+
+    DefaultModelLoader.load_weights = wrapped
+    try:
+        yield
+    finally:
+        DefaultModelLoader.load_weights = load_weights

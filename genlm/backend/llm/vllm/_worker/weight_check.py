@@ -1,0 +1,58 @@
+"""Refuses a checkpoint that lacks a layer's weights, which vLLM would leave uninitialised."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..._seam.layer_names import is_for_other_media
+from .. import _internals
+
+# Models with these settings leave parts of their fused attention weights unused.
+_SPARE_PARTS = ("num_kv_shared_layers", "attention_k_eq_v")
+
+
+def refusing_missing_weights() -> contextlib.AbstractContextManager[None]:
+    """A worker loads its model inside this."""
+    return _internals.around_weight_loading(_load_and_check)
+
+
+@torch.no_grad()
+def _load_and_check(load: Callable[[], None], model: Any, config: Any) -> None:
+    """Mark each row with NaN and see which marks are overwritten: names miss fused parts."""
+    marked = [(*each, _first_column(each[1]).clone()) for each in _parameters(model)]
+    for _, parameter, _, _ in marked:
+        _first_column(parameter).fill_(torch.nan)
+    load()
+    whole_only = any(getattr(config, key, None) for key in _SPARE_PARTS)
+    in_use = {id(parameter) for parameter in model.parameters()}  # loading may tie or replace one
+    missing = []
+    for name, parameter, sizes, before in marked:
+        if id(parameter) not in in_use or len(parameter) != len(before):
+            continue
+        column = _first_column(parameter)
+        unwritten = column.isnan()
+        column.copy_(before.where(unwritten, column))
+        parts = [unwritten] if whole_only or sum(sizes) != len(column) else unwritten.split(sizes)
+        if any(len(part) and part.all() for part in parts):
+            missing.append(name)
+    if missing:
+        raise ValueError(
+            f"the checkpoint does not match the model: {len(missing)} weights, such as "
+            f"{missing[0]!r}, are missing in whole or in part, or are NaN"
+        )
+
+
+def _parameters(model: Any) -> Iterator[tuple[str, torch.Tensor, list[int]]]:
+    """Those of the unquantised linear and embedding layers, with the rows of each fused part."""
+    for name, parameter in model.named_parameters():
+        layer_name, _, attribute = name.rpartition(".")
+        if attribute in ("weight", "bias") and not is_for_other_media(name):
+            sizes = _internals.unquantised_parts(model.get_submodule(layer_name))
+            if sizes is not None and parameter.numel() and not parameter.is_meta:
+                yield name, parameter, sizes
+
+
+def _first_column(parameter: torch.Tensor) -> torch.Tensor:
+    return parameter.data[(slice(None), *[0] * (parameter.ndim - 1))]
