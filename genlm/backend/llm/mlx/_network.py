@@ -121,7 +121,7 @@ class MlxNetwork(Network):
     def _read_traits(self) -> None:
         model, modules = self._model, self._modules
         try:
-            logits = model(_array(np.zeros((1, 1))), cache=make_prompt_cache(model))
+            logits = model(mx.array([[0]]), cache=make_prompt_cache(model))
             self.num_embeddings = logits.shape[2]
         except (AttributeError, TypeError) as error:
             raise UnsupportedModelError(

@@ -20,10 +20,10 @@ def refusing_missing_weights() -> contextlib.AbstractContextManager[None]:
 
 @torch.no_grad()
 def _load_and_check(load: Callable[[], None], model: Any, config: Any) -> None:
-    """Mark each row with NaN and see which marks are overwritten: names miss fused parts."""
+    """Mark each row and see which marks are overwritten: names miss fused parts."""
     marked = [(*each, _first_column(each[1]).clone()) for each in _parameters(model)]
     for _, parameter, _, _ in marked:
-        _first_column(parameter).fill_(torch.nan)
+        _first_column(parameter).fill_(torch.finfo(parameter.dtype).min)
     load()
     whole_only = any(getattr(config, key, None) for key in _SPARE_PARTS)
     in_use = {id(parameter) for parameter in model.parameters()}  # loading may tie or replace one
@@ -32,7 +32,7 @@ def _load_and_check(load: Callable[[], None], model: Any, config: Any) -> None:
         if id(parameter) not in in_use or len(parameter) != len(before):
             continue
         column = _first_column(parameter)
-        unwritten = column.isnan()
+        unwritten = column == torch.finfo(column.dtype).min
         column.copy_(before.where(unwritten, column))
         parts = [unwritten] if whole_only or sum(sizes) != len(column) else unwritten.split(sizes)
         if any(len(part) and part.all() for part in parts):
@@ -40,7 +40,7 @@ def _load_and_check(load: Callable[[], None], model: Any, config: Any) -> None:
     if missing:
         raise ValueError(
             f"the checkpoint does not match the model: {len(missing)} weights, such as "
-            f"{missing[0]!r}, are missing in whole or in part, or are NaN"
+            f"{missing[0]!r}, are missing in whole or in part"
         )
 
 
@@ -50,9 +50,13 @@ def _parameters(model: Any) -> Iterator[tuple[str, torch.Tensor, list[int]]]:
         layer_name, _, attribute = name.rpartition(".")
         if attribute in ("weight", "bias") and not is_for_other_media(name):
             sizes = _internals.unquantised_parts(model.get_submodule(layer_name))
-            if sizes is not None and parameter.numel() and not parameter.is_meta:
+            usable = parameter.is_floating_point() and parameter.numel() and not parameter.is_meta
+            if sizes is not None and usable:
                 yield name, parameter, sizes
 
 
 def _first_column(parameter: torch.Tensor) -> torch.Tensor:
-    return parameter.data[(slice(None), *[0] * (parameter.ndim - 1))]
+    column = parameter.data
+    while column.ndim > 1:
+        column = column[..., 0]
+    return column
