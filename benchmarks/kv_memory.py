@@ -27,7 +27,7 @@ def main():
             opts = options("hf", "float32") | {"kv_cache_bytes": budget * MIB}
             with load_model_by_name(path, "hf", opts) as lm:
                 runner = lm._engine.runner
-                per_token = runner.path.slot_bytes
+                per_token = runner.strategy.pool.slot_bytes
                 context, ids, row = asyncio.run(workload.run(lm, *workload.prepare()))[0]
                 if not plain.error(context, ids, row.tolist()) <= 1e-3:
                     sys.exit(f"a wrong row in {name}")

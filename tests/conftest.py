@@ -92,3 +92,13 @@ def oracle(lm, backend, tiny_oracle):
 
 
 with_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "vllm"])
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where models and reductions run, e.g. cuda")
+    parser.addoption("--all-families", action="store_true", help="of models on vLLM")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("device")

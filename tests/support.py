@@ -99,6 +99,8 @@ def load_plain(name):
 class Oracle:
     """Rows from one uncached transformers forward pass per context."""
 
+    tolerance = TOLERANCE
+
     def __init__(self, model, width=WIDTH):
         self.model = model.eval()
         self.width = width

@@ -2,6 +2,8 @@
 
 import asyncio
 import gc
+import subprocess
+import sys
 import threading
 from collections import OrderedDict
 
@@ -14,9 +16,12 @@ from hypothesis import strategies as st
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import MockAsyncLM, QueryResetError, _loading
 from genlm.backend.llm._front.row_cache import RowCache
-from genlm.backend.llm._seam.jobs import ROW, Adapter, Query, Score, merge_into_jobs, pack
+from genlm.backend.llm._seam.engine import HEADROOM, MAX_QUERIES, max_rows
+from genlm.backend.llm._seam.jobs import Adapter, Query, make_job, merge_jobs
+from genlm.backend.llm._seam.ops import ROW, Score
+from genlm.backend.llm._seam.tokens import pack
 
-from .support import WIDTH, assert_close, make_tokenizer
+from .support import WIDTH, assert_close, counted, make_tokenizer
 
 POISON = 13
 
@@ -82,11 +87,70 @@ async def test_a_models_error_reaches_only_those_who_caused_it(gated):
     assert_close(outcomes[0].logsumexp(0), 0.0)
 
 
-async def test_overload_waits_in_bounded_waves(gated):
+async def test_overload_waits_in_bounded_waves_and_only_whole_rows_have_the_lower_limit(gated):
     gated.gate.set()
-    gated._engine.max_queries = 7
-    rows = await gated.batch_next_token_logprobs([[n] for n in range(20, 50)])
-    assert (len(rows), gated.stats.forward_steps) == (30, 5)
+    contexts = [[20 + n // 400, 20 + n % 400] for n in range(MAX_QUERIES + 1)]
+    rows = await gated.batch_next_token_logprobs(contexts[: 2 * max_rows(WIDTH) + 1])
+    assert (len(rows), gated.stats.forward_steps) == (2 * max_rows(WIDTH) + 1, 3)
+    for count, steps in ((MAX_QUERIES, 1), (MAX_QUERIES + 1, 2)):
+        with counted(gated) as used:
+            await asyncio.gather(*map(gated.sample_next, contexts[:count]))
+        assert used.forward_steps == steps
+    gated._batcher.audit()
+
+
+async def test_a_short_call_passes_a_batch_that_fills_the_engine(gated):
+    contexts = [[20 + n // 400, 20 + n % 400] for n in range(3 * max_rows(WIDTH))]
+    short = [[2, n] for n in range(20, 20 + HEADROOM)]
+    batch = asyncio.create_task(gated.batch_next_token_logprobs(contexts))
+    await asyncio.to_thread(gated.entered.wait)
+    late = asyncio.create_task(gated.batch_next_token_logprobs([*short[1:], contexts[-1]]))
+    for _ in range(10):
+        await asyncio.sleep(0)
+    gated.gate.set()
+    await asyncio.gather(batch, late)
+    assert max(map(gated.seen.index, [*short[1:], contexts[-1]])) < 2 * max_rows(WIDTH) + HEADROOM
+
+
+@pytest.mark.parametrize("abandoned", [True, False])
+async def test_a_pass_that_began_before_clear_cache_serves_no_later_call(gated, abandoned):
+    running, _ = await queue_behind_a_wave(gated, [])
+    if abandoned:
+        running.cancel()
+    gated.clear_cache()
+    later = asyncio.create_task(gated.next_token_logprobs([1]))
+    for _ in range(10):
+        await asyncio.sleep(0)
+    gated.gate.set()
+    await asyncio.wait([running, later])
+    assert (gated.seen, gated.stats.cache_hits) == ([[1], [1]], 0)
+
+
+async def test_cached_rows_are_served_while_a_pass_runs(gated):
+    gated.gate.set()
+    row = await gated.next_token_logprobs([7])
+    gated.gate.clear(), gated.entered.clear()
+    running, _ = await queue_behind_a_wave(gated, [])
+    assert torch.equal(gated.next_token_logprobs_sync([7]), row)
+    gated.gate.set()
+    await running
+
+
+def test_forked_processes_draw_differently():
+    code = """
+import os, torch
+from genlm.backend.llm import MockAsyncLM
+from tests.support import make_tokenizer
+tokenizer = make_tokenizer()
+for _ in range(2):
+    if os.fork() == 0:
+        lm = MockAsyncLM(tokenizer)
+        print([lm.sample_next_sync([1]).token_id for _ in range(8)], flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
+    assert len(set(printed.splitlines())) == 2
 
 
 def test_a_stalled_loop_holds_up_nobody(gated):
@@ -103,34 +167,29 @@ def test_a_stalled_loop_holds_up_nobody(gated):
 def test_a_forgotten_model_stops_its_engine():
     lm = MockAsyncLM(make_tokenizer())
     lm.next_token_logprobs_sync([1])
-    thread = lm._engine._thread
+    thread = lm._engine.thread
     del lm
     gc.collect()
     thread.join(10)
     assert not thread.is_alive()
 
 
-@given(st.integers(0, 4), st.lists(st.tuples(st.sampled_from("ggpppprrc"), st.integers(0, 6))))
+@given(st.integers(0, 4), st.lists(st.tuples(st.sampled_from("ggppppc"), st.integers(0, 6))))
 def test_the_row_cache_is_a_bounded_lru(capacity, actions):
-    cache, model, lent = RowCache(capacity, 2), OrderedDict(), []
+    cache, model = RowCache(capacity), OrderedDict()
     for step, (action, key) in enumerate(actions):
         row = cache.get(key)
         assert (None if row is None else row[0]) == model.get(key)
         if key in model:
             model.move_to_end(key)
         elif action == "p":
-            lent.append(np.full(2, step, dtype=np.float32))
-            cache.put(key, lent[-1])
+            cache.put(key, np.full(2, step, dtype=np.float32))
             model[key] = step
             if len(model) > capacity:
                 model.popitem(last=False)
         if action == "c":
             cache.clear(), model.clear()
-        elif action == "r":
-            cache.copy_borrowed(range(7))
-            while lent:
-                lent.pop().fill(-1)
-        assert len(cache._rows) - len(cache._borrowed) + len(cache._unused) <= capacity
+        assert len(cache) <= capacity
 
 
 @given(
@@ -146,13 +205,13 @@ def test_jobs_answer_every_query_and_compute_no_unwanted_row(specs):
         Query(pack(ids), adapter if adapted else None, Score(pack(ids[:span])) if span else ROW)
         for ids, adapted, span in specs
     ]
-    jobs = merge_into_jobs(queries)
-    assert sorted(read.index for job in jobs for read in job.reads) == list(range(len(queries)))
+    jobs = merge_jobs(make_job(*numbered) for numbered in enumerate(queries))
+    assert sorted(read.id for job in jobs for read in job.reads) == list(range(len(queries)))
     assert len({(job.adapter_id, job.tokens) for job in jobs}) == len(jobs)
     for job in jobs:
         wanted = set()
         for read in job.reads:
-            query, stop = queries[read.index], read.position + read.op.span
+            query, stop = queries[read.id], read.position + read.op.span
             assert (job.adapter_id, job.tokens[: 4 * stop]) == (query.adapter_id, query.tokens)
             wanted |= set(range(read.position, stop))
         assert wanted == set(range(job.first, job.length))

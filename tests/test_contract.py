@@ -1,6 +1,7 @@
 """What every backend promises about rows."""
 
 import asyncio
+import importlib.metadata
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import genlm.backend
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import BackendError, ModelClosedError, QueryResetError
 
@@ -216,6 +218,13 @@ def test_loops_on_several_threads(lm, oracle, rng):
         walks = list(pool.map(lambda ids: asyncio.run(walk(ids)), sequences))
     for ids, rows in zip(sequences, walks, strict=True):
         assert_close(torch.stack(rows), oracle.rows(ids))
+
+
+def test_repr_and_version(lm, backend, tiny_model):
+    reuse = {"mock": "none", "vllm": "token"}.get(backend, "packed")
+    details = f"backend={backend}, dtype=float32, kv_reuse={reuse}"
+    assert repr(lm) == f"<{type(lm).__name__} {tiny_model!r}: {details}>"
+    assert genlm.backend.__version__ == importlib.metadata.version("genlm-backend")
 
 
 async def test_options_and_closing(backend, tiny_model, rng):

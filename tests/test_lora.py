@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+import math
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+
+from genlm.backend.llm import NonFiniteError
 
 from .conftest import with_weights
 from .support import (
@@ -102,6 +106,39 @@ async def test_hundreds_of_adapters_outlive_their_folders(lm, adapters, tmp_path
             assert_close(row, sources[n % 3][1].row(context))
     for n in range(200):
         lm.remove_lora(f"many{n}")
+
+
+@pytest.mark.equivalence
+async def test_base_queries_stay_exact_past_every_adapter_slot(lm, adapters, tiny_oracle, rng):
+    path, adapted = adapters["adapter2"]
+    for count in range(1, 7):
+        lm.add_new_lora(path, f"slot{count}")
+        context = tokens(rng, 5)
+        names = [None, *(f"slot{n}" for n in range(1, count + 1))]
+        base, *rows = await asyncio.gather(*[lm.next_token_logprobs(context, n) for n in names])
+        assert_close(base, tiny_oracle.row(context))
+        assert_rows(rows, [context] * count, adapted)
+        pair = context, tokens(rng, 3)
+        assert_close(await lm.score(*pair), tiny_oracle.score(*pair))
+    for name in names[1:]:
+        lm.remove_lora(name)
+
+
+async def test_an_adapter_that_gives_nan_fails_its_own_queries_alone(
+    lm, oracles, adapters, tmp_path, rng
+):
+    file = shutil.copytree(adapters["adapter0"][0], tmp_path / "nan") / "adapter_model.safetensors"
+    save_file({key: value * math.nan for key, value in load_file(file).items()}, file)
+    for _ in range(5):  # so that it has been in every slot
+        lm.add_new_lora(file.parent, "nan")
+        context = tokens(rng, 35)
+        calls = [lm.next_token_logprobs(context, name) for name in ("nan", *oracles)]
+        failed, *rows = await asyncio.gather(*calls, return_exceptions=True)
+        assert isinstance(failed, NonFiniteError)
+        for row, oracle in zip(rows, oracles.values(), strict=True):
+            assert_close(row, oracle.row(context))
+    lm.remove_lora("nan")
+    lm._batcher.audit()
 
 
 async def test_loading_others_between_two_equal_steps(lm, oracles, adapters, rng):

@@ -177,7 +177,7 @@ async def test_scoring_needs_a_context(lm):
         (lambda lm: lm.sample_next([1], None, "hot"), TypeError, "temperature"),
         (lambda lm: lm.sample_next([1], seed=1.5), TypeError, "seed"),
         (lambda lm: lm.sample([1], -1, []), ValueError, "max_tokens"),
-        (lambda lm: lm.sample([1], 1, 0), TypeError, "eos_token_ids"),
+        (lambda lm: lm.sample([1], 1, 0.5), TypeError, "eos_token_ids"),
         (lambda lm: lm.batch_sample("text", 1, []), TypeError, "batch"),
     ],
 )

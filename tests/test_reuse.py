@@ -1,7 +1,9 @@
 """How much work the backends with weights do, by count, and that reuse never changes a row."""
 
 import asyncio
+import dataclasses
 import random
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -86,6 +88,40 @@ async def test_nobody_waits_for_a_wave_to_fill(lm, oracle, rng):
     with counted(lm) as used:
         await asyncio.gather(*[caller(tokens(rng, 4)) for _ in range(8)])
     assert used.forward_steps == 8
+
+
+async def test_a_caller_that_misses_a_pass_joins_the_others(lm, rng):
+    async def rollout():
+        context = tokens(rng, 5)
+        for _ in range(32):
+            context = [*context, (await lm.sample_next(context)).token_id]
+
+    with counted(lm) as used:
+        early = asyncio.gather(*[rollout() for _ in range(15)])
+        for _ in range(10):  # until the first wave has been sent
+            await asyncio.sleep(0)
+        time.sleep(0.001)
+        await asyncio.gather(early, rollout())
+    assert used.forward_steps <= 36
+
+
+async def test_a_thousand_particles_draw_in_one_pass(lm, rng):
+    prompt = tokens(rng, 31)
+    await lm.batch_next_token_logprobs([[*prompt, a] for a in range(2)])
+    with counted(lm) as used:
+        await asyncio.gather(*[lm.sample_next([*prompt, n % 2, n // 2]) for n in range(1000)])
+    assert (used.forward_steps, used.tokens_computed) == (1, 1000)
+
+
+async def test_no_count_ever_falls(lm, oracle, rng):
+    traffic = asyncio.create_task(run_traffic(lm, {None: oracle}, rng, 4, 12, cancel=0.5))
+    seen = []
+    while not traffic.done():
+        seen.append(dataclasses.astuple(lm.stats))
+        await asyncio.sleep(0.001)
+    await traffic
+    assert all(list(counts) == sorted(counts) for counts in zip(*seen, strict=True))
+    lm._batcher.audit()
 
 
 async def test_ragged_callers(lm, oracle, rng):

@@ -45,7 +45,8 @@ async def test_unseeded_samples_are_independent_and_share_steps(lm, rng):
 async def test_stop_tokens_end_a_sample_and_are_left_out(lm, rng):
     prompt = tokens(rng, 5)
     free = await lm.sample(prompt, 8, None, seed=1)
-    assert await lm.sample(prompt, 8, {free[4]}, seed=1) == free[: free.index(free[4])]
+    for stop in ({free[4]}, free[4], np.int64(free[4]), torch.tensor(free[4]), iter([free[4]])):
+        assert await lm.sample(prompt, 8, stop, seed=1) == free[: free.index(free[4])]
     assert await lm.sample(prompt, 0, []) == []
     assert await lm.batch_sample([], 3, []) == []
 

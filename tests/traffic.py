@@ -1,8 +1,10 @@
 """Seeded traffic that mixes everything a sampler does, checked against the oracle."""
 
 import asyncio
+import functools
 
-from .support import assert_close, tokens
+from . import support
+from .support import tokens
 
 
 def next_context(rng, known, longest):
@@ -24,6 +26,7 @@ def next_context(rng, known, longest):
 
 async def check_one(lm, oracle, rng, context, lora_name=None):
     """Ask one question of a random kind about the context."""
+    assert_close = functools.partial(support.assert_close, tolerance=oracle.tolerance)
     kind = rng.choice(["row"] * 4 + ["score", "top", "chosen", "draw", "prefixes"])
     ids = tokens(rng, 5)
     cut = rng.randint(1, len(context))

@@ -4,6 +4,8 @@ from .llm import AsyncTransformer, AsyncVirtualLM, load_model_by_name
 from .tokenization import Token, decode_vocab
 from .trie import AsyncTokenCharacterTrie, ParallelTokenCharacterTrie, TokenCharacterTrie
 
+__version__ = "0.4.0"
+
 __all__ = [
     "AsyncTokenCharacterTrie",
     "AsyncTransformer",

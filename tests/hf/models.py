@@ -37,8 +37,8 @@ def serve(model, **options):
     return AsyncTransformer(model, tokenizer(), cache_size=0, **options)
 
 
-def path_of(lm):
-    return lm._engine.runner.path
+def strategy_of(lm):
+    return lm._engine.runner.strategy
 
 
 def running(lm):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from ..support import Oracle, assert_close, counted, tokens
-from .models import SMALL, build, exercise, path_of, serve
+from .models import SMALL, build, exercise, serve, strategy_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -48,7 +48,7 @@ async def test_rows_match_peft(family, config, tmp_path, rng):
         oracles[None] = Oracle(model)
         with counted(lm) as used:
             rows = await asyncio.gather(*(lm.next_token_logprobs(context, n) for n in oracles))
-        assert used.forward_steps == (1 if path_of(lm).name == "packed" else 3)
+        assert used.forward_steps == (1 if strategy_of(lm).name == "packed" else 3)
     for row, oracle in zip(rows, oracles.values(), strict=True):
         assert_close(row, oracle.row(context))
 
@@ -116,5 +116,5 @@ def test_a_layer_that_the_model_bypasses_is_refused(tmp_path):
 def test_a_peft_model_is_served_with_its_own_adapter(tmp_path, rng):
     oracle = adapt(build(), tmp_path)
     with serve(oracle.model) as lm:
-        assert path_of(lm).name == "packed"
+        assert strategy_of(lm).name == "packed"
         exercise(lm, oracle, rng)

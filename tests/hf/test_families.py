@@ -6,7 +6,8 @@ from accelerate import cpu_offload
 from transformers import LlamaForCausalLM
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
-from .models import build, exercise, path_of, serve
+from ..traffic import run_traffic
+from .models import build, exercise, serve, strategy_of
 
 WINDOW = {"sliding_window": 20, "head_dim": 16}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -27,6 +28,22 @@ LLAMA4 = EXPERTS | {
     "no_rope_layers": [1, 0],
     "floor_scale": 24,
 }
+GATED_DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+MAMBA_2 = {
+    "layer_types": ["mamba", "attention"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 64,
+}
 FAMILIES = {
     "gpt2": ("packed", "gpt2", {}),
     "grouped-queries": ("packed", "llama", {}),
@@ -42,8 +59,10 @@ FAMILIES = {
     "scaled-by-length": ("snapshot", "llama4_text", LLAMA4),
     "alibi": ("snapshot", "bloom", {}),
     "own-attention": ("snapshot", "gptj", {"rotary_dim": 8}),
-    "recurrent": ("snapshot", "mamba", {}),
-    "hybrid": ("snapshot", "lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "recurrent": ("hybrid", "mamba", {}),
+    "hybrid": ("hybrid", "lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "gated-delta": ("hybrid", "qwen3_5_text", GATED_DELTA),
+    "mamba-2": ("hybrid", "granitemoehybrid", MAMBA_2),
     "not-causal": ("recompute", "bert", {"is_decoder": False}),
 }
 
@@ -55,8 +74,10 @@ def test_rows_match_a_plain_forward_pass(path, family, config, rng):
         warnings.simplefilter("always")
         lm = serve(model, prefill_step_size=32)
     with lm:
-        assert path_of(lm).name == path
-        assert sum(f"slower {path} path" in str(w.message) for w in caught) == (path != "packed")
+        assert strategy_of(lm).name == path
+        assert sum(f"slower {path} path" in str(w.message) for w in caught) == (
+            path not in ("packed", "hybrid")
+        )
         exercise(lm, Oracle(model), rng)
 
 
@@ -84,7 +105,7 @@ def test_the_self_check_finds_state_that_the_config_hides(rng):
     model = build()
     model.__class__ = Smeared
     with serve(model) as lm:
-        assert path_of(lm).name == "recompute"
+        assert strategy_of(lm).name == "recompute"
         exercise(lm, Oracle(model), rng)
 
 
@@ -101,11 +122,45 @@ def test_snapshots_make_a_step_one_pass_and_one_token_per_context(name, rng):
             assert (used.forward_steps, used.tokens_computed) == (1, 6)
 
 
+@pytest.mark.parametrize("name", ["recurrent", "hybrid", "gated-delta", "mamba-2"])
+def test_a_hybrids_step_is_one_pass_for_contexts_of_any_lengths(name, rng):
+    _, family, config = FAMILIES[name]
+    model, contexts = build(family, **config), [tokens(rng, n) for n in (1, 7, 30, 90)]
+    with serve(model) as lm:
+        lm.batch_next_token_logprobs_sync(contexts)
+        for _ in range(3):
+            contexts = [[*rng.choice(contexts), token] for token in range(6)]
+            with counted(lm) as used:
+                assert_rows(lm.batch_next_token_logprobs_sync(contexts), contexts, Oracle(model))
+            assert (used.forward_steps, used.tokens_computed) == (1, 6)
+
+
+def test_a_hybrids_contexts_share_their_kv_and_scores_resume_from_a_snapshot(rng):
+    model, prompt = build("lfm2", **FAMILIES["hybrid"][2]), tokens(rng, 300)
+    with serve(model) as lm, counted(lm) as used:
+        lm.batch_next_token_logprobs_sync([[*prompt, token] for token in range(50)])
+        assert strategy_of(lm).pool.tree.extent == lm.stats.tokens_computed == 350
+        pairs = [([*prompt, 0], [n, *tokens(rng, 9)]) for n in range(8)]
+        assert_close(lm.batch_score_sync(pairs)[3], Oracle(model).score(*pairs[3]))
+    assert used.tokens_computed == 350 + 80
+
+
+@pytest.mark.parametrize("name", ["recurrent", "gated-delta", "mamba-2"])
+@pytest.mark.parametrize("kv_cache_bytes", [100_000, None])
+async def test_a_hybrid_under_mixed_traffic(name, kv_cache_bytes, rng):
+    _, family, config = FAMILIES[name]
+    model = build(family, **config)
+    with serve(model, kv_cache_bytes=kv_cache_bytes, prefill_step_size=48) as lm:
+        await run_traffic(lm, {None: Oracle(model)}, rng, rounds=6, size=12)
+        lm._batcher.audit()
+        assert lm._engine.runner.peak_kv_bytes <= (kv_cache_bytes or 1 << 31)
+
+
 def test_bfloat16_takes_the_packed_path(rng):
     model = build().bfloat16()
     context = tokens(rng, 30)
     with serve(model) as lm:
-        assert path_of(lm).name == "packed"
+        assert strategy_of(lm).name == "packed"
         lm.cache_kv(context[:-1])
         row = lm.next_token_logprobs_sync(context)
     assert row.dtype == torch.float32
@@ -114,5 +169,5 @@ def test_bfloat16_takes_the_packed_path(rng):
 
 def test_a_model_under_accelerate_hooks(rng):
     with serve(cpu_offload(build(), torch.device("cpu"))) as lm:
-        assert path_of(lm).name == "packed"
+        assert strategy_of(lm).name == "packed"
         exercise(lm, Oracle(build()), rng)

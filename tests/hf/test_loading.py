@@ -14,7 +14,7 @@ from genlm.backend.llm import AsyncTransformer
 from genlm.backend.llm._front import precision
 
 from ..support import PYTHIA, SMOLLM, Oracle, assert_close, load_plain, pinned, save_adapter, tokens
-from .models import build, exercise, path_of, serve, tokenizer
+from .models import build, exercise, serve, strategy_of, tokenizer
 
 
 def test_importing_loads_no_model_code():
@@ -66,7 +66,7 @@ def test_float32_is_the_default_on_a_cpu_for_small_models(tmp_path, monkeypatch)
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_large_logits_do_not_cost_the_packed_path(dtype):
     with AsyncTransformer.from_name(pinned(PYTHIA), hf_opts={"dtype": dtype}) as lm:
-        assert path_of(lm).name == "packed"
+        assert strategy_of(lm).name == "packed"
 
 
 @pytest.mark.filterwarnings("ignore:.*(quantiz|deprecated)")
@@ -74,7 +74,7 @@ def test_8_bit_layers_do_not_cost_the_packed_path():
     model = load_plain(pinned(SMOLLM))
     torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
     with serve(model) as lm:
-        assert path_of(lm).name == "packed"
+        assert strategy_of(lm).name == "packed"
 
 
 def test_hub_options_reach_the_tokenizer(tiny_model, monkeypatch):

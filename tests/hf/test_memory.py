@@ -1,12 +1,11 @@
 """Budgets, chunks and failures."""
 
 import pytest
-import torch
 
-from genlm.backend.llm._local.kv import strategy
+from genlm.backend.llm._seam import reduce
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
-from .models import build, exercise, path_of, running, serve
+from .models import build, exercise, running, serve
 
 SLOT = 2 * 2 * 2 * 16 * 4  # layers, keys and values, key heads, head size, float32
 both_paths = pytest.mark.parametrize("family", ["llama", "bloom"])
@@ -55,7 +54,7 @@ def test_logits_are_made_only_where_asked_and_a_chunk_at_a_time(family, rng, mon
     model, context, tail = build(family), tokens(rng, 50), tokens(rng, 25)
     expected, rows = Oracle(model).score(context, tail), []
     with serve(model) as lm, counted(lm) as used:
-        monkeypatch.setattr(strategy, "LOGITS_PER_CHUNK", 10 * 512)
+        monkeypatch.setattr(reduce, "LOGITS_PER_CHUNK", 10 * 512)
         running(lm).lm_head.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))
         assert_close(lm.score_sync(context, tail), expected)
     assert [count for count in rows if count > 1] == [10, 10, 5]
@@ -76,15 +75,3 @@ def test_a_failure_between_layers_leaves_no_half_written_state(family, rng):
             lm.next_token_logprobs_sync(context)
         contexts = [context, [*context, 1]]
         assert_rows(lm.batch_next_token_logprobs_sync(contexts), contexts, Oracle(model))
-
-
-def test_one_contexts_nan_reaches_no_other(rng):
-    model, prompt = build(), tokens(rng, 10, width=400)
-    with serve(model) as lm:
-        model.model.embed_tokens.weight.data[499] = torch.nan
-        contexts = [[*prompt, 1], [*prompt, 2], [*prompt, 499]]
-        rows = lm.batch_next_token_logprobs_sync(contexts)
-        assert rows[2].isnan().all()
-        assert_rows(rows[:2], contexts[:2], Oracle(model))
-        assert_close(lm.next_token_logprobs_sync([*prompt, 3]), Oracle(model).row([*prompt, 3]))
-        path_of(lm).tree.audit()

@@ -5,20 +5,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genlm.backend.llm._local.kv.packed import PackedPath
-from genlm.backend.llm._local.kv.strategy import Ask
+from genlm.backend.llm._local.kv.packed import PackedStrategy
 from genlm.backend.llm._local.network import visibility
-from genlm.backend.llm._seam.engine import Work
-from genlm.backend.llm._seam.jobs import (
-    ROW,
-    Adapter,
-    Query,
-    Score,
-    Warm,
-    merge_into_jobs,
-    pack,
-    unpack,
-)
+from genlm.backend.llm._seam.backlog import Backlog, Work
+from genlm.backend.llm._seam.jobs import Adapter, Query, make_job, merge_jobs
+from genlm.backend.llm._seam.ops import ROW, Score, Warm
+from genlm.backend.llm._seam.tokens import pack, unpack
 
 
 class Recorder:
@@ -26,6 +18,7 @@ class Recorder:
 
     num_embeddings = 1 << 21  # so that a chunk is four rows
     lazy_bytes = 0
+    max_context_length = stable_length = 100
 
     def __init__(self):
         self.pool = {}
@@ -63,17 +56,24 @@ def query(context, adapter_id=0, op=ROW):
     return Query(pack(context), Adapter(adapter_id), op)
 
 
-def answer(path, queries):
-    jobs, work, rows = merge_into_jobs(queries), Work(), 0
-    for logits, spans in path.forward([Ask(job, job.first, job.length) for job in jobs], work):
-        for job, start, stop, row in spans:
-            for position in range(start, stop):
-                expected = padded([job.adapter_id, *unpack(job.tokens)[: position + 1]])
-                assert logits[row + position - start].tolist() == expected
-                rows += 1
-    assert rows == sum(job.length - job.first for job in jobs)
-    path.tree.audit()
-    return work
+def answer(path, queries, step_size=1000):
+    jobs = merge_jobs(make_job(i, query, wave=i % 2) for i, query in enumerate(queries))
+    backlog, unread = Backlog(Work()), sum(job.length - job.first for job in jobs)
+    backlog.add(jobs)
+    while backlog:
+        pieces, order = [], backlog.in_fair_order(lambda job: job.length - path.cached(job))
+        for logits, spans in path.forward(order, pieces, step_size):
+            for job, start, stop, row in spans:
+                for position in range(start, stop):
+                    expected = padded([job.adapter_id, *unpack(job.tokens)[: position + 1]])
+                    assert logits[row + position - start].tolist() == expected
+                    unread -= 1
+        backlog.work.forward_steps += 1
+        for piece in pieces:
+            backlog.advance(*piece)
+    assert unread == 0
+    path.audit()
+    return backlog.work
 
 
 contexts = st.lists(st.integers(0, 2), min_size=1, max_size=12)
@@ -84,31 +84,33 @@ events = st.lists(st.lists(queries, min_size=1, max_size=8) | st.integers(0, 1),
 @given(events, st.integers(12, 60), st.integers(1, 40))
 def test_every_token_sees_exactly_its_ancestors(events, capacity, step_size):
     network = Recorder()
-    path = PackedPath(network, capacity, step_size)
+    path = PackedStrategy(network, capacity)
     for event in events:
         if isinstance(event, int):
             path.drop(event)
         else:
-            answer(path, event)
-    path.tree.audit()
+            answer(path, event, step_size)
+            if len(event) == 3:
+                path.discard(make_job(0, event[0]))
+    path.audit()
     assert network.largest_pass <= step_size and path.peak_bytes <= capacity
 
 
 @given(st.lists(contexts, min_size=1, max_size=12))
 def test_a_wave_computes_each_distinct_prefix_once(wave):
-    work = answer(PackedPath(Recorder(), 1000, 1000), [query(context) for context in wave])
+    work = answer(PackedStrategy(Recorder(), 1000), [query(context) for context in wave])
     prefixes = {tuple(context[: n + 1]) for context in wave for n in range(len(context))}
     assert (work.forward_steps, work.tokens_computed) == (1, len(prefixes))
 
 
 def test_the_least_recently_used_context_goes_first():
-    path = PackedPath(Recorder(), 30, 100)
+    path = PackedStrategy(Recorder(), 30)
     costs = [answer(path, [query([n] * 10)]).tokens_computed for n in (0, 1, 2, 0, 3, 0, 2, 1)]
     assert costs == [10, 10, 10, 1, 10, 1, 1, 10]
 
 
 def test_favoured_contexts_outlast_others_but_take_only_half():
-    path = PackedPath(Recorder(), 30, 100)
+    path = PackedStrategy(Recorder(), 30)
     for n in (0, 1):
         answer(path, [query([n] * 10, op=Warm())])
     for n in range(2, 8):

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 from genlm.backend.llm._local import runner
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens, with_lora
-from .models import build, exercise, path_of, serve
+from .models import build, exercise, serve, strategy_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model takes the slower")
 
@@ -100,7 +100,7 @@ WRAPPERS = {
 def test_a_wrapped_model_gives_its_own_rows(path, wrap, rng):
     model = wrap(wide())
     with serve(model) as lm, torch.compiler.set_stance("force_eager"):
-        assert path_of(lm).name == path
+        assert strategy_of(lm).name == path
         exercise(lm, Oracle(model), rng)
 
 

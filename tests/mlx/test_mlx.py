@@ -15,9 +15,9 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from transformers import PreTrainedTokenizerBase
 
 from genlm.backend.llm import AsyncMlxLM
-from genlm.backend.llm._local.kv import strategy
+from genlm.backend.llm._seam import reduce
 
-from ..hf.models import exercise, path_of, tokenizer
+from ..hf.models import exercise, strategy_of, tokenizer
 from ..support import (
     WIDTH,
     Oracle,
@@ -77,7 +77,7 @@ class MlxOracle(Oracle):
 def test_rows_match_a_plain_forward_pass(path, family, config, rng):
     model = build(family, **config)
     with serve(model, prefill_step_size=32) as lm:
-        assert path_of(lm).name == path
+        assert strategy_of(lm).name == path
         exercise(lm, MlxOracle(model), rng)
 
 
@@ -94,7 +94,7 @@ def test_a_tight_budget_is_kept_and_changes_no_row(name, rng):
 def test_a_score_in_several_chunks_is_one_pass(rng, monkeypatch):
     model, context, tail = build(), tokens(rng, 10), tokens(rng, 25)
     with serve(model) as lm, counted(lm) as used:
-        monkeypatch.setattr(strategy, "LOGITS_PER_CHUNK", 10 * 512)
+        monkeypatch.setattr(reduce, "LOGITS_PER_CHUNK", 10 * 512)
         assert_close(lm.score_sync(context, tail), MlxOracle(model).score(context, tail))
     assert (used.forward_steps, used.tokens_computed) == (1, 34)
 

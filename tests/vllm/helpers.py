@@ -1,11 +1,14 @@
 """Shared by the tests that start engines of their own."""
 
+import asyncio
 import time
 from pathlib import Path
 
 import psutil
+import torch
 
 from genlm.backend import AsyncVirtualLM
+from genlm.backend.llm import EngineDeadError
 
 BLOCK_BYTES = 32 * 2 * 2 * 64 * 4  # of the tiny model
 
@@ -15,18 +18,23 @@ def start(model, engine_opts=None, **options):
     return AsyncVirtualLM.from_name(model, defaults | (engine_opts or {}), **options)
 
 
-def assert_idle_and_whole(lm):
-    """No order, slot or KV block has leaked."""
-    engine = lm._engine
-    wait_until(lambda: not lm._batcher._waves_running, 60)
-    assert not lm._batcher._queued
-    assert not lm._batcher._running
-    assert {(report.open_orders, report.lost_blocks) for report in engine.reports()} == {(0, 0)}
-    assert engine.slots.free.count(0) == engine.slots.lent
-
-
 def engine_processes(lm):
-    return list(lm._engine.launch._processes)
+    return list(lm._engine.launch.processes)
+
+
+async def once_the_engine_is_busy(lm, calls):
+    """Start the calls, and return their tasks when a pass has run for them."""
+    before, tasks = lm.stats.forward_steps, [asyncio.create_task(call) for call in calls]
+    while lm.stats.forward_steps == before:
+        await asyncio.sleep(0.001)
+    return tasks
+
+
+async def assert_answered_or_dead(tasks):
+    """Each call that the engine had not answered when it died must say so."""
+    async with asyncio.timeout(10):
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    assert {type(outcome) for outcome in outcomes} - {torch.Tensor} == {EngineDeadError}
 
 
 def shared_files(processes):

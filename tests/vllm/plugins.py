@@ -1,8 +1,10 @@
 """What a user might plug into the engine. Imported by the engine's processes."""
 
 import os
+import time
 from pathlib import Path
 
+import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 if os.environ.get("TRITON_INTERPRET"):
@@ -28,6 +30,23 @@ class Vandal(LogitsProcessor):
         return logits.zero_()
 
 
+class Slowed(CPUWorker):
+    """Takes longer for each step, as many seconds as a file beside the model says."""
+
+    def execute_model(self, scheduler_output):
+        file = Path(self.vllm_config.model_config.model) / "delay"
+        if scheduler_output.total_num_scheduled_tokens and file.exists():
+            time.sleep(float(file.read_text()))
+        return super().execute_model(scheduler_output)
+
+
+class ZeroesEarlyStates(CPUWorker):
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output):
+        self.model_runner.execute_model_state.hidden_states[:-128] = 0
+        return super().sample_tokens(grammar_output)
+
+
 class IgnoresCopies(CPUWorker):
     def execute_model(self, scheduler_output):
         scheduler_output.kv_cache_block_copies = None
@@ -51,4 +70,4 @@ class Inspector:
     """A user's worker extension."""
 
     def publishes(self):
-        return bool(self._genlm_capture._width)
+        return bool(self._genlm_capture.width)

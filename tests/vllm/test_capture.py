@@ -12,11 +12,13 @@ import torch
 from genlm.backend.llm._remote import shared_rows
 from genlm.backend.llm._remote.capture import GlobalLogprobsCapture
 from genlm.backend.llm._remote.shared_rows import SharedRows
-from genlm.backend.llm._remote.wire import KEY, Header, Ticket
-from genlm.backend.llm._seam.jobs import ROW, Chosen, Read, pack
-from genlm.backend.llm._seam.reduce import Download
+from genlm.backend.llm._remote.wire import KEY, StepPlan, Ticket
+from genlm.backend.llm._seam.jobs import Read
+from genlm.backend.llm._seam.ops import ROW, Chosen
+from genlm.backend.llm._seam.tokens import pack
 
 from ..support import assert_close
+from ..test_reduce import Counting
 
 WIDTH = 11
 
@@ -29,68 +31,92 @@ def shared():
 
 
 @pytest.fixture
-def logits():
-    return torch.randn(8, WIDTH + 5, generator=torch.Generator().manual_seed(0))
+def logits(device):
+    return torch.randn(8, WIDTH + 5, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def publishing(capture, shared):
+def publishing(capture, shared, *tickets):
+    """Each ticket's request id is its serial."""
     capture.start_publishing(WIDTH, shared)
+    capture.begin_step(StepPlan({str(t.serial): t for t in tickets}, {}, []))
     return capture
 
 
 def ticket(serial, slot, stop=4, op=ROW):
     """For the row after four tokens, in a step that has computed `stop` of them."""
-    header = Header(serial, {0: slot} if op is ROW else {})
-    return Ticket(pack([1] * 4), 0, 3, [Read(0, 3, op)], header, 0, stop)
+    return Ticket(b"", 0, 3, [Read(serial, 3, op, slot)], serial=serial, stop=stop)
 
 
-def params(a_ticket):
+def params(request_id):
     from vllm import SamplingParams
 
-    return SamplingParams(extra_args={KEY: a_ticket} if a_ticket else None)
+    return SamplingParams(extra_args={KEY: request_id} if request_id else None)
 
 
-def assert_published(shared, slot, serial, logits):
-    assert_close(shared.read(slot, serial), logits[:WIDTH].float().log_softmax(0), 1e-6)
+def assert_row(row, logits):
+    assert_close(row, logits[:WIDTH].float().log_softmax(0).cpu(), 1e-6)
 
 
-@pytest.mark.parametrize("slots", [(0, 1, 2, 3), (5, 0, 7, 2)])
-def test_several_steps_before_a_read_lose_nothing(shared, logits, slots):
-    capture = publishing(GlobalLogprobsCapture(), shared)
-    capture.capture(logits[:2], [ticket(1, slots[0]), ticket(2, slots[1])])
-    capture.capture(logits[2:4], [ticket(3, slots[2]), ticket(4, None, op=Chosen(pack([2])))])
-    capture.capture(logits[4:5].bfloat16(), [ticket(5, slots[3])])
-    (parcel,) = capture.collect()
-    for slot, serial in zip(slots[:3], (1, 2, 3), strict=True):
-        assert_published(shared, slot, serial, logits[serial - 1])
-    assert_published(shared, slots[3], 5, logits[4].bfloat16())
-    assert parcel.serial == 4
-    assert_close(np.frombuffer(parcel.values, np.float32)[0], logits[3, :WIDTH].log_softmax(0)[2])
-    assert capture.collect() == []
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("slots", [(0, 1, 2), (5, 0, 7), (2, 1, 3)])
+def test_whole_rows_go_to_their_slots_and_the_rest_into_parts(shared, logits, slots, pinned):
+    if pinned:
+        shared.pin(logits.device)
+    tickets = [*map(ticket, (1, 2, 3), slots), ticket(4, None, op=Chosen(pack([2])))]
+    capture = publishing(GlobalLogprobsCapture(), shared, *tickets)
+    capture.capture(logits[:4].bfloat16(), "1234")
+    result = capture.collect()
+    for row, slot in enumerate(slots):
+        assert_row(shared.rows[slot], logits[row].bfloat16())
+    assert [(part.read_id, part.size) for part in result.parts] == [(1, 0), (2, 0), (3, 0), (4, 1)]
+    expected = logits[3, :WIDTH].bfloat16().float().log_softmax(0)[2]
+    assert_close(result.parts[3].values[0], expected.cpu())
+    assert not result.failed
+    assert capture.collect().parts == []
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_step_of_whole_rows_takes_as_many_operations_for_two_as_for_eight(shared, logits, order):
+    counts = []
+    for size in (2, 8):
+        capture = publishing(GlobalLogprobsCapture(), shared, *(ticket(n, n) for n in range(size)))
+        with Counting() as mode:
+            capture.capture(logits[:size], [str(n) for n in range(size)][::order])
+            capture.collect()
+        counts.append(mode.count)
+        assert_row(shared.rows[size - 1], logits[size - 1 if order == 1 else 0])
+    assert counts[0] == counts[1]
 
 
 def test_warm_ups_and_partial_prefills_publish_nothing(shared, logits):
-    capture = publishing(GlobalLogprobsCapture(), shared)
-    capture.capture(logits[:1], [ticket(1, 0)])
-    capture.capture(logits[1:4], [None, ticket(2, 0, stop=3), ticket(3, 1)])
-    capture.capture(logits[4:6], [None, None])
-    assert capture.collect() == []
-    assert_published(shared, 0, 1, logits[0])
-    assert_published(shared, 1, 3, logits[3])
-    assert shared.read(0, 2) is None  # the slot's row is stale for that order
+    capture = publishing(GlobalLogprobsCapture(), shared, ticket(2, 0, stop=3), ticket(3, 1))
+    capture.capture(logits[:3], [None, "2", "3"])
+    assert [part.read_id for part in capture.collect().parts] == [3]
+    assert not shared.rows[0].any()
+    assert_row(shared.rows[1], logits[2])
+
+
+def test_rows_that_are_nan_or_never_seen_are_reported(shared, logits):
+    capture = publishing(GlobalLogprobsCapture(), shared, *(ticket(n, n) for n in range(4)))
+    logits[0, 5], logits[1, 7] = torch.nan, torch.inf
+    capture.capture(logits[:3], "012")
+    result = capture.collect()
+    assert [part.read_id for part in result.parts] == [2]
+    assert result.failed == {0: "nan", 1: "nan", 3: "not captured"}
 
 
 def test_a_rank_that_does_not_publish_stays_silent(logits):
     capture = GlobalLogprobsCapture()
-    capture.capture(logits[:1], [ticket(1, 0)])
-    assert capture.collect() == []
+    capture.begin_step(StepPlan({"1": ticket(1, 0)}, {}, []))
+    capture.capture(logits[:1], "1")
+    assert capture.collect().parts == []
 
 
-def test_without_shared_memory_rows_become_parcels_and_gaps_are_impossible_tokens(logits):
-    capture = publishing(GlobalLogprobsCapture(), None)
-    capture.capture(logits[:1, :9], [ticket(1, 0)])
-    row = np.frombuffer(capture.collect()[0].values, np.float32).copy()
-    assert_close(row, torch.cat([logits[0, :9].log_softmax(0), torch.full((2,), -torch.inf)]))
+def test_without_shared_memory_rows_become_parts_and_gaps_are_impossible_tokens(logits):
+    capture = publishing(GlobalLogprobsCapture(), None, ticket(1, 0))
+    capture.capture(logits[:1, :9], "1")
+    expected = torch.cat([logits[0, :9].log_softmax(0).cpu(), torch.full((2,), -torch.inf)])
+    assert_close(capture.collect().parts[0].values, expected)
 
 
 def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
@@ -99,37 +125,30 @@ def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
     from genlm.backend.llm.vllm._worker.capture_v1 import Capture
 
     config = SimpleNamespace(model_config=SimpleNamespace(logits_processors=["ours", "theirs"]))
-    capture = publishing(Capture(config, torch.device("cpu"), False), shared)
-    added = [(row, params(ticket(row + 1, row)), [], []) for row in range(4)]
-    capture.update_state(BatchUpdate(4, [], added, []))
+    capture = Capture(config, torch.device("cpu"), False)
+    publishing(capture, shared, *(ticket(n, n) for n in range(8)))
+    capture.update_state(BatchUpdate(4, [], [(n, params(str(n)), [], []) for n in range(4)], []))
     moves = [(3, 1, MoveDirectionality.UNIDIRECTIONAL), (0, 2, MoveDirectionality.SWAP)]
-    capture.update_state(BatchUpdate(3, [1], [(0, params(ticket(9, 6)), [], [])], moves))
+    capture.update_state(BatchUpdate(3, [1], [(0, params("6"), [], [])], moves))
     capture.update_state(None)
     assert torch.equal(capture.apply(logits[:3].clone()), logits[:3])
     capture.collect()
-    for row, (slot, serial) in enumerate([(2, 3), (3, 4), (6, 9)]):
-        assert_published(shared, slot, serial, logits[row])
-    assert shared.read(0, 1) is shared.read(1, 2) is None
+    for row, slot in enumerate([2, 3, 6]):
+        assert_row(shared.rows[slot], logits[row])
+    assert not shared.rows[:2].any()
 
 
 def test_runner_v2_rows_follow_the_index_mapping(shared, logits):
     from genlm.backend.llm.vllm._worker.capture_v2 import Capture
 
-    capture = publishing(Capture(None, None), shared)
-    assert all(capture.add_request(slot, params(ticket(slot, slot))) for slot in (1, 2, 5))
+    capture = publishing(Capture(None, None), shared, *(ticket(n, n) for n in (1, 2, 5)))
+    assert all(capture.add_request(slot, params(str(slot))) for slot in (1, 2, 5))
     assert not capture.add_request(2, params(None))
     capture.apply(logits[:3], SimpleNamespace(idx_mapping_np=np.array([5, 2, 1])))
     capture.collect()
-    assert_published(shared, 5, 5, logits[0])
-    assert_published(shared, 1, 1, logits[2])
-    assert shared.read(2, 2) is None
-
-
-def test_a_staged_download_fills_one_buffer(logits):
-    tensors = [logits[0], logits[1, :0], logits[2, :3]]
-    arrays = Download(tensors, stage=True).wait()
-    assert [array.tolist() for array in arrays] == [tensor.tolist() for tensor in tensors]
-    assert arrays[2].ctypes.data == arrays[0].ctypes.data + arrays[0].nbytes
+    assert_row(shared.rows[5], logits[0])
+    assert_row(shared.rows[1], logits[2])
+    assert not shared.rows[2].any()
 
 
 def test_shared_memory_is_private_and_fully_claimed():

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from ..test_liveness import INTERRUPTED, TERMINATED
 from .helpers import alive, shared_files, wait_until
 
 LOAD = """
@@ -20,6 +21,8 @@ lm = AsyncVirtualLM.from_name({model!r}, {opts!r})
 """
 
 UNGUARDED = """
+import atexit
+atexit.register(lambda: after_our_exit_handlers())
 import asyncio, logging, os, random, sys
 import numpy as np, torch
 
@@ -35,6 +38,12 @@ def state():
         torch.get_num_threads(), dict(os.environ), sys.modules["__main__"],
         root.level, root.handlers[:], logging.getLogRecordFactory(),
     )
+
+def after_our_exit_handlers():
+    try:
+        lm.next_token_logprobs_sync([5])
+    except RuntimeError as error:
+        print(error)
 
 before = state()
 import genlm.backend
@@ -62,8 +71,8 @@ BUSY = """
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
 {load}
-print(flush=True)
 try:
+    print(flush=True)
     for n in range(10**9):
         lm.next_token_logprobs_sync([n % 500, n // 500 % 500, n // 250000])
 except KeyboardInterrupt:
@@ -98,7 +107,9 @@ def python(*args, cwd, **env):
 def test_an_unguarded_script_runs_once_keeps_its_state_and_exits_quietly(load, tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED.format(load=load))
     with (
-        tempfile.TemporaryDirectory(prefix="x" * 47, dir="/tmp") as long_path,  # as schedulers give
+        tempfile.TemporaryDirectory(
+            prefix="x" * 150, dir="/tmp"
+        ) as long_path,  # as schedulers give
         python("script.py", cwd=tmp_path, PYTHONUNBUFFERED="1", TMPDIR=long_path) as process,
     ):
         out, err = process.communicate(timeout=300)  # which also waits for the engine's processes
@@ -108,6 +119,7 @@ def test_an_unguarded_script_runs_once_keeps_its_state_and_exits_quietly(load, t
         "(500,)",
         "(500,)",
         "a model does not survive a fork; load it in the child process",
+        "the model has been cleaned up",
     ]
 
 
@@ -115,13 +127,18 @@ def test_ctrl_c_spares_the_engine_until_the_program_ends(load, tmp_path):
     with python("-c", BUSY.format(load=load), cwd=tmp_path) as process:
         assert process.stdout.readline() == "\n", process.stderr.read()
         children = psutil.Process(process.pid).children(recursive=True)
-        wait_until(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING, 5)
         os.killpg(process.pid, signal.SIGINT)  # as a terminal does
         out, err = process.communicate(timeout=20)
     assert out == "(500,)\n"
     assert err.count("Traceback") == 1
     assert err.endswith("KeyboardInterrupt\n")
     wait_until(lambda: not alive(children), 5)
+
+
+def test_random_interrupts_and_cleanup_from_a_signal_handler(load, tmp_path):
+    with python("-c", load + INTERRUPTED + TERMINATED, cwd=tmp_path) as process:
+        out, err = process.communicate(timeout=300)
+    assert (out, err, process.returncode) == ("whole\nclosed\n", "", 0)
 
 
 def test_a_killed_caller_leaves_no_process_and_no_file(tiny_model, tmp_path):

@@ -1,17 +1,24 @@
 """Real engines of two workers, and of two data-parallel engines."""
 
-import asyncio
-
 import pytest
 
-from genlm.backend.llm import EngineDeadError
 from genlm.backend.llm._remote.routing import Router
 from genlm.backend.llm._remote.shared_rows import SharedRows
-from genlm.backend.llm._seam.jobs import Job, pack
+from genlm.backend.llm._seam.engine import HEADROOM, max_rows
+from genlm.backend.llm._seam.jobs import Job, Read
+from genlm.backend.llm._seam.ops import ROW
+from genlm.backend.llm._seam.tokens import pack
 
-from ..support import assert_rows, counted, tokens
+from ..support import WIDTH, assert_rows, counted, tokens
 from ..traffic import run_traffic
-from .helpers import alive, assert_idle_and_whole, engine_processes, shared_files, start, wait_until
+from .helpers import (
+    alive,
+    assert_answered_or_dead,
+    engine_processes,
+    once_the_engine_is_busy,
+    shared_files,
+    start,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -22,26 +29,25 @@ def two_numa_nodes(monkeypatch):
 async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng, monkeypatch):
     """Here shared memory has room for the rows in flight, but not for the row cache's too."""
     create = SharedRows.create
-    monkeypatch.setattr(SharedRows, "create", lambda n, w: create(n, w) if n <= 512 else None)
+    room = max_rows(WIDTH) + HEADROOM
+    monkeypatch.setattr(SharedRows, "create", lambda n, w: create(n, w) if n <= room else None)
     opts = {"tensor_parallel_size": 2, "worker_extension_cls": "tests.vllm.plugins.Inspector"}
     with start(tiny_model, opts) as lm:
         engine, processes = lm._engine, engine_processes(lm)
         assert lm.token_exact_kv
-        assert engine.launch.call(engine._on_workers("publishes")) == [True, False]
+        assert engine.on_workers("publishes") == [True, False]
         await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
-        assert_idle_and_whole(lm)
-        assert len(engine.shared.rows) == engine.max_queries
-        assert engine.shared.stamps.any()
+        lm._batcher.audit()
+        assert len(engine.shared.rows) == room
+        assert engine.shared.rows.any()
         files = shared_files(processes)
         assert any("cpushm" in file.name for file in files)
 
-        calls = [asyncio.create_task(lm.next_token_logprobs(tokens(rng, 300))) for _ in range(200)]
-        await asyncio.sleep(0.05)
+        calls = [lm.next_token_logprobs(tokens(rng, 300)) for _ in range(3000)]
+        calls = await once_the_engine_is_busy(lm, calls)
         [process for process in processes if "Worker" in process.name()][-1].kill()
-        async with asyncio.timeout(10):
-            outcomes = await asyncio.gather(*calls, return_exceptions=True)
-        assert all(isinstance(outcome, EngineDeadError) for outcome in outcomes)
-    wait_until(lambda: not alive(processes), 5)
+        await assert_answered_or_dead(calls)
+    assert not alive(processes)
     assert not any(file.exists() for file in files if "cpushm" in file.name)
 
 
@@ -60,7 +66,7 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
     monkeypatch.setattr(SharedRows, "create", create_elsewhere)
     with start(tiny_model, {"data_parallel_size": 2}) as lm:
         processes = engine_processes(lm)
-        assert len(lm._engine.launch.call(lm._engine._on_workers("check_health"))) == 2
+        assert len(lm._engine.on_workers("check_health")) == 2
         contexts = [[n, *tokens(rng, 40)] for n in range(8)]
         await lm.batch_next_token_logprobs(contexts)
         for _ in range(4):
@@ -70,21 +76,22 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
                 assert_rows(await lm.batch_next_token_logprobs(contexts), contexts, tiny_oracle)
             assert (used.forward_steps, used.tokens_computed) == (2, 8)  # one step on each
         await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
-        assert_idle_and_whole(lm)
-        assert not lm._engine.shared.stamps.any()
+        lm._batcher.audit()
+        assert not lm._engine.shared.rows.any()
         assert not lm._engine.launch.llm.engine_core.reqs_in_flight
     assert len(processes) >= 4
-    wait_until(lambda: not alive(processes), 5)
+    assert not alive(processes)
 
 
 def test_one_prompts_descendants_spread_out_and_then_stay():
     router = Router(4)
 
     def engines_of(contexts):
-        jobs = [Job(pack(ids), 0, len(ids) - 1, []) for ids in contexts]
+        jobs = [Job(pack(ids), 0, len(ids) - 1, [Read(0, len(ids) - 1, ROW)]) for ids in contexts]
         shares = router.assign(jobs)
         for engine, share in shares.items():
-            router.release(engine, share)
+            for _ in share:
+                router.release(engine)
         return [next(e for e, share in shares.items() if job in share) for job in jobs]
 
     prompt = list(range(50))

@@ -1,68 +1,99 @@
 """The planner and its block tree, against a model of what the worker does with their steps."""
 
+import itertools
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from genlm.backend.llm._remote.wire import Header, Ticket
-from genlm.backend.llm._seam.jobs import pack, unpack
-from genlm.backend.llm.vllm._core.block_tree import BlockTree
-from genlm.backend.llm.vllm._core.planner import Planner
+from genlm.backend.llm._seam.backlog import Backlog, Work
+from genlm.backend.llm._seam.jobs import Job
+from genlm.backend.llm._seam.tokens import pack, unpack
+from genlm.backend.llm.vllm._core.planner import Limits, Planner, RecurrentPlanner
+
+# For each group of layers, whether it is recurrent.
+PLAIN, HYBRID, RECURRENT = [False], [True, False, True], [True]
 
 
 class Machine:
-    """A KV slot holds the adapter and the whole prefix that it was computed from."""
+    """A KV slot, or a state, holds its group, its adapter and the prefix that it is for."""
 
-    def __init__(self, blocks=50, block_size=4, max_seqs=8, max_tokens=100, max_adapters=1):
-        self.size = block_size
-        self.limits = max_seqs, max_tokens, max_adapters
-        self.planner = Planner(BlockTree(range(1, blocks + 1), block_size), *self.limits)
-        self.memory = {block: [None] * block_size for block in range(1, blocks + 1)}
+    def __init__(self, blocks=50, block_size=4, max_seqs=8, max_tokens=100, groups=PLAIN):
+        self.size, self.groups = block_size, groups
+        self.limits = Limits(max_seqs, max_tokens, adapters=1)
+        ids = range(1, blocks + 1)
+        self.planner = (
+            RecurrentPlanner(ids, block_size, groups, self.limits)
+            if any(groups)
+            else Planner(ids, block_size, len(groups), self.limits)
+        )
+        self.backlog = Backlog(Work())
+        self.memory = {block: [None] * block_size for block in ids}
 
     def run(self, *jobs):
-        """Jobs are (adapter, ids, first). Returns each step's (tokens computed, copies)."""
-        tickets = [Ticket(pack(ids), adapter, first, [], Header(0)) for adapter, ids, first in jobs]
-        unread = {id(t): set(range(t.first, t.length)) for t in tickets}
-        self.planner.add(tickets)
+        """Jobs are (adapter, ids, first, ...). Returns each step's (tokens computed, copies)."""
+        jobs = [Job(pack(ids), adapter, first, [], *rest) for adapter, ids, first, *rest in jobs]
+        unread = {job: set(range(job.first, job.length)) for job in jobs}
+        self.backlog.add(jobs)
         steps = []
-        while self.planner:
-            pieces, copies = self.planner.plan()
-            assert pieces
-            assert len(steps) < 2 * sum(ticket.length for ticket in tickets), "no progress"
-            self.execute(pieces, copies)
-            for ticket, placed in pieces:
-                unread[id(ticket)] -= set(range(placed.start, placed.stop))
-            steps.append((sum(p.stop - p.start for _, p in pieces), len(copies)))
-            assert self.planner.tree.lost_blocks() == 0
+        while self.backlog:
+            placements, fresh, copies = self.planner.plan(self.backlog)
+            assert placements
+            assert len(steps) < 2 * sum(job.length for job in jobs), "no progress"
+            self.execute(placements, fresh, copies)
+            for job, start, stop, _ in placements:
+                unread[job] -= set(range(start, stop))
+                self.backlog.advance(job, stop, stop - start)
+            steps.append((sum(p.stop - p.start for p in placements), len(copies)))
+            assert self.planner.lost_blocks() == 0
         assert not any(unread.values())
         return steps
 
     def extend(self, *contexts):
         return self.run(*[(0, ids, len(ids) - 1) for ids in contexts])
 
-    def execute(self, pieces, copies):
-        max_seqs, max_tokens, max_adapters = self.limits
-        assert len(pieces) <= max_seqs
-        assert sum(p.stop - p.start for _, p in pieces) <= max_tokens
-        assert len({t.adapter_id for t, _ in pieces} - {0}) <= max_adapters
-        targets = [target for _, target in copies]
-        assert len(set(targets)) == len(targets)
-        assert not set(targets) & {source for source, _ in copies}
+    def tokens_for(self, *contexts):
+        return sum(computed for computed, _ in self.extend(*contexts))
+
+    def execute(self, placements, fresh, copies):
+        assert len(placements) <= self.limits.sequences
+        assert sum(p.stop - p.start for p in placements) <= self.limits.tokens
+        assert len({p.job.adapter_id for p in placements} - {0}) <= self.limits.adapters
+        written = [*fresh, *(target for _, target in copies)]
+        assert len(set(written)) == len(written)
+        assert not set(written) & {source for source, _ in copies}
+        for block in fresh:
+            self.memory[block] = [None] * self.size
         for source, target in copies:
             self.memory[target] = self.memory[source].copy()
-        for ticket, placed in pieces:
-            assert len(placed.block_ids) == -(-placed.stop // self.size)
-            for position, block, value in self.slots(ticket, placed):
+        for job, start, stop, tables in placements:
+            for group, table in enumerate(tables):
+                if self.groups[group]:
+                    (block,) = table
+                    assert self.memory[block][0] == (
+                        self.value(group, job, start) if start else None
+                    )
+                    self.memory[block][0] = self.value(group, job, stop)
+                else:
+                    assert len(table) == -(-stop // self.size)
+        for placed in placements:
+            for position, block, value in self.slots(placed):
                 if position >= placed.start:
                     block[position % self.size] = value
-        for ticket, placed in pieces:
-            for position, block, value in self.slots(ticket, placed):
+        for placed in placements:
+            for position, block, value in self.slots(placed):
                 assert block[position % self.size] == value
+        for a, b in itertools.permutations(placements, 2):
+            assert not (a.job.isolated and set(a.tables[0]) & set(b.tables[0]))
 
-    def slots(self, ticket, placed):
-        ids = unpack(ticket.tokens).tolist()
-        for position in range(placed.stop):
-            block = self.memory[placed.block_ids[position // self.size]]
-            yield position, block, (ticket.adapter_id, ids[: position + 1])
+    def value(self, group, job, length):
+        return group, job.adapter_id, unpack(job.tokens)[:length].tolist()
+
+    def slots(self, placed):
+        for group, table in enumerate(placed.tables):
+            for position in () if self.groups[group] else range(placed.stop):
+                block = self.memory[table[position // self.size]]
+                yield position, block, self.value(group, placed.job, position + 1)
 
 
 # The ids share bytes, so that a match in the middle of a token would show.
@@ -72,7 +103,8 @@ MOVES = st.tuples(
 )
 
 
-@settings(max_examples=300)
+@pytest.mark.parametrize("groups", [PLAIN, [False, False], HYBRID, RECURRENT])
+@settings(max_examples=150)
 @given(
     waves=st.lists(st.lists(MOVES, min_size=1, max_size=7), min_size=2, max_size=8),
     blocks=st.integers(1, 14),
@@ -80,27 +112,57 @@ MOVES = st.tuples(
     max_seqs=st.integers(1, 6),
     max_tokens=st.sampled_from([1, 3, 7, 100]),
 )
-def test_every_token_attends_to_its_own_prefix(waves, blocks, block_size, max_seqs, max_tokens):
-    machine = Machine(blocks, block_size, max_seqs, max_tokens)
-    known = [[1]]
+def test_every_token_sees_its_own_prefix(groups, waves, blocks, block_size, max_seqs, max_tokens):
+    """The pool is only just large enough for the longest context."""
+    attention, states = groups.count(False), groups.count(True)
+    pool = blocks * attention + (2 * states + attention if states else 0)
+    machine, known = Machine(pool, block_size, max_seqs, max_tokens, groups), [[1]]
     for wave in waves:
         jobs = []
         for parent, cut, tail, adapter, inner in wave:
             base = known[-1 - parent % len(known)]
             ids = (base[: max(1, len(base) - max(0, cut - 6))] + tail)[: blocks * block_size]
             known.append(ids)
-            jobs.append((adapter, ids, max(0, len(ids) - 1 - max(0, inner - 5) ** 2)))
+            first = max(0, len(ids) - 1 - max(0, inner - 5) ** 2)
+            jobs.append((adapter, ids, first, parent % 2, parent == 7))
         machine.run(*jobs)
+        if wave[0][0] == 9:
+            machine.planner.discard(Job(pack(known[-1]), jobs[-1][0], 0, []))
 
 
+@pytest.mark.parametrize("groups", [PLAIN, HYBRID, RECURRENT])
 @given(st.lists(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 2)), min_size=1, max_size=8)))
-def test_with_room_an_extension_computes_one_token(generations):
-    machine, known = Machine(blocks=2000), [[5, 5]]
+def test_with_room_an_extension_computes_one_token(groups, generations):
+    machine, known = Machine(blocks=2000, groups=groups), [[5, 5]]
     machine.extend(*known)
     for generation in generations:
         children = [[*known[-1 - parent % len(known)], token] for parent, token in generation]
         assert [computed for computed, _ in machine.extend(*children)] == [len(children)]
         known += children
+
+
+@pytest.mark.parametrize("groups", [HYBRID, RECURRENT])
+def test_recurrent_layers_compute_each_shared_stretch_of_a_cold_wave_once(groups):
+    machine, prompt = Machine(200, 64, max_tokens=64, groups=groups), list(range(200))
+    questions = [[*prompt, *[n] * 20] for n in (1, 2)]
+    answers = [[*question, *[n] * 5] for question in questions for n in (3, 4, 5)]
+    assert machine.tokens_for(*answers) == 200 + 2 * 20 + 6 * 5
+
+
+@pytest.mark.parametrize("groups", [HYBRID, RECURRENT])
+def test_scores_and_backtracks_resume_from_a_nearby_snapshot(groups):
+    machine, context = Machine(200, 544, max_tokens=2048, groups=groups), list(range(900))
+    machine.extend(context)
+    scores = [(0, context + [n] * 9, 899) for n in range(8)]
+    assert machine.run(*scores)[0][0] == 80
+    assert [machine.tokens_for(context[:n]) for n in (897, 897, 450, 450)] == [62, 1, 63, 1]
+
+
+def test_a_discarded_sequence_is_recomputed_and_others_are_not():
+    machine, bad, other = Machine(groups=HYBRID), [1] * 6, [2] * 6
+    machine.extend(bad, other)
+    machine.planner.discard(Job(pack(bad), 0, 0, []))
+    assert (machine.tokens_for([*bad, 3]), machine.tokens_for([*other, 3])) == (7, 1)
 
 
 def test_a_fork_advances_when_there_is_no_room_to_copy():
@@ -130,12 +192,12 @@ def test_the_least_recently_used_goes_first():
     machine.extend([1, 1, 1]), machine.extend([4, 4])
     assert machine.extend([1, 1, 1, 1], [3, 3, 3]) == [(2, 0)]
     assert machine.extend([2, 2, 2]) == [(3, 0)]
-    machine.planner.tree.clear()
+    machine.planner.clear()
     assert machine.extend([2, 2, 2]) == [(3, 0)]
 
 
 def test_the_audit_notices_a_lost_block():
     machine = Machine()
     machine.extend([1, 2, 3, 4, 5])
-    machine.planner.tree._idle.popitem()
-    assert machine.planner.tree.lost_blocks() == 1
+    machine.planner._pool._idle.popitem()
+    assert machine.planner.lost_blocks() == 1

@@ -11,20 +11,19 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from .. import fairness, nan
 from ..support import (
     WIDTH,
-    Oracle,
     assert_close,
     assert_rows,
     counted,
-    load_plain,
-    save_tiny_model,
     tokens,
 )
 from ..traffic import run_traffic
-from .helpers import BLOCK_BYTES, assert_idle_and_whole, start
+from .helpers import BLOCK_BYTES, start
 
 CRAMPED = {
+    "worker_cls": "tests.vllm.plugins.Slowed",
     "max_num_seqs": 6,
     "max_num_batched_tokens": 48,
     "kv_cache_memory_bytes": 12 * BLOCK_BYTES,
@@ -41,9 +40,9 @@ def engines(tmp_path_factory):
     with contextlib.ExitStack() as stack:
         made = {}
         for seed, (name, (engine_opts, options)) in enumerate(setups.items()):
-            path = save_tiny_model(tmp_path_factory.mktemp("cramped"), seed=seed)
+            path = nan.save_model(tmp_path_factory.mktemp("cramped"), seed=seed)
             lm = stack.enter_context(start(path, CRAMPED | engine_opts, cache_size=0, **options))
-            made[name] = lm, Oracle(load_plain(path)), Path(path)
+            made[name] = lm, nan.oracle(path), Path(path)
         yield made
 
 
@@ -115,7 +114,7 @@ async def test_chunked_prefill_with_every_kind_of_query(engine, rng):
 def test_mixed_traffic_under_eviction(engine, seed):
     lm, oracle = engine
     asyncio.run(run_traffic(lm, {None: oracle}, random.Random(seed), rounds=5, size=14))
-    assert_idle_and_whole(lm)
+    lm._batcher.audit()
 
 
 async def test_forks_of_the_longest_context(engine, rng):
@@ -149,27 +148,28 @@ async def test_a_storm_of_cancellations_and_timeouts(engine, rng):
             if row is not None:
                 assert_close(row, oracle.row(context))
     await run_traffic(lm, {None: oracle}, rng, rounds=5, size=20, cancel=0.6)
-    assert_idle_and_whole(lm)
+    lm._batcher.audit()
 
 
 async def test_five_thousand_callers(engine, rng):
     """Far more than there are transport slots, on a KV cache of a few hundred tokens."""
     lm, oracle = engine
-    assert lm._engine.max_queries < 1000
     prompts = [tokens(rng, 33) for _ in range(10)]
     contexts = [[*prompt, token] for prompt in prompts for token in range(WIDTH)]
     rows = await asyncio.gather(*map(lm.next_token_logprobs, contexts))
     with torch.no_grad():
-        logits = oracle.model(torch.tensor(contexts), logits_to_keep=1).logits[:, -1, :WIDTH]
+        logits = oracle.model(torch.tensor(contexts), logits_to_keep=1).logits[
+            :, -1, : oracle.width
+        ]
     assert_close(torch.stack(rows), logits.log_softmax(-1))
-    assert_idle_and_whole(lm)
+    lm._batcher.audit()
 
 
 async def test_masks_are_sent_once_and_survive_turnover(engine, rng, monkeypatch):
     lm, _ = engine
     sent, send = [], lm._engine._send
     monkeypatch.setattr(
-        lm._engine, "_send", lambda rank, order: sent.extend(order.masks) or send(rank, order)
+        lm._engine, "_send", lambda rank, message: sent.extend(message.masks) or send(rank, message)
     )
     context = tokens(rng, 4)
     for _ in range(3):
@@ -180,6 +180,24 @@ async def test_masks_are_sent_once_and_survive_turnover(engine, rng, monkeypatch
         draws = await asyncio.gather(*[lm.sample_next(context, [i]) for i in ids])
         assert [drawn.token_id for drawn in draws] == list(ids)
     assert len(lm._engine._masks[0]._ids) <= 356
+
+
+@pytest.mark.equivalence
+@pytest.mark.parametrize("check", nan.CHECKS)
+async def test_nan(engine, rng, check):
+    await check(*engine, rng)
+
+
+@pytest.mark.parametrize("name", ["by token", "by block"])
+@pytest.mark.parametrize("check", fairness.CHECKS)
+async def test_fairness(engines, name, rng, check):
+    lm, _, folder = engines[name]
+    (folder / "delay").write_text(str(fairness.PASS_SECONDS))
+    try:
+        await check(lm, rng)
+    finally:
+        (folder / "delay").unlink()
+    lm._batcher.audit()
 
 
 def test_lora_needs_an_engine_with_lora(engines, tmp_path):

@@ -1,6 +1,5 @@
 """Options, fallbacks, failed starts and deaths, on real engines."""
 
-import asyncio
 import os
 import sys
 import tempfile
@@ -8,19 +7,19 @@ from pathlib import Path
 
 import psutil
 import pytest
-from transformers import MistralConfig, MistralForCausalLM
 
 from genlm.backend import AsyncVirtualLM
 from genlm.backend.llm import EngineDeadError, EngineStartError, ReferenceVirtualLM
 
-from ..support import Oracle, assert_close, load_plain, save_tiny_model, tokens
+from .. import nan
+from ..support import assert_close, tokens
 from ..traffic import run_traffic
-from .helpers import alive, engine_processes, start
+from .helpers import assert_answered_or_dead, engine_processes, once_the_engine_is_busy, start
 
 
 def traces():
     """What this process holds of any engine."""
-    children = [c.pid for c in alive(psutil.Process().children(True)) if "VLLM" in c.name()]
+    children = [c.pid for c in psutil.Process().children(True) if "VLLM" in c.name()]  # zombies too
     mapped = [m.path for m in psutil.Process().memory_maps() if "/shm/genlm-" in m.path]
     folders = Path(tempfile.gettempdir()).glob(f"genlm-{os.getpid()}-*")
     return {*children, *mapped, *folders}
@@ -70,25 +69,21 @@ def test_too_little_memory_gives_the_cause(tiny_model, leaves_nothing):
         start(tiny_model, {"kv_cache_memory_bytes": 1 << 50})
 
 
-async def test_sliding_window_falls_back_and_a_killed_core_fails_everyone(
-    tmp_path, rng, leaves_nothing
-):
-    path = save_tiny_model(tmp_path, MistralForCausalLM, MistralConfig, sliding_window=40)
-    with pytest.warns(UserWarning, match="whole blocks only.*sliding-window") as caught:
-        lm = start(path)
+async def test_a_killed_core_fails_everyone(tiny_model, tiny_oracle, rng, leaves_nothing):
+    with pytest.warns(UserWarning, match="whole blocks only.*prefix caching is off") as caught:
+        lm = start(tiny_model, {"enable_prefix_caching": False})
     with lm:
         assert sum("whole blocks" in str(warning.message) for warning in caught) == 1
         assert not lm.token_exact_kv
-        await run_traffic(lm, {None: Oracle(load_plain(path))}, rng, rounds=10, size=10)
+        await run_traffic(lm, {None: tiny_oracle}, rng, rounds=3, size=10)
 
-        calls = [asyncio.create_task(lm.next_token_logprobs(tokens(rng, 300))) for _ in range(700)]
-        await asyncio.sleep(0.05)
+        calls = [lm.next_token_logprobs(tokens(rng, 300)) for _ in range(3000)]
+        calls = await once_the_engine_is_busy(lm, calls)
         engine_processes(lm)[0].kill()
-        async with asyncio.timeout(10):
-            outcomes = await asyncio.gather(*calls, return_exceptions=True)
-        assert all(isinstance(outcome, EngineDeadError) for outcome in outcomes)
-        with pytest.raises(EngineDeadError, match="engine has died"):
-            lm.next_token_logprobs_sync([1])
+        await assert_answered_or_dead(calls)
+        for call in (lambda: lm.next_token_logprobs_sync([1]), lm._engine.reports):
+            with pytest.raises(EngineDeadError, match="engine has died"):
+                call()
 
 
 @pytest.mark.parametrize(
@@ -101,12 +96,22 @@ async def test_a_faulty_fast_path_is_caught_at_start_up(
     with pytest.warns(UserWarning, match=f"whole blocks only.*{reason}"):
         lm = start(tiny_model, {"worker_cls": f"tests.vllm.plugins.{worker}"})
     with lm:
+        assert reason in lm._engine.describe().why
         parent = tokens(rng, 40)
         lm.cache_kv(parent)
         for context in ([*parent, 1], [*parent, 2]):
             assert_close(await lm.next_token_logprobs(context), tiny_oracle.row(context))
 
 
-def test_an_engine_that_cannot_capture_does_not_start(tiny_model, leaves_nothing):
-    with pytest.raises(EngineStartError, match="rows cannot be captured"):
-        start(tiny_model, {"worker_cls": "tests.vllm.plugins.SkipsProcessors"})
+@pytest.mark.parametrize(
+    ("worker", "reason"),
+    [("SkipsProcessors", "rows cannot be captured"), ("ZeroesEarlyStates", "inside a sequence")],
+)
+def test_an_engine_with_wrong_rows_does_not_start(tiny_model, leaves_nothing, worker, reason):
+    with pytest.raises(EngineStartError, match=reason):
+        start(tiny_model, {"worker_cls": f"tests.vllm.plugins.{worker}"})
+
+
+def test_an_engine_whose_rows_are_all_nan_does_not_start(tmp_path, leaves_nothing):
+    with pytest.raises(EngineStartError, match="NaN or infinite"):
+        start(nan.save_model(tmp_path, broken=slice(None)))

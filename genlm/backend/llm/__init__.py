@@ -7,6 +7,7 @@ from .errors import (
     EngineDeadError,
     EngineStartError,
     ModelClosedError,
+    NonFiniteError,
     QueryResetError,
 )
 from .hf import AsyncTransformer
@@ -26,6 +27,7 @@ __all__ = [
     "EngineStartError",
     "MockAsyncLM",
     "ModelClosedError",
+    "NonFiniteError",
     "QueryResetError",
     "ReferenceVirtualLM",
     "SampledToken",

@@ -1,20 +1,20 @@
 """The calls that every backend offers."""
 
+import functools
 import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-import numpy as np
 import torch
 from tqdm.auto import tqdm
 
 from ..tokenization import decode_vocab
 from ._front.batcher import Batcher
 from ._front.options import Options
-from ._front.row_cache import RowCache
+from ._front.row_cache import default_capacity
 from ._front.sampling import sample_continuations
 from ._front.validation import (
     Allowed,
@@ -23,11 +23,14 @@ from ._front.validation import (
     check_int,
     check_seed,
     check_temperature,
-    pack_id_set,
 )
 from ._seam.engine import Engine
-from ._seam.jobs import Adapter, Answer, Query, Warm, unpack
+from ._seam.jobs import Adapter
+from ._seam.ops import ROW, Warm
+from ._seam.transfer import exclusive
 from .results import SampledToken, Stats, TopLogprobs
+
+T = TypeVar("T")
 
 
 class AsyncLM:
@@ -54,7 +57,9 @@ class AsyncLM:
         self._width = len(self.byte_vocab)
         self._device = options.device
         self._engine = engine = start_engine(self._width)
-        self._close_engine = weakref.finalize(self, _close_if_ours, engine, os.getpid())
+        rows = default_capacity(self._width) if options.cache_size is None else options.cache_size
+        self._batcher = Batcher(engine, self._width, rows)
+        self._close = weakref.finalize(self, self._batcher.close)
         self.max_context_length = engine.max_context_length
         self._build = QueryBuilder(
             self._width,
@@ -62,21 +67,20 @@ class AsyncLM:
             engine.max_context_length,
             engine.allows_empty_context,
         )
-        self._batcher = Batcher(engine, RowCache(options.cache_size, self._width))
         self._adapter_ids = itertools.count(1)
 
     async def next_token_logprobs(
         self, token_ids: TokenIds, lora_name: str | None = None
     ) -> torch.Tensor:
         """The float32 logprob of every token after a context, of shape `[len(byte_vocab)]`."""
-        (row,) = await self._batcher.ask([self._build.query(token_ids, lora_name)])
+        (row,) = await self._batcher.ask([self._build.query(token_ids, lora_name, ROW)])
         return self._tensor(row)
 
     def next_token_logprobs_sync(
         self, token_ids: TokenIds, lora_name: str | None = None
     ) -> torch.Tensor:
         """`next_token_logprobs`, blocking."""
-        (row,) = self._batcher.ask_sync([self._build.query(token_ids, lora_name)])
+        (row,) = self._batcher.ask_sync([self._build.query(token_ids, lora_name, ROW)])
         return self._tensor(row)
 
     async def batch_next_token_logprobs(
@@ -84,14 +88,14 @@ class AsyncLM:
     ) -> torch.Tensor:
         """One row per context, in order, of shape `[contexts, len(byte_vocab)]`."""
         queries = self._build.rows(token_ids_list, lora_name)
-        return self._tensor(await self._batcher.ask(queries, self._matrix(queries)))
+        return self._tensor(await self._batcher.ask_rows(queries))
 
     def batch_next_token_logprobs_sync(
         self, token_ids_list: Iterable[TokenIds], lora_name: str | None = None
     ) -> torch.Tensor:
         """`batch_next_token_logprobs`, blocking."""
         queries = self._build.rows(token_ids_list, lora_name)
-        return self._tensor(self._batcher.ask_sync(queries, self._matrix(queries)))
+        return self._tensor(self._batcher.ask_rows_sync(queries))
 
     async def score(
         self, context: TokenIds, continuation: TokenIds, lora_name: str | None = None
@@ -170,7 +174,7 @@ class AsyncLM:
             lora_name: The adapter.
         """
         query = self._build.draw(token_ids, allowed, temperature, seed, lora_name)
-        return _sampled(*await self._batcher.ask([query]))
+        return (await self._batcher.ask([query]))[0]
 
     def sample_next_sync(
         self,
@@ -182,13 +186,13 @@ class AsyncLM:
     ) -> SampledToken:
         """`sample_next`, blocking."""
         query = self._build.draw(token_ids, allowed, temperature, seed, lora_name)
-        return _sampled(*self._batcher.ask_sync([query]))
+        return self._batcher.ask_sync([query])[0]
 
     async def sample(
         self,
         prompt_token_ids: TokenIds,
         max_tokens: int,
-        eos_token_ids: Iterable[int] | None,
+        eos_token_ids: int | Iterable[int] | None,
         temperature: float = 1.0,
         seed: int | None = None,
         lora_name: str | None = None,
@@ -208,19 +212,19 @@ class AsyncLM:
         self,
         prompt_token_ids_list: Iterable[TokenIds],
         max_tokens: int,
-        eos_token_ids: Iterable[int] | None,
+        eos_token_ids: int | Iterable[int] | None,
         temperature: float = 1.0,
         seed: int | None = None,
         lora_name: str | None = None,
     ) -> list[list[int]]:
         """`sample` for each prompt. They share the seed, so equal seeded prompts end equally."""
-        stops = () if eos_token_ids is None else eos_token_ids
+        self._engine.check_alive()
         return await sample_continuations(
             self._batcher,
             self._build.rows(prompt_token_ids_list, lora_name),
             max_tokens=check_int(max_tokens, "max_tokens", 0),
             max_context_length=self.max_context_length,
-            stop_ids=frozenset(unpack(pack_id_set(stops, "eos_token_ids", self._width)).tolist()),
+            stop_ids=self._build.stop_ids(eos_token_ids, "eos_token_ids"),
             temperature=check_temperature(temperature),
             seed=check_seed(seed),
         )
@@ -240,8 +244,8 @@ class AsyncLM:
 
     def clear_kv_cache(self) -> None:
         """Drop all KV state, and keep the cached rows."""
-        self._batcher.check_alive()
-        self._engine.clear_kv()
+        self._engine.check_alive()
+        self._engine.post(self._engine.clear_kv)
 
     def clear_cache(self) -> None:
         """Drop the cached rows and all KV state."""
@@ -250,7 +254,7 @@ class AsyncLM:
 
     def reset_async_queries(self) -> None:
         """Discard the queries that the engine has not begun; they raise `QueryResetError`."""
-        self._batcher.check_alive()
+        self._engine.check_alive()
         self._batcher.reset()
 
     def add_new_lora(self, lora_path: str | os.PathLike[str], lora_name: str = "lora_1") -> None:
@@ -258,7 +262,7 @@ class AsyncLM:
 
         Registering a name again replaces its weights. Calls already made keep the old ones.
         """
-        self._batcher.check_alive()
+        self._engine.check_alive()
         if not isinstance(lora_name, str):
             raise TypeError(f"lora_name must be a string, not {type(lora_name).__name__}")
         path = Path(lora_path).expanduser()
@@ -269,20 +273,34 @@ class AsyncLM:
             )
         adapter = Adapter(next(self._adapter_ids))
         self._engine.load_adapter(adapter.id, path)
-        weakref.finalize(adapter, self._engine.unload_adapter, adapter.id).atexit = False
+        unload = functools.partial(self._engine.unload_adapter, adapter.id)
+        weakref.finalize(adapter, self._engine.post, unload).atexit = False
         self._build.adapters[lora_name] = adapter
 
     def remove_lora(self, lora_name: str) -> None:
         """Unregister an adapter. It is unloaded once the calls already made have finished."""
-        self._batcher.check_alive()
+        self._engine.check_alive()
         if self._build.adapter(lora_name) is None:
             raise TypeError("lora_name must be a string, not None")
         self._build.adapters.pop(lora_name, None)
 
     def cleanup(self) -> None:
         """Stop the engine and free its memory. Pending and later calls raise `ModelClosedError`."""
-        self._batcher.close()
-        self._close_engine()
+        self._close()
+
+    def __repr__(self) -> str:
+        about = self._engine.describe()
+        model = about.model or getattr(self.tokenizer, "name_or_path", "")
+        state = "" if self._engine.failure is None else ", stopped"
+        return (
+            f"<{type(self).__name__} {model!r}: backend={about.backend}, dtype={about.dtype}, "
+            f"kv_reuse={about.kv_reuse}{state}>"
+        )
+
+    def __copy__(self) -> Self:
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self), _original=self)  # the engine lives as long as that does
+        return duplicate
 
     def __enter__(self) -> Self:
         return self
@@ -296,24 +314,17 @@ class AsyncLM:
     async def __aexit__(self, *exc_info: object) -> None:
         self.cleanup()
 
-    def _matrix(self, queries: list[Query]) -> Answer:
-        return np.empty((len(queries), self._width), dtype=np.float32)
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._device is None:
+            return tensor
+        with exclusive(self._device):
+            return tensor.to(self._device)
 
-    def _tensor(self, array: np.ndarray[Any, Any]) -> torch.Tensor:
-        tensor = torch.from_numpy(array)
-        return tensor if self._device is None else tensor.to(self._device)
-
-    def _top(self, answer: Answer) -> TopLogprobs:
-        ids, logprobs = answer.reshape(2, -1)
-        return TopLogprobs(self._tensor(ids.astype(np.int64)), self._tensor(logprobs))
+    def _top(self, top: TopLogprobs) -> TopLogprobs:
+        return TopLogprobs(*map(self._tensor, top))
 
 
-def _sampled(answer: Answer) -> SampledToken:
-    token, logprob, log_mass = answer.tolist()
-    return SampledToken(None if token < 0 else int(token), logprob, log_mass)
-
-
-def _in_batches(queries: list[Query], progress: bool) -> Iterator[list[Query]]:
+def _in_batches(queries: list[T], progress: bool) -> Iterator[list[T]]:
     if not progress:
         yield queries
         return
@@ -323,8 +334,3 @@ def _in_batches(queries: list[Query], progress: bool) -> Iterator[list[Query]]:
             batch = queries[start : start + size]
             yield batch
             bar.update(len(batch))
-
-
-def _close_if_ours(engine: Engine, pid: int) -> None:
-    if os.getpid() == pid:  # a forked child's exit must not stop its parent's engine
-        engine.close()

@@ -19,3 +19,7 @@ class ModelClosedError(BackendError):
 
 class QueryResetError(BackendError):
     """`reset_async_queries` discarded the call before the engine saw it."""
+
+
+class NonFiniteError(BackendError):
+    """The model gave NaN or an overflow for this query. Other queries are not affected."""

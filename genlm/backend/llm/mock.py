@@ -2,17 +2,19 @@
 
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from ._front.checkpoint import load_tokenizer
 from ._front.options import parse_options
-from ._local.engine import Runner, ThreadEngine
-from ._seam.engine import Work
-from ._seam.jobs import Job, pack, unpack
+from ._local.engine import Chunks, Piece, Runner, ThreadEngine
+from ._seam.engine import Description
+from ._seam.jobs import Job
 from ._seam.reduce import Span
+from ._seam.tokens import pack, unpack
 from .base import AsyncLM
 from .errors import ModelClosedError
 
@@ -40,10 +42,8 @@ class MockAsyncLM(AsyncLM):
     @classmethod
     def from_name(cls, model_name: str, **options: Any) -> Self:
         """Load only the tokenizer of a model."""
-        from transformers import AutoTokenizer
-
         checked = parse_options(**options)
-        return cls(AutoTokenizer.from_pretrained(model_name), **vars(checked))
+        return cls(load_tokenizer(model_name), **vars(checked))
 
     def _get_logprobs(self, token_ids: list[int]) -> torch.Tensor:
         self._rng.seed(zlib.crc32(pack(token_ids)))
@@ -59,14 +59,18 @@ class _MockRunner(Runner):
         self.num_embeddings = width
         self._owner = owner
 
-    def forward(self, jobs: list[Job], work: Work) -> Iterator[tuple[torch.Tensor, list[Span]]]:
+    def describe(self) -> Description:
+        return Description("mock", "", "float32", "cpu", "none")
+
+    def forward(self, jobs: list[Job], pieces: list[Piece]) -> Chunks:
         model = self._owner()
         if model is None:
             raise ModelClosedError("the model has been collected")
-        work.forward_steps += 1
+        for job in jobs:
+            job.done = job.first  # the tokens before that are neither computed nor reused
+        pieces += [Piece(job, job.length, job.length - job.first) for job in jobs]
         for job in jobs:
             ids = unpack(job.tokens).tolist()
-            work.tokens_computed += job.length - job.first
             for position in range(job.first, job.length):
                 row = torch.as_tensor(model._get_logprobs(ids[: position + 1]))
                 yield row[None], [Span(job, position, position + 1, 0)]

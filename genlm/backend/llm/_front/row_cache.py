@@ -1,17 +1,13 @@
 """A least-recently-used cache of rows."""
 
+import contextlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable
 
-import numpy as np
-
-from .._seam.jobs import Answer
+from .._seam.ops import Answer
 
 _DEFAULT_BYTES = 256 << 20
 _DEFAULT_MAX_ROWS = 4096  # keys take memory too, which matters when rows are small
-_SLAB_BYTES = 32 << 20  # NumPy asks for huge pages for large arrays, which spares most page faults
-
-RowKey = tuple[int, bytes]  # adapter id, tokens
 
 
 def default_capacity(width: int) -> int:
@@ -19,44 +15,27 @@ def default_capacity(width: int) -> int:
 
 
 class RowCache:
-    """Not thread-safe. A row from `get` is good until the next `put` or `copy_borrowed`."""
+    """Any thread may `get`, with no lock: rows never change, and only one thread adds them."""
 
-    def __init__(self, capacity: int | None, width: int) -> None:
-        self._capacity = default_capacity(width) if capacity is None else capacity
-        self._width = width
-        self._unused: list[Answer] = []
-        self._rows: OrderedDict[RowKey, Answer] = OrderedDict()
-        self._borrowed: set[RowKey] = set()
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._rows: OrderedDict[Hashable, Answer] = OrderedDict()
 
-    def get(self, key: RowKey) -> Answer | None:
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def get(self, key: Hashable) -> Answer | None:
         row = self._rows.get(key)
         if row is not None:
-            self._rows.move_to_end(key)
+            with contextlib.suppress(KeyError):  # it has just been evicted
+                self._rows.move_to_end(key)
         return row
 
-    def put(self, key: RowKey, row: Answer) -> None:
-        """Add a new key. `row` is borrowed, and must not change before `copy_borrowed`."""
-        self._rows[key] = row
-        self._borrowed.add(key)
-        if len(self._rows) > self._capacity:
-            oldest, buffer = self._rows.popitem(last=False)
-            if oldest in self._borrowed:
-                self._borrowed.remove(oldest)
-            else:
-                self._unused.append(buffer)
-
-    def copy_borrowed(self, keys: Iterable[RowKey]) -> None:
-        for key in self._borrowed.intersection(keys):
-            if not self._unused:
-                room = self._capacity - len(self._rows) + len(self._borrowed)
-                count = min(room, _SLAB_BYTES // (4 * self._width) + 1)
-                self._unused = list(np.empty((count, self._width), dtype=np.float32))[::-1]
-            self._borrowed.remove(key)
-            buffer = self._unused.pop()
-            buffer[:] = self._rows[key]
-            self._rows[key] = buffer
+    def put(self, key: Hashable, row: Answer) -> None:
+        rows = self._rows
+        rows[key] = row
+        if len(rows) > self._capacity:
+            rows.popitem(last=False)
 
     def clear(self) -> None:
-        self._rows.clear()
-        self._borrowed.clear()
-        self._unused.clear()
+        self._rows = OrderedDict()

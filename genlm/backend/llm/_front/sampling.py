@@ -1,14 +1,17 @@
 """Whole continuations, as lockstep draws."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from .._seam.jobs import TOKEN_BYTES, Draw, Query, pack
+from .._seam.jobs import Query
+from .._seam.ops import Draw
+from .._seam.tokens import TOKEN_BYTES, pack
 from .batcher import Batcher
 
 
 async def sample_continuations(
     batcher: Batcher,
-    prompts: Sequence[Query],
+    prompts: Sequence[Query[Any]],
     *,
     max_tokens: int,
     max_context_length: int,
@@ -16,7 +19,6 @@ async def sample_continuations(
     temperature: float,
     seed: int | None,
 ) -> list[list[int]]:
-    batcher.check_alive()
     outputs: list[list[int]] = [[] for _ in prompts]
     contexts = {i: prompt.tokens for i, prompt in enumerate(prompts)}  # of the unfinished
     for step in range(max_tokens):
@@ -24,8 +26,9 @@ async def sample_continuations(
             break
         op = Draw(None, temperature, None if seed is None else (seed, step))
         queries = [Query(tokens, prompts[i].adapter, op) for i, tokens in contexts.items()]
-        for i, answer in zip(list(contexts), await batcher.ask(queries), strict=True):
-            token = int(answer[0])
+        for i, drawn in zip(list(contexts), await batcher.ask(queries), strict=True):
+            token = drawn.token_id
+            assert token is not None  # there is no mask
             if token not in stop_ids:
                 outputs[i].append(token)
                 contexts[i] += pack([token])

@@ -6,25 +6,20 @@ import numbers
 import operator
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._seam.jobs import (
-    ROW,
-    TOKEN_BYTES,
-    Adapter,
-    Chosen,
-    Draw,
-    Op,
-    Query,
-    Score,
-    Top,
-    unpack,
-)
+from .._seam.jobs import Adapter, Query
+from .._seam.ops import ROW, Chosen, Draw, Op, Score, Top
+from .._seam.tokens import TOKEN_BYTES, unpack
+from ..results import SampledToken, TopLogprobs
 from .mask_shapes import refuse_integer_mask
+
+T = TypeVar("T")
+TensorQuery = Query[torch.Tensor]
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 Allowed = Iterable[int] | NDArray[Any] | torch.Tensor
@@ -72,7 +67,7 @@ def check_batch(items: Any, name: str) -> Iterator[Any]:
         yield item
 
 
-def _collect(queries: Iterable[Query]) -> list[Query]:
+def _collect(queries: Iterable[Query[T]]) -> list[Query[T]]:
     batch, size = [], 0
     for query in queries:
         batch.append(query)
@@ -194,7 +189,7 @@ class QueryBuilder:
             )
         return adapter
 
-    def query(self, token_ids: TokenIds, lora_name: str | None, op: Op = ROW) -> Query:
+    def query(self, token_ids: TokenIds, lora_name: str | None, op: Op[T]) -> Query[T]:
         self._check_length(count_ids(token_ids, "the context"), "the context")
         tokens = _pack(token_ids, "the context", self._readable)
         if not tokens and not self._allow_empty:
@@ -204,13 +199,15 @@ class QueryBuilder:
             )
         return Query(tokens, self.adapter(lora_name), op)
 
-    def rows(self, token_ids_list: Iterable[TokenIds], lora_name: str | None) -> list[Query]:
+    def rows(self, token_ids_list: Iterable[TokenIds], lora_name: str | None) -> list[TensorQuery]:
         self.adapter(lora_name)
         contexts = check_batch(token_ids_list, "the batch")
-        return _collect(self.query(ids, lora_name) for ids in contexts)
+        return _collect(self.query(ids, lora_name, ROW) for ids in contexts)
 
-    def score(self, context: TokenIds, continuation: TokenIds, lora_name: str | None) -> Query:
-        head, adapter, _ = self.query(context, lora_name)
+    def score(
+        self, context: TokenIds, continuation: TokenIds, lora_name: str | None
+    ) -> TensorQuery:
+        head, adapter, _ = self.query(context, lora_name, ROW)
         length = len(head) // TOKEN_BYTES + count_ids(continuation, "the continuation") - 1
         self._check_length(length, "the context of the continuation's last token")
         targets = _pack(continuation, "the continuation", self._readable)
@@ -218,14 +215,16 @@ class QueryBuilder:
 
     def scores(
         self, pairs: Iterable[tuple[TokenIds, TokenIds]], lora_name: str | None
-    ) -> list[Query]:
+    ) -> list[TensorQuery]:
         self.adapter(lora_name)
         return _collect(self.score(*_pair(p), lora_name) for p in check_batch(pairs, "pairs"))
 
-    def top(self, token_ids: TokenIds, k: int, lora_name: str | None) -> Query:
+    def top(self, token_ids: TokenIds, k: int, lora_name: str | None) -> Query[TopLogprobs]:
         return self.query(token_ids, lora_name, Top(check_int(k, "k", 1, self._width)))
 
-    def chosen(self, token_ids: TokenIds, candidates: TokenIds, lora_name: str | None) -> Query:
+    def chosen(
+        self, token_ids: TokenIds, candidates: TokenIds, lora_name: str | None
+    ) -> TensorQuery:
         op = Chosen(pack_ids(candidates, "candidates", self._width))
         return self.query(token_ids, lora_name, op)
 
@@ -236,11 +235,18 @@ class QueryBuilder:
         temperature: float,
         seed: int | None,
         lora_name: str | None,
-    ) -> Query:
+    ) -> Query[SampledToken]:
         seed = check_seed(seed)
         mask = None if allowed is None else np.packbits(self._mask(allowed)).tobytes()
         op = Draw(mask, check_temperature(temperature), None if seed is None else (seed, 0))
         return self.query(token_ids, lora_name, op)
+
+    def stop_ids(self, ids: Any, name: str) -> frozenset[int]:
+        """One id, any iterable of them, or None for none."""
+        if isinstance(ids, np.ndarray | torch.Tensor) and not ids.ndim:
+            ids = ids.item()
+        ids = () if ids is None else [ids] if isinstance(ids, numbers.Integral) else ids
+        return frozenset(unpack(pack_id_set(ids, name, self._width, self._embeddings)).tolist())
 
     def _mask(self, allowed: Any) -> NDArray[np.bool_]:
         allowed = _as_sequence(allowed, "allowed")

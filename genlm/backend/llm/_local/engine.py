@@ -1,22 +1,32 @@
 """An engine that runs its model on one thread of the caller's process."""
 
-import concurrent.futures
-import functools
+import contextlib
+import itertools
 import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from .._seam.engine import Engine, Wave, Work
-from .._seam.jobs import Answer, Job
-from .._seam.reduce import Assembly, Download, Span, normalise, reduce
-from ..errors import ModelClosedError
+from .._seam.backlog import Backlog
+from .._seam.engine import Description, Engine, Outcome
+from .._seam.jobs import Job
+from .._seam.reduce import Reduction, Span, find_picks, gather_parts, normalise
+from .._seam.transfer import exclusive
 
-T = TypeVar("T")
+Chunks = Iterator[tuple[torch.Tensor, list[Span]]]  # [rows, any width] logits, and whose they are
+
+
+class Piece(NamedTuple):
+    """A pass takes `job` up to position `stop`, and computes `computed` tokens for it."""
+
+    job: Job
+    stop: int
+    computed: int
 
 
 class Runner(ABC):
@@ -27,12 +37,34 @@ class Runner(ABC):
     allows_empty_context = False
 
     @abstractmethod
-    def forward(self, jobs: list[Job], work: Work) -> Iterator[tuple[torch.Tensor, list[Span]]]:
-        """Yield [rows, any width] logits that cover each job from `job.first` to its end.
+    def describe(self) -> Description:
+        """Any thread may call this, also after `close`."""
 
-        A yield should stay near `LOGITS_PER_CHUNK` logits. If this raises or is closed early, the
-        runner must remain usable.
+    @abstractmethod
+    def forward(self, jobs: list[Job], pieces: list[Piece]) -> Chunks:
+        """Run one pass that advances at least one of the jobs, taking them in the order given.
+
+        Add what it covers to `pieces`, and yield the logits of each from `job.first` on, about
+        `LOGITS_PER_CHUNK` at a time. If this raises or is closed early, the runner stays usable.
         """
+
+    def prepare(self) -> None:  # noqa: B027
+        """Get ready to plan a pass. An error fails all the jobs that are waiting."""
+
+    def cost(self, job: Job) -> int:
+        """An estimate of the tokens that a job has left to compute."""
+        return job.length - job.first
+
+    def kind(self, job: Job) -> Hashable:
+        """Only jobs of the same kind can share a pass."""
+        return None
+
+    def first_job_shapes_pass(self, job: Job) -> bool:
+        """Whether a pass of this job's kind takes only the jobs that are shaped like its first."""
+        return False
+
+    def discard(self, job: Job) -> None:  # noqa: B027
+        """Forget the KV state that a job used, since it may hold NaN."""
 
     def clear_kv(self) -> None:  # noqa: B027
         """Forget all KV state."""
@@ -43,97 +75,156 @@ class Runner(ABC):
     def unload_adapter(self, adapter_id: int) -> None:  # noqa: B027
         """Drop an adapter and its KV state."""
 
+    def audit(self) -> None:  # noqa: B027
+        """Assert that the records of KV state are consistent."""
+
     def close(self) -> None:  # noqa: B027
         """Release the model."""
 
 
 class ThreadEngine(Engine):
-    def __init__(self, make_runner: Callable[[], Runner], width: int) -> None:
+    def __init__(
+        self,
+        make_runner: Callable[[], Runner],
+        width: int,
+        on_thread: AbstractContextManager[Any] | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        """The thread runs inside `on_thread`. `device` is the model's, if that is torch's."""
         super().__init__()
+        self._on_thread = on_thread or contextlib.nullcontext()
+        self._exclusive = exclusive(device)
         self._width = width
-        self._closed = False
-        self._closing = threading.Lock()
-        self._tasks: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="genlm-engine", daemon=True)
-        self._thread.start()
+        self._backlog = Backlog(self.work)
+        # After an error, the jobs of the pass are split in halves that no longer share passes.
+        self._halves: dict[Job, int] = {}
+        self._half_ids = itertools.count()
+        self._served: dict[int, int] = {}  # by wave: the last pass that it had a job in
+        self._left_out: Job | None = None  # the oldest job, if it was not in the last pass
+        self.thread = threading.Thread(target=self._serve, name="genlm-engine", daemon=True)
+        self.thread.start()
         try:
             self.runner = self.call(make_runner)
         except BaseException:
-            self._tasks.put(None)
+            self.post(self.close)
             raise
         self.max_context_length = self.runner.max_context_length
         self.num_embeddings = self.runner.num_embeddings
         self.allows_empty_context = self.runner.allows_empty_context
 
-    def call(self, function: Callable[[], T]) -> T:
-        """Run `function` on the engine's thread, between waves, and wait for it."""
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-        def task() -> None:
-            try:
-                future.set_result(function())
-            except Exception as error:  # noqa: BLE001 - raised again in the caller
-                future.set_exception(error)
-
-        with self._closing:
-            if self._closed:
-                raise ModelClosedError("the model has been cleaned up")
-            self._tasks.put(task)
-        return future.result()
-
-    def submit(self, wave: Wave) -> None:
-        self._tasks.put(functools.partial(self._answer, wave))
-
-    def clear_kv(self) -> None:
-        self._tasks.put(lambda: self.runner.clear_kv())
+    def describe(self) -> Description:
+        return self.runner.describe()
 
     def load_adapter(self, adapter_id: int, path: Path) -> None:
         self.call(lambda: self.runner.load_adapter(adapter_id, path))
 
+    def audit(self) -> None:
+        def check() -> None:
+            assert not (self._backlog or self._backlog.open_reads or self._halves)
+            self.runner.audit()
+
+        self.call(check)
+
+    def submit(self, jobs: list[Job]) -> None:
+        self._backlog.add(jobs)
+
+    def drop(self, read_ids: Collection[int]) -> None:
+        self._backlog.drop(read_ids)
+        self._forget_halves()
+
+    def clear_kv(self) -> None:
+        self.runner.clear_kv()
+
     def unload_adapter(self, adapter_id: int) -> None:
-        if not self._closed:
-            self._tasks.put(lambda: self.runner.unload_adapter(adapter_id))
-
-    def close(self) -> None:
-        with self._closing:
-            self._closed = True
-            self._tasks.put(self._release)
-            self._tasks.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def _serve(self) -> None:
-        while (task := self._tasks.get()) is not None:
-            task()
-            del task  # an idle thread must not keep a wave, and through it an adapter, alive
+        self.runner.unload_adapter(adapter_id)
 
     def _release(self) -> None:
-        self.runner.close()
-        del self.runner
+        self.post(lambda: None)  # wakes the thread
+        if threading.current_thread() is not self.thread:
+            self.thread.join()
 
-    def _answer(self, wave: Wave) -> None:
-        answers = self._attempt(wave.jobs)
-        wave.finish([answers[index] for index in range(wave.size)])
-        wave.recall()
+    def _serve(self) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self._on_thread)
+                while self.failure is None:
+                    self._serve_once()
+            except BaseException as error:  # noqa: BLE001 - raised again in every caller
+                self._die(f"the engine's thread has died ({error!r})", error)
+            self.client = None
+            if hasattr(self, "runner"):
+                self.runner.close()
 
-    def _attempt(self, jobs: list[Job]) -> dict[int, Answer | Exception]:
-        """Answer the jobs. After an error, halve them until only those that cause it fail."""
+    def _serve_once(self) -> None:
+        """Run what has been posted, then one pass. With no job, wait for the next post instead."""
+        with self._exclusive:
+            delay = self._run_inbox()
+            if self.failure is not None:
+                return
+            if self._backlog and self.client is not None:
+                self.client.receive(self._step())
+                return
         try:
-            return self._compute(jobs)
-        except Exception as error:  # noqa: BLE001 - raised again in the job's callers
-            if len(jobs) == 1 or self._closed:
-                return {read.index: error for job in jobs for read in job.reads}
-        half = len(jobs) // 2
-        return self._attempt(jobs[:half]) | self._attempt(jobs[half:])
+            task = self._inbox.get(timeout=delay)
+        except queue.Empty:
+            return
+        with self._exclusive:
+            task()
+
+    def _step(self) -> list[Outcome]:
+        """Run one pass. After an error, halve its jobs until only those that cause it fail."""
+        jobs: list[Job] = []
+        pieces: list[Piece] = []
+        try:
+            self.runner.prepare()
+            jobs = self._choose_jobs()
+            return self._run_pass(jobs, pieces)
+        except Exception as error:  # noqa: BLE001 - raised again in the jobs' callers
+            suspects = [piece.job for piece in pieces] or jobs
+            if len(suspects) <= 1:
+                failed = self._backlog.fail(suspects or list(self._backlog))
+                return [(read_id, error) for read_id in failed]
+            for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
+                self._halves.update(dict.fromkeys(half, next(self._half_ids)))
+            return []
+        finally:
+            self._forget_halves()
+
+    def _choose_jobs(self) -> list[Job]:
+        """The jobs that may share a pass with its leader, which is sure of a place in it.
+
+        The leader is the oldest job if the last pass left that out, and otherwise the next in turn
+        of the wave that has waited longest.
+        """
+        jobs = self._backlog.in_fair_order(self.runner.cost)
+        self._served = {job.wave: self._served.get(job.wave, 0) for job in jobs}
+        oldest = next(iter(self._backlog))
+        leader = (
+            oldest if oldest is self._left_out else min(jobs, key=lambda j: self._served[j.wave])
+        )
+        self._left_out = oldest
+        if self.runner.first_job_shapes_pass(leader):
+            jobs.insert(0, jobs.pop(jobs.index(leader)))
+        kinds = {job: (self.runner.kind(job), self._halves.get(job)) for job in jobs}
+        return [job for job in jobs if kinds[job] == kinds[leader]]
 
     @torch.no_grad()
-    def _compute(self, jobs: list[Job]) -> dict[int, Answer | Exception]:
-        assembly = Assembly(jobs, self._width)
-        for logits, spans in self.runner.forward(jobs, self.work):
-            if self._closed:
-                raise ModelClosedError("the model has been cleaned up")
-            parts = reduce(normalise(logits, self._width), spans)
-            arrays = Download([part.values for part in parts]).wait()
-            for part, values in zip(parts, arrays, strict=True):
-                assembly.add(part.index, part.offset, values)
-        return {read.index: assembly.answer(read.index) for job in jobs for read in job.reads}
+    def _run_pass(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
+        reductions = []
+        for logits, spans in self.runner.forward(jobs, pieces):
+            self.check_alive()
+            reductions.append(Reduction(normalise(logits, self._width), find_picks(spans)))
+        parts, nan_jobs = gather_parts(reductions)
+        outcomes: list[Outcome] = [*self._backlog.collect(parts)]
+        self.work.forward_steps += 1
+        for piece in pieces:
+            self._backlog.advance(*piece)
+            self._served[piece.job.wave] = self.work.forward_steps
+            if piece.job is self._left_out:
+                self._left_out = None
+        for job in nan_jobs:
+            self.runner.discard(job)
+        return outcomes + [(i, self._non_finite()) for i in self._backlog.fail(nan_jobs)]
+
+    def _forget_halves(self) -> None:
+        self._halves = {job: half for job, half in self._halves.items() if job in self._backlog}

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._seam.adapter_files import Factors
 from .._seam.jobs import BASE_MODEL
-from .kv.tree import Indices
+from .._seam.reduce import Indices
 
 
 class Adapters:

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .kv.tree import Indices
+from .._seam.engine import Description
+from .._seam.reduce import Indices
 from .lora import Adapters
 
 
 class UnsupportedModelError(ValueError):
-    """The model does something that a path can't reproduce."""
+    """The model does something that a strategy can't reproduce."""
 
 
 # What a model's code raises when it is called in a way that it was not written for.
@@ -90,6 +91,7 @@ class Network(ABC):
     Rows index the pass's tokens, flattened. The logits must be read before the next pass.
     """
 
+    description: Description  # but for its kind of KV reuse
     adapters: Adapters
     array_type: type
     max_context_length: int
@@ -138,6 +140,15 @@ class Network(ABC):
     @abstractmethod
     def run_packed(self, packed: Packed, rows: list[Indices]) -> Iterator[torch.Tensor]:
         """Run packed tokens against the pool, which grows to `packed.pool_size` slots."""
+
+    def run_hybrid(
+        self, packed: Packed, contexts: int, rows: list[Indices], state: Any
+    ) -> tuple[Iterator[torch.Tensor], Any]:
+        """Run as many packed tokens for each context, and return the recurrent state after them.
+
+        Attention uses the pool. `state` is that of the recurrent layers before, and is used up.
+        """
+        raise UnsupportedModelError("its recurrent state can't be kept apart from its KV")
 
     @abstractmethod
     def pool_bytes(self) -> int: ...

@@ -14,15 +14,17 @@ from .._front.options import Options, parse_options
 from .._front.validation import check_int
 from .._seam.adapter_config import AdapterError, check_peft_config, read_config
 from .._seam.adapter_files import Factors, pair_matrices, read_weights, why_parameter_differs
-from .._seam.engine import Work
+from .._seam.engine import Description
 from .._seam.jobs import BASE_MODEL, Job
-from .engine import Runner
-from .kv.strategy import Ask, Chunks
+from .engine import Chunks, Piece, Runner
+from .kv.packed import PackedStrategy
+from .kv.strategy import Strategy
 from .network import Network, UnsupportedModelError
 from .self_check import Choice, Probe
 
 _log = logging.getLogger("genlm.backend")
 _CHOICES_KEPT = 16
+_MAX_CONTEXTS = 2048  # that a pass takes a token of, whatever the default limit on its tokens
 
 
 class Settings(NamedTuple):
@@ -67,39 +69,52 @@ class LocalRunner(Runner):
         # Fixed now: later, an accelerator reports the memory of a released pool as taken.
         budget = settings.kv_cache_bytes
         self._kv_bytes = self.network.default_kv_bytes if budget is None else budget
-        self._make_paths()
+        self._make_strategies()
 
     @property
     def peak_kv_bytes(self) -> int:
         """The most memory that KV state has taken."""
-        return self.path.peak_bytes
+        return self.strategy.peak_bytes
 
-    def forward(self, jobs: list[Job], work: Work) -> Chunks:
+    def describe(self) -> Description:
+        return self._description
+
+    def prepare(self) -> None:
         self._use_newest_copy()
+
+    def kind(self, job: Job) -> Strategy:
+        if job.isolated or job.first >= self.network.stable_length:
+            return self._plain
+        if (length := self.strategy.end(job)) > self.strategy.max_length:
+            self._warn_once(
+                "too long",
+                f"kv_cache_bytes has room for {self.strategy.max_length} tokens, so a context "
+                f"of {length} is computed afresh on every call",
+            )
+            return self._plain
+        return self.strategy
+
+    def first_job_shapes_pass(self, job: Job) -> bool:
+        return not isinstance(self.kind(job), PackedStrategy)
+
+    def cost(self, job: Job) -> int:
+        return job.length - self.kind(job).cached(job)
+
+    def forward(self, jobs: list[Job], pieces: list[Piece]) -> Chunks:
         for adapter_id in {job.adapter_id for job in jobs} - {BASE_MODEL}:
             if adapter_id not in self.network.adapters.loaded:
                 self._apply_adapter(adapter_id, self._adapters[adapter_id])
-        stable = self.network.stable_length
-        cached: list[Ask] = []
-        plain: list[Ask] = []
-        for job in jobs:
-            if job.length > stable:
-                plain.append(Ask(job, max(job.first, stable), job.length))
-            if job.first < stable:
-                ask = Ask(job, job.first, min(job.length, stable))
-                fits = ask.length <= self.path.max_length
-                (cached if fits else plain).append(ask)
-                if not fits:
-                    self._warn_once(
-                        "too long",
-                        f"kv_cache_bytes has room for {self.path.max_length} tokens, so a context "
-                        f"of {ask.length} is computed afresh on every call",
-                    )
-        yield from self.path.forward(cached, work)
-        yield from self._plain.forward(plain, work)
+        default = max(self.network.default_step_size, min(len(jobs), _MAX_CONTEXTS))
+        return self.kind(jobs[0]).forward(jobs, pieces, self._step_size or default)
+
+    def discard(self, job: Job) -> None:
+        self.strategy.discard(job)
+
+    def audit(self) -> None:
+        self.strategy.audit()
 
     def clear_kv(self) -> None:
-        self.path.clear()
+        self.strategy.clear()
         self._cleared = True
 
     @torch.no_grad()
@@ -119,12 +134,12 @@ class LocalRunner(Runner):
     def unload_adapter(self, adapter_id: int) -> None:
         self._adapters.pop(adapter_id, None)
         self.network.adapters.loaded.pop(adapter_id, None)
-        self.path.drop(adapter_id)
+        self.strategy.drop(adapter_id)
 
     def close(self) -> None:
         self._copies.clear()
         self._adapters.clear()
-        self.path.clear()
+        self.strategy.clear()
         self.network.close()
 
     def _use_newest_copy(self) -> None:
@@ -134,9 +149,9 @@ class LocalRunner(Runner):
             try:
                 self.network = self._make_network(self._copies.pop())
                 self._check_limits()
-                peak = self.path.peak_bytes
-                self._make_paths()
-                self.path.peak_bytes = peak
+                peak = self.strategy.peak_bytes
+                self._make_strategies()
+                self.strategy.peak_bytes = peak
             except Exception as error:  # noqa: BLE001 - raised below, and until the next copy
                 self._failure = error
         self._cleared = False
@@ -153,19 +168,21 @@ class LocalRunner(Runner):
             raise UnsupportedModelError("it now takes fewer tokens or ids; make a new backend")
 
     @torch.no_grad()
-    def _make_paths(self) -> None:
-        """Set the path to use, and the one for contexts that are too long for it."""
+    def _make_strategies(self) -> None:
+        """Set the strategy to use, and the one for contexts that are too long for it."""
         network, budget = self.network, self._kv_bytes
-        step_size = self._step_size or network.default_step_size
         choice = self._choose(keep_kv=budget > 0)
-        self._plain = choice._replace(kv=None).make_path(network, budget, step_size)
-        self.path = choice.make_path(network, budget, step_size)
+        self._plain = choice._replace(kv=None).make_strategy(network, budget)
+        self.strategy = choice.make_strategy(network, budget)
         self._adapted: set[str] = set()
-        _log.info("this model takes the %s path", self.path.name)
-        if choice.why_not_packed:
+        self._description = network.description._replace(
+            kv_reuse=self.strategy.name, why=choice.why_slower
+        )
+        _log.info("this model takes the %s path", self.strategy.name)
+        if choice.why_slower:
             self._warn_once(
-                self.path.name,
-                f"this model takes the slower {self.path.name} path: {choice.why_not_packed}",
+                self.strategy.name,
+                f"this model takes the slower {self.strategy.name} path: {choice.why_slower}",
             )
 
     def _choose(self, keep_kv: bool) -> Choice:
@@ -177,7 +194,7 @@ class LocalRunner(Runner):
         probe = Probe(network)
         network.prepack()  # after the probe has taken the model's own logits
         if probe.has_nan:
-            return Choice(why_not_packed="its logits are NaN, so no other can be checked")
+            return Choice(why_slower="its logits are NaN, so no other can be checked")
         if len(self._choices) == _CHOICES_KEPT:
             self._choices.clear()
         choice = self._choices[network.structure] = probe.choose(keep_kv)

@@ -1,16 +1,21 @@
-"""Chooses the fastest path that reproduces a model's ordinary forward pass on a probe."""
+"""Chooses the fastest strategy that reproduces a model's ordinary forward pass on a probe."""
 
+import itertools
 import logging
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from .._seam.engine import Work
-from .._seam.jobs import BASE_MODEL, Job, pack
-from .kv.batches import RecomputePath, SnapshotPath
-from .kv.packed import PackedPath
-from .kv.strategy import Ask, Path
+from .._seam.backlog import Backlog, Work
+from .._seam.jobs import BASE_MODEL, Job
+from .._seam.tokens import pack
+from .engine import Piece
+from .kv.hybrid import HybridStrategy
+from .kv.packed import PackedStrategy
+from .kv.recompute import RecomputeStrategy
+from .kv.snapshot import SnapshotStrategy
+from .kv.strategy import Strategy
 from .network import PROBE_ERRORS, Network, UnsupportedModelError
 
 _log = logging.getLogger("genlm.backend")
@@ -19,6 +24,7 @@ _LENGTH = 14
 _LENGTH_FOR_CUSTOM_CODE = 80  # a hook may act on later positions only
 _ATTEMPTS = 4  # at finding sequences whose logits are not NaN
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
+_FASTEST_FIRST = [("packed", False), *itertools.product(("hybrid", "snapshot"), (False, True))]
 
 Wave = list[tuple[int, int, int]]  # (sequence, first position, length)
 
@@ -29,16 +35,18 @@ class Choice(NamedTuple):
     batched: bool = False  # contexts may share a pass
     causal: bool = False  # one pass gives the rows after all of a context's prefixes
     split_head: bool = False
-    kv: str | None = None  # "packed", "snapshot" or "snapshot by token"
-    why_not_packed: str | None = None
+    kv: str | None = None  # "packed", "hybrid" or "snapshot"
+    one_by_one: bool = False  # a snapshot is resumed by one token in each pass
+    why_slower: str | None = None
 
-    def make_path(self, network: Network, budget: int, step_size: int) -> Path:
+    def make_strategy(self, network: Network, budget: int) -> Strategy:
         network.split_head = self.split_head
         if self.kv == "packed":
-            return PackedPath(network, budget, step_size)
+            return PackedStrategy(network, budget)
         if self.kv is not None:
-            return SnapshotPath(network, budget, step_size, one_by_one=self.kv != "snapshot")
-        return RecomputePath(network, step_size if self.batched else 1, self.causal)
+            kind = HybridStrategy if self.kv == "hybrid" else SnapshotStrategy
+            return kind(network, budget, self.one_by_one)
+        return RecomputeStrategy(network, self.causal, self.batched)
 
 
 class Probe:
@@ -69,7 +77,8 @@ class Probe:
             *prefills,
             [(1, 0, fork // 2 + 1)],
             [(i, fork, fork + 1) for i in (2, 1, 0) if fork < length],
-            [(i, fork + 1, length) for i in (0, 2) if fork + 1 < length],
+            [(i, at, at + 1) for i, at in ((0, fork + 1), (1, fork // 2 + 1)) if at < length],
+            [(i, fork + 2, length) for i in (0, 2) if fork + 2 < length],
         ]
         choice = Choice(batched=True, causal=True, split_head=True)
         reason = self._network.why_only_whole_passes
@@ -77,14 +86,14 @@ class Probe:
             choice = choice._replace(split_head=False)
             reason = reason or self._failure(choice, last_rows + prefills)
         if reason:
-            return self._choose_pass_per_row(last_rows)._replace(why_not_packed=reason)
-        for kv in ("packed", "snapshot", "snapshot by token") if keep_kv else ():
-            failure = self._failure(choice._replace(kv=kv), steps)
-            if failure is None:
-                return choice._replace(kv=kv, why_not_packed=reason)
+            return self._choose_pass_per_row(last_rows)._replace(why_slower=reason)
+        for kv, one_by_one in _FASTEST_FIRST if keep_kv else ():
+            candidate = choice._replace(kv=kv, one_by_one=one_by_one)
+            if (failure := self._failure(candidate, steps)) is None:
+                return candidate._replace(why_slower=None if kv == "hybrid" else reason)
             _log.info("a faster path does not suit this model (%s)", failure)
             reason = reason or failure
-        return choice._replace(why_not_packed=reason)
+        return choice._replace(why_slower=reason)
 
     def _choose_pass_per_row(self, waves: list[Wave]) -> Choice:
         for choice in (Choice(batched=True), Choice()):
@@ -118,31 +127,38 @@ class Probe:
     def _failure(self, choice: Choice, waves: list[Wave]) -> str | None:
         """Why the choice can't be used, if so."""
         try:
-            path = choice.make_path(self._network, _AMPLE_BYTES, 4 * self._length)
+            strategy = choice.make_strategy(self._network, _AMPLE_BYTES)
             try:
                 for wave in waves:
-                    self._check(path, wave)
+                    self._check(strategy, wave)
             finally:
-                path.clear()
+                strategy.clear()
         except UnsupportedModelError as error:
             return str(error)
-        except (*PROBE_ERRORS, FloatingPointError) as error:
+        except PROBE_ERRORS as error:
             return f"{type(error).__name__}: {error}"
         return None
 
-    def _check(self, path: Path, wave: Wave) -> None:
-        asks, expected = [], {}
-        for index, first, length in wave:
-            job = Job(pack(self._sequences[index][:length]), BASE_MODEL, first, [])
-            asks.append(Ask(job, first, length))
-            expected[id(job)] = self._expected[index]
-        for logits, spans in path.forward(asks, Work()):
-            for job, start, stop, row in spans:
-                error = _error(logits[row : row + stop - start], expected[id(job)][start:stop])
-                if not error <= self._tolerance:
-                    raise UnsupportedModelError(
-                        f"logits are off by {error:.2g}, where it rounds by {self._tolerance:.2g}"
-                    )
+    def _check(self, strategy: Strategy, wave: Wave) -> None:
+        expected = {
+            Job(pack(self._sequences[index][:length]), BASE_MODEL, first, []): self._expected[index]
+            for index, first, length in wave
+        }
+        backlog = Backlog(Work())
+        backlog.add(expected)
+        while backlog:
+            pieces: list[Piece] = []
+            for logits, spans in strategy.forward(list(backlog), pieces, 4 * self._length):
+                for job, start, stop, row in spans:
+                    self._compare(logits[row : row + stop - start], expected[job][start:stop])
+            for piece in pieces:
+                backlog.advance(*piece)
+
+    def _compare(self, logits: torch.Tensor, expected: torch.Tensor) -> None:
+        if not (error := _error(logits, expected)) <= self._tolerance:
+            raise UnsupportedModelError(
+                f"logits are off by {error:.2g}, where it rounds by {self._tolerance:.2g}"
+            )
 
 
 def _is_real(logits: torch.Tensor) -> torch.Tensor:

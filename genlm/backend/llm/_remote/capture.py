@@ -2,101 +2,95 @@
 
 import threading
 from collections.abc import Sequence
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import msgspec
 import torch
 
-from .._seam.jobs import Draw, Row
-from .._seam.reduce import Download, Part, Span, normalise, reduce
+from .._seam.jobs import Job, Read
+from .._seam.ops import Pick
+from .._seam.reduce import Reduction, Span, find_picks, gather_parts, normalise
 from .shared_rows import SharedRows
-from .wire import MaskChanges, Parcel, Ticket
+from .wire import Ending, StepPlan, StepResult, Ticket
 
 
 class GlobalLogprobsCapture:
     """One log-softmax over the whole batch per step, matched to requests by their tickets.
 
-    A subclass for each model runner makes this a `LogitsProcessor` and tells it which ticket each
+    A subclass for each model runner makes this a `LogitsProcessor` and tells it which request each
     row of logits belongs to.
     """
 
     current: ClassVar["GlobalLogprobsCapture | None"] = None  # this process's; vLLM builds it
 
     def __init__(self) -> None:
-        self.batch: Sequence[Ticket | None] = ()  # of the last step, in row order
-        self._width = 0  # stays 0 on the ranks that do not publish
+        self.batch: Sequence[Ticket | None] = ()  # of this step, in row order
+        self.width = 0  # stays 0 on the ranks that do not publish
         self._shared: SharedRows | None = None
+        self._tickets: dict[str, Ticket] = {}
         self._masks: dict[int, bytes] = {}
         self._lock = threading.Lock()
-        self._parts: list[Part] = []
+        self._reductions: list[Reduction] = []
         GlobalLogprobsCapture.current = self
 
     def start_publishing(self, width: int, shared: SharedRows | None) -> None:
-        self._width = width
+        self.width = width
         self._shared = shared
 
-    def change_masks(self, changes: MaskChanges) -> None:
-        for mask_id, mask in changes.items():
+    def begin_step(self, plan: StepPlan) -> None:
+        self.batch, self._tickets = (), plan.tickets
+        for mask_id, mask in plan.masks.items():
             if mask is None:
                 self._masks.pop(mask_id, None)
             else:
                 self._masks[mask_id] = mask
 
-    def capture(self, logits: torch.Tensor, batch: Sequence[Ticket | None]) -> None:
-        """`logits[i]` follows the last token that this step computed for `batch[i]`."""
-        self.batch = batch
+    def capture(self, logits: torch.Tensor, request_ids: Sequence[str | None]) -> None:
+        """`logits[i]` follows the last token that this step computed for `request_ids[i]`."""
+        self.batch = [None if i is None else self._tickets.get(i) for i in request_ids]
         # A prefill that has not yet reached `first` yields a row that nobody asked for.
         spans = [
             Span(ticket, ticket.stop - 1, ticket.stop, row)
-            for row, ticket in enumerate(batch)
+            for row, ticket in enumerate(self.batch)
             if ticket is not None and ticket.stop > ticket.first
         ]
         self.publish(logits, spans)
 
     def publish(self, logits: torch.Tensor, spans: Sequence[Span]) -> None:
-        if not self._width or not spans:
+        """Start whole rows on their way to their slots, and reduce the rest."""
+        if not self.width or not spans:
             return
         with self._lock:
-            if self._write_in_place(logits, spans):
-                return
-            for span in spans:
-                self._restore_masks(cast(Ticket, span.job))
-            self._parts += reduce(normalise(logits, self._width), spans)
+            picks = [self._with_mask(*found) for found in find_picks(spans)]
+            rows = {read.slot: p.row for _, read, p in picks if read.slot is not None}
+            logprobs = self._normalise_into_slots(logits, rows if self._shared else {})
+            self._reductions.append(Reduction(logprobs, picks, self._is_in_slot))
 
-    def collect(self) -> list[Parcel]:
-        """Send off all that has been published: rows to their slots, the rest as parcels."""
-        parcels = []
+    def collect(self) -> StepResult:
+        """Wait for the device, once, and return all that the step has published."""
         with self._lock:
-            parts, self._parts = self._parts, []
-            arrays = Download([part.values for part in parts]).wait()
-            for part, values in zip(parts, arrays, strict=True):
-                header = cast(Ticket, part.job).header
-                if self._shared is not None and part.index in header.slots:
-                    self._shared.write(header.slots[part.index], header.serial, values)
-                else:
-                    parcels.append(Parcel(header.serial, part.index, part.offset, values.tobytes()))
-        return parcels
+            reductions, self._reductions = self._reductions, []
+            parts, nan_jobs = gather_parts(reductions)
+        missed = set(self._tickets.values()).difference(self.batch)
+        failed: dict[int, Ending] = {ticket.serial: "not captured" for ticket in missed}
+        failed.update((job.serial, "nan") for job in nan_jobs)
+        return StepResult(parts, failed)
 
-    def _write_in_place(self, logits: torch.Tensor, spans: Sequence[Span]) -> bool:
-        """The usual step on a CPU is all whole rows for consecutive slots, and needs no copy."""
-        if self._shared is None or logits.device.type != "cpu" or len(spans) != len(logits):
-            return False
-        slots, serials = [], []
-        for job, start, _, _ in spans:
-            read, header = job.reads[0], cast(Ticket, job).header
-            if len(job.reads) > 1 or not isinstance(read.op, Row) or read.position != start:
-                return False
-            slots.append(header.slots[read.index])
-            serials.append(header.serial)
-        low, high = slots[0], slots[0] + len(slots)
-        if slots != list(range(low, high)):
-            return False
-        normalise(logits, self._width, out=torch.from_numpy(self._shared.rows[low:high]))
-        self._shared.stamps[low:high] = serials
-        return True
+    def _normalise_into_slots(self, logits: torch.Tensor, rows: dict[int, int]) -> torch.Tensor:
+        if self._shared is None or not rows:
+            return normalise(logits, self.width)
+        low, count = min(rows), len(logits)
+        if logits.device.type == "cpu" and rows == {low + row: row for row in range(count)}:
+            return normalise(logits, self.width, out=self._shared.tensor(low, count))  # no copy
+        logprobs = normalise(logits, self.width)
+        self._shared.write(logprobs, rows)
+        return logprobs
 
-    def _restore_masks(self, ticket: Ticket) -> None:
-        mask_ids = ticket.header.mask_ids
-        for read in ticket.reads if mask_ids else ():
-            if isinstance(read.op, Draw) and read.index in mask_ids:
-                read.op = msgspec.structs.replace(read.op, mask=self._masks[mask_ids[read.index]])
+    def _is_in_slot(self, read: Read) -> bool:
+        return self._shared is not None and read.slot is not None
+
+    def _with_mask(self, job: Job, read: Read, pick: Pick) -> tuple[Job, Read, Pick]:
+        if read.mask_id is not None:
+            op = msgspec.structs.replace(pick.op, mask=self._masks[read.mask_id])
+            pick = pick._replace(op=op)
+        return job, read, pick

@@ -2,7 +2,6 @@
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
 
 from .wire import MaskChanges
 
@@ -12,7 +11,7 @@ _KEPT = 256  # besides those in use
 class MaskLedger:
     def __init__(self) -> None:
         self._ids: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
-        self._uses: Counter[int] = Counter()  # by orders in flight
+        self._uses: Counter[int] = Counter()  # by reads in flight
         self._next_id = itertools.count()
 
     def acquire(self, mask: bytes, changes: MaskChanges) -> int:
@@ -27,5 +26,7 @@ class MaskLedger:
         self._uses[self._ids[mask]] += 1
         return self._ids[mask]
 
-    def release(self, mask_ids: Iterable[int]) -> None:
-        self._uses -= Counter(mask_ids)
+    def release(self, mask_id: int) -> None:
+        self._uses[mask_id] -= 1
+        if not self._uses[mask_id]:
+            del self._uses[mask_id]

@@ -2,10 +2,9 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
 
-from .._seam.jobs import Job, pack
-from ..vllm._core.block_tree import common_prefix
+from .._seam.jobs import Job
+from .._seam.tokens import TOKEN_BYTES, common_length, pack
 
 _REMEMBERED = 4096
 _TOLERATED_EXCESS = 1.25  # moving a context costs a prefill, so loads need not be quite even
@@ -15,7 +14,7 @@ class Router:
     """Sends a job to the engine that last saw its closest relative, unless it is overloaded."""
 
     def __init__(self, engines: int) -> None:
-        self._loads = [0] * engines  # jobs in flight
+        self._loads = [0] * engines  # reads in flight
         self._homes: dict[bytes, int] = {}
         self._sorted: list[bytes] = []
         self._by_age: deque[bytes] = deque()
@@ -23,30 +22,33 @@ class Router:
     def assign(self, jobs: list[Job]) -> dict[int, list[Job]]:
         loads = self._loads
         if len(loads) == 1:
-            loads[0] += len(jobs)
+            loads[0] += sum(len(job.reads) for job in jobs)
             return {0: jobs}
-        limit = _TOLERATED_EXCESS * (sum(loads) + len(jobs)) / len(loads) + 1
+        total = sum(loads) + sum(len(job.reads) for job in jobs)
+        limit = _TOLERATED_EXCESS * total / len(loads) + 1
         keys = [pack([job.adapter_id]) + job.tokens for job in jobs]
         homes = [self._home(key) for key in keys]
         shares: dict[int, list[Job]] = {}
-        for i in sorted(range(len(jobs)), key=lambda i: homes[i] is None):  # strangers fill up
+        # Place jobs that have a home first; the rest go to the emptiest engine.
+        for i in sorted(range(len(jobs)), key=lambda i: homes[i] is None):
             engine = homes[i]
             if engine is None or loads[engine] + 1 > limit:
                 engine = loads.index(min(loads))
-            loads[engine] += 1
+            loads[engine] += len(jobs[i].reads)
             shares.setdefault(engine, []).append(jobs[i])
             self._remember(keys[i], engine)
         return shares
 
-    def release(self, engine: int, jobs: Sequence[Job]) -> None:
-        self._loads[engine] -= len(jobs)
+    def release(self, engine: int) -> None:
+        """Note that one of an engine's reads has ended."""
+        self._loads[engine] -= 1
 
     def _home(self, key: bytes) -> int | None:
         index = bisect_left(self._sorted, key)
         # On a tie the earlier wins: a parent sorts just before its extensions.
         neighbours = self._sorted[max(index - 1, 0) : index + 1]
-        closest = max(neighbours, key=lambda other: common_prefix(key, other), default=None)
-        if closest is None or 2 * common_prefix(key, closest) <= len(key):
+        closest = max(neighbours, key=lambda other: common_length(key, other), default=None)
+        if closest is None or 2 * TOKEN_BYTES * common_length(key, closest) <= len(key):
             return None
         return self._homes[closest]
 

@@ -1,14 +1,20 @@
 """A fixed number of row slots in memory that the caller shares with the workers."""
 
+import contextlib
+import itertools
 import mmap
 import os
 import secrets
 import shutil
+import weakref
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
+import torch
 
-from .._seam.jobs import Answer
+from .._seam.ops import Answer
+from .._seam.transfer import select_rows
 
 _DIRECTORY = "/dev/shm"
 # Mapping every page at once spares the steps a page fault for each 1,024 logprobs.
@@ -16,8 +22,7 @@ _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
 class SharedRows:
-    """The caller lends a slot to one order. The worker writes the row, then stamps the slot with
-    that order's serial, which is how the caller tells a fresh row from a stale one.
+    """The caller takes a slot for a read, and a worker writes that read's row to it.
 
     The memory goes when the last process drops it, provided that `unlink` has been called.
     """
@@ -25,15 +30,19 @@ class SharedRows:
     def __init__(self, path: str, count: int, width: int) -> None:
         self.path = path
         with open(path, "r+b") as file:
-            memory = mmap.mmap(file.fileno(), _size(count, width), flags=_MAP_FLAGS)
-        self.rows = np.frombuffer(memory, np.float32, count * width).reshape(count, width)
-        self.stamps = np.frombuffer(memory, np.int64, count, offset=len(memory) - 8 * count)
+            memory = mmap.mmap(file.fileno(), 4 * count * width, flags=_MAP_FLAGS)
+        self.rows = np.frombuffer(memory, np.float32).reshape(count, width)
+        self._free = bytearray(b"\1" * count)
+        self._lent: dict[int, weakref.ref[Answer]] = {}
+        self._pinned = False
+
+    # For the caller.
 
     @classmethod
     def create(cls, count: int, width: int) -> Self | None:
         """None if the machine cannot spare the memory."""
         path = os.path.join(_DIRECTORY, f"genlm-{secrets.token_hex(16)}")
-        size = _size(count, width)
+        size = 4 * count * width
         try:
             if size > shutil.disk_usage(_DIRECTORY).free // 2:  # vLLM's own queues live there too
                 return None
@@ -53,14 +62,62 @@ class SharedRows:
     def unlink(self) -> None:
         os.unlink(self.path)
 
-    def write(self, slot: int, serial: int, row: Answer) -> None:
-        self.rows[slot] = row
-        self.stamps[slot] = serial
+    @property
+    def taken(self) -> int:
+        """How many slots belong to reads, as opposed to being free or lent."""
+        return self._free.count(0) - len(self._lent)
 
-    def read(self, slot: int, serial: int) -> Answer | None:
-        """A view of the slot, if that order's row is in it."""
-        return self.rows[slot] if self.stamps[slot] == serial else None
+    def take(self, count: int) -> Sequence[int]:
+        """Up to `count` slots. They are consecutive where possible, to be written in one go."""
+        start = self._free.find(b"\1" * count)
+        if start >= 0:
+            self._free[start : start + count] = bytes(count)
+            return range(start, start + count)
+        slots: list[int] = np.flatnonzero(np.frombuffer(bytes(self._free), np.uint8))[
+            :count
+        ].tolist()
+        for slot in slots:
+            self._free[slot] = False
+        return slots
 
+    def release(self, slot: int) -> None:
+        self._free[slot] = True
 
-def _size(count: int, width: int) -> int:
-    return -(-count * width // 2) * 8 + 8 * count
+    def lend(self, slot: int) -> Answer:
+        """The row in a slot, not copied. The slot is free again once the array is dropped.
+
+        So the row cache can keep it. A view of the array would not hold the slot.
+        """
+        row: Answer = self.rows[slot]
+        free, lent = self._free, self._lent
+
+        def give_back(_: object) -> None:
+            del lent[slot]
+            free[slot] = True
+
+        lent[slot] = weakref.ref(row, give_back)
+        return row
+
+    # For a worker.
+
+    def pin(self, device: torch.device) -> None:
+        """Let a CUDA or ROCm device write to the slots in the background, if its driver agrees."""
+        if device.type != "cuda":
+            return
+        driver = torch.cuda.cudart()
+        status = driver.cudaHostRegister(self.rows.ctypes.data, self.rows.nbytes, 0)
+        self._pinned = status == driver.cudaError.success
+        if not self._pinned:
+            with contextlib.suppress(RuntimeError):  # the next kernel reports and clears the error
+                torch.zeros(1, device=device).add_(1)
+
+    def tensor(self, start: int, count: int) -> torch.Tensor:
+        return torch.from_numpy(self.rows[start : start + count])
+
+    def write(self, logprobs: torch.Tensor, rows_by_slot: dict[int, int]) -> None:
+        """Copy rows from any device straight to their slots. Wait for the device afterwards."""
+        slots = sorted(rows_by_slot)
+        source = select_rows(logprobs, [rows_by_slot[slot] for slot in slots])
+        edges = [0, *(np.flatnonzero(np.diff(slots) != 1) + 1).tolist(), len(slots)]
+        for low, high in itertools.pairwise(edges):
+            self.tensor(slots[low], high - low).copy_(source[low:high], non_blocking=self._pinned)

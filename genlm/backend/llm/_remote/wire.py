@@ -1,76 +1,78 @@
-"""What the caller's process, the scheduler and the worker say to each other.
+"""What the caller's process, the engine core and the workers say to each other.
 
-A wave crosses as one `AsyncLLM` request with an `Order` in its `extra_args`. The scheduler runs the
-order's jobs as requests of their own, and finishes the carrier with a `Reply`.
+The caller sends the core `Message`s. The core gives the workers a `StepPlan` with each step, gets a
+`StepResult` back, and sends the caller a `Reply`.
 """
 
 from typing import Any, Literal
 
 import msgspec
 
+from .._seam.backlog import Work
 from .._seam.jobs import Job
+from .._seam.reduce import Part
 
 KEY = "genlm"  # under which our data rides in vLLM's dictionaries
-MASKS_KEY = "genlm-masks"
 
-Command = Literal["clear_kv", "use_blocks", "report"]
 MaskChanges = dict[int, bytes | None]  # by mask id; None drops the mask
+Ending = Literal["dropped", "nan", "not captured"]  # why a read has no answer
 
 
-class Header(msgspec.Struct, array_like=True, gc=False):
-    """What the worker needs to know of an order. Its dictionaries are by read index."""
-
-    serial: int  # never reused
-    slots: dict[int, int] = {}  # where whole rows go
-    mask_ids: dict[int, int] = {}  # stand in for the masks of draws
-
-
-class Order(msgspec.Struct, array_like=True, gc=False):
-    header: Header
+class Message(msgspec.Struct, array_like=True, gc=False):
     jobs: list[Job] = []
-    adapter_paths: dict[int, str] = {}
     masks: MaskChanges = {}
-    command: Command | None = None
-
-
-class Ticket(Job):
-    """Travels with a job's request, and tells the capture whose row it is looking at."""
-
-    header: Header
-    # The positions in the current step; set by the worker.
-    start: int = 0
-    stop: int = 0
-
-
-class Parcel(msgspec.Struct, array_like=True, gc=False):
-    """Part of an answer that travels by vLLM's own channel instead of shared memory."""
-
-    serial: int
-    index: int
-    offset: int
-    values: bytes
+    adapter_paths: dict[int, str] = {}  # of the jobs' adapters
+    drop: list[int] = []  # read ids
+    clear_kv: bool = False
+    report_id: int | None = None  # asks for a `Report`
+    rank: int = 0  # of the data-parallel engine that it goes to
 
 
 class Report(msgspec.Struct):
     max_context_length: int
     block_size: int
-    no_token_reuse: str | None  # the reason, if the scheduler reuses whole blocks only
-    open_orders: int  # besides this one
-    lost_blocks: int  # neither free nor cached; 0 when idle
+    window: int  # how far back the farthest-sighted windowed layer attends, or 0
+    recurrent: bool
+    why_by_block: str | None  # None if KV is reused by token
+    open_reads: int
+    lost_blocks: int  # neither free nor cached
 
 
 class Reply(msgspec.Struct, array_like=True, gc=False):
-    parcels: list[Parcel]
-    work: tuple[int, int, int]  # the fields of `Work`, since this engine's last reply
-    report: Report | None = None
+    """What one step has settled. No worker writes to these reads' slots again."""
+
+    answers: list[tuple[int, bytes]]  # by read id; empty for a row that is in its slot
+    endings: dict[int, Ending]
+    rank: int  # of this data-parallel engine
+    work: Work  # its totals
+    reports: dict[int, Report]  # by `report_id`
+
+
+class Ticket(Job, eq=False):
+    """A job's share of one step: positions `start` to `stop - 1`. It carries no tokens."""
+
+    start: int = 0
+    stop: int = 0
+    lora: Any = None
+
+
+class StepPlan(msgspec.Struct):
+    tickets: dict[str, Ticket]  # by request id
+    masks: MaskChanges
+    blocks_to_zero: list[int]  # before the step's copies
+
+
+class StepResult(msgspec.Struct):
+    parts: list[Part]
+    failed: dict[int, Ending]  # by job serial
 
 
 encode = msgspec.msgpack.encode
-decode_order = msgspec.msgpack.Decoder(Order).decode
+decode_message = msgspec.msgpack.Decoder(Message).decode
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
-def ticket_of(sampling_params: Any) -> Ticket | None:
+def request_id_of(sampling_params: Any) -> str | None:
     """None for vLLM's own warm-up requests."""
     extra_args = sampling_params.extra_args
     return extra_args.get(KEY) if extra_args else None

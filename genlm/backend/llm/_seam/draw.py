@@ -6,65 +6,68 @@ the CDF would need one, but the rounding noise between batch shapes would then o
 draw to the neighbouring token; a race changes only on a near tie.
 """
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from .jobs import Draw
+from .transfer import select_rows, upload
 
 _TINY = 1e-30  # keeps divisions finite in float32
-_DRAWS_PER_CHUNK = 64
-_unseeded = np.random.default_rng()
+_WEIGHTS_AT_ONCE = 1 << 25
+# For each byte of a packed mask, what its 8 tokens' logprobs gain: 0 or -inf.
+_BIAS_OF_BYTE = np.where(
+    np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1), 0, -np.inf
+).astype(np.float32)
 
 
-def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    # MPS would read the source after it is freed; the others stage it before returning.
-    return torch.from_numpy(array).to(device, non_blocking=device.type != "mps")
+class Settings(Protocol):
+    """What a draw needs of its op."""
+
+    mask: bytes | None
+    temperature: float
+    seed: tuple[int, int] | None
 
 
-@functools.lru_cache(maxsize=32)
-def _mask_bias(mask: bytes, width: int, device: torch.device) -> torch.Tensor:
-    allowed = np.unpackbits(np.frombuffer(mask, dtype=np.uint8), count=width)
-    return upload(np.array([-np.inf, 0], dtype=np.float32).take(allowed), device)
-
-
-def draw(logprobs: torch.Tensor, draws: Sequence[tuple[int, Draw]]) -> list[torch.Tensor]:
-    """For each (row, op): [token id or -1, its logprob, the allowed tokens' log mass]."""
-    results: dict[int, torch.Tensor] = {}
+def draw(logprobs: torch.Tensor, rows: Sequence[int], ops: Sequence[Settings]) -> torch.Tensor:
+    """[draws, 3]: each one's token id or -1, its logprob, and the allowed tokens' log mass."""
+    size = max(1, _WEIGHTS_AT_ONCE // logprobs.shape[1])
+    order: list[int] = []
+    results = []
     for greedy in (False, True):
-        chosen = [i for i, (_, op) in enumerate(draws) if (op.temperature == 0) == greedy]
-        for start in range(0, len(chosen), _DRAWS_PER_CHUNK):
-            chunk = chosen[start : start + _DRAWS_PER_CHUNK]
-            drawn = _draw_chunk(logprobs, [draws[i] for i in chunk], greedy)
-            results.update(zip(chunk, drawn, strict=True))
-    return [results[i] for i in range(len(draws))]
+        chosen = [i for i, op in enumerate(ops) if (op.temperature == 0) == greedy]
+        order += chosen
+        for start in range(0, len(chosen), size):
+            chunk = chosen[start : start + size]
+            selected = select_rows(logprobs, [rows[i] for i in chunk])
+            results.append(_draw_chunk(selected, [ops[i] for i in chunk], greedy))
+    return select_rows(torch.cat(results), np.argsort(order).tolist())
 
 
-def _draw_chunk(
-    logprobs: torch.Tensor, draws: Sequence[tuple[int, Draw]], greedy: bool
-) -> torch.Tensor:
+def _mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> torch.Tensor:
+    """[masks, width], or [1, width] if all are equal. They are unpacked on the device."""
+    if masks.count(masks[0]) == len(masks):
+        masks = masks[:1]
+    everything = b"\xff" * -(-width // 8)
+    packed = np.frombuffer(bytearray().join(mask or everything for mask in masks), np.uint8)
+    bias = upload(_BIAS_OF_BYTE, device).index_select(0, upload(packed, device).int())
+    return bias.view(len(masks), -1)[:, :width]
+
+
+def _draw_chunk(logprobs: torch.Tensor, ops: Sequence[Settings], greedy: bool) -> torch.Tensor:
     device, width = logprobs.device, logprobs.shape[1]
     side = math.isqrt(width - 1) + 1
-    ops = [op for _, op in draws]
     masked = logprobs.new_empty(len(ops), side * side)
     masked[:, width:] = -torch.inf
-    for i, (row, op) in enumerate(draws):
-        if op.mask is None:
-            masked[i, :width] = logprobs[row]
-        else:
-            torch.add(logprobs[row], _mask_bias(op.mask, width, device), out=masked[i, :width])
-    rows = upload(np.array([row for row, _ in draws]), device)
+    torch.add(logprobs, _mask_bias([op.mask for op in ops], width, device), out=masked[:, :width])
     best = masked.amax(1)
 
     if greedy:  # each figure is its limit as the temperature falls to 0
         token = masked.argmax(1)
         logprob = torch.zeros_like(best)
-        log_mass = logprob.masked_fill(best < logprobs[rows].amax(1), -torch.inf)
+        log_mass = logprob.masked_fill(best < logprobs.amax(1), -torch.inf)
     else:
         temperatures = np.array([op.temperature for op in ops])
         tempered = bool((temperatures != 1).any())
@@ -74,11 +77,11 @@ def _draw_chunk(
             weights.div_(temperature[:, None])
         token, log_total = _race(weights.exp_().view(-1, side, side), ops)
         token.clamp_(max=width - 1)  # a dead row is all NaN, and may point into the padding
-        logprob = (logprobs[rows, token] - best) / temperature - log_total
+        logprob = (logprobs.gather(1, token[:, None])[:, 0] - best) / temperature - log_total
         if all(op.mask is None for op in ops):
             log_mass = torch.zeros_like(best)
         elif tempered:
-            log_mass = log_total - _log_total(logprobs[rows], best, temperature)
+            log_mass = log_total - _log_total(logprobs, best, temperature)
         else:
             log_mass = log_total + best
 
@@ -94,18 +97,19 @@ def _draw_chunk(
 
 
 def _log_total(rows: torch.Tensor, origin: torch.Tensor, temperature: torch.Tensor) -> torch.Tensor:
-    """log of the sum of exp((row - origin) / temperature). Overwrites `rows`."""
+    """log of the sum of exp((row - origin) / temperature)."""
     top = rows.amax(1)
-    total = rows.sub_(top[:, None]).div_(temperature[:, None]).exp_().sum(1)
+    total = (rows - top[:, None]).div_(temperature[:, None]).exp_().sum(1)
     return (top - origin) / temperature + total.log()
 
 
-def _race(weights: torch.Tensor, ops: Sequence[Draw]) -> tuple[torch.Tensor, torch.Tensor]:
+def _race(weights: torch.Tensor, ops: Sequence[Settings]) -> tuple[torch.Tensor, torch.Tensor]:
     """[n, side, side] weights -> each row's winning flat index, and the log of its total."""
     count, side, _ = weights.shape
     noise = np.empty((count, 2, side), dtype=np.float32)
+    unseeded = np.random.default_rng()  # new each time, so that forked processes share none
     for i, op in enumerate(ops):
-        generator = _unseeded if op.seed is None else _seeded(*op.seed)
+        generator = unseeded if op.seed is None else _seeded(*op.seed)
         noise[i] = generator.standard_exponential((2, side))
     times = upload(noise.clip(min=_TINY), weights.device)
     masses = weights.sum(2)

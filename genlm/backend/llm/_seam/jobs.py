@@ -1,79 +1,17 @@
-"""What callers ask (queries), and the form in which engines get it (jobs).
+"""What callers ask (queries), and the form in which engines get it (jobs)."""
 
-Token sequences are `bytes` of native int32, which hash, compare, slice and travel at memcpy speed.
-Every answer is a flat float32 array, so one transport serves all. Ids are exact in it below 2**24.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-TOKEN_BYTES = 4
+from .ops import AnyOp, Op, Warm
+from .tokens import TOKEN_BYTES
+
+T = TypeVar("T")
+
 BASE_MODEL = 0  # the adapter id of queries without an adapter
-
-Answer = NDArray[np.float32]
-
-
-def unpack(tokens: bytes) -> NDArray[np.int32]:
-    """A read-only view of packed tokens."""
-    return np.frombuffer(tokens, dtype=np.int32)
-
-
-def pack(ids: Sequence[int]) -> bytes:
-    return np.array(ids, dtype=np.int32).tobytes()
-
-
-class _Op(msgspec.Struct, frozen=True, array_like=True, tag=True, gc=False):
-    @property
-    def span(self) -> int:
-        """How many consecutive positions' rows the answer is made from."""
-        return 1
-
-
-class Row(_Op, frozen=True):
-    """Answer: the whole row."""
-
-
-class Score(_Op, frozen=True):
-    """Answer: the logprob of `targets[i]` in the i-th row."""
-
-    targets: bytes
-
-    @property
-    def span(self) -> int:
-        return len(self.targets) // TOKEN_BYTES
-
-
-class Top(_Op, frozen=True):
-    """Answer: `k` ids, then their `k` logprobs."""
-
-    k: int
-
-
-class Chosen(_Op, frozen=True):
-    """Answer: the logprobs of `ids`."""
-
-    ids: bytes
-
-
-class Draw(_Op, frozen=True):
-    """Answer: the drawn id (-1 for none), its logprob, and the allowed tokens' log mass."""
-
-    mask: bytes | None  # np.packbits of the allowed tokens
-    temperature: float
-    seed: tuple[int, int] | None  # the caller's seed, and which of its draws this is
-
-
-class Warm(_Op, frozen=True):
-    """Answer: empty. Asks the engine to compute the context's KV and favour keeping it."""
-
-
-Op = Row | Score | Top | Chosen | Draw | Warm
-ROW = Row()
 
 
 @dataclass(eq=False)
@@ -83,12 +21,12 @@ class Adapter:
     id: int
 
 
-class Query(NamedTuple):
+class Query(NamedTuple, Generic[T]):
     """`op`, applied to the rows that follow the last `op.span` of `tokens`."""
 
     tokens: bytes
     adapter: Adapter | None
-    op: Op
+    op: Op[T]
 
     @property
     def adapter_id(self) -> int:
@@ -98,18 +36,31 @@ class Query(NamedTuple):
 class Read(msgspec.Struct, array_like=True, gc=False):
     """A query's place in a job."""
 
-    index: int  # of the query in its wave
+    id: int  # never reused by its engine
     position: int  # of the first token whose row is read
-    op: Op
+    op: AnyOp
+    # Only for an engine in another process:
+    slot: int | None = None  # of the shared rows, where a whole row goes
+    mask_id: int | None = None  # stands in for the mask of a draw
+
+    @property
+    def stop(self) -> int:
+        return self.position + self.op.span
 
 
-class Job(msgspec.Struct, array_like=True, gc=False):
+class Job(msgspec.Struct, array_like=True, eq=False, gc=False):
     """One sequence to put through the model. Logits are needed from position `first` to its end."""
 
     tokens: bytes
     adapter_id: int
-    first: int
+    first: int  # moves on as the engine produces them
     reads: list[Read]
+    wave: int = 0  # jobs of different waves share the engine fairly
+    isolated: bool = False  # it must share no KV, and no memory that may hold another's NaN
+    # Kept by the engine's `Backlog`:
+    serial: int = 0  # in order of arrival
+    done: int = 0  # the tokens that passes have covered so far
+    cost: int | None = None  # an estimate of the tokens left to compute
 
     @property
     def length(self) -> int:
@@ -119,32 +70,40 @@ class Job(msgspec.Struct, array_like=True, gc=False):
     def favoured(self) -> bool:
         return any(isinstance(read.op, Warm) for read in self.reads)
 
+    def slice(self, start: int, stop: int) -> bytes:
+        """The packed tokens at positions `start` to `stop - 1`."""
+        return self.tokens[start * TOKEN_BYTES : stop * TOKEN_BYTES]
 
-def merge_into_jobs(queries: Sequence[Query]) -> list[Job]:
-    """Give each query a read in one job, sharing a job wherever that computes no extra row.
 
-    Equal contexts share one, and so do consecutive prefixes of a sequence.
+def make_job(read_id: int, query: Query[Any], wave: int = 0, isolated: bool = False) -> Job:
+    op: Any = query.op
+    first = len(query.tokens) // TOKEN_BYTES - op.span
+    return Job(query.tokens, query.adapter_id, first, [Read(read_id, first, op)], wave, isolated)
+
+
+def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
+    """Sort jobs by their tokens, and join them wherever that computes no extra row.
+
+    Equal contexts are joined, and so are consecutive prefixes of a sequence.
     """
-    jobs: list[Job] = []
+    merged: list[Job] = []
     # Longest first, so that a prefix finds its extension. In sorted order, if any sequence extends
     # a prefix then its neighbour does.
-    order = sorted(((q.adapter_id, q.tokens, i) for i, q in enumerate(queries)), reverse=True)
-    for adapter_id, tokens, index in order:
-        op = queries[index].op
-        length = len(tokens) // TOKEN_BYTES
-        read = Read(index, length - op.span, op)
-        job = jobs[-1] if jobs else None
+    for job in reversed(sorted(jobs, key=lambda job: (job.adapter_id, job.tokens))):
+        longer = merged[-1] if merged else None
         if (
-            job is not None
-            and job.adapter_id == adapter_id
-            and length >= job.first
-            and job.tokens.startswith(tokens)
+            longer is not None
+            and longer.adapter_id == job.adapter_id
+            and job.length >= longer.first
+            and longer.tokens.startswith(job.tokens)
+            and not (job.isolated or longer.isolated)
         ):
-            job.first = min(job.first, read.position)
-            job.reads.append(read)
+            longer.first = min(longer.first, job.first)
+            longer.wave = max(longer.wave, job.wave)
+            longer.reads += job.reads
         else:
-            jobs.append(Job(tokens, adapter_id, read.position, [read]))
-    jobs.reverse()
-    for job in jobs:
+            merged.append(job)
+    merged.reverse()
+    for job in merged:
         job.reads.reverse()
-    return jobs
+    return merged

@@ -1,17 +1,20 @@
 """From logits to answers. Runs where the logits are, and never waits for their device."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from ..errors import BackendError
-from .draw import draw, upload
-from .jobs import Answer, Chosen, Draw, Job, Op, Row, Score, Top, unpack
+from .jobs import Job, Read
+from .ops import Answer, Op, Pick
+from .transfer import start_download, wait_for
 
 # Engines compute at most this many logits at once for positions inside a sequence.
 LOGITS_PER_CHUNK = 1 << 23
+
+Indices = NDArray[np.int64]
 
 
 class Span(NamedTuple):
@@ -24,27 +27,37 @@ class Span(NamedTuple):
 
 
 class Part(NamedTuple):
-    """A read's answer, or for a score the piece of it that starts at `offset`."""
+    """The values from `offset` on of a read's answer, which has `size` of them in all."""
 
-    job: Job
-    index: int  # type: ignore[assignment]
+    read_id: int
     offset: int
-    values: torch.Tensor
+    size: int
+    values: Answer
 
 
-def answer_size(op: Op, width: int) -> int:
-    match op:
-        case Row():
-            return width
-        case Score():
-            return op.span
-        case Top():
-            return 2 * op.k
-        case Chosen():
-            return len(unpack(op.ids))
-        case Draw():
-            return 3
-    return 0
+def in_chunks(
+    wanted: Iterable[tuple[Job, int, Indices]], width: int
+) -> tuple[list[Indices], list[list[Span]]]:
+    """Cut (job, first position, rows of a pass) into chunks of bounded logits."""
+    size = max(1, LOGITS_PER_CHUNK // width)
+    parts: list[Indices] = []
+    spans: list[list[Span]] = []
+    filled = size
+    for job, position, rows in wanted:
+        parts.append(rows)
+        end = position + len(rows)
+        while position < end:
+            if filled == size:
+                spans.append([])
+                filled = 0
+            count = min(end - position, size - filled)
+            spans[-1].append(Span(job, position, position + count, filled))
+            position += count
+            filled += count
+    if not spans:
+        return [], []
+    flat = np.concatenate(parts)
+    return [flat[i : i + size] for i in range(0, len(flat), size)], spans
 
 
 def normalise(logits: torch.Tensor, width: int, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -55,90 +68,64 @@ def normalise(logits: torch.Tensor, width: int, out: torch.Tensor | None = None)
     return torch.log_softmax(logits, dim=-1, out=out)
 
 
-def reduce(logprobs: torch.Tensor, spans: Iterable[Span]) -> list[Part]:
-    """The parts of answers that these rows hold. Whole rows are views of `logprobs`."""
-    parts: list[Part] = []
-    draws: list[tuple[Job, int, int, Draw]] = []
-    device = logprobs.device
-    for job, start, stop, first_row in spans:
+def find_picks(spans: Iterable[Span]) -> Iterator[tuple[Job, Read, Pick]]:
+    """Each read that has rows among the spans, with those rows."""
+    for job, start, stop, row in spans:
         for read in job.reads:
-            op = read.op
-            low, high = max(start, read.position), min(stop, read.position + op.span)
-            if low >= high:
-                continue
-            row, offset = first_row + low - start, low - read.position
-            match op:
-                case Row():
-                    values = logprobs[row]
-                case Score():
-                    targets = unpack(op.targets)[offset : offset + high - low, None]
-                    rows = logprobs[row : row + high - low]
-                    values = rows.gather(1, upload(targets.astype(np.int64), device))[:, 0]
-                case Top():
-                    best = logprobs[row].topk(op.k)
-                    values = torch.cat([best.indices.float(), best.values])
-                case Chosen():
-                    values = logprobs[row][upload(unpack(op.ids).astype(np.int64), device)]
-                case Draw():
-                    draws.append((job, read.index, row, op))
-                    continue
-                case _:
-                    values = logprobs.new_empty(0)
-            parts.append(Part(job, read.index, offset, values))
-    if draws:
-        drawn = draw(logprobs, [(row, op) for _, _, row, op in draws])
-        parts += [Part(d[0], d[1], 0, values) for d, values in zip(draws, drawn, strict=True)]
-    return parts
+            low, high = max(start, read.position), min(stop, read.stop)
+            if low < high:
+                yield job, read, Pick(read.op, row + low - start, low - read.position, high - low)
 
 
-class Download:
-    """Brings tensors to the host: from an accelerator, in one transfer that starts at once."""
+class Reduction:
+    """The answers that a chunk of rows holds, on their way to the host.
 
-    def __init__(self, tensors: Sequence[torch.Tensor], stage: bool | None = None) -> None:
-        self._event: torch.Event | None = None
-        self._tensors = tensors
-        if not tensors:
-            return
-        device = tensors[0].device
-        remote = device.type != "cpu"
-        if not (remote if stage is None else stage):
-            return
-        flat = torch.cat(list(tensors))
-        overlap = remote and device.type != "mps"  # MPS has no pinned memory
-        host = torch.empty(len(flat), dtype=flat.dtype, device="cpu", pin_memory=overlap)
-        host.copy_(flat, non_blocking=overlap)
-        if overlap:
-            self._event = torch.accelerator.current_stream(device).record_event()
-        self._tensors = host.split([len(tensor) for tensor in tensors])
+    `sent` tells the whole rows that travel another way. Their parts are empty.
+    """
 
-    def wait(self) -> list[Answer]:
-        if self._event is not None:
-            self._event.synchronize()
-        return [tensor.numpy() for tensor in self._tensors]
+    def __init__(
+        self,
+        logprobs: torch.Tensor,
+        picks: Iterable[tuple[Job, Read, Pick]],
+        sent: Callable[[Read], bool] = lambda read: False,
+    ) -> None:
+        self.device = logprobs.device
+        self._width = logprobs.shape[1]
+        self._by_kind: dict[type[Op[Any]] | None, list[tuple[Job, Read, Pick]]] = {}
+        for job, read, pick in picks:
+            kind = None if sent(read) else type(read.op)
+            self._by_kind.setdefault(kind, []).append((job, read, pick))
+        # A log-softmax turns any NaN or overflow into a whole row of NaN, so one column tells.
+        self._first_column = start_download(logprobs[:, 0].clone())
+        self._values = {
+            kind: start_download(kind.compute(logprobs, [pick for _, _, pick in members]))
+            for kind, members in self._by_kind.items()
+            if kind is not None
+        }
+
+    def parts(self) -> tuple[list[Part], set[Job]]:
+        """After a wait for `device`: the parts, and the jobs in which a read met a NaN row."""
+        is_nan = np.isnan(self._first_column.numpy())
+        parts: list[Part] = []
+        nan_jobs: set[Job] = set()
+        any_nan = is_nan.any()
+        for kind, members in self._by_kind.items():
+            values = np.empty(0, np.float32) if kind is None else self._values[kind].numpy()
+            end = 0
+            for job, read, (op, row, offset, size) in members:
+                each = 0 if kind is None else op.values_per_row(self._width)
+                start, end = end, end + size * each
+                if any_nan and is_nan[row : row + size].any():
+                    nan_jobs.add(job)
+                else:
+                    parts.append(Part(read.id, offset * each, op.span * each, values[start:end]))
+        return parts, nan_jobs
 
 
-class Assembly:
-    """Joins parts into whole answers, and knows whether any is missing."""
-
-    def __init__(self, jobs: Iterable[Job], width: int) -> None:
-        self._sizes = {r.index: answer_size(r.op, width) for job in jobs for r in job.reads}
-        self._parts: dict[int, dict[int, Answer]] = {}
-
-    def add(self, index: int, offset: int, values: Answer) -> None:
-        self._parts.setdefault(index, {})[offset] = values
-
-    def answer(self, index: int) -> Answer | BackendError:
-        """The whole answer, or an error if the engine skipped any of it."""
-        parts, size = self._parts.get(index, {}), self._sizes[index]
-        if 0 in parts and len(parts[0]) == size:
-            return parts[0]
-        whole = np.empty(size, dtype=np.float32)
-        filled = 0
-        for offset, values in sorted(parts.items()):  # a recomputed stretch may overlap
-            if offset > filled:
-                break
-            whole[offset : offset + len(values)] = values
-            filled = max(filled, offset + len(values))
-        if parts and filled == size:
-            return whole
-        return BackendError("the engine finished a query without answering it")
+def gather_parts(reductions: Sequence[Reduction]) -> tuple[list[Part], set[Job]]:
+    """The `parts` of a whole pass, for one wait for the device."""
+    for device in {reduction.device for reduction in reductions}:
+        wait_for(device)
+    results = [reduction.parts() for reduction in reductions]
+    parts = [part for some, _ in results for part in some]
+    return parts, {job for _, jobs in results for job in jobs}

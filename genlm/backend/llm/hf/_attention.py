@@ -15,13 +15,15 @@ from ._groups import Masked, Prompts, Window, as_index, make_groups
 IMPLEMENTATION = "genlm_packed"
 _SCORES_AT_ONCE = 1 << 24
 # Arguments that mean nothing here. The mask, not `sliding_window`, says what a layer sees.
-_HARMLESS = frozenset({"position_ids", "cache_position", "sliding_window", "logits_to_keep"})
+_HARMLESS = frozenset(
+    {"use_cache", "position_ids", "cache_position", "sliding_window", "logits_to_keep"}
+)
 
 Pool = list[tuple[torch.Tensor, torch.Tensor]]  # per attention call: [slots, key heads, size]
 
 
-class Step:
-    """One packed pass. Layers are told apart by the order in which they attend."""
+class PooledAttention:
+    """The attention of one pass. Layers are told apart by the order in which they attend."""
 
     def __init__(self, packed: Packed, pool: Pool, softcaps: bool) -> None:
         self.calls = 0
@@ -40,10 +42,11 @@ class Step:
         softcap: float | None,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        """[1, heads, tokens, size] each -> [1, tokens, heads, size]."""
-        if not query.shape[2] == key.shape[2] == len(self._packed.tokens) or len(query) != 1:
+        """[batch, heads, tokens, size] each -> [batch, tokens, heads, size]."""
+        batch, _, length, _ = query.shape
+        if key.shape[2] != length or batch * length != len(self._packed.tokens):
             raise UnsupportedModelError("attention is not over the tokens alone")
-        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+        query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
         softcap = softcap if self._softcaps else None
         fused = softcap is None and sinks is None
         repeats = query.shape[1] // key.shape[1]
@@ -67,7 +70,9 @@ class Step:
                 parts.append(_masked(query[rows], k, v, group, scale))
             else:
                 parts.append(_unfused(query[rows], k, v, group, scale, softcap, sinks))
-        return (parts[0].contiguous() if len(parts) == 1 else torch.cat(parts))[None]
+        return (parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)).unflatten(
+            0, (batch, -1)
+        )
 
     def _layer(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         pool, index, size = self._pool, self.calls, self._packed.pool_size
@@ -79,7 +84,9 @@ class Step:
         return pool[index]
 
 
-current_step: contextvars.ContextVar[Step] = contextvars.ContextVar("current_step")
+current_attention: contextvars.ContextVar[PooledAttention] = contextvars.ContextVar(
+    "current_attention"
+)
 
 
 def _grown(old: torch.Tensor, size: int) -> torch.Tensor:
@@ -167,8 +174,8 @@ def _attention(
     for name, given in others.items():
         if given is not None and name not in _HARMLESS and not _is_off(name, given):
             raise UnsupportedModelError(f"its attention takes {name!r}")
-    step = current_step.get()
-    return step.attend(query, key, value, attention_mask.window, scaling, softcap, s_aux), None
+    attention = current_attention.get()
+    return attention.attend(query, key, value, attention_mask.window, scaling, softcap, s_aux), None
 
 
 def _is_off(name: str, value: Any) -> bool:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._local.kv.tree import Indices
 from .._local.network import Branch, visibility
+from .._seam.reduce import Indices
+from .._seam.transfer import upload
 
 # Costs, in scores of one query against one key: reading a key, and one more attention call.
 _READ_COST = 8
@@ -93,22 +94,25 @@ def _keys_and_mask(
     members: list[Branch], window: Window, fold: int, like: torch.Tensor
 ) -> tuple[slice | torch.Tensor, torch.Tensor | None]:
     slots, depths, visible = visibility(members)
-    if window.allows is not None:
-        positions = torch.from_numpy(np.concatenate([branch.positions for branch in members]))
-        zero = torch.zeros((), dtype=torch.int64, device=like.device)
-        pair = positions[:, None].to(like.device), torch.from_numpy(depths).to(like.device)
-        visible &= window.allows(zero, zero, *pair).cpu().numpy()
+    positions = np.concatenate([branch.positions for branch in members])[:, None]
+    allows = window.allows if positions.max() >= (window.size or 0) else None
+    if allows is not None:
+        visible &= depths > positions - (window.size or 0)
         read = visible.any(axis=0)
-        slots, visible = slots[read], visible[:, read]
+        slots, depths, visible = slots[read], depths[read], visible[:, read]
     keys = as_index(slots, like.device)
-    if visible.all():
+    if allows is None and visible.all():
         return keys, None
-    hidden = torch.from_numpy(np.repeat(~visible, fold, axis=0)).to(like.device)
-    return keys, like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+    hidden = upload(~visible, like.device)
+    if allows is not None:  # a chunk may allow less than a window. This stays on the device.
+        zero = torch.zeros((), dtype=torch.int64, device=like.device)
+        hidden |= ~allows(zero, zero, upload(positions, like.device), upload(depths, like.device))
+    mask = like.new_zeros(len(hidden), fold, hidden.shape[1])
+    return keys, mask.masked_fill_(hidden[:, None], -torch.inf).flatten(0, 1)
 
 
 def as_index(slots: Indices, device: torch.device) -> slice | torch.Tensor:
     """A slice if the slots are consecutive, since that needs no gather."""
     if (np.diff(slots) == 1).all():
         return slice(int(slots[0]), int(slots[-1]) + 1)
-    return torch.from_numpy(slots).to(device)
+    return upload(slots, device)

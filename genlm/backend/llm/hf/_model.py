@@ -14,6 +14,7 @@ from .._local.engine import ThreadEngine
 from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
 from ._checkpoint import load_model, parse_hf_opts
+from ._device import on_device
 
 _SHARED_WITH_TOKENIZER = (
     "revision",
@@ -72,7 +73,10 @@ class AsyncTransformer(AsyncLM):
             self._copy_model(hf_model)
             network = functools.partial(TorchNetwork, prepack_weights=prepack_weights)
             runner = functools.partial(LocalRunner, network, self._copies, settings)
-            super().__init__(hf_tokenizer, functools.partial(ThreadEngine, runner), settings.common)
+            engine = functools.partial(
+                ThreadEngine, runner, on_thread=on_device(self.device), device=self.device
+            )
+            super().__init__(hf_tokenizer, engine, settings.common)
 
     @classmethod
     def from_name(

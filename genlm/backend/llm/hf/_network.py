@@ -12,15 +12,19 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .._local.kv.tree import Indices
 from .._local.lora import Adapters
 from .._local.network import PROBE_ERRORS, Network, Packed, UnsupportedModelError
 from .._seam import positions
+from .._seam.engine import Description
 from .._seam.layer_names import LayerNames
+from .._seam.reduce import Indices
+from .._seam.transfer import upload
 from . import _traits
-from ._attention import IMPLEMENTATION, Pool, Step, current_step
+from ._attention import IMPLEMENTATION, Pool, PooledAttention, current_attention
+from ._device import without_cudnn_attention
 from ._module_copy import ModuleCopy
 from ._prepack import prepack
+from ._recurrent_cache import RecurrentCache
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 
@@ -81,24 +85,25 @@ class TorchNetwork(Network):
     def run_packed(self, packed: Packed, rows: list[Indices]) -> Iterator[torch.Tensor]:
         if self._not_packed:
             raise UnsupportedModelError(self._not_packed)
-        self._set_packing(True)
-        ids = self._tensor(packed.tokens[None])
         inputs = {
-            "input_ids": ids,
-            "position_ids": self._tensor(packed.positions[None]),
-            "attention_mask": torch.ones_like(ids),  # or jumps in position would be masked
+            # Without one, jumps in position would be masked.
+            "attention_mask": torch.ones(
+                1, len(packed.tokens), dtype=torch.long, device=self._device
+            ),
             "use_cache": False,
         }
-        step = Step(packed, self._pool, self._softcaps)
-        token = current_step.set(step)
-        try:
-            with self._fastest_mode():
-                logits = self._run(lambda: self._call(inputs)[0], packed.adapter_ids, rows)
-        finally:
-            current_step.reset(token)
-        if not step.calls or step.calls != len(self._pool):
+        logits = self._run_on_pool(packed, 1, rows, inputs)
+        if not self._pool:
             raise UnsupportedModelError("it does not use transformers' attention interface")
         return logits
+
+    def run_hybrid(
+        self, packed: Packed, contexts: int, rows: list[Indices], state: Any
+    ) -> tuple[Iterator[torch.Tensor], Any]:
+        if state is None:
+            state = RecurrentCache(self._inner.config)
+        inputs = {self._cache_name: state, "use_cache": True}
+        return self._run_on_pool(packed, contexts, rows, inputs), state
 
     def pool_bytes(self) -> int:
         return sum(keys.nbytes + values.nbytes for keys, values in self._pool)
@@ -148,12 +153,32 @@ class TorchNetwork(Network):
             for module in list(self._model.modules()):
                 vars(module).clear()  # a replaced `forward` makes a cycle
 
+    def _run_on_pool(
+        self, packed: Packed, contexts: int, rows: list[Indices], inputs: dict[str, Any]
+    ) -> Iterator[torch.Tensor]:
+        self._set_packing(True)
+        inputs["input_ids"] = self._tensor(packed.tokens.reshape(contexts, -1))
+        if self._takes_positions:
+            inputs["position_ids"] = self._tensor(packed.positions.reshape(contexts, -1))
+        attention = PooledAttention(packed, self._pool, self._softcaps)
+        token = current_attention.set(attention)
+        try:
+            with self._fastest_mode():
+                logits = self._run(lambda: self._call(inputs)[0], packed.adapter_ids, rows)
+        finally:
+            current_attention.reset(token)
+        if attention.calls != len(self._pool):
+            raise UnsupportedModelError("it attends a different number of times in each pass")
+        return logits
+
     @functools.cached_property
     def _names(self) -> LayerNames:
         return LayerNames(name for name, _ in self._inner.named_modules(remove_duplicate=False))
 
     def _read_traits(self, config: Any, configs: list[Any]) -> None:
         model = self._model
+        dtype = str(self._inner.dtype).removeprefix("torch.")
+        self.description = Description("hf", self._inner.name_or_path, dtype, str(self._device), "")
         virtual = _traits.virtual_tokens(model)
         self.max_context_length = positions.context_limit(config) - virtual
         self.stable_length = positions.longrope_length(config) - virtual
@@ -173,11 +198,12 @@ class TorchNetwork(Network):
         self._fastest_mode = torch.inference_mode if plain else torch.no_grad
 
     def _tensor(self, array: Indices) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return upload(array, self._device)
 
     def _call(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
         """The model's logits and its cache."""
-        output = self._model(**inputs, return_dict=True)
+        with without_cudnn_attention():
+            output = self._model(**inputs, return_dict=True)
         logits = output.logits
         if self._trunk_output is None:  # prompt tuning puts its own positions first
             logits = logits[:, -inputs["input_ids"].shape[1] :]
@@ -209,7 +235,7 @@ class TorchNetwork(Network):
                 config._attn_implementation_internal = IMPLEMENTATION if packing else own
 
     def _take_rows(self, batch: torch.Tensor, rows: Indices) -> torch.Tensor:
-        return batch.flatten(0, 1).index_select(0, torch.from_numpy(rows).to(batch.device))
+        return batch.flatten(0, 1).index_select(0, upload(rows, batch.device))
 
     def _select_hidden(self, trunk_output: Any, select: Callable[[Any], Any]) -> Any:
         output = copy.copy(trunk_output)

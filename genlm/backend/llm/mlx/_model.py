@@ -15,6 +15,7 @@ from .._front.process_state import preserved_state
 from .._local.engine import ThreadEngine
 from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
+from ._thread import using_mlx
 
 
 class AsyncMlxLM(AsyncLM):
@@ -69,7 +70,8 @@ class AsyncMlxLM(AsyncLM):
             self._copy_model(mlx_lm_model)
             _warn_of_longrope(mlx_lm_model)
             runner = functools.partial(LocalRunner, MlxNetwork, self._copies, settings)
-            super().__init__(tokenizer, functools.partial(ThreadEngine, runner), settings.common)
+            engine = functools.partial(ThreadEngine, runner, on_thread=using_mlx())
+            super().__init__(tokenizer, engine, settings.common)
 
     @classmethod
     def from_name(
@@ -88,9 +90,13 @@ class AsyncMlxLM(AsyncLM):
             **options: As for the constructor.
         """
         settings = parse_settings(**options)
+        with preserved_state():
+            _import_mlx_lm()
         # Building a model draws from MLX's generator, of which each thread has its own.
         with preserved_state(), ThreadPoolExecutor(1) as thread:
-            model, tokenizer = thread.submit(_load, model_name, mlx_opts or {}).result()
+            model, tokenizer = thread.submit(
+                using_mlx()(_load), model_name, mlx_opts or {}
+            ).result()
         return cls(model, tokenizer, _settings=settings)
 
     def clear_kv_cache(self) -> None:

@@ -11,13 +11,14 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
-from .._local.kv.tree import Indices
 from .._local.lora import Adapters
 from .._local.network import Network, Packed, UnsupportedModelError, plain_attributes
 from .._seam import positions
+from .._seam.engine import Description
 from .._seam.layer_names import LayerNames
+from .._seam.reduce import Indices
 from ._module_copy import intercept
-from ._pool import Pool, PoolCache, Step, rotate
+from ._pool import PackedPass, Pool, PoolCache, rotate
 
 _TIED_HEAD = "lm_head"  # which such a model lacks: it calls its embedding's `as_linear`
 _HALF_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
@@ -57,7 +58,7 @@ class MlxNetwork(Network):
         return self._logits(tokens, state, np.full(tokens.size, adapter_id), rows), state
 
     def run_packed(self, packed: Packed, rows: list[Indices]) -> Iterator[torch.Tensor]:
-        step = Step(packed)
+        step = PackedPass(packed)
         caches = [PoolCache(self._pool, i, _window(c), step) for i, c in enumerate(self._caches)]
         logits = self._logits(packed.tokens[None], caches, packed.adapter_ids, rows)
         if not self._pool:
@@ -129,6 +130,8 @@ class MlxNetwork(Network):
                 f"logits, as mlx-lm's models do ({error})"
             ) from error
         self.logits_dtype = _torch_dtype(logits)
+        dtype, device = str(self.logits_dtype).removeprefix("torch."), mx.default_device().type.name
+        self.description = Description("mlx", "", dtype, device, "")
         # Outer modules come first. A multimodal model's own arguments state no length.
         outer_first = (modules[name] for name in sorted(modules, key=len))
         limits = (positions.context_limit(getattr(m, "args", None)) for m in outer_first)

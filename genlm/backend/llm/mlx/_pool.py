@@ -11,7 +11,7 @@ from .._local.network import Packed, UnsupportedModelError, visibility
 Pool = dict[int, list[Any]]  # by layer: keys and values, [slots, key heads, size]
 
 
-class Step:
+class PackedPass:
     """One packed pass. It is also its caches' `offset`, which only `rotate` can read, so that a
     model which would compute with one offset for all tokens fails the self-check."""
 
@@ -36,7 +36,7 @@ class Step:
 class PoolCache:
     """One layer's view of the pool during a step."""
 
-    def __init__(self, pool: Pool, layer: int, window: int | None, step: Step) -> None:
+    def __init__(self, pool: Pool, layer: int, window: int | None, step: PackedPass) -> None:
         self.offset = self._step = step
         self._pool = pool
         self._layer = layer
@@ -66,7 +66,7 @@ class PoolCache:
 def rotate(rope: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     """A rotary embedding takes one offset per sequence, so make each token a sequence."""
     step = kwargs.get("offset", args[0] if args else None)
-    if not isinstance(step, Step):
+    if not isinstance(step, PackedPass):
         return rope(x, *args, **kwargs)
     if len(args) + len(kwargs) != 1 or x.shape[0] != 1 or x.shape[-2] != step.positions.size:
         raise UnsupportedModelError("its rotary embedding is of an unknown kind")

@@ -6,44 +6,29 @@ Importing this loads vLLM, so only code that runs during or after a launch may.
 import contextlib
 import copy
 import dataclasses
+import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from vllm import SamplingParams
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.outputs import AsyncModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
-__all__ = [
-    "AsyncEngineArgs",
-    "AsyncModelRunnerOutput",
-    "EngineCoreOutput",
-    "EngineCoreOutputs",
-    "FinishReason",
-    "NewRequestData",
-    "OwnedAsyncLLM",
-    "Request",
-    "SamplingParams",
-    "SchedulerOutput",
-    "block_hasher",
-    "current_platform",
-    "get_pp_group",
-    "get_tp_group",
-    "lora_request",
-    "moved_seam",
-    "new_request_data",
-    "step_output",
-    "truncated",
-]
+from .._remote.wire import KEY, StepPlan, StepResult
+
+__all__ = ["AsyncEngineArgs", "current_platform"]
 
 SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
 ASYNC_SCHEDULER = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
@@ -52,6 +37,35 @@ ASYNC_SCHEDULER = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
 class OwnedAsyncLLM(AsyncLLM):
     def __del__(self) -> None:
         """Its owner shuts it down. vLLM's own finalizer prints an error at interpreter exit."""
+
+    def listen(self, on_reply: Callable[[bytes], None], on_death: Callable[[], None]) -> None:
+        """Take our scheduler's replies from the output stream. Call it on the loop."""
+        process_outputs = self.output_processor.process_outputs
+
+        def take_replies(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+            for output in outputs:
+                on_reply(output.kv_transfer_params[KEY])
+            return process_outputs([], *args, **kwargs)
+
+        self.output_processor.process_outputs = take_replies
+        self._run_output_handler()
+        self.output_handler.add_done_callback(lambda _: on_death())
+
+    async def send(self, request_id: str, message: bytes, rank: int | None) -> None:
+        """Send our scheduler a message, as a request that skips the input processor."""
+        params = SamplingParams(max_tokens=1, extra_args={KEY: message})
+        request = EngineCoreRequest(
+            request_id=request_id,
+            prompt_token_ids=[0],
+            mm_features=None,
+            sampling_params=params,
+            pooling_params=None,
+            arrival_time=time.time(),
+            lora_request=None,
+            cache_salt=None,
+            data_parallel_rank=rank,
+        )
+        await self.engine_core.add_request_async(request)
 
     async def call_all_workers(self, method: str, args: tuple[Any, ...]) -> list[Any]:
         """`collective_rpc`, which alone would return only the first engine's results."""
@@ -64,6 +78,89 @@ class OwnedAsyncLLM(AsyncLLM):
 def lora_request(adapter_id: int, path: str) -> Any:
     # vLLM keys cached KV by name and path, so both are unique to the registration.
     return LoRARequest(f"genlm-{adapter_id}", adapter_id, path)
+
+
+# For the engine core.
+
+_GREEDY = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+
+
+def sampling_params(request_id: str) -> Any:
+    """The cheapest sampling, and the id by which the capture knows the request's row."""
+    params = copy.copy(_GREEDY)
+    params.extra_args = {KEY: request_id}
+    return params
+
+
+def add_reply(outputs: dict[int, Any], client: int, reply: bytes, messages: set[str]) -> None:
+    """Make a reply the step's only output, and finish the requests that carried `messages`."""
+    for batch in outputs.values():
+        batch.outputs = []
+    batch = outputs.setdefault(client, EngineCoreOutputs())
+    batch.outputs = [EngineCoreOutput(KEY, [], kv_transfer_params={KEY: reply})]
+    batch.finished_requests = messages or None
+
+
+def attach_plan(step: Any, plan: StepPlan) -> None:
+    vars(step)[KEY] = plan  # a step reaches the workers pickled, with all its attributes
+
+
+def take_result(model_output: Any) -> StepResult | None:
+    result: StepResult | None = model_output.prompt_logprobs_dict.pop(KEY, None)
+    return result
+
+
+def kv_specs(scheduler: Any) -> list[tuple[str, list[Any]]]:
+    """For each group of layers with a block table: its manager's class name, and its specs."""
+    managers = scheduler.kv_cache_manager.coordinator.single_type_managers
+    return [
+        # As vLLM 0.35 has them, or as earlier versions do.
+        (type(m).__name__, list(getattr(g, "distinct_specs", None) or [g.kv_cache_spec]))
+        for m, g in zip(managers, scheduler.kv_cache_config.kv_cache_groups, strict=True)
+    ]
+
+
+def stock_request(
+    request_id: str, ids: list[int], params: Any, lora: Any, salt: str, hasher: Any
+) -> Any:
+    return Request(
+        request_id=request_id,
+        prompt_token_ids=ids,
+        sampling_params=params,
+        pooling_params=None,
+        lora_request=lora,
+        cache_salt=salt,
+        block_hasher=hasher,
+    )
+
+
+def abort(scheduler: Any, request_ids: list[str]) -> None:
+    scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
+
+
+def cached_tokens(scheduler: Any, request: Any) -> int:
+    return int(scheduler._get_local_prefix_cache_hit(request)[1])
+
+
+def sort_waiting(scheduler: Any, rank: Callable[[str], int]) -> None:
+    """Reorder the stock scheduler's waiting requests by the rank of their ids."""
+    requests = sorted(scheduler.waiting, key=lambda request: rank(request.request_id))
+    scheduler.waiting.remove_requests(requests)
+    for request in requests:
+        scheduler.waiting.add_request(request)
+
+
+def record_new_blocks(scheduler: Any, block_ids: list[int]) -> None:
+    """From now on, append to `block_ids` each block that the stock scheduler hands out."""
+    pool = scheduler.kv_cache_manager.block_pool
+    get_new_blocks = pool.get_new_blocks
+
+    def get_and_record(*args: Any, **kwargs: Any) -> Any:
+        blocks = get_new_blocks(*args, **kwargs)
+        block_ids.extend(block.block_id for block in blocks)
+        return blocks
+
+    pool.get_new_blocks = get_and_record
 
 
 def block_hasher(vllm_config: Any, block_size: int) -> Any:
@@ -85,7 +182,7 @@ def truncated(request: Any, length: int) -> Any:
 
 
 def new_request_data(
-    request_id: str, tokens: bytes, computed: int, block_ids: list[int], params: Any, lora: Any
+    request_id: str, tokens: bytes, computed: int, block_ids: Sequence[list[int]], lora: Any
 ) -> Any:
     ids = array("i", tokens)  # the runners copy a buffer much faster than a list
     return NewRequestData(
@@ -93,9 +190,9 @@ def new_request_data(
         prompt_token_ids=ids,
         prefill_token_ids=ids,
         mm_features=[],
-        sampling_params=params,
+        sampling_params=sampling_params(request_id),
         pooling_params=None,
-        block_ids=(block_ids,),
+        block_ids=tuple(block_ids),
         num_computed_tokens=computed,
         lora_request=lora,
     )
@@ -113,10 +210,10 @@ def step_output(requests: list[Any], copies: Sequence[tuple[int, int]], finished
     return output
 
 
-def moved_seam() -> str | None:
+def why_steps_are_unusable() -> str | None:
     """What has changed, if this vLLM cannot take the steps that `step_output` builds."""
     try:
-        output = step_output([new_request_data("", b"", 0, [], None, None)], [(1, 2)], set())
+        output = step_output([new_request_data("", b"", 0, [], None)], [(1, 2)], set())
     except (TypeError, AttributeError) as error:
         return str(error)
     unknown = vars(output).keys() - {field.name for field in dataclasses.fields(output)}
@@ -126,6 +223,16 @@ def moved_seam() -> str | None:
 def model_config(args: dict[str, Any]) -> Any:
     """What vLLM makes of a model's config under these engine arguments."""
     return AsyncEngineArgs(**args).create_model_config()
+
+
+def engine_config(args: dict[str, Any]) -> Any:
+    """With the limits on a step that `vllm.LLM` gets. With no usage context they are far lower."""
+    return AsyncEngineArgs(**args).create_engine_config(UsageContext.LLM_CLASS)
+
+
+def takes_no_logits_processors() -> bool:
+    """Whether vLLM would pick its runner for CPUs that are not x86, which refuses them."""
+    return bool(getattr(current_platform, "uses_standalone_cpu_model_runner", bool)())
 
 
 def adapter_manager(model_runner: Any) -> Any:
@@ -169,3 +276,67 @@ def around_weight_loading(wrapper: Callable[..., None]) -> Iterator[None]:
         yield
     finally:
         DefaultModelLoader.load_weights = load_weights
+
+
+# For the workers.
+
+
+def plan_of(step: Any) -> StepPlan | None:
+    """None for vLLM's own warm-up steps."""
+    return vars(step).get(KEY)
+
+
+def attach_result(output: Any, result: StepResult) -> Any:
+    if isinstance(output, AsyncModelRunnerOutput):
+        output = output.get_output()
+    # The scheduler only looks up request ids here, so another key passes through.
+    output.prompt_logprobs_dict = {**output.prompt_logprobs_dict, KEY: result}
+    return output
+
+
+def has_logits() -> bool:
+    return bool(get_pp_group().is_last_rank)
+
+
+def is_first_tensor_rank() -> bool:
+    return bool(get_tp_group().rank_in_group == 0)
+
+
+def hidden_states(model_runner: Any) -> torch.Tensor | None:
+    """The last layer's, for every token of a step that has run and awaits sampling."""
+    state = model_runner.execute_model_state
+    return None if state is None else state.hidden_states
+
+
+def map_adapters(model_runner: Any, adapter_ids: tuple[int, ...], loras: set[Any]) -> None:
+    """Tell the output layer the adapter of each row that it will see."""
+    model_runner._set_active_loras(adapter_ids, adapter_ids, loras)
+
+
+def kv_blocks(model_runner: Any) -> list[torch.Tensor]:
+    """All KV memory, as byte tensors whose first index is the block id."""
+    count = model_runner.kv_cache_config.num_blocks
+    views = {}
+    for cache in model_runner.kv_caches:
+        storage, parts = cache.untyped_storage(), len(cache) // count
+        if storage.nbytes() == count * parts * cache.stride(0) * cache.element_size():
+            whole = cache.new_empty(0, dtype=torch.uint8).set_(storage)  # layers may share it
+            views[storage.data_ptr(), ()] = whole.view(count, -1)
+        else:
+            blocks = cache.unflatten(0, (count, parts))[..., None].view(torch.uint8)
+            views[cache.data_ptr(), blocks.shape] = blocks
+    return list(views.values())
+
+
+@contextlib.contextmanager
+def spare_lora_slot(lora_config: Any) -> Iterator[None]:
+    """LoRA layers that are built inside this get one more slot, which stays empty.
+
+    vLLM's CPU kernels take a base-model token's slot, -1, for the last one.
+    """
+    limits = lora_config.max_loras, lora_config.max_cpu_loras
+    lora_config.max_loras, lora_config.max_cpu_loras = (limit + 1 for limit in limits)
+    try:
+        yield
+    finally:
+        lora_config.max_loras, lora_config.max_cpu_loras = limits

@@ -19,4 +19,5 @@ def mix(mixin: type, name: str) -> type:
     module, _, base = name.replace("/", ".").rpartition(".")
     if not module:
         raise AttributeError(name)
-    return type(base, (mixin, getattr(importlib.import_module(module), base)), {})
+    stock_class = getattr(importlib.import_module(module), base)
+    return type(base, (mixin, stock_class), {"stock_class": stock_class})

@@ -1,4 +1,4 @@
-"""The vLLM backend's public class, and how its engine comes up."""
+"""The vLLM backend's public class."""
 
 import os
 import warnings
@@ -8,7 +8,6 @@ from typing import Any, Self
 from .._front.checkpoint import check_model, load_tokenizer, locate
 from .._front.options import parse_options
 from .._front.process_state import preserved_state
-from .._front.row_cache import default_capacity
 from .._seam.engine import Engine
 from ..base import AsyncLM
 from ..errors import EngineStartError
@@ -52,12 +51,11 @@ class AsyncVirtualLM(AsyncLM):
             raise EngineStartError(f"could not load {model_name}: {error}") from error
 
         def start_engine(width: int) -> Engine:
-            spare = default_capacity(width)
-            if common.cache_size is not None:
-                spare = min(spare, common.cache_size)
-            engine, reason = start_checked_engine(
-                name, opts, width, token_exact_kv, shared_memory, spare
+            asked = None if token_exact_kv else "it was turned off"
+            engine = start_checked_engine(
+                name, opts, width, asked, shared_memory, common.cache_size
             )
+            reason = engine.report.why_by_block
             self.token_exact_kv = reason is None
             if token_exact_kv and reason:
                 warnings.warn(f"KV state is reused by whole blocks only: {reason}", stacklevel=4)

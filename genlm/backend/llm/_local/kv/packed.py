@@ -1,119 +1,91 @@
-"""The fast path: the new tokens of all contexts in one sequence, over a shared pool of KV."""
-
-from collections import deque
+"""The fastest strategy: all contexts' new tokens in one sequence, over a shared pool of KV."""
 
 import numpy as np
 
-from ..._seam.engine import Work
-from ..._seam.jobs import Job, unpack
+from ..._seam.backlog import put_oldest_first
+from ..._seam.jobs import Job
+from ..._seam.reduce import Indices, in_chunks
+from ..._seam.tokens import unpack
+from ..engine import Chunks, Piece
 from ..network import Branch, Network, Packed
-from .strategy import Ask, Chunks, Path, in_chunks
-from .tree import Indices, KVTree
-
-_MAX_MASK = 1 << 25  # tokens in a pass times the slots that it reads
-_MIN_POOL = 256
+from .slots import SlotPool, measure_slot
+from .strategy import Strategy
 
 
-class PackedPath(Path):
+class PackedStrategy(Strategy):
     name = "packed"
 
-    def __init__(self, network: Network, budget: int, step_size: int) -> None:
-        self._network = network
-        self._step_size = step_size
-        self._pool_size = 0
-        zero = np.zeros(1, dtype=np.int64)
-        try:
-            one_token = Packed([Branch(0, zero, zero)], zero, zero, zero, zero, pool_size=1)
-            list(network.run_packed(one_token, [zero]))
-            self.slot_bytes = network.pool_bytes()
-        finally:
-            network.release_pool()
-        self.tree = KVTree(budget // self.slot_bytes)
-        self.max_length = self.tree.capacity
+    def __init__(self, network: Network, budget: int) -> None:
+        super().__init__(network)
+        slot_bytes = measure_slot(network, lambda one: list(network.run_packed(one, [one.slots])))
+        self.pool = SlotPool(network, budget, slot_bytes)
+        self.max_length = self.pool.tree.capacity
 
-    def forward(self, asks: list[Ask], work: Work) -> Chunks:
-        pending = deque(asks)
-        keep = False
+    def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
         try:
-            before = work.tokens_computed
-            any_nan = False
-            while pending:
-                packed, wanted = self._next_pass(pending)
-                rows, spans = in_chunks(wanted, self._network.num_embeddings)
-                work.forward_steps += 1
-                work.tokens_computed += len(packed.tokens)
-                for logits, chunk in zip(
-                    self._network.run_packed(packed, rows), spans, strict=True
-                ):
-                    # A mask does not stop NaN, so one context's overflow reaches its neighbours.
-                    any_nan |= bool(logits[:, 0].isnan().any())
-                    if any_nan and len(asks) > 1:
-                        raise FloatingPointError("the model gave NaN; retry each context alone")
-                    yield logits, chunk
-            keep = not any_nan
-            work.tokens_reused += sum(a.length for a in asks) - (work.tokens_computed - before)
-        finally:
-            if not keep:  # the tree lists slots that were never written, or hold NaN
-                self.clear()
+            packed, wanted = self._pack(jobs, pieces, max_tokens)
+            self.peak_bytes = max(self.peak_bytes, self.pool.resident_bytes)
+            rows, spans = in_chunks(wanted, self._network.num_embeddings)
+            yield from zip(self._network.run_packed(packed, rows), spans, strict=True)
+        except BaseException:
+            self.clear()  # the tree lists slots that were never written
+            raise
 
-    def clear(self) -> None:
-        self.tree.clear()
-        self._pool_size = 0
-        self._network.release_pool()
+    def cached(self, job: Job) -> int:
+        return min(job.first, self.pool.tree.cached(job.adapter_id, job.tokens))
+
+    def discard(self, job: Job) -> None:
+        self.pool.tree.discard(job.adapter_id, job.tokens)
 
     def drop(self, adapter_id: int) -> None:
-        self.tree.drop(adapter_id)
+        self.pool.tree.drop(adapter_id)
 
-    def _next_pass(self, pending: deque[Ask]) -> tuple[Packed, list[tuple[Job, int, Indices]]]:
-        """Take as much from the front of `pending` as fits in one pass."""
-        tree = self.tree
+    def clear(self) -> None:
+        self.pool.clear()
+
+    def audit(self) -> None:
+        self.pool.tree.audit()
+
+    def _pack(
+        self, jobs: list[Job], pieces: list[Piece], max_tokens: int
+    ) -> tuple[Packed, list[tuple[Job, int, Indices]]]:
+        """Take as much of the jobs as fits in one pass."""
+        tree = self.pool.tree
         tree.begin_pass()
         branches: list[Branch] = []
         tokens: list[Indices] = []
         wanted: list[tuple[Job, int, Indices]] = []
         row_of: dict[int, int] = {}  # by slot: a token that several contexts need goes in once
-        while pending and len(row_of) < self._step_size:
-            ask = pending[0]
-            job, first, length = ask
-            node, path = tree.match(job.adapter_id, ask.tokens(0, length))
-            start = min(len(path), first)
-            limit = min(self._step_size, max(1, _MAX_MASK // (tree.pinned + self._step_size)))
-            room = limit - len(row_of)
-            stop = min(length, start + room, len(path) + tree.capacity - tree.pinned)
+        share = put_oldest_first(jobs, max_tokens)
+        for job in jobs:
+            end = self.end(job)
+            node, path = tree.match(job.adapter_id, job.slice(0, end))
+            start = min(len(path), job.first)
+            room = min(share, self.pool.token_limit(max_tokens) - len(row_of))
+            stop = min(end, start + room, len(path) + tree.capacity - tree.pinned)
             if stop <= start:
                 break
+            share = max_tokens
             if stop > len(path):
-                node, slots = tree.append(node, ask.tokens(len(path), stop))
+                node, slots = tree.append(node, job.slice(len(path), stop))
                 path = np.concatenate([path, slots])
             needed = path[start:stop].tolist()
             positions = np.array([p for p, slot in enumerate(needed, start) if slot not in row_of])
             rows = [row_of.setdefault(slot, len(row_of)) for slot in needed]
+            pieces.append(Piece(job, stop, len(positions)))
             if len(positions):
                 branches.append(Branch(job.adapter_id, path[: positions[-1] + 1], positions))
                 tokens.append(unpack(job.tokens)[positions].astype(np.int64))
-            if stop > first:
-                wanted.append((job, first, np.array(rows[first - start :])))
-            if stop < length:
-                pending[0] = Ask(job, max(first, stop), length)
-                break
-            if job.favoured:
+            if stop > job.first:
+                wanted.append((job, job.first, np.array(rows[job.first - start :])))
+            if job.favoured and stop == end:
                 tree.favour(node)
-            pending.popleft()
         packed = Packed(
             branches,
             tokens=np.concatenate(tokens),
             positions=np.concatenate([b.positions for b in branches]),
             slots=np.array(list(row_of)),
             adapter_ids=np.repeat([b.adapter_id for b in branches], [len(t) for t in tokens]),
-            pool_size=self._grow(),
+            pool_size=self.pool.size(),
         )
         return packed, wanted
-
-    def _grow(self) -> int:
-        extent = self.tree.extent
-        reserve = self._network.lazy_bytes // self.slot_bytes
-        if extent > self._pool_size:
-            self._pool_size = min(self.tree.capacity, max(_MIN_POOL, reserve, extent * 3 // 2))
-        resident = extent if reserve else self._pool_size
-        self.peak_bytes = max(self.peak_bytes, resident * self.slot_bytes)
-        return self._pool_size

@@ -1,11 +1,12 @@
 """Snapshots of a model's own cache object, one per context, under a byte budget."""
 
 import copy
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from ..._seam.jobs import TOKEN_BYTES
+from ..._seam.snapshots import Key, PrefixMap
+from ..._seam.tokens import TOKEN_BYTES
 from ..network import Network, UnsupportedModelError
 
 
@@ -28,9 +29,9 @@ def _rebuild(value: Any, leaf: Callable[[Any], Any]) -> Any:
     if type(value) is dict:
         return {key: _rebuild(item, leaf) for key, item in value.items()}
     if any("Cache" in base.__name__ for base in type(value).__mro__):
-        twin = copy.copy(value)
-        vars(twin).update(_rebuild(vars(value), leaf))
-        return twin
+        duplicate = copy.copy(value)
+        vars(duplicate).update(_rebuild(vars(value), leaf))
+        return duplicate
     return leaf(value)
 
 
@@ -71,45 +72,44 @@ class StateStore:
 
     def clear(self) -> None:
         self.nbytes = 0
-        self._states: OrderedDict[tuple[int, bytes], State] = OrderedDict()
-        self._favoured: dict[tuple[int, bytes], int] = {}  # to bytes, oldest first
-        self._lengths: Counter[int] = Counter()
+        self._states: PrefixMap[State] = PrefixMap()
+        self._by_use: OrderedDict[Key, None] = OrderedDict()
+        self._favoured: dict[Key, int] = {}  # to bytes, oldest first
 
     def longest(self, adapter_id: int, tokens: bytes) -> tuple[int, State | None]:
-        """The state after the longest stored prefix of `tokens`, and that prefix's length."""
-        for size in sorted((n for n in self._lengths if n <= len(tokens)), reverse=True):
-            key = (adapter_id, tokens[:size])
-            if key in self._states:
-                self._states.move_to_end(key)
-                return size // TOKEN_BYTES, self._states[key]
+        """The length of the longest stored prefix of `tokens`, and the state after it."""
+        for length, state in self._states.prefixes(adapter_id, tokens):
+            self._by_use.move_to_end((adapter_id, tokens[: length * TOKEN_BYTES]))
+            return length, state
         return 0, None
 
-    def put(self, adapter_id: int, tokens: bytes, state: State, favoured: bool) -> None:
-        key = (adapter_id, tokens)
+    def put(self, key: Key, state: State, favoured: bool) -> None:
         if state.nbytes > self.budget:
             return
-        if key in self._states:
+        if key in self._by_use:
             favoured |= key in self._favoured
             self._remove(key)
         while self.nbytes + state.nbytes > self.budget:
-            ordinary = (other for other in self._states if other not in self._favoured)
-            self._remove(next(ordinary, next(iter(self._states))))
-        self._states[key] = state
-        self._lengths[len(tokens)] += 1
+            ordinary = (other for other in self._by_use if other not in self._favoured)
+            self._remove(next(ordinary, next(iter(self._by_use))))
+        self._states.add(key, state)
+        self._by_use[key] = None
         self.nbytes += state.nbytes
         if favoured:
             self._favoured[key] = state.nbytes
             while sum(self._favoured.values()) > self.budget // 2:
                 del self._favoured[next(iter(self._favoured))]
 
+    def discard(self, adapter_id: int, tokens: bytes) -> None:
+        """Forget the states after the prefixes of `tokens`."""
+        for length, _ in list(self._states.prefixes(adapter_id, tokens)):
+            self._remove((adapter_id, tokens[: length * TOKEN_BYTES]))
+
     def drop(self, adapter_id: int) -> None:
-        for key in [key for key in self._states if key[0] == adapter_id]:
+        for key in [key for key in self._by_use if key[0] == adapter_id]:
             self._remove(key)
 
-    def _remove(self, key: tuple[int, bytes]) -> None:
-        self.nbytes -= self._states.pop(key).nbytes
+    def _remove(self, key: Key) -> None:
+        self.nbytes -= self._states.remove(key).nbytes
         self._favoured.pop(key, None)
-        size = len(key[1])
-        self._lengths[size] -= 1
-        if not self._lengths[size]:
-            del self._lengths[size]
+        del self._by_use[key]

@@ -1,68 +1,56 @@
-"""The parts of jobs that a path is given, and how their rows are cut into chunks."""
+"""What the ways to compute rows and keep KV state have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from ..._seam.engine import Work
-from ..._seam.jobs import TOKEN_BYTES, Job
-from ..._seam.reduce import LOGITS_PER_CHUNK, Span
-from .tree import Indices
-
-Chunks = Iterator[tuple[torch.Tensor, list[Span]]]
+from ..._seam.jobs import Job
+from ..._seam.reduce import Indices, Span, in_chunks
+from ..._seam.tokens import unpack
+from ..engine import Chunks, Piece
+from ..network import Network
 
 
-class Ask(NamedTuple):
-    """The logits at positions `first` to `length - 1` of a job."""
-
-    job: Job
-    first: int
-    length: int
-
-    def tokens(self, start: int, stop: int) -> bytes:
-        return self.job.tokens[start * TOKEN_BYTES : stop * TOKEN_BYTES]
-
-
-class Path(ABC):
-    """One way to compute rows and keep KV state."""
-
+class Strategy(ABC):
     name: str
-    max_length: int  # of the contexts that it takes
-    peak_bytes = 0
+    peak_bytes = 0  # the most memory that KV state has taken
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.max_length = network.max_context_length  # of the contexts that it takes
 
     @abstractmethod
-    def forward(self, asks: list[Ask], work: Work) -> Chunks: ...
+    def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
+        """Run one pass, as `Runner.forward` does."""
 
-    @abstractmethod
-    def clear(self) -> None: ...
+    def end(self, job: Job) -> int:
+        """How far a job can go before the KV of its earlier tokens would change."""
+        stable = self._network.stable_length
+        return min(job.length, stable) if job.first < stable else job.length
 
-    @abstractmethod
-    def drop(self, adapter_id: int) -> None: ...
+    def cached(self, job: Job) -> int:
+        """How many of a job's tokens need not be computed."""
+        return 0
 
+    def discard(self, job: Job) -> None:  # noqa: B027
+        """Forget the state that a job used."""
 
-def in_chunks(
-    wanted: Iterable[tuple[Job, int, Indices]], width: int
-) -> tuple[list[Indices], list[list[Span]]]:
-    """Cut (job, first position, rows of a pass) into chunks of bounded logits."""
-    size = max(1, LOGITS_PER_CHUNK // width)
-    parts: list[Indices] = []
-    spans: list[list[Span]] = []
-    filled = size
-    for job, position, rows in wanted:
-        parts.append(rows)
-        end = position + len(rows)
-        while position < end:
-            if filled == size:
-                spans.append([])
-                filled = 0
-            count = min(end - position, size - filled)
-            spans[-1].append(Span(job, position, position + count, filled))
-            position += count
-            filled += count
-    if not spans:
-        return [], []
-    flat = np.concatenate(parts)
-    return [flat[i : i + size] for i in range(0, len(flat), size)], spans
+    def drop(self, adapter_id: int) -> None:  # noqa: B027
+        """Forget an adapter's state."""
+
+    def clear(self) -> None:  # noqa: B027
+        """Forget all state."""
+
+    def audit(self) -> None:  # noqa: B027
+        """Assert that the records of the state are consistent."""
+
+    def _as_batch(self, pieces: Sequence[Piece]) -> tuple[Indices, list[Indices], list[list[Span]]]:
+        """The [pieces, length] tokens of equally long pieces, and their chunks of rows."""
+        tokens, wanted = [], []
+        for index, (job, stop, length) in enumerate(pieces):
+            start = stop - length
+            first = max(job.first, start)
+            tokens.append(unpack(job.slice(start, stop)))
+            wanted.append((job, first, np.arange(first, stop) - start + index * length))
+        return np.stack(tokens).astype(np.int64), *in_chunks(wanted, self._network.num_embeddings)

@@ -4,19 +4,11 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..._seam.jobs import TOKEN_BYTES, unpack
+from ..._seam.reduce import Indices
+from ..._seam.tokens import TOKEN_BYTES, common_length
 
-Indices = NDArray[np.int64]
 _NO_SLOTS: Indices = np.empty(0, dtype=np.int64)
-
-
-def common_length(a: bytes, b: bytes) -> int:
-    """How many leading tokens two packed sequences share."""
-    size = min(len(a), len(b)) // TOKEN_BYTES
-    differs = np.flatnonzero(unpack(a)[:size] != unpack(b)[:size])
-    return int(differs[0]) if len(differs) else size
 
 
 class _Node:
@@ -57,18 +49,28 @@ class KVTree:
         self._free: list[int] = []
         self._favoured_slots = 0
         self._roots: dict[int, _Node] = {}
-        # Ordinary nodes, then favoured ones, oldest first. A node comes after its children.
-        self._queues: tuple[OrderedDict[_Node, None], ...] = (OrderedDict(), OrderedDict())
+        # The order of eviction, oldest first. A node comes after its children.
+        self._ordinary: OrderedDict[_Node, None] = OrderedDict()
+        self._favoured: OrderedDict[_Node, None] = OrderedDict()
 
     def begin_pass(self) -> None:
         """Unpin everything."""
         self._pass += 1
         self.pinned = 0
         while self._favoured_slots > self.capacity // 2:
-            node, _ = self._queues[True].popitem(last=False)
+            node, _ = self._favoured.popitem(last=False)
             node.favoured = False
             self._favoured_slots -= len(node.slots)
-            self._queues[False][node] = None
+            self._ordinary[node] = None
+
+    def cached(self, adapter_id: int, tokens: bytes) -> int:
+        """How many leading tokens are stored. It pins nothing."""
+        node, at = self._roots.get(adapter_id), 0
+        while node is not None and (node := node.children.get(tokens[at : at + TOKEN_BYTES])):
+            if not tokens.startswith(node.tokens, at):
+                return at // TOKEN_BYTES + common_length(node.tokens, tokens[at:])
+            at += len(node.tokens)
+        return at // TOKEN_BYTES
 
     def match(self, adapter_id: int, tokens: bytes) -> tuple[_Node, Indices]:
         """Pin the longest stored prefix of `tokens`. Returns its last node and its slots."""
@@ -101,17 +103,19 @@ class KVTree:
         """Favour the context that ends at a node just matched or appended."""
         last = node
         while node.parent is not None and not node.favoured:
-            del self._queues[False][node]
+            del self._ordinary[node]
             node.favoured = True
             self._favoured_slots += len(node.slots)
             node = node.parent
         self._touch(last)
 
     def drop(self, adapter_id: int) -> None:
-        if (root := self._roots.pop(adapter_id, None)) is not None:
-            for node in root.walk():
-                self._queues[node.favoured].pop(node, None)
-                self._trim(node, len(node.slots))
+        self._free_all(self._roots.pop(adapter_id, None))
+
+    def discard(self, adapter_id: int, tokens: bytes) -> None:
+        """Forget every context that starts as `tokens` does."""
+        if (root := self._roots.get(adapter_id)) is not None:
+            self._free_all(root.children.pop(tokens[:TOKEN_BYTES], None))
 
     def audit(self) -> None:
         """Assert that every slot is free or has one owner, and that eviction finds leaves."""
@@ -120,14 +124,22 @@ class KVTree:
         assert sorted(owned + self._free) == list(range(self.extent))
         assert self.extent <= self.capacity
         assert self._favoured_slots == sum(len(n.slots) for n in nodes if n.favoured)
-        rank = {node: i for i, node in enumerate([*self._queues[False], *self._queues[True]])}
+        rank = {node: i for i, node in enumerate([*self._ordinary, *self._favoured])}
         assert len(rank) == len(nodes)
         for node in nodes:
-            assert node in self._queues[node.favoured]
+            assert node in self._queue_of(node)
             assert len(node.tokens) == len(node.slots) * TOKEN_BYTES > 0
             for key, child in node.children.items():
                 assert child.parent is node and child.tokens.startswith(key)
                 assert rank[child] < rank[node]
+
+    def _queue_of(self, node: _Node) -> OrderedDict[_Node, None]:
+        return self._favoured if node.favoured else self._ordinary
+
+    def _free_all(self, top: _Node | None) -> None:
+        for node in top.walk() if top else ():
+            self._queue_of(node).pop(node, None)
+            self._trim(node, len(node.slots))
 
     def _split(self, parent: _Node, node: _Node, length: int) -> _Node:
         cut = length * TOKEN_BYTES
@@ -140,7 +152,7 @@ class KVTree:
 
     def _touch(self, node: _Node) -> None:
         while node.parent is not None:
-            queue = self._queues[node.favoured]
+            queue = self._queue_of(node)
             queue[node] = None
             queue.move_to_end(node)
             if node.used != self._pass:
@@ -153,7 +165,7 @@ class KVTree:
         fresh = min(max(count - len(self._free), 0), self.capacity - self.extent)
         self._free.extend(range(self.extent, self.extent + fresh))
         self.extent += fresh
-        for queue in self._queues:
+        for queue in (self._ordinary, self._favoured):
             while len(self._free) < count and queue:
                 leaf = next(iter(queue))
                 if leaf.used == self._pass:

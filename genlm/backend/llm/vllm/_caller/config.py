@@ -5,12 +5,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from ..._front.options import warn_ignored
-from ..._front.precision import use_float32_on_cpu
+from ..._remote.wire import KEY
+from ...errors import EngineStartError
 from .._mixins import PACKAGE, mixed_name
-from .rope import limit_positions, yarn_overrides
+from .model_options import cpu_kv_bytes, options_for_model
+from .rope import limit_positions
 
 _REMOVED_FROM_VLLM = ("disable_log_requests", "disable_async_output_proc")
 
@@ -24,9 +24,6 @@ _INEXACT = {
     "mm_encoder_only": "the engine would compute no logits",
     "swa_bounded_replay": "it zeroes the hidden states of all but a long prompt's last tokens",
 }
-
-_GIB = 1 << 30
-_CPU_KV_TOKENS = 1 << 16
 
 
 def check_engine_opts(engine_opts: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -56,6 +53,7 @@ def check_engine_opts(engine_opts: Mapping[str, Any] | None) -> dict[str, Any]:
 def on_one_host(opts: Mapping[str, Any]) -> bool:
     return (
         "ray" not in (opts.get("distributed_executor_backend"), opts.get("data_parallel_backend"))
+        and not opts.get("placement_group")
         and opts.get("nnodes", 1) == 1
         and not opts.get("data_parallel_address")
     )
@@ -66,7 +64,7 @@ def default_environment(opts: Mapping[str, Any]) -> dict[str, str]:
     if on_one_host(opts):
         env["VLLM_HOST_IP"] = "127.0.0.1"
         if sys.platform == "linux":
-            env["GLOO_SOCKET_IFNAME"] = "lo"
+            env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = "lo"
     if opts.get("data_parallel_size", 1) == 1 and "VLLM_CPU_OMP_THREADS_BIND" not in os.environ:
         # Runs a lone CPU worker inside the engine core, as on a GPU. AsyncLLM ignores it otherwise.
         env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
@@ -86,13 +84,21 @@ def default_options(on_cpu: bool) -> dict[str, Any]:
         "dtype": "float32",
         "enforce_eager": True,
         "block_size": 32,
-        "max_num_seqs": 512,
+        "max_num_seqs": 1024,
     }
 
 
-def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
+def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | None) -> Any:
+    """vLLM's config. Unless there is a reason `why_by_block`, it suits reuse by token."""
     from .. import _internals
 
+    if _internals.takes_no_logits_processors():
+        raise EngineStartError(
+            "on a CPU that is not x86 and has no Triton, this vLLM takes no logits processors, "
+            "so rows cannot be captured; use backend='hf'"
+        )
+    if why_by_block is None and opts.get("enable_prefix_caching") is False:
+        why_by_block = "prefix caching is off"
     on_cpu = _internals.current_platform.is_cpu()
     defaults = default_options(on_cpu)
     if opts.get("enable_lora"):
@@ -101,11 +107,18 @@ def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
             defaults["enable_lora_embedding_modules"] = True  # or 0.35 leaves out `lm_head`
     if on_cpu and "max_num_batched_tokens" in opts:
         defaults["max_num_seqs"] = min(defaults["max_num_seqs"], opts["max_num_batched_tokens"])
+    if (
+        on_one_host(opts)
+        and opts.get("tensor_parallel_size", 1) * opts.get("pipeline_parallel_size", 1) > 1
+    ):
+        # In a placement group vLLM would pick Ray, whose workers can't use our loopback address.
+        defaults["distributed_executor_backend"] = "mp"
     if hasattr(_internals.AsyncEngineArgs, "swa_bounded_replay"):
         defaults["swa_bounded_replay"] = False
     args = {"model": model_name, **defaults, **opts}
-    args |= _options_for_checkpoint(args, choose_dtype=on_cpu and "dtype" not in opts)
-    config = _internals.AsyncEngineArgs(**args).create_engine_config()
+    args |= options_for_model(args, opts, on_cpu, by_token=why_by_block is None)
+    config = _internals.engine_config(args)
+    config.additional_config = {**config.additional_config, KEY: {"why_by_block": why_by_block}}
 
     model, cache = config.model_config, config.cache_config
     if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
@@ -114,7 +127,7 @@ def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
         raise ValueError(f"{model_name} cannot be used: {_INEXACT['speculative_config']}")
     limit_positions(model, asked_for_length=opts.get("max_model_len") not in (None, -1))
     if on_cpu and cache.kv_cache_memory_bytes is None and "gpu_memory_utilization" not in opts:
-        cache.kv_cache_memory_bytes = _cpu_kv_bytes(config, opts.get("max_model_len"))
+        cache.kv_cache_memory_bytes = cpu_kv_bytes(config, opts.get("max_model_len"))
 
     # Ours comes first, so that no other processor can change a row.
     runner = "v2" if getattr(config, "use_v2_model_runner", True) else "v1"  # 0.35 has only V2
@@ -130,43 +143,3 @@ def make_config(model_name: str, opts: Mapping[str, Any]) -> Any:
     scheduler.scheduler_cls = mixed_name("_core.scheduler", base)
     parallel.worker_cls = mixed_name("_worker.worker", parallel.worker_cls)
     return config
-
-
-def _options_for_checkpoint(args: dict[str, Any], choose_dtype: bool) -> dict[str, Any]:
-    """The options that depend on the model's config, which is read once here to find them."""
-    from .. import _internals
-
-    as_saved = {"max_model_len": -1} | ({"dtype": "auto"} if choose_dtype else {})
-    model = _internals.model_config(args | as_saved)
-    options = {}
-    if overrides := yarn_overrides(model, args.get("hf_overrides")):
-        options["hf_overrides"] = overrides
-    saved_dtype = model.hf_text_config.dtype or model.hf_config.dtype
-    if choose_dtype and saved_dtype in (torch.float16, torch.bfloat16):
-        remedy = "pass engine_opts={'dtype': 'float32'}"
-        if not use_float32_on_cpu(_estimate_parameters(model), saved_dtype, remedy):
-            options["dtype"] = "auto"
-    return options
-
-
-def _estimate_parameters(model: Any) -> int:
-    """From the config, as for a Llama or a mixture of experts, since no weights are here yet."""
-    config, hidden = model.hf_text_config, model.get_hidden_size()
-    heads = getattr(config, "num_attention_heads", 0) + model.get_total_num_kv_heads()
-    inner = getattr(config, "moe_intermediate_size", 0) or getattr(config, "intermediate_size", 0)
-    if not isinstance(inner, int) or not inner:
-        inner = 8 * hidden // 3
-    layer = 2 * heads * model.get_head_size() + 3 * inner * max(model.get_num_experts(), 1)
-    return int(hidden * (model.get_total_num_hidden_layers() * layer + model.get_vocab_size()))
-
-
-def _cpu_kv_bytes(config: Any, max_model_len: int | None) -> int:
-    """vLLM's own default on a CPU is nearly all of the machine's memory."""
-    import psutil
-
-    model, parallel = config.model_config, config.parallel_config
-    heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
-    per_token = 2 * heads * model.get_head_size() * model.dtype.itemsize
-    wanted = min(max(per_token * _CPU_KV_TOKENS, _GIB // 16), 2 * _GIB)
-    needed = per_token * ((max_model_len or 0) + 2 * config.cache_config.block_size)
-    return int(max(min(wanted, psutil.virtual_memory().available // 4), needed))

@@ -1,12 +1,14 @@
-"""The engine seam over `AsyncLLM`: each wave becomes one request per data-parallel engine."""
+"""The engine interface over `AsyncLLM`. Its thread is that of the launch's event loop."""
 
 import asyncio
 import contextlib
-import itertools
+import functools
+import multiprocessing.util
 import shutil
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Coroutine
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,195 +16,241 @@ import numpy as np
 from ..._remote.masks import MaskLedger
 from ..._remote.routing import Router
 from ..._remote.shared_rows import SharedRows
-from ..._remote.slots import Slots
-from ..._remote.wire import KEY, Command, Header, Order, Reply, Report, decode_reply, encode
-from ..._seam.engine import Engine, Wave
-from ..._seam.jobs import Answer, Draw, Job, Row
-from ..._seam.reduce import Assembly
-from ...errors import EngineDeadError
-from .. import _internals
+from ..._remote.wire import Ending, Message, Report, decode_reply, encode
+from ..._seam.backlog import Work
+from ..._seam.engine import HEADROOM, Description, Engine, Outcome, Waiter, max_rows
+from ..._seam.jobs import Job, Read
+from ..._seam.ops import Answer, Draw, Row
+from ...errors import BackendError
 from .adapters import check_verdicts, copy_adapter
 from .launch import Launch
 
-T = TypeVar("T")
 
-_ROW_BYTES_IN_FLIGHT = 256 << 20
-_HEALTH_SECONDS = 0.5
+class _Sent(NamedTuple):
+    rank: int  # of the data-parallel engine that has it
+    read: Read
 
 
 class VllmEngine(Engine):
-    """All its state belongs to the launch's loop."""
-
-    max_waves = 32  # vLLM batches what arrives during a step, and one long prefill stalls nobody
-
-    def __init__(self, launch: Launch, width: int, shared_memory: bool, spare: int) -> None:
-        """`spare` is the number of the row cache's rows that may stay in shared memory."""
+    def __init__(self, launch: Launch, width: int) -> None:
         super().__init__()
-        config = launch.llm.vllm_config
-        self.num_embeddings = config.model_config.get_vocab_size()
-        self.max_queries = max(1, min(self.max_queries, _ROW_BYTES_IN_FLIGHT // (4 * width)))
         self.launch = launch
+        self.thread = launch.thread
+        self.shared: SharedRows | None = None
+        self._config = config = launch.llm.vllm_config
+        self.num_embeddings = config.model_config.get_vocab_size()
+        model = config.model_config
+        self.is_precise = model.dtype.itemsize >= 4 and not model.quantization
         self._width = width
         self._ranks = range(config.parallel_config.data_parallel_size)
         self._router = Router(len(self._ranks))
         self._masks = [MaskLedger() for _ in self._ranks]
+        self._totals = [Work() for _ in self._ranks]
         self._adapter_paths: dict[int, str] = {}
-        self._serials = itertools.count(1)
-        self._in_order = asyncio.Lock()
+        self._sent: dict[int, _Sent] = {}  # by read id
+        self._report_waiters: dict[int, Waiter[Report]] = {}
+        self._lends_slots = False
+        self._in_first_step = False  # since the engine was last idle
+        self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
+        launch.on_stop = lambda: self._die("the engine's event loop has stopped", None)
+        # At exit multiprocessing waits for its children for ever. This runs just before that.
+        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=10)
 
-        self.shared = None
-        if shared_memory:
-            self.shared = SharedRows.create(self.max_queries + spare, width)
-            self.shared = self.shared or SharedRows.create(self.max_queries, width)
-        count = len(self.shared.rows) if self.shared else self.max_queries
-        self.slots = Slots(self.max_queries, count - self.max_queries)
+    def connect(self, shared_memory: bool, cached_rows: int | None) -> None:
+        """Start listening, and give the workers shared memory for whole rows if there is room.
+
+        If it also holds the row cache's `cached_rows`, those are left there rather than copied.
+        """
+        self.call(lambda: self.launch.llm.listen(self._on_reply, self._on_death))
+        in_flight = max_rows(self._width) + HEADROOM
+        if shared_memory and cached_rows is not None:
+            self.shared = SharedRows.create(in_flight + cached_rows, self._width)
+            self._lends_slots = self.shared is not None
+        if shared_memory and self.shared is None:
+            self.shared = SharedRows.create(in_flight, self._width)
+        shared = self.shared
         try:
-            path = self.shared.path if self.shared else None
-            launch.call(self._on_workers("genlm_connect", width, path, count))
+            path, count = (shared.path, len(shared.rows)) if shared else (None, 0)
+            self.on_workers("genlm_connect", self._width, path, count)
         finally:
-            if self.shared is not None:
-                self.shared.unlink()
-        self.max_context_length = min(report.max_context_length for report in self.reports())
+            if shared is not None:
+                shared.unlink()
+        reports = self.reports()
+        self.report = reports[0]
+        self.max_context_length = min(report.max_context_length for report in reports)
 
-    def submit(self, wave: Wave) -> None:
-        self._soon(self._answer, wave)
+    def describe(self) -> Description:
+        model, why = self._config.model_config, self.report.why_by_block
+        reuse = "block" if why else "token+snapshot" if self.report.recurrent else "token"
+        dtype, device = str(model.dtype).removeprefix("torch."), self._config.device_config.device
+        return Description("vllm", model.served_model_name, dtype, str(device), reuse, why)
 
-    def clear_kv(self) -> None:
-        self._soon(self._command, "clear_kv")
+    def post(self, task: Callable[[], object]) -> None:
+        super().post(task)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self.launch.loop.call_soon_threadsafe(self._on_posted)
 
-    def use_blocks(self) -> None:
-        self.launch.call(self._command("use_blocks"))
+    def on_workers(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of every worker, and wait for the results."""
+
+        async def call(waiter: Waiter[list[Any]]) -> None:
+            waiter.succeed(await self.launch.llm.call_all_workers(method, args))
+
+        return self.block(lambda waiter: self._spawn(call(waiter)))
 
     def reports(self) -> list[Report]:
-        return [r.report for r in self.launch.call(self._command("report")) if r.report]
+        def ask(waiter: Waiter[Report], rank: int) -> None:
+            report_id = next(self.ids)
+            self._report_waiters[report_id] = waiter
+            self._send(rank, Message(report_id=report_id))
+
+        return [self.block(functools.partial(ask, rank=rank)) for rank in self._ranks]
+
+    def audit(self) -> None:
+        assert all(not (report.open_reads or report.lost_blocks) for report in self.reports())
+        assert not self.call(lambda: self._sent or (self.shared and self.shared.taken))
 
     def load_adapter(self, adapter_id: int, path: Path) -> None:
         copy = self.launch.scratch / f"adapter-{adapter_id}"
-        copy_adapter(path, copy, self.launch.llm.vllm_config)
+        copy_adapter(path, copy, self._config)
         self._adapter_paths[adapter_id] = str(copy)
-        verdicts = self.launch.call(self._on_workers("genlm_add_adapter", adapter_id, str(copy)))
         try:
-            check_verdicts(verdicts)
+            check_verdicts(self.on_workers("genlm_add_adapter", adapter_id, str(copy)))
         except ValueError:
-            self.launch.call(self._unload_adapter(adapter_id))
+            self.post(lambda: self.unload_adapter(adapter_id))
             raise
 
+    @property
+    def accepts_jobs(self) -> bool:
+        # If that step leaves work undone, new jobs have to compete with it and are sent at once.
+        return not self._in_first_step
+
+    def submit(self, jobs: list[Job]) -> None:
+        self._in_first_step = not self._sent
+        for rank, share in self._router.assign(jobs).items():
+            message = Message(share)
+            reads = [read for job in share for read in job.reads]
+            self._sent.update((read.id, _Sent(rank, read)) for read in reads)
+            if self.shared is not None:
+                whole = [read for read in reads if isinstance(read.op, Row)]
+                for read, slot in zip(whole, self.shared.take(len(whole)), strict=False):
+                    read.slot = slot
+            for read in reads:
+                if isinstance(read.op, Draw) and read.op.mask is not None:
+                    read.mask_id = self._masks[rank].acquire(read.op.mask, message.masks)
+                    read.op = msgspec.structs.replace(read.op, mask=None)
+            for job in share:
+                if job.adapter_id:
+                    message.adapter_paths[job.adapter_id] = self._adapter_paths[job.adapter_id]
+            self._send(rank, message)
+
+    def drop(self, read_ids: Collection[int]) -> None:
+        by_rank = defaultdict(list)
+        for read_id in read_ids:
+            if read_id in self._sent:
+                by_rank[self._sent[read_id].rank].append(read_id)
+        for rank, ids in by_rank.items():
+            self._send(rank, Message(drop=ids))
+
+    def clear_kv(self) -> None:
+        for rank in self._ranks:
+            self._send(rank, Message(clear_kv=True))
+
     def unload_adapter(self, adapter_id: int) -> None:
-        self._soon(self._unload_adapter, adapter_id)
+        async def unload() -> None:
+            await self.launch.llm.call_all_workers("remove_lora", (adapter_id,))
+            shutil.rmtree(self._adapter_paths.pop(adapter_id))
 
-    def close(self) -> None:
+        self._spawn(unload())
+
+    def _release(self) -> None:
+        self._at_exit.cancel()
         self.launch.close()
-        self.shared = None
+        self.shared = self.client = None
 
-    async def _answer(self, wave: Wave) -> None:
-        orders = {r: self._order(r, jobs) for r, jobs in self._router.assign(wave.jobs).items()}
-        try:
-            replies = await self._exchange(orders)
-        except EngineDeadError as error:
-            wave.fail(error)
-            return
-        assembly = Assembly(wave.jobs, self._width)
-        for reply in replies:
-            for parcel in reply.parcels:
-                assembly.add(parcel.index, parcel.offset, np.frombuffer(parcel.values, np.float32))
-        rows: dict[int, Answer | None] = {}
-        for rank, order in orders.items():
-            for index, slot in order.header.slots.items():
-                rows[index] = self.shared.read(slot, order.header.serial) if self.shared else None
-            self.slots.lend(list(order.header.slots.values()), wave.recall)
-            self._router.release(rank, order.jobs)
-            self._masks[rank].release(order.header.mask_ids.values())
-        wave.finish(
-            [assembly.answer(i) if (row := rows.get(i)) is None else row for i in range(wave.size)]
-        )
+    def _send(self, rank: int, message: Message) -> None:
+        message.rank = rank
+        target = rank if len(self._ranks) > 1 else None
+        self._spawn(self.launch.llm.send(f"{next(self.ids)}", encode(message), target))
 
-    def _order(self, rank: int, jobs: list[Job]) -> Order:
-        order = Order(Header(next(self._serials)), jobs)
-        header = order.header
-        whole = [read.index for job in jobs for read in job.reads if isinstance(read.op, Row)]
-        header.slots = dict(zip(whole, self.slots.take(len(whole)), strict=True))
-        for job in jobs:
-            if job.adapter_id:
-                order.adapter_paths[job.adapter_id] = self._adapter_paths[job.adapter_id]
-            for read in job.reads:
-                op = read.op
-                if isinstance(op, Draw) and op.mask is not None:
-                    header.mask_ids[read.index] = self._masks[rank].acquire(op.mask, order.masks)
-                    read.op = msgspec.structs.replace(op, mask=None)
-        return order
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        """Run a coroutine. Tasks start in order, so messages reach the core in order."""
+        task = self.launch.loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
 
-    async def _command(self, command: Command) -> list[Reply]:
-        return await self._exchange(
-            {rank: Order(Header(next(self._serials)), command=command) for rank in self._ranks}
-        )
-
-    async def _exchange(self, orders: dict[int, Order]) -> list[Reply]:
-        with self._death_named():
-            async with self._in_order:
-                outputs = [await self._send(rank, order) for rank, order in orders.items()]
-            self.slots.recall_old()  # any copying is done while the engine is busy
-            replies = [decode_reply((await o.get()).kv_transfer_params[KEY]) for o in outputs]
-        for steps, computed, reused in (reply.work for reply in replies):
-            self.work.forward_steps += steps
-            self.work.tokens_computed += computed
-            self.work.tokens_reused += reused
-        return replies
-
-    async def _send(self, rank: int, order: Order) -> Any:
-        params = _internals.SamplingParams(
-            max_tokens=1,
-            temperature=0,
-            detokenize=False,
-            skip_clone=True,
-            extra_args={KEY: encode(order)},
-        )
-        return await self.launch.llm.add_request(
-            str(order.header.serial),
-            {"type": "token", "prompt_token_ids": [0]},
-            params,
-            data_parallel_rank=rank if len(self._ranks) > 1 else None,
-        )
-
-    async def _unload_adapter(self, adapter_id: int) -> None:
-        await self._on_workers("remove_lora", adapter_id)
-        shutil.rmtree(self._adapter_paths.pop(adapter_id))
-
-    async def _on_workers(self, method: str, *args: Any) -> list[Any]:
-        with self._death_named():
-            return await self._unless_dead(self.launch.llm.call_all_workers(method, args))
-
-    async def _unless_dead(self, call: Awaitable[T]) -> T:
-        """vLLM fails the requests of a dead engine, but leaves its other calls waiting."""
-        task = asyncio.ensure_future(call)
-        try:
-            while not (await asyncio.wait([task], timeout=_HEALTH_SECONDS))[0]:
-                if self.launch.llm.errored:
-                    raise self.launch.llm.dead_error
-            return task.result()
-        finally:
-            task.cancel()
-
-    @contextlib.contextmanager
-    def _death_named(self) -> Iterator[None]:
-        """We send vLLM only what it accepts, so after any error it can no longer be trusted."""
-        try:
-            yield
-        except Exception as error:
-            cause = self.launch.cause() or (None if self.launch.llm.errored else repr(error))
-            message = f"the vLLM engine has died ({cause or 'its process was killed'})"
-            raise EngineDeadError(f"{message}; load the model again") from error
-
-    def _soon(self, function: Callable[..., Coroutine[Any, Any, Any]], *args: Any) -> None:
-        def start() -> None:
-            task = asyncio.ensure_future(function(*args))
-            self._tasks.add(task)
-            task.add_done_callback(self._forget)
-
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self.launch.loop.call_soon_threadsafe(start)
-
-    def _forget(self, task: asyncio.Task[Any]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        with contextlib.suppress(asyncio.CancelledError, EngineDeadError):  # the next wave says so
-            task.result()
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._on_death(error)
+
+    def _on_death(self, error: BaseException | None = None) -> None:
+        """Fail all calls. We send vLLM only what it accepts, so no error leaves it trustworthy."""
+        if self.failure is None:
+            ours = error is not None and not self.launch.llm.errored
+            cause = self.launch.cause() or (repr(error) if ours else "its process was killed")
+            self._die(f"the vLLM engine has died ({cause})", error)
+
+    def _on_posted(self) -> None:
+        if not self._inbox.empty():
+            self._serve()
+
+    def _on_reply(self, payload: bytes) -> None:
+        self._serve(payload)
+
+    def _serve(self, reply: bytes | None = None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self.failure is not None:
+            return
+        try:
+            if reply is not None:
+                self._take_reply(reply)
+            delay = self._run_inbox()
+        except BaseException as error:  # noqa: BLE001 - raised again in every caller
+            self._on_death(error)
+            return
+        if delay is not None:
+            self._timer = self.launch.loop.call_later(max(delay, 0.001), self._serve)
+
+    def _take_reply(self, payload: bytes) -> None:
+        reply = decode_reply(payload)
+        before, self._totals[reply.rank] = self._totals[reply.rank], reply.work
+        for name, total in vars(reply.work).items():
+            vars(self.work)[name] += total - vars(before)[name]
+        outcomes: list[Outcome] = [(i, self._answer(i, values)) for i, values in reply.answers]
+        outcomes += [(i, self._error(i, ending)) for i, ending in reply.endings.items()]
+        if outcomes or reply.work != before:
+            self._in_first_step = False
+            if self.client is not None:
+                self.client.receive(outcomes)
+        for report_id, report in reply.reports.items():
+            self._report_waiters.pop(report_id).succeed(report)
+
+    def _answer(self, read_id: int, values: bytes) -> Answer:
+        slot = self._finish(read_id)
+        if self.shared is None or slot is None:
+            return np.frombuffer(values, np.float32)
+        if self._lends_slots and not values:
+            return self.shared.lend(slot)
+        # A worker that cannot see the shared memory sends the row itself.
+        row = np.frombuffer(values, np.float32) if values else self.shared.rows[slot].copy()
+        self.shared.release(slot)
+        return row
+
+    def _error(self, read_id: int, ending: Ending) -> Exception:
+        slot = self._finish(read_id)
+        if self.shared is not None and slot is not None:
+            self.shared.release(slot)
+        if ending == "nan":
+            return self._non_finite()
+        return BackendError(f"the engine ended a query without answering it: {ending}")
+
+    def _finish(self, read_id: int) -> int | None:
+        """Forget a read, and return its slot."""
+        rank, read = self._sent.pop(read_id)
+        self._router.release(rank)
+        if read.mask_id is not None:
+            self._masks[rank].release(read.mask_id)
+        return read.slot

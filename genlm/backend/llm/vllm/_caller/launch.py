@@ -1,22 +1,20 @@
 """Starts and stops an `AsyncLLM`, its processes and the event loop that it lives on."""
 
 import asyncio
-import concurrent.futures
 import contextlib
-import multiprocessing.util
+import multiprocessing
 import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Coroutine, Mapping
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from ...errors import EngineStartError, ModelClosedError
+from ...errors import EngineStartError
 from .config import default_environment, make_config, on_one_host
 from .hosting import CAUSES, SCRATCH, hosting_vllm, quiet_vllm
-
-T = TypeVar("T")
 
 _SHUTDOWN_SECONDS = 5
 _MAX_SOCKET_FOLDER = 66  # bytes; leaves a Unix socket's path room for vLLM's file name
@@ -25,35 +23,21 @@ _MAX_SOCKET_FOLDER = 66  # bytes; leaves a Unix socket's path room for vLLM's fi
 class Launch:
     """`llm` may only be used on `loop`, which has a thread of its own."""
 
-    def __init__(self, model_name: str, opts: Mapping[str, Any]) -> None:
-        self.scratch = Path(tempfile.mkdtemp(prefix=f"genlm-{os.getpid()}-"))
-        self._closing = threading.Lock()
-        self._closed = False
-        self._processes: list[Any] = []
+    def __init__(self, model_name: str, opts: Mapping[str, Any], why_by_block: str | None) -> None:
+        self.scratch = _make_scratch(on_one_host(opts))
+        self.processes: list[Any] = []  # psutil's, of the engine cores and their workers
+        self.on_stop: Callable[[], None] = lambda: None  # runs on the loop's thread
+        self._children: list[Any] = []  # multiprocessing's, which must be joined
         try:
-            self.llm = self._start(model_name, opts)
+            self.llm = self._start(model_name, opts, why_by_block)
         except BaseException:
             self._clear_away()
             raise
         import uvloop  # comes with vLLM
 
         self.loop: asyncio.AbstractEventLoop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._serve, name="genlm-vllm", daemon=True)
-        self._thread.start()
-        # At exit multiprocessing waits for its children for ever. This runs just before that.
-        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=10)
-
-    def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine on the loop, and wait for it."""
-        with self._closing:
-            if self._closed:
-                coroutine.close()
-                raise ModelClosedError("the model has been cleaned up")
-            future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
-        try:
-            return future.result()
-        except concurrent.futures.CancelledError:
-            raise ModelClosedError("the model has been cleaned up") from None
+        self.thread = threading.Thread(target=self._serve, name="genlm-vllm", daemon=True)
+        self.thread.start()
 
     def cause(self) -> str | None:
         """The first exception that the engine's processes logged."""
@@ -63,24 +47,22 @@ class Launch:
             return None
 
     def close(self) -> None:
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-        self._at_exit.cancel()
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        """Stop everything and wait for it. It takes no lock, so a signal handler may call it."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(self.loop.stop)
+        if threading.current_thread() is not self.thread:
+            self.thread.join(3 * _SHUTDOWN_SECONDS)
+            self._clear_away()  # in case that thread is stuck on a lock that this one holds
 
-    def _start(self, model_name: str, opts: Mapping[str, Any]) -> Any:
+    def _start(self, model_name: str, opts: Mapping[str, Any], why_by_block: str | None) -> Any:
         defaults = default_environment(opts)
-        if on_one_host(opts) and len(os.fsencode(self.scratch)) <= _MAX_SOCKET_FOLDER:
+        if on_one_host(opts):
             defaults["VLLM_RPC_BASE_PATH"] = str(self.scratch)
         with hosting_vllm(defaults | {SCRATCH: str(self.scratch)}):
             from .. import _internals
 
             try:
-                config = make_config(model_name, opts)
+                config = make_config(model_name, opts, why_by_block)
             except OSError as error:
                 raise EngineStartError(f"could not load {model_name}: {error}") from error
             others = set(multiprocessing.active_children())
@@ -92,40 +74,55 @@ class Launch:
                 raise EngineStartError(f"vLLM could not start: {self.cause() or error}") from error
             finally:
                 started = set(multiprocessing.active_children()) - others
-                self._processes = _with_descendants(
-                    [
-                        child.pid
-                        for child in started
-                        if "EngineCore" in child.name or "DP" in child.name
-                    ]
-                )
+                self._children = [c for c in started if "EngineCore" in c.name or "DP" in c.name]
+                self.processes = _with_descendants([child.pid for child in self._children])
 
     def _serve(self) -> None:
         asyncio.set_event_loop(self.loop)
-        self.loop.run_forever()
+        try:
+            self.loop.run_forever()
+        finally:
+            self.on_stop()
+            self._shut_down()
+
+    def _shut_down(self) -> None:
         try:
             with quiet_vllm():
-                self.loop.run_until_complete(self._shut_down())
+                tasks = asyncio.all_tasks(self.loop)
+                for task in tasks:
+                    task.cancel()
+                with contextlib.suppress(RuntimeError):  # a second `close` has stopped the loop
+                    self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+                self.llm.shutdown(timeout=_SHUTDOWN_SECONDS)
+                del self.llm
         finally:
             self.loop.close()
             self._clear_away()
 
-    async def _shut_down(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        self.llm.shutdown(timeout=_SHUTDOWN_SECONDS)
-        del self.llm
-
     def _clear_away(self) -> None:
-        if self._processes:
-            import psutil
+        import psutil
 
-            for process in self._processes:
-                with contextlib.suppress(psutil.NoSuchProcess):  # also if its id has been reused
-                    process.kill()
+        for process in self.processes:
+            with contextlib.suppress(psutil.NoSuchProcess):  # also if its id has been reused
+                process.kill()
+        for child in self._children:
+            child.join(_SHUTDOWN_SECONDS)
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        for process in self.processes:  # the others are not our children, so can only be watched
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    if time.monotonic() > deadline:
+                        break
+                    time.sleep(0.01)
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def _make_scratch(holds_sockets: bool) -> Path:
+    """A private folder: in the temporary directory, or /tmp if that is too long for a socket."""
+    prefix = f"genlm-{os.getpid()}-"
+    longest = os.fsencode(os.path.join(tempfile.gettempdir(), prefix + "12345678"))
+    too_long = holds_sockets and len(longest) > _MAX_SOCKET_FOLDER
+    return Path(tempfile.mkdtemp(prefix=prefix, dir="/tmp" if too_long else None))
 
 
 def _with_descendants(pids: list[int | None]) -> list[Any]:

@@ -1,205 +1,211 @@
 """Token-exact KV reuse: a prefix tree over vLLM's KV blocks. Knows nothing else of vLLM.
 
-Between steps nothing is held, so any block can be evicted, least recently used first. Within one:
+Within one step:
 
 - A sequence that continues a partly filled block appends to it in place. Only forks pay for a copy.
 - Copies run before the forward pass, so they carry only what a block held before the step.
 - Each layer stores the step's new KV before it attends, so a sequence may share a block that
   another fills in the same step. It may also recompute a position in place, writing the same KV.
-
-Offsets in this file count bytes of packed tokens, unless they are named for tokens.
 """
 
 from bisect import bisect_left
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterator
+from enum import Enum, auto
 from typing import NamedTuple
 
-from ..._seam.jobs import TOKEN_BYTES
+from ..._seam.tokens import TOKEN_BYTES, common_length
+from .block_pool import BlockPool, Holder, Ids
 
-# A fork waits a step for its source rather than recompute this much of it.
-_WORTH_WAITING = 8 * TOKEN_BYTES
-
-
-class Placement(NamedTuple):
-    """Compute tokens `start` to `stop - 1`, with the KV of all up to `stop` in `block_ids`."""
-
-    start: int
-    stop: int
-    block_ids: list[int]
+_WORTH_WAITING = 8  # a fork waits a step for its source rather than recompute this many tokens
 
 
-class _Block:
-    __slots__ = ("children", "id", "keys", "origin", "parent", "settled", "step", "tokens")
+class _Block(Holder):
+    __slots__ = ("children", "keys", "origin", "parent", "settled", "tokens")
 
-    def __init__(self, block_id: int, tokens: bytes, parent: "_Block | None") -> None:
-        self.id = block_id  # for a root, the adapter's
+    def __init__(self, tokens: bytes, parent: "_Block | None") -> None:
         self.tokens = tokens
         self.parent = parent
         # Only full blocks have children, and no child's tokens are a prefix of another's.
         self.children: dict[bytes, _Block] = {}
         self.keys: list[bytes] = []  # of `children`, sorted
-        # The step that last pinned this. For that step, block `origin` can be copied to get the
-        # first `settled` bytes of `tokens`.
-        self.step = -1
-        self.origin = block_id
+        # In the step that pins this, copying `origin` gives its first `settled` tokens.
+        self.origin: Ids = ()
         self.settled = 0
 
+    def unlink(self) -> None:
+        assert self.parent is not None and not self.children
+        del self.parent.keys[bisect_left(self.parent.keys, self.tokens)]
+        del self.parent.children[self.tokens]
 
-def common_prefix(a: bytes, b: bytes) -> int:
-    """The length of the whole tokens that both start with."""
-    size = min(len(a), len(b))
-    difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
-    same = size - (difference.bit_length() + 7) // 8
-    return same - same % TOKEN_BYTES
+    def descendants(self) -> Iterator["_Block"]:
+        """Parents before their children."""
+        pending = list(self.children.values())
+        while pending:
+            block = pending.pop()
+            pending += block.children.values()
+            yield block
+
+
+class Case(Enum):
+    """How a sequence goes on after the blocks that it matches whole."""
+
+    APPEND = auto()  # in a cached block that is a prefix of its tail, or has its tail as a prefix
+    FORK = auto()  # in a copy of a cached block from which it parts
+    WAIT = auto()  # not in this step, which is still filling the block that it would copy
+    FRESH = auto()  # in an empty block
+
+
+class Match(NamedTuple):
+    case: Case
+    known: int  # how many of the tokens need not be computed
+    tokens: bytes
+    path: list[_Block]  # the root, then the blocks that match whole
+    offset: int  # the tokens in those
+    near: _Block | None  # the child of the last that has most in common with the rest
+    common: int
+    source: _Block | None  # the child that is best to copy
 
 
 class BlockTree:
-    def __init__(self, block_ids: Iterable[int], block_tokens: int) -> None:
-        self._all_ids = sorted(block_ids, reverse=True)
-        self._size = block_tokens * TOKEN_BYTES
-        self._step = 0
-        self._pinned: list[_Block] = []  # parents before children
-        self._copies: list[tuple[int, int]] = []
-        self.clear()
+    """One tree for each owner: an adapter, or a job that shares nothing."""
+
+    def __init__(self, pool: BlockPool, block_tokens: int, groups: int) -> None:
+        self._pool = pool
+        self._size = block_tokens
+        self._groups = groups  # of layers; a node has one block for each
+        self._roots: dict[Hashable, _Block] = {}
 
     def clear(self) -> None:
-        self._free = self._all_ids.copy()
-        self._roots: dict[int, _Block] = {}
-        # Children come before their parents, so the first is always a leaf.
-        self._idle: OrderedDict[_Block, None] = OrderedDict()
+        self._roots.clear()
 
-    @property
-    def exhausted(self) -> bool:
-        return not (self._free or self._idle)
+    def blocks(self) -> Iterator[Holder]:
+        return (block for root in self._roots.values() for block in root.descendants())
 
-    def lost_blocks(self) -> int:
-        """How many blocks are neither free nor reachable. Call it between steps."""
-        found = set(self._free)
-        pending = list(self._roots.values())
-        while pending:
-            children = pending.pop().children.values()
-            found.update(child.id for child in children if child in self._idle)
-            pending += children
-        return len(self._all_ids) - len(found)
+    def end_step(self) -> None:
+        self._roots = {owner: root for owner, root in self._roots.items() if root.children}
 
-    def end_step(self) -> list[tuple[int, int]]:
-        """Release the step's blocks, and return the (source, target) copies that precede it."""
-        for block in reversed(self._pinned):
-            self._idle[block] = None
-        copies, self._copies, self._pinned = self._copies, [], []
-        self._step += 1
-        return copies
+    def cached(self, owner: Hashable, tokens: bytes) -> int:
+        """How many leading tokens are in the tree. It pins nothing."""
+        path, offset = self._walk(owner, tokens)
+        return offset + self._nearest(path[-1], self._tail(tokens, offset))[1]
 
-    def place(
-        self, adapter_id: int, tokens: bytes, first_token: int, max_tokens: int, may_wait: bool
-    ) -> Placement | None:
-        """Add as much of a sequence to this step as `max_tokens` and the free blocks allow.
+    def blocks_needed(self, match: Match, stop: int) -> int:
+        """At most how many more ids `place` would take out of the available ones."""
+        pinned = len(match.path) - 1 + (match.case is Case.APPEND)
+        return self._groups * (max(0, -(-stop // self._size) - pinned) + (match.case is Case.FORK))
 
-        Positions from `first_token` on are computed even if their KV is there. None means that
-        the sequence gets nothing in this step.
-        """
-        size, first = self._size, first_token * TOKEN_BYTES
-        node = self._roots.get(adapter_id) or _Block(adapter_id, b"", None)
-        block_ids: list[int] = []
-        offset = 0
-        while (child := node.children.get(tokens[offset : offset + size])) is not None:
-            if child.step != self._step:
-                self._pin(child)
-            block_ids.append(child.id)
-            offset += len(child.tokens)
-            node = child
-
-        piece = tokens[offset : offset + size]
-        near, common, source, settled = self._nearest(node, piece)
-        in_place = near is not None and common == min(len(piece), len(near.tokens))
-        if near is not None and in_place:
+    def match(self, owner: Hashable, tokens: bytes, first: int, may_wait: bool) -> Match:
+        """Pin the blocks that a sequence matches whole, and see how it can go on after them."""
+        path, offset = self._walk(owner, tokens)
+        for block in path[1:]:
+            self._pin(block)
+        tail = self._tail(tokens, offset)
+        near, common, source, settled = self._nearest(path[-1], tail)
+        room_to_copy = self._pool.available >= 2 * self._groups  # for the source and the copy
+        case, known = Case.FRESH, offset
+        if near is not None and common * TOKEN_BYTES == min(len(tail), len(near.tokens)):
+            case, known = Case.APPEND, offset + common
             self._pin(near)
-            known = common
-        elif not self._free and len(self._idle) == 1 and near in self._idle:
-            self._free.append(self._take_id())  # the last block is needed more as room than as KV
-            return self.place(adapter_id, tokens, first_token, max_tokens, may_wait)
+        elif near is not None and near.step != self._pool.step and not room_to_copy:
+            # Only `near` can be evicted, so evict it and recompute.
+            self._pool.evict(near)
+            near, common, source = None, 0, None
         elif may_wait and min(common, first - offset) - settled >= _WORTH_WAITING:
-            return None
-        else:
-            spare = len(self._free) + len(self._idle) > 1  # for both the source and the copy
-            known = settled if spare and first > offset else 0
+            case = Case.WAIT
+        elif settled and room_to_copy:
+            case, known = Case.FORK, offset + settled
+        return Match(case, known, tokens, path, offset, near, common, source)
 
-        start = min(offset + known, first)
-        stop = min(len(tokens), start + max_tokens * TOKEN_BYTES)
-        if stop <= offset:
-            del block_ids[-(-stop // size) :]
-        elif near is not None and (in_place or stop <= offset + common):
-            self._pin(near)
-            if stop - offset > len(near.tokens):
-                self._extend(node, near, piece[: stop - offset])
-            block_ids.append(near.id)
-            stop = self._grow(near, tokens, offset + size, stop, block_ids)
-        else:
-            if source is not None and known:
-                self._pin(source)
-            stop = self._grow(node, tokens, offset, stop, block_ids)
-            if source is not None and known:
-                copy = node.children[piece[: stop - offset]]
-                copy.origin, copy.settled = source.origin, known
-                self._copies.append((source.origin, copy.id))
-        if stop <= start:
-            return None
-        return Placement(start // TOKEN_BYTES, stop // TOKEN_BYTES, block_ids)
+    def place(self, match: Match, start: int, stop: int) -> tuple[int, list[list[int]]]:
+        """Give blocks to a sequence that computes from `start <= match.known` on.
 
-    def _nearest(self, node: _Block, piece: bytes) -> tuple[_Block | None, int, _Block | None, int]:
-        """The child that has most in common with `piece`, then the one that is best to copy, each
-        with how much. Both lie next to `piece` in sorted order."""
+        Returns how far towards `stop` the available blocks reach, and each group's block table.
+        """
+        case, known, tokens, path, offset, near, common, source = match
+        blocks = path[1:]
+        if stop <= offset:  # it only recomputes
+            del blocks[-(-stop // self._size) :]
+        elif near is not None and (case is Case.APPEND or stop <= offset + common):
+            self._append(near, self._tail(tokens[: stop * TOKEN_BYTES], offset))
+            blocks.append(near)
+            stop = self._grow(near, tokens, offset + self._size, stop, blocks)
+        elif source is not None and case is Case.FORK and start > offset:
+            self._pin(source)
+            copy = self._add(path[-1], self._tail(tokens[: stop * TOKEN_BYTES], offset), source)
+            copy.origin, copy.settled = source.origin, known - offset
+            blocks.append(copy)
+            stop = self._grow(copy, tokens, offset + self._size, stop, blocks)
+        else:
+            stop = self._grow(path[-1], tokens, offset, stop, blocks)
+        return stop, [[block.ids[group] for block in blocks] for group in range(self._groups)]
+
+    def discard(self, owner: Hashable, tokens: bytes) -> None:
+        """Evict the blocks of a sequence, and all that follow from them. Call it between steps."""
+        root, head = self._walk(owner, b"")[0][0], self._tail(tokens, 0)
+        for first in [b for b in root.children.values() if common_length(b.tokens, head)]:
+            for block in reversed([first, *first.descendants()]):
+                self._pool.evict(block)
+
+    def _tail(self, tokens: bytes, offset: int) -> bytes:
+        return tokens[offset * TOKEN_BYTES : (offset + self._size) * TOKEN_BYTES]
+
+    def _walk(self, owner: Hashable, tokens: bytes) -> tuple[list[_Block], int]:
+        node = self._roots.get(owner)
+        if node is None:
+            node = self._roots[owner] = _Block(b"", None)
+        path, at, size = [node], 0, self._size * TOKEN_BYTES
+        while (child := node.children.get(tokens[at : at + size])) is not None:
+            path.append(child)
+            at += len(child.tokens)
+            node = child
+        return path, at // TOKEN_BYTES
+
+    def _nearest(self, node: _Block, tail: bytes) -> tuple[_Block | None, int, _Block | None, int]:
+        """The child that has most in common with `tail`, then the one that is best to copy, each
+        with how many tokens. Both lie next to `tail` in sorted order."""
         near, common, source, settled = None, 0, None, 0
-        index = bisect_left(node.keys, piece)
+        index = bisect_left(node.keys, tail)
         for key in node.keys[max(index - 1, 0) : index + 1]:
-            child, shared = node.children[key], common_prefix(key, piece)
-            if shared > common or shared == len(key):
+            child, shared = node.children[key], common_length(key, tail)
+            if shared * TOKEN_BYTES == len(key):
+                return child, shared, None, 0
+            if shared > common:
                 near, common = child, shared
-                if shared == len(key):
-                    break
-            usable = min(shared, child.settled) if child.step == self._step else shared
+            usable = min(shared, child.settled) if child.step == self._pool.step else shared
             if usable > settled:
                 source, settled = child, usable
         return near, common, source, settled
 
     def _pin(self, block: _Block) -> None:
-        if block.step != self._step:
-            del self._idle[block]
-            block.step, block.origin, block.settled = self._step, block.id, len(block.tokens)
-            self._pinned.append(block)
+        if block.step != self._pool.step:
+            self._pool.pin(block)
+            block.origin, block.settled = block.ids, len(block.tokens) // TOKEN_BYTES
 
-    def _extend(self, parent: _Block, block: _Block, tokens: bytes) -> None:
-        parent.keys[bisect_left(parent.keys, block.tokens)] = tokens  # it keeps its rank
-        parent.children[tokens] = parent.children.pop(block.tokens)
-        block.tokens = tokens
+    def _append(self, block: _Block, tokens: bytes) -> None:
+        self._pin(block)
+        if len(tokens) > len(block.tokens):
+            parent = block.parent
+            assert parent is not None
+            parent.keys[bisect_left(parent.keys, block.tokens)] = tokens  # it keeps its rank
+            parent.children[tokens] = parent.children.pop(block.tokens)
+            block.tokens = tokens
+
+    def _add(self, parent: _Block, tokens: bytes, source: _Block | None = None) -> _Block:
+        block = _Block(tokens, parent)
+        self._pool.allocate(block, self._groups, source.origin if source else None)
+        parent.keys.insert(bisect_left(parent.keys, tokens), tokens)
+        parent.children[tokens] = block
+        return block
 
     def _grow(
-        self, node: _Block, tokens: bytes, offset: int, stop: int, block_ids: list[int]
+        self, node: _Block, tokens: bytes, offset: int, stop: int, blocks: list[_Block]
     ) -> int:
-        """Hang new blocks for `tokens[offset:stop]` under `node`. Returns how far they reach."""
+        """Hang empty blocks from `offset` to `stop` under `node`. Returns how far they reach."""
+        tokens = tokens[: stop * TOKEN_BYTES] if offset < stop else b""
         while offset < stop:
-            if self.exhausted:
+            if self._pool.available < self._groups:
                 return offset
-            block = _Block(self._take_id(), tokens[offset : min(offset + self._size, stop)], node)
-            block.step = self._step
-            self._pinned.append(block)
-            node.keys.insert(bisect_left(node.keys, block.tokens), block.tokens)
-            node.children[block.tokens] = block
-            if node.parent is None:
-                self._roots[node.id] = node
-            block_ids.append(block.id)
-            node, offset = block, offset + self._size
+            node = self._add(node, self._tail(tokens, offset))
+            blocks.append(node)
+            offset += self._size
         return stop
-
-    def _take_id(self) -> int:
-        if self._free:
-            return self._free.pop()
-        block = self._idle.popitem(last=False)[0]
-        parent = block.parent
-        assert parent is not None and not block.children
-        del parent.keys[bisect_left(parent.keys, block.tokens)]
-        del parent.children[block.tokens]
-        if parent.parent is None and not parent.children:
-            del self._roots[parent.id]
-        return block.id

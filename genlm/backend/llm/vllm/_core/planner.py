@@ -1,63 +1,177 @@
-"""Chooses what each step computes, when KV is reused by token.
+"""Chooses what each step computes when KV is reused by token. Knows nothing of vLLM.
 
 To the worker every piece of a job is a new request that ends with its step. So nothing is ever
 preempted, and no request occupies a seat or a block while its caller thinks.
 """
 
-from collections import deque
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
-from ..._remote.wire import Ticket
-from .block_tree import BlockTree, Placement
+from ..._seam.backlog import Backlog, put_oldest_first
+from ..._seam.jobs import Job
+from ..._seam.snapshots import Key, PrefixMap, Stops
+from .block_pool import BlockPool, Holder
+from .block_tree import BlockTree, Case
 
 
-@dataclass(slots=True)
-class _Task:
-    ticket: Ticket
-    first: int  # the first position that still has to be computed for its logits
-    may_wait: bool = True
+class Limits(NamedTuple):
+    """The most that one step may hold."""
+
+    sequences: int
+    tokens: int
+    adapters: int
+
+
+class Placement(NamedTuple):
+    """Compute a job's positions `start` to `stop - 1`, with a block table for each layer group."""
+
+    job: Job
+    start: int
+    stop: int
+    tables: list[list[int]]
+
+
+class Plan(NamedTuple):
+    placements: list[Placement]
+    fresh: list[int]  # new blocks, which hold whatever their last owner left
+    copies: list[tuple[int, int]]  # (source, target) blocks, to copy before the pass
+
+
+def _owner(job: Job) -> Hashable:
+    return (job.adapter_id, job.serial) if job.isolated else job.adapter_id
 
 
 class Planner:
-    def __init__(self, tree: BlockTree, max_seqs: int, max_tokens: int, max_adapters: int) -> None:
-        self.tree = tree
-        self._max_seqs = max_seqs
-        self._max_tokens = max_tokens
-        self._max_adapters = max_adapters
-        self._tasks: deque[_Task] = deque()
+    """For models whose layers all keep KV for each token."""
 
-    def __len__(self) -> int:
-        return len(self._tasks)
+    def __init__(
+        self, block_ids: Iterable[int], block_tokens: int, groups: int, limits: Limits
+    ) -> None:
+        self._pool = BlockPool(block_ids)
+        self._tree = BlockTree(self._pool, block_tokens, groups)
+        self._limits = limits
+        self._waited: set[Job] = set()  # in the last step. A job waits for a copy only once.
 
-    def add(self, tickets: Iterable[Ticket]) -> None:
-        self._tasks.extend(_Task(ticket, ticket.first) for ticket in tickets)
+    def clear(self) -> None:
+        self._pool.clear()
+        self._tree.clear()
 
-    def plan(self) -> tuple[list[tuple[Ticket, Placement]], list[tuple[int, int]]]:
-        """The next step's pieces, oldest job first, and the block copies that precede them."""
-        pieces: list[tuple[Ticket, Placement]] = []
-        unfinished: list[_Task] = []
+    def discard(self, job: Job) -> None:
+        """Evict all that a job may have read or written."""
+        self._tree.discard(_owner(job), job.tokens)
+
+    def lost_blocks(self) -> int:
+        return self._pool.lost_blocks(self._holders())
+
+    def plan(self, backlog: Backlog) -> Plan:
+        placements: list[Placement] = []
         adapters: set[int] = set()
-        budget = self._max_tokens
-        while self._tasks and budget and len(pieces) < self._max_seqs:
-            task = self._tasks.popleft()
-            ticket, adapter_id = task.ticket, task.ticket.adapter_id
-            if adapter_id and adapter_id not in adapters and len(adapters) == self._max_adapters:
-                unfinished.append(task)
+        waiting: set[Job] = set()
+        jobs = backlog.in_fair_order(self._cost)
+        budget = self._limits.tokens
+        share = put_oldest_first(jobs, budget) if jobs else 0
+        stops = Stops(jobs)
+        for job in jobs:
+            if not budget or len(placements) == self._limits.sequences:
+                break
+            if job.adapter_id and len({*adapters, job.adapter_id}) > self._limits.adapters:
                 continue
-            placed = self.tree.place(adapter_id, ticket.tokens, task.first, budget, task.may_wait)
+            placed = self._place(job, min(share, budget), stops)
+            share = budget
             if placed is None:
-                task.may_wait = False
-                unfinished.append(task)
-                if self.tree.exhausted:
-                    break
+                waiting.add(job)
                 continue
-            pieces.append((ticket, placed))
+            placements.append(placed)
             budget -= placed.stop - placed.start
-            if adapter_id:
-                adapters.add(adapter_id)
-            if placed.stop < ticket.length:
-                task.first = max(task.first, placed.stop)
-                unfinished.append(task)
-        self._tasks.extendleft(reversed(unfinished))
-        return pieces, self.tree.end_step()
+            if job.adapter_id:
+                adapters.add(job.adapter_id)
+        self._waited = waiting
+        self._tree.end_step()
+        return Plan(placements, *self._pool.end_step())
+
+    def _holders(self) -> Iterator[Holder]:
+        return self._tree.blocks()
+
+    def _cost(self, job: Job) -> int:
+        return job.length - min(job.first, self._tree.cached(_owner(job), job.tokens))
+
+    def _place(self, job: Job, max_tokens: int, stops: Stops) -> Placement | None:
+        match = self._tree.match(_owner(job), job.tokens, job.first, job not in self._waited)
+        if match.case is Case.WAIT:
+            return None
+        start = min(match.known, job.first)
+        stop, tables = self._tree.place(match, start, min(job.length, start + max_tokens))
+        return Placement(job, start, stop, tables) if stop > start else None
+
+
+class _Snapshot(Holder):
+    """The recurrent layers' state after some tokens. It is never written to again."""
+
+    __slots__ = ("index", "key")
+
+    def __init__(self, index: PrefixMap["_Snapshot"], key: Key) -> None:
+        self.index, self.key = index, key
+
+    def unlink(self) -> None:
+        self.index.remove(self.key)
+
+
+class RecurrentPlanner(Planner):
+    """For models with recurrent layers. Each piece runs on a copy of an earlier piece's state."""
+
+    def __init__(
+        self, block_ids: Iterable[int], block_tokens: int, recurrent: list[bool], limits: Limits
+    ) -> None:
+        super().__init__(block_ids, block_tokens, recurrent.count(False), limits)
+        self._recurrent = recurrent  # by layer group
+        self._snapshots: PrefixMap[_Snapshot] = PrefixMap()
+        self._taken: list[_Snapshot] = []  # in this step, so not yet there to be copied
+
+    def clear(self) -> None:
+        super().clear()
+        self._snapshots = PrefixMap()
+
+    def discard(self, job: Job) -> None:
+        super().discard(job)
+        for _, snapshot in list(self._snapshots.prefixes(_owner(job), job.tokens)):
+            self._pool.evict(snapshot)
+
+    def plan(self, backlog: Backlog) -> Plan:
+        plan = super().plan(backlog)
+        for snapshot in self._taken:
+            if (older := self._snapshots.values.get(snapshot.key)) is not None:
+                self._pool.evict(older)
+            self._snapshots.add(snapshot.key, snapshot)
+        self._taken = []
+        return plan
+
+    def _holders(self) -> Iterator[Holder]:
+        yield from super()._holders()
+        yield from self._snapshots.values.values()
+
+    def _cost(self, job: Job) -> int:
+        return job.length - self._resume(job, job.first)[0]
+
+    def _resume(self, job: Job, latest: int) -> tuple[int, _Snapshot | None]:
+        return next(self._snapshots.prefixes(_owner(job), job.slice(0, latest)), (0, None))
+
+    def _place(self, job: Job, max_tokens: int, stops: Stops) -> Placement | None:
+        attends, groups = not all(self._recurrent), sum(self._recurrent)
+        match = self._tree.match(_owner(job), job.tokens, job.first, False) if attends else None
+        known = min(match.known, job.first) if match else job.first
+        start, source = self._resume(job, known)
+        stop = stops.choose(job, start, known)
+        if stop is None:
+            return None
+        stop = min(stop, start + max_tokens)
+        if source is not None:
+            self._pool.pin(source)
+        if self._pool.available < groups + (self._tree.blocks_needed(match, stop) if match else 0):
+            return None
+        attention = iter(self._tree.place(match, start, stop)[1] if match else ())
+        snapshot = _Snapshot(self._snapshots, (_owner(job), job.slice(0, stop)))
+        self._pool.allocate(snapshot, groups, source.ids if source else None)
+        self._taken.append(snapshot)
+        states = iter(snapshot.ids)
+        tables = [[next(states)] if is_state else next(attention) for is_state in self._recurrent]
+        return Placement(job, start, stop, tables)

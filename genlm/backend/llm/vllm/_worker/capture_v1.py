@@ -6,13 +6,13 @@ import torch
 from vllm.v1.sample.logits_processor import LogitsProcessor, MoveDirectionality
 
 from ..._remote.capture import GlobalLogprobsCapture
-from ..._remote.wire import Ticket, ticket_of
+from ..._remote.wire import request_id_of
 
 
 class Capture(GlobalLogprobsCapture, LogitsProcessor):
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         GlobalLogprobsCapture.__init__(self)
-        self._tickets: dict[int, Ticket | None] = {}  # by row
+        self._request_ids: dict[int, str | None] = {}  # by row
         self._alone = len(vllm_config.model_config.logits_processors) == 1
 
     def is_argmax_invariant(self) -> bool:
@@ -21,19 +21,19 @@ class Capture(GlobalLogprobsCapture, LogitsProcessor):
     def update_state(self, batch_update: Any) -> None:
         if batch_update is None:
             return
-        tickets = self._tickets
+        ids = self._request_ids
         for row in batch_update.removed:
-            tickets.pop(row, None)
+            ids.pop(row, None)
         for row, sampling_params, *_ in batch_update.added:
-            tickets[row] = ticket_of(sampling_params)
+            ids[row] = request_id_of(sampling_params)
         for source, target, direction in batch_update.moved:
-            moved, displaced = tickets.pop(source, None), tickets.get(target)
-            tickets[target] = moved
+            moved, displaced = ids.pop(source, None), ids.get(target)
+            ids[target] = moved
             if direction is MoveDirectionality.SWAP:
-                tickets[source] = displaced
+                ids[source] = displaced
 
     def apply(self, logits: torch.Tensor) -> torch.Tensor:
-        batch = [self._tickets.get(row) for row in range(len(logits))]
+        batch = [self._request_ids.get(row) for row in range(len(logits))]
         self.capture(logits, batch)
         if self._alone and all(batch):
             return logits.new_zeros(len(logits), 1)  # nobody reads the sampled token

@@ -6,18 +6,18 @@ import torch
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from ..._remote.capture import GlobalLogprobsCapture
-from ..._remote.wire import Ticket, ticket_of
+from ..._remote.wire import request_id_of
 
 
 class Capture(GlobalLogprobsCapture, LogitsProcessor):
     def __init__(self, vllm_config: Any, req_states: Any) -> None:
         GlobalLogprobsCapture.__init__(self)
-        self._tickets: dict[int, Ticket | None] = {}  # by the runner's request slot
+        self._request_ids: dict[int, str | None] = {}  # by the runner's request slot
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
-        self._tickets[req_idx] = ticket_of(sampling_params)
-        return self._tickets[req_idx] is not None  # or the sampler would skip `apply`
+        self._request_ids[req_idx] = request_id_of(sampling_params)
+        return self._request_ids[req_idx] is not None  # or the sampler would skip `apply`
 
     def apply(self, logits: torch.Tensor, ctx: Any) -> torch.Tensor:
-        self.capture(logits, [self._tickets.get(slot) for slot in ctx.idx_mapping_np.tolist()])
+        self.capture(logits, [self._request_ids.get(slot) for slot in ctx.idx_mapping_np.tolist()])
         return logits

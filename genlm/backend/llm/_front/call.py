@@ -1,0 +1,68 @@
+"""One caller's wait for its answers, on an event loop or a blocked thread."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .._seam.engine import Waiter, own_copy
+from .._seam.jobs import Query
+from .._seam.ops import Answer
+
+Loop = asyncio.AbstractEventLoop
+
+
+class Call:
+    """Some queries and their results: a list of decoded answers, or the rows of `matrix`."""
+
+    def __init__(self, queries: Sequence[Query[Any]], matrix: Answer | None, epoch: int) -> None:
+        self.queries = queries
+        self.matrix = matrix
+        self.results: list[Any] = [None] * len(queries)
+        self.epoch = epoch  # how often the caches had been cleared when it was made
+        self.missing = set(range(len(queries)))
+        self.unsent = len(queries)  # how many of the missing the engine has not been given
+        self.waiter: asyncio.Future[None] | Waiter[None] | None = None
+        self.isolated = False
+        self.ended = False  # answered, failed or abandoned
+
+    def fill(self, index: int, answer: Answer) -> None:
+        if self.matrix is None:
+            self.results[index] = self.queries[index].op.decode(answer)
+        else:
+            self.matrix[index] = answer
+        self.missing.remove(index)
+
+    def fail(self, error: Exception) -> None:
+        wake([(self, error)])
+
+
+Ending = tuple[Call, Exception | None]
+
+
+def wake(endings: Iterable[Ending]) -> None:
+    """End calls, from any thread. Each loop gets one callback, so its callers return together."""
+    by_loop: defaultdict[Loop, list[tuple[asyncio.Future[None], Exception | None]]]
+    by_loop = defaultdict(list)
+    for call, error in endings:
+        waiter = call.waiter
+        if isinstance(waiter, asyncio.Future):
+            by_loop[waiter.get_loop()].append((waiter, error))
+        elif waiter is not None and error is None:
+            waiter.succeed(None)
+        elif waiter is not None and error is not None:
+            waiter.fail(error)
+    for loop, futures in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: list[tuple[asyncio.Future[None], Exception | None]]) -> None:
+    for future, error in futures:
+        if future.done():
+            continue
+        if error is None:
+            future.set_result(None)
+        else:
+            future.set_exception(own_copy(error))

@@ -1,0 +1,89 @@
+"""For models with recurrent layers: snapshots of their state alone, over a shared pool of KV."""
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..._seam.jobs import Job
+from ..._seam.reduce import Indices
+from ..engine import Chunks, Piece
+from ..network import Branch, Network, Packed
+from .slots import SlotPool, measure_slot
+from .snapshot import Resume, SnapshotStrategy
+
+
+class HybridStrategy(SnapshotStrategy):
+    """Contexts of any lengths share a pass, if each computes as many tokens."""
+
+    name = "hybrid"
+
+    def __init__(self, network: Network, budget: int, one_by_one: bool) -> None:
+        slot_bytes = measure_slot(network, lambda one: network.run_hybrid(one, 1, [], None))
+        for_slots = budget // (2 if slot_bytes else 16)
+        super().__init__(network, budget - for_slots, one_by_one)
+        self.pool = SlotPool(network, for_slots, slot_bytes)
+        self.max_length = self.pool.tree.capacity
+        self._branches: list[Branch] = []  # of the pass being planned
+
+    def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
+        self.pool.tree.begin_pass()
+        self._branches = []
+        try:
+            yield from super().forward(jobs, pieces, max_tokens)
+        except BaseException:
+            self.clear()  # the tree lists slots that were never written
+            raise
+
+    def discard(self, job: Job) -> None:
+        super().discard(job)
+        self.pool.tree.discard(job.adapter_id, job.tokens)
+
+    def drop(self, adapter_id: int) -> None:
+        super().drop(adapter_id)
+        self.pool.tree.drop(adapter_id)
+
+    def clear(self) -> None:
+        super().clear()
+        self.pool.clear()
+
+    def audit(self) -> None:
+        self.pool.tree.audit()
+
+    def _known(self, job: Job) -> int:
+        return min(job.first, self.pool.tree.cached(job.adapter_id, job.tokens))
+
+    def _shape(self, resume: Resume) -> Hashable:
+        job, start, stop, state = resume
+        return stop - start, job.adapter_id, state and state.layout
+
+    def _admit(self, resume: Resume) -> bool:
+        job, start, stop, _ = resume
+        tree = self.pool.tree
+        node, path = tree.match(job.adapter_id, job.slice(0, stop))
+        if stop - len(path) > tree.capacity - tree.pinned:
+            return False
+        if stop > len(path):
+            node, slots = tree.append(node, job.slice(len(path), stop))
+            path = np.concatenate([path, slots])
+        if job.favoured and stop == job.length:
+            tree.favour(node)
+        self._branches.append(Branch(job.adapter_id, path, np.arange(start, stop)))
+        return True
+
+    def _run(
+        self, batch: list[Resume], tokens: Indices, rows: list[Indices], cache: Any
+    ) -> tuple[Iterator[torch.Tensor], Any]:
+        packed = Packed(
+            self._branches,
+            tokens=tokens.ravel(),
+            positions=np.concatenate([branch.positions for branch in self._branches]),
+            slots=np.concatenate([branch.path[branch.positions] for branch in self._branches]),
+            adapter_ids=np.full(tokens.size, batch[0].job.adapter_id),
+            pool_size=self.pool.size(),
+        )
+        return self._network.run_hybrid(packed, len(batch), rows, cache)
+
+    def _bytes_kept(self) -> int:
+        return super()._bytes_kept() + self.pool.resident_bytes

@@ -1,0 +1,88 @@
+"""Where to take snapshots of a state that cannot be rewound, and how to find them again."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Generic, TypeVar
+
+from .jobs import Job
+from .tokens import TOKEN_BYTES, common_length
+
+T = TypeVar("T")
+Key = tuple[Hashable, bytes]  # whose tokens they are, such as an adapter id, and the tokens
+
+MIN_SAVING = 8  # split a pass for a snapshot only if that saves this many tokens
+_BACKTRACKS = (4096, 512, 64)  # how far before a context's end to leave snapshots
+
+
+class PrefixMap(Generic[T]):
+    """A map from token sequences that can also find the stored prefixes of a sequence."""
+
+    def __init__(self) -> None:
+        self.values: dict[Key, T] = {}
+        self._sizes: Counter[int] = Counter()
+
+    def add(self, key: Key, value: T) -> None:
+        if key not in self.values:
+            self._sizes[len(key[1])] += 1
+        self.values[key] = value
+
+    def remove(self, key: Key) -> T:
+        size = len(key[1])
+        self._sizes[size] -= 1
+        if not self._sizes[size]:
+            del self._sizes[size]
+        return self.values.pop(key)
+
+    def prefixes(self, owner: Hashable, tokens: bytes) -> Iterator[tuple[int, T]]:
+        """The length and value of each stored prefix of `tokens`, longest first."""
+        if (owner, tokens) in self.values:  # the usual case needs no search
+            yield len(tokens) // TOKEN_BYTES, self.values[owner, tokens]
+        for size in sorted((n for n in self._sizes if n < len(tokens)), reverse=True):
+            if (key := (owner, tokens[:size])) in self.values:
+                yield size // TOKEN_BYTES, self.values[key]
+
+
+class Stops:
+    """For one pass: where each job should stop, so that a snapshot is taken there."""
+
+    def __init__(self, jobs: Iterable[Job]) -> None:
+        self._jobs = jobs
+        self._claimed: set[Key] = set()
+
+    def choose(self, job: Job, start: int, known: int | None = None) -> int | None:
+        """The next stop of a job that resumes at `start`. None if another is heading there.
+
+        `known` is how much of it an earlier sequence had. Give it if snapshots are small: they are
+        then also left where later scores, forks and backtracks are likely to start.
+        """
+        if job.isolated or job.first - start < MIN_SAVING:
+            return job.length
+        shared = self._fork_points.prefixes(job.adapter_id, job.slice(0, job.first))
+        forks = [length for length, _ in shared if length - start >= MIN_SAVING]
+        if forks:
+            key = job.adapter_id, job.slice(0, forks[-1])
+            if key in self._claimed:
+                return None
+            self._claimed.add(key)
+        stops = [*forks, job.length]
+        if known is not None:
+            stops += [n for n in (known, job.first) if n - start >= 2 * MIN_SAVING]
+            stops += [
+                job.first - n for n in _BACKTRACKS if job.first - n - start >= _BACKTRACKS[-1]
+            ]
+        elif job.favoured or job.first < job.length - 1:
+            stops.append(job.first)
+        return min(stops)
+
+    @functools.cached_property
+    def _fork_points(self) -> PrefixMap[None]:
+        """The prefixes at which jobs part. In sorted order, neighbours show them all."""
+        points: PrefixMap[None] = PrefixMap()
+        jobs = sorted(self._jobs, key=lambda job: (job.adapter_id, job.tokens))
+        for a, b in itertools.pairwise(job for job in jobs if not job.isolated):
+            if a.adapter_id == b.adapter_id:
+                length = min(common_length(a.tokens, b.tokens), a.first, b.first)
+                points.add((a.adapter_id, a.slice(0, length)), None)
+        return points

@@ -1,0 +1,39 @@
+"""Moves data to and from a model's device without waiting for it."""
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_MPS_LOCK = threading.RLock()
+
+
+def exclusive(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
+    """Held while working on a device. MPS aborts the process if two threads use it at once."""
+    return _MPS_LOCK if device is not None and device.type == "mps" else contextlib.nullcontext()
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    # MPS would read the source after it is freed; the others stage it before returning.
+    return torch.from_numpy(array).to(device, non_blocking=device.type != "mps")
+
+
+def start_download(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the host, which may be read after `wait_for` its source's device."""
+    return tensor.to("cpu", non_blocking=tensor.device.type != "mps")  # MPS cannot pin memory
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type not in ("cpu", "mps"):
+        torch.accelerator.current_stream(device).synchronize()
+
+
+def select_rows(matrix: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+    """`matrix[rows]`, as a view if the rows are consecutive."""
+    if list(rows) == list(range(rows[0], rows[0] + len(rows))):
+        return matrix[rows[0] : rows[0] + len(rows)]
+    return matrix.index_select(0, upload(np.array(rows), matrix.device))

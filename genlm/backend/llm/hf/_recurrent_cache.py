@@ -1,0 +1,25 @@
+"""A transformers cache that keeps recurrent layers' state, and leaves KV to the pool."""
+
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from .._local.network import UnsupportedModelError
+
+# Others, such as those of compressed attention, act on lengths that a short probe never reaches.
+_ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+_RECURRENT_LAYERS = {"LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer"}
+
+
+class RecurrentCache(DynamicCache):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config=config)
+        kinds = {type(layer).__name__ for layer in self.layers}
+        if not kinds & _RECURRENT_LAYERS or kinds - _RECURRENT_LAYERS - _ATTENTION_LAYERS:
+            raise UnsupportedModelError("its cache is not one of recurrent and attention layers")
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return keys, values

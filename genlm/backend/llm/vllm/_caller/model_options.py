@@ -1,0 +1,86 @@
+"""The defaults for vLLM that depend on the model: its dtype, its KV layout and its cache's size."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..._front.precision import use_float32_on_cpu
+from .rope import yarn_overrides
+
+_GIB = 1 << 30
+_CPU_KV_TOKENS = 1 << 16
+_MAX_RECURRENT_SEQUENCES = 256  # vLLM captures no CUDA graphs unless each has a block of state
+
+
+def options_for_model(
+    args: dict[str, Any], users: Mapping[str, Any], on_cpu: bool, by_token: bool
+) -> dict[str, Any]:
+    """What to change in the engine's `args`, of which the user chose those in `users`."""
+    from .. import _internals
+
+    choose_dtype = on_cpu and "dtype" not in users
+    as_saved = {"max_model_len": -1} | ({"dtype": "auto"} if choose_dtype else {})
+    model = _internals.model_config(args | as_saved)
+    options: dict[str, Any] = {}
+    if choose_dtype:
+        options["dtype"] = _cpu_dtype(model)
+    if model.is_multimodal_model:
+        options["language_model_only"] = True  # contexts are text, so spare the other towers
+    if _is_recurrent(model) and not on_cpu:
+        tokens = users.get("max_num_batched_tokens") or _MAX_RECURRENT_SEQUENCES
+        options["max_num_seqs"] = min(_MAX_RECURRENT_SEQUENCES, tokens)
+    options = {name: value for name, value in options.items() if name not in users}
+    if by_token and _is_recurrent(model):
+        options["enable_prefix_caching"] = False  # so that each sequence's state is in one block
+    elif by_token and "disable_hybrid_kv_cache_manager" not in users:
+        options["disable_hybrid_kv_cache_manager"] = True  # windowed layers keep every token too
+    if overrides := yarn_overrides(model, args.get("hf_overrides")):
+        options["hf_overrides"] = overrides
+    return options
+
+
+def cpu_kv_bytes(config: Any, max_model_len: int | None) -> int:
+    """The KV cache's size on a CPU, where vLLM's own default is nearly all of the memory."""
+    import psutil
+
+    model, parallel = config.model_config, config.parallel_config
+    heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+    per_token = 2 * heads * model.get_head_size() * model.dtype.itemsize
+    wanted = min(max(per_token * _CPU_KV_TOKENS, _GIB // 16), 2 * _GIB)
+    if _is_recurrent(model):
+        wanted = 4 * _GIB  # every context has a state of its own, and keeps its parent's
+    needed = per_token * ((max_model_len or 0) + 2 * config.cache_config.block_size)
+    return int(max(min(wanted, psutil.virtual_memory().available // 4), needed))
+
+
+def _is_recurrent(model: Any) -> bool:
+    return bool(model.is_hybrid or model.is_attention_free)
+
+
+def _cpu_dtype(model: Any) -> str:
+    config = model.hf_text_config
+    if hasattr(config, "linear_num_value_heads"):
+        warnings.warn(
+            "this model runs in bfloat16, which rounds its rows: vLLM's CPU kernels for gated "
+            "delta layers take nothing else. For float32, use backend='hf'",
+            stacklevel=2,
+        )
+        return "bfloat16"
+    saved = config.dtype or model.hf_config.dtype
+    remedy = "pass engine_opts={'dtype': 'float32'}"
+    is_half = saved in (torch.float16, torch.bfloat16)
+    keep = is_half and not use_float32_on_cpu(_estimate_parameters(model), saved, remedy)
+    return "auto" if keep else "float32"
+
+
+def _estimate_parameters(model: Any) -> int:
+    """From the config, as for a Llama or a mixture of experts, since no weights are here yet."""
+    config, hidden = model.hf_text_config, model.get_hidden_size()
+    heads = getattr(config, "num_attention_heads", 0) + model.get_total_num_kv_heads()
+    inner = getattr(config, "moe_intermediate_size", 0) or getattr(config, "intermediate_size", 0)
+    if not isinstance(inner, int) or not inner:
+        inner = 8 * hidden // 3
+    layer = 2 * heads * model.get_head_size() + 3 * inner * max(model.get_num_experts(), 1)
+    return int(hidden * (model.get_total_num_hidden_layers() * layer + model.get_vocab_size()))

@@ -1,0 +1,43 @@
+"""What the scheduler needs of a way to reuse KV: by token, or by block."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+from ..._seam.backlog import Backlog
+from ..._seam.jobs import Job
+
+
+class Scheduled(NamedTuple):
+    step: Any  # vLLM's `SchedulerOutput`
+    pieces: dict[str, tuple[Job, int, int]]  # by request id: a job, its start and its stop
+    blocks_to_zero: list[int]
+
+
+class Mode(ABC):
+    def __init__(self, scheduler: Any, backlog: Backlog, loras: dict[Job, Any]) -> None:
+        self._scheduler = scheduler
+        self._backlog = backlog
+        self._loras = loras
+
+    @abstractmethod
+    def schedule(self, *args: Any, **kwargs: Any) -> Scheduled:
+        """Build a step from the backlog. The arguments are those of vLLM's `schedule`."""
+
+    @abstractmethod
+    def update(self, step: Any, model_output: Any) -> dict[int, Any]:
+        """Take note that a step has run. Returns vLLM's own outputs, by client."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Forget all KV state."""
+
+    @abstractmethod
+    def discard(self, job: Job) -> None:
+        """Forget the KV state of a job that gave NaN, and zero every block handed out after this.
+
+        Attention kernels read a block's unused tail, so an old NaN would reach its next owner.
+        """
+
+    @abstractmethod
+    def lost_blocks(self) -> int:
+        """How many blocks of an idle engine are neither free nor cached."""

@@ -1,0 +1,147 @@
+"""Every call ends, with an answer or a named error."""
+
+import asyncio
+import copy
+import gc
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from genlm.backend.llm import BackendError, EngineDeadError, MockAsyncLM
+from genlm.backend.llm._front import pacing
+from genlm.backend.llm._front.row_cache import RowCache
+from genlm.backend.llm._seam.ops import Row
+
+from .support import WIDTH, make_tokenizer
+
+LOAD = """
+from genlm.backend.llm import MockAsyncLM
+from tests.support import make_tokenizer
+lm = MockAsyncLM(make_tokenizer())
+"""
+
+INTERRUPTED = """
+import random, signal, sys
+sys.unraisablehook = lambda _: None  # an interrupt may land in a finalizer
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+rng = random.Random(0)
+for n in range(1000):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 10 ** rng.uniform(-4.5, -2)))
+        for m in range(20):
+            lm.next_token_logprobs_sync([n % 500, n // 500, m])
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    except KeyboardInterrupt:
+        pass
+lm.next_token_logprobs_sync([1, 2, 3, 4])
+lm._engine.call(lm._batcher._dispatcher.audit)
+lm._engine.audit()
+print("whole")
+"""
+
+TERMINATED = """
+import itertools, random, signal
+from genlm.backend.llm import ModelClosedError
+signal.signal(signal.SIGALRM, lambda *_: lm.cleanup())
+try:
+    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 0.003))
+    for n in itertools.count():
+        lm.next_token_logprobs_sync([n % 500, n // 500 % 500])
+except ModelClosedError:
+    print("closed")
+"""
+
+
+def run(code):
+    return subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
+
+
+def test_interrupts_at_random_moments_and_cleanup_from_a_signal_handler():
+    again = "tokenizer = lm.tokenizer\nfor _ in range(200):\n    lm = MockAsyncLM(tokenizer)\n"
+    printed = run(LOAD + INTERRUPTED + again + f"    exec({TERMINATED!r})")
+    assert printed == "whole\n" + "closed\n" * 200
+
+
+def test_a_call_from_an_exit_handler_that_runs_after_ours():
+    handler = """
+import atexit
+@atexit.register
+def late():
+    try:
+        lm.next_token_logprobs_sync([1])
+    except RuntimeError as error:
+        print(type(error).__name__)
+"""
+    assert run(handler + LOAD) == "ModelClosedError\n"
+
+
+def test_a_copy_outlives_its_original():
+    duplicate = copy.copy(MockAsyncLM(make_tokenizer()))
+    gc.collect()
+    assert duplicate.next_token_logprobs_sync([1]).shape == (WIDTH,)
+    duplicate.cleanup()
+    assert not duplicate._engine.thread.is_alive()
+
+
+def raising(error):
+    def function(*args):
+        raise error
+
+    return function
+
+
+@pytest.mark.parametrize("error", [SystemExit(), KeyboardInterrupt(), asyncio.CancelledError()])
+async def test_a_base_exception_in_the_model_ends_every_call(error):
+    with MockAsyncLM(make_tokenizer()) as lm:
+        lm._get_logprobs = raising(error)
+        calls = map(lm.next_token_logprobs, [[1], [2]])
+        for outcome in await asyncio.gather(*calls, return_exceptions=True):
+            assert isinstance(outcome, EngineDeadError)
+            assert outcome.__cause__ is error
+        with pytest.raises(EngineDeadError, match=type(error).__name__):
+            lm.next_token_logprobs_sync([3])
+
+
+async def test_running_out_of_memory_while_copying_a_row_fails_that_call_alone(monkeypatch):
+    with MockAsyncLM(make_tokenizer()) as lm:
+        monkeypatch.setattr(Row, "decode", raising(MemoryError()))
+        calls = lm.next_token_logprobs([1]), lm.batch_next_token_logprobs([[1]])
+        failed, rows = await asyncio.gather(*calls, return_exceptions=True)
+        assert isinstance(failed, MemoryError)
+        monkeypatch.undo()
+        assert torch.equal(await lm.next_token_logprobs([1]), rows[0])
+        lm._batcher.audit()
+
+
+def test_an_error_in_our_own_bookkeeping_ends_every_call(monkeypatch):
+    with MockAsyncLM(make_tokenizer()) as lm:
+        monkeypatch.setattr(RowCache, "put", raising(MemoryError()))
+        with pytest.raises(EngineDeadError, match="MemoryError"):
+            lm.next_token_logprobs_sync([1])
+
+
+def test_a_model_that_calls_itself_gets_an_error():
+    with MockAsyncLM(make_tokenizer()) as lm:
+        lm._get_logprobs = lambda ids: lm.next_token_logprobs_sync([*ids, 1])
+        with pytest.raises(BackendError, match="inside its own forward pass"):
+            lm.next_token_logprobs_sync([1])
+
+
+def test_the_wait_for_returning_callers_is_a_small_part_of_a_pass(monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(pacing.time, "monotonic", lambda: now)
+    pacer = pacing.Pacer()
+    now = 0.06
+    pacer.pass_ended(waves=1, calls=1)
+    assert pacer.delay() == pytest.approx(0.06 / 8)
+    pacer.arrived(1, made_at=now)
+    assert pacer.delay() == 0  # a lone caller is back, so nobody is left to wait for
+
+    now = 0.12
+    pacer.pass_ended(waves=100, calls=100)
+    while pacer.delay():
+        now += 0.001
+        pacer.arrived(1, made_at=now)
+    assert now == pytest.approx(0.12 + 0.06 / 3, abs=0.0011)

@@ -1,0 +1,65 @@
+"""The reductions that run beside the logits, against one query at a time."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from genlm.backend.llm._seam.jobs import Query, make_job
+from genlm.backend.llm._seam.ops import ROW, Chosen, Draw, Score, Top
+from genlm.backend.llm._seam.reduce import Reduction, Span, find_picks, gather_parts
+from genlm.backend.llm._seam.tokens import pack
+
+WIDTH = 203
+
+
+class Counting(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **kwargs or {})
+
+
+def every_kind(n):
+    """Ops that differ in all their settings from one `n` to the next."""
+    mask = np.packbits(np.random.default_rng(n).random(WIDTH) < 0.5).tobytes()
+    return [
+        ROW,
+        Score(pack([n % WIDTH])),
+        Top(1 + n % 7),
+        Chosen(pack([n % WIDTH] * (n % 4))),
+        Draw(mask, 0.5 + n / 100, (n, 0)),
+        Draw(mask, 0, None),
+        Draw(None, 1, (n, 0)),
+    ]
+
+
+def reduce(logprobs, ops):
+    jobs = [make_job(i, Query(pack([0]), None, op)) for i, op in enumerate(ops)]
+    spans = [Span(job, 0, 1, row) for row, job in enumerate(jobs)]
+    parts, _ = gather_parts([Reduction(logprobs, find_picks(spans))])
+    return [part.values for part in sorted(parts, key=lambda part: part.read_id)]
+
+
+def random_rows(count, device):
+    logits = torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(0))
+    return logits.log_softmax(-1).to(device)
+
+
+def test_a_batch_gives_what_each_query_gives_alone(device):
+    ops = [op for n in range(9) for op in every_kind(n)]
+    logprobs = random_rows(len(ops), device)
+    for row, (op, values) in enumerate(zip(ops, reduce(logprobs, ops), strict=True)):
+        assert values == pytest.approx(reduce(logprobs[row : row + 1], [op])[0], abs=1e-5)
+
+
+def test_tensor_operations_do_not_grow_with_the_number_of_queries(device):
+    counts = []
+    for size in (3, 300):
+        ops = [op for n in range(size) for op in every_kind(n)]
+        logprobs = random_rows(len(ops), device)
+        with Counting() as mode:
+            reduce(logprobs, ops)
+        counts.append(mode.count)
+    assert counts[0] == counts[1] > 0
