@@ -82,11 +82,7 @@ def test_a_home_folder(backend, tiny_model, tiny_oracle, tmp_path, monkeypatch):
 @in_process
 def test_yarn_gives_its_real_length(backend, tmp_path, rng):
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-    save_tiny_model(tmp_path, max_position_embeddings=64, rope_parameters=dict(rope))
-    file = tmp_path / "config.json"  # as model cards tell users to write it
-    config = json.loads(file.read_text()) | {"rope_scaling": rope, "rope_theta": 1e4}
-    del config["rope_parameters"]
-    file.write_text(json.dumps(config))
+    save_tiny_model(tmp_path, max_position_embeddings=64, rope_parameters=rope)
     with load_model_by_name(tmp_path, backend) as lm:
         assert lm.max_context_length == 256
         context = tokens(rng, lm.max_context_length)

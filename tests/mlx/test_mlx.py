@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 from genlm.backend.llm import AsyncMlxLM
 from genlm.backend.llm._local.kv import strategy
 
+from ..hf import models
 from ..hf.models import exercise, path_of, tokenizer
 from ..support import (
     WIDTH,
@@ -147,6 +148,33 @@ def test_longrope_warns_that_mlx_lm_differs():
     rope = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
     with pytest.warns(UserWarning, match="up to 24 tokens"):
         serve(build(rope_scaling=rope | {"original_max_position_embeddings": 24})).cleanup()
+
+
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 5e5}
+GEMMA3 = {"full_attention": LINEAR, "sliding_attention": {"rope_type": "default", "rope_theta": 50}}
+
+
+@pytest.mark.parametrize(
+    ("family", "rope", "config"),
+    [
+        ("llama", {"rope_type": "default", "rope_theta": 5e5}, {}),
+        ("qwen2", LINEAR, {}),
+        ("gemma3_text", GEMMA3, WINDOW | {"head_dim": 16, "sliding_window_pattern": 2}),
+    ],
+)
+def test_rope_settings_as_transformers_5_saves_them(family, rope, config, tmp_path, rng):
+    model, context = models.build(family, rope_parameters=dict(rope), **config), tokens(rng, 40)
+    model.save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    with AsyncMlxLM.from_name(tmp_path) as lm:
+        expected = Oracle(model, len(lm.byte_vocab)).row(context)
+        assert_close(lm.next_token_logprobs_sync(context), expected)
+
+
+def test_yarn_settings_that_mlx_lm_ignores_are_warned_of(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5}
+    with pytest.warns(UserWarning, match="attention_factor"):
+        AsyncMlxLM.from_name(save_tiny_model(tmp_path, rope_parameters=rope)).cleanup()
 
 
 def test_a_tied_half_precision_checkpoint_with_an_adapter_on_its_head(tmp_path, rng):

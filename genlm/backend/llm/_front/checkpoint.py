@@ -39,10 +39,11 @@ def load_tokenizer(name: str | os.PathLike[str], **options: Any) -> Any:
         raise ValueError(f"could not load the tokenizer files of {name!r}: {error}") from error
 
 
-def check_model(name: str, *, applies_adapter: bool = False, **options: Any) -> None:
-    """Refuse an encoder-decoder, and an adapter's folder unless the backend `applies_adapter`.
+def check_model(name: str, *, applies_adapter: bool = False, **options: Any) -> dict[str, Any]:
+    """Check a model, and return its config as saved.
 
-    `options` say where the files are, as for `from_pretrained`.
+    An encoder-decoder is refused, and so is an adapter's folder unless the backend
+    `applies_adapter`. `options` say where the files are, as for `from_pretrained`.
     """
     from transformers import PreTrainedConfig
 
@@ -60,6 +61,7 @@ def check_model(name: str, *, applies_adapter: bool = False, **options: Any) -> 
             f"{name!r} is an encoder-decoder model ({config.get('model_type')}); "
             "only causal, decoder-only language models are supported"
         )
+    return dict(config)
 
 
 def _refuse_file(name: str) -> None:

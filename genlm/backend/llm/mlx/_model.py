@@ -2,15 +2,12 @@
 
 import functools
 import os
-import warnings
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, Self
 
-from .._front.checkpoint import check_model, load_tokenizer, locate
-from .._front.precision import use_float32_on_cpu
 from .._front.process_state import preserved_state
 from .._local.engine import ThreadEngine
 from .._local.runner import LocalRunner, Settings, parse_settings
@@ -62,12 +59,13 @@ class AsyncMlxLM(AsyncLM):
         self._copies: deque[Any] = deque(maxlen=1)
         with preserved_state():
             mlx_lm = _import_mlx_lm()
+            from ._checkpoint import warn_of_longrope
             from ._network import MlxNetwork
 
             if isinstance(tokenizer, mlx_lm.tokenizer_utils.TokenizerWrapper):
                 tokenizer = tokenizer._tokenizer
             self._copy_model(mlx_lm_model)
-            _warn_of_longrope(mlx_lm_model)
+            warn_of_longrope(mlx_lm_model)
             runner = functools.partial(LocalRunner, MlxNetwork, self._copies, settings)
             super().__init__(tokenizer, functools.partial(ThreadEngine, runner), settings.common)
 
@@ -90,7 +88,10 @@ class AsyncMlxLM(AsyncLM):
         settings = parse_settings(**options)
         # Building a model draws from MLX's generator, of which each thread has its own.
         with preserved_state(), ThreadPoolExecutor(1) as thread:
-            model, tokenizer = thread.submit(_load, model_name, mlx_opts or {}).result()
+            _import_mlx_lm()
+            from ._checkpoint import load_model
+
+            model, tokenizer = thread.submit(load_model, model_name, mlx_opts or {}).result()
         return cls(model, tokenizer, _settings=settings)
 
     def clear_kv_cache(self) -> None:
@@ -119,38 +120,3 @@ def _import_mlx_lm() -> ModuleType:
         raise ImportError("AsyncMlxLM needs mlx-lm: install 'genlm-backend[mlx]'") from error
     module: ModuleType = mlx_lm
     return module
-
-
-def _load(model_name: str | os.PathLike[str], opts: Mapping[str, Any]) -> tuple[Any, Any]:
-    mlx_lm = _import_mlx_lm()
-    import mlx.core as mx
-    from mlx.utils import tree_flatten
-
-    from ._module_copy import evaluate
-
-    name = locate(model_name)
-    where = {key: opts[key] for key in ("revision", "trust_remote_code") if key in opts}
-    check_model(name, **where)
-    tokenizer = load_tokenizer(name, **where | (opts.get("tokenizer_config") or {}))
-    model = mlx_lm.load(name, **opts)[0]
-    weights = [weight for _, weight in tree_flatten(model.parameters())]
-    halves = [weight for weight in weights if weight.dtype in (mx.float16, mx.bfloat16)]
-    quantised = any("scales" in module for module in model.modules())
-    if halves and not quantised and mx.default_device() == mx.cpu:
-        remedy = "pass AsyncMlxLM a model after its set_dtype(mx.float32)"
-        if use_float32_on_cpu(sum(weight.size for weight in weights), halves[0].dtype, remedy):
-            model.set_dtype(mx.float32)
-    evaluate(model)
-    return model, tokenizer
-
-
-def _warn_of_longrope(model: Any) -> None:
-    from mlx_lm.models.rope_utils import SuScaledRoPE
-
-    if rope := [module for module in model.modules() if isinstance(module, SuScaledRoPE)]:
-        warnings.warn(
-            "mlx-lm uses LongRoPE's long factors at every length, so rows for contexts of up to "
-            f"{rope[0].original_max_position_embeddings} tokens differ from those of "
-            "transformers; use backend='hf' for those",
-            stacklevel=3,
-        )
