@@ -34,6 +34,7 @@ test-v2-%: .build/vllm-%/.ready
 lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 docs: dev
