@@ -8,6 +8,7 @@ export VLLM_HOST_IP := 127.0.0.1
 
 install = $(1)/bin/python -m uv pip install --quiet --compile-bytecode --python $(1)/bin/python
 CPU_BUILD := -r requirements/cpu.txt --override requirements/cpu-overrides.txt
+LLAMA_CPP_BUILD := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/requirements/llama-cpp.cmake
 NO_VLLM := echo "vLLM does not install here, so the example will use transformers."
 EXAMPLE_VENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,.venv)
 # Most of the time goes to starting engines, which takes one core each.
@@ -56,7 +57,7 @@ dev: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.uv pyproject.toml $(wildcard requirements/*.txt)
-	$(call install,.venv) -e . $(CPU_BUILD) -r requirements/dev.txt
+	CMAKE_ARGS="$(LLAMA_CPP_BUILD)" $(call install,.venv) -e . $(CPU_BUILD) -r requirements/dev.txt
 	touch $@
 
 .build/vllm-%/.ready: scripts/runner_v2.py | dev

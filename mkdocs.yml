@@ -36,6 +36,7 @@ nav:
   - The contract: contract.md
   - Deploying on vLLM: deployment.md
   - Transformers and MLX: embedded.md
+  - llama.cpp: llama-cpp.md
   - Vocabularies and tries: vocabulary.md
   - Moving from the PyPI package: migrating.md
   - How it works: how-it-works.md

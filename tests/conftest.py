@@ -6,6 +6,7 @@ import random
 import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks.gguf_writer import write_gguf
 from genlm.backend import load_model_by_name
 
 from .support import MockOracle, Oracle, load_plain, save_tiny_model
@@ -22,6 +23,7 @@ OPTIONS = {
     "mock": {},
     "hf": {},
     "mlx": {},
+    "llama_cpp": {"gguf_file": "model.gguf"},
     "vllm": {
         "engine_opts": {
             "dtype": "float32",
@@ -53,7 +55,9 @@ def rng(request):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+    folder = save_tiny_model(tmp_path_factory.mktemp("tiny"))
+    write_gguf(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -92,6 +96,7 @@ def oracle(lm, backend, tiny_oracle):
 
 
 with_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "vllm"])
+with_kv = pytest.mark.parametrize("backend", ["hf", "llama_cpp", "mlx", "vllm"])
 
 
 def pytest_addoption(parser):

@@ -50,7 +50,7 @@ def test_what_is_not_a_models_folder_is_named(backend, tiny_model, tmp_path):
         "mistyped": "does not exist",
         "lora": "add_new_lora",
         "t5": "encoder-decoder",
-        "m.gguf": "gguf_file",
+        "m.gguf": "llama_cpp",
     }.items():
         with pytest.raises((ValueError, OSError, EngineStartError), match=message):
             load_model_by_name(tmp_path / name, backend)

@@ -221,7 +221,7 @@ def test_loops_on_several_threads(lm, oracle, rng):
 
 
 def test_repr_and_version(lm, backend, tiny_model):
-    reuse = {"mock": "none", "vllm": "token"}.get(backend, "packed")
+    reuse = {"mock": "none", "vllm": "token", "llama_cpp": "token"}.get(backend, "packed")
     details = f"backend={backend}, dtype=float32, kv_reuse={reuse}"
     assert repr(lm) == f"<{type(lm).__name__} {tiny_model!r}: {details}>"
     assert genlm.backend.__version__ == importlib.metadata.version("genlm-backend")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from .conftest import with_weights
+from .conftest import with_kv
 from .support import WIDTH, assert_close, assert_frequencies, counted, tokens
 
 
@@ -40,7 +40,7 @@ async def test_empty_continuation(lm, rng):
     assert await lm.batch_score([]) == []
 
 
-@with_weights
+@with_kv
 @pytest.mark.equivalence
 async def test_scoring_reuses_the_context_and_takes_one_step(lm, oracle, rng):
     context = tokens(rng, 200)
@@ -152,7 +152,7 @@ async def test_all_kinds_share_a_step(lm, oracle, rng):
     assert_close(drawn.logprob + drawn.log_mass, oracle.row(b)[drawn.token_id])
 
 
-@with_weights
+@with_kv
 async def test_scoring_needs_a_context(lm):
     with pytest.raises(ValueError, match="BOS"):
         await lm.score([], [1, 2])

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from .conftest import with_weights
+from .conftest import with_kv
 from .support import WIDTH, assert_close, assert_rows, counted, tokens
 from .traffic import run_traffic
 
-pytestmark = with_weights
+pytestmark = with_kv
 
 
 @pytest.mark.equivalence
@@ -105,12 +105,13 @@ async def test_a_caller_that_misses_a_pass_joins_the_others(lm, rng):
     assert used.forward_steps <= 36
 
 
-async def test_a_thousand_particles_draw_in_one_pass(lm, rng):
+async def test_a_thousand_particles_draw_in_one_pass(lm, backend, rng):
     prompt = tokens(rng, 31)
     await lm.batch_next_token_logprobs([[*prompt, a] for a in range(2)])
     with counted(lm) as used:
         await asyncio.gather(*[lm.sample_next([*prompt, n % 2, n // 2]) for n in range(1000)])
-    assert (used.forward_steps, used.tokens_computed) == (1, 1000)
+    passes = 4 if backend == "llama_cpp" else 1  # it has 256 sequences
+    assert (used.forward_steps, used.tokens_computed) == (passes, 1000)
 
 
 async def test_no_count_ever_falls(lm, oracle, rng):

@@ -11,6 +11,7 @@ from .errors import (
     QueryResetError,
 )
 from .hf import AsyncTransformer
+from .llama_cpp import AsyncLlamaCppLM
 from .mlx import AsyncMlxLM
 from .mock import MockAsyncLM
 from .results import SampledToken, Stats, TopLogprobs
@@ -19,6 +20,7 @@ from .vllm_reference import ReferenceVirtualLM
 
 __all__ = [
     "AsyncLM",
+    "AsyncLlamaCppLM",
     "AsyncMlxLM",
     "AsyncTransformer",
     "AsyncVirtualLM",

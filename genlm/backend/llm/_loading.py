@@ -9,6 +9,7 @@ import torch
 
 from .base import AsyncLM
 from .hf import AsyncTransformer
+from .llama_cpp import AsyncLlamaCppLM
 from .mlx import AsyncMlxLM
 from .mock import MockAsyncLM
 from .vllm import AsyncVirtualLM
@@ -18,6 +19,7 @@ _LOADERS: dict[str, Callable[..., AsyncLM]] = {
     "hf": AsyncTransformer.from_name,
     "mlx": AsyncMlxLM.from_name,
     "mock": MockAsyncLM.from_name,
+    "llama_cpp": AsyncLlamaCppLM.from_name,
 }
 
 
@@ -26,16 +28,18 @@ def load_model_by_name(
     backend: str | None = None,
     llm_opts: Mapping[str, Any] | None = None,
 ) -> AsyncLM:
-    """Load a model from the Hugging Face hub or a folder.
+    """Load a model from the Hugging Face hub, a folder or a GGUF file.
 
     Args:
         name: The model's name or path.
-        backend: `"vllm"`, `"hf"`, `"mlx"` or `"mock"`. By default vLLM where it is installed and
-            there is an accelerator for it, and transformers otherwise.
+        backend: `"vllm"`, `"hf"`, `"mlx"`, `"llama_cpp"` or `"mock"`. By default llama.cpp for a
+            name that ends in `.gguf` or with the option `gguf_file`, vLLM where it is installed
+            and there is an accelerator for it, and transformers otherwise.
         llm_opts: Keyword arguments for that backend's `from_name`.
     """
     if backend is None:
-        backend = _default_backend()
+        is_gguf = os.fspath(name).lower().endswith(".gguf") or "gguf_file" in (llm_opts or {})
+        backend = "llama_cpp" if is_gguf else _default_backend()
     if backend not in _LOADERS:
         raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(_LOADERS)}")
     return _LOADERS[backend](name, **(llm_opts or {}))

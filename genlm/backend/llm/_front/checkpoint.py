@@ -68,7 +68,7 @@ def _refuse_file(name: str) -> None:
     if os.path.isfile(name):
         hint = ""
         if name.endswith(".gguf"):
-            hint = f"; for GGUF, use backend='hf' and hf_opts={{'gguf_file': {Path(name).name!r}}}"
+            hint = "; for GGUF, use backend='llama_cpp'"
         raise ValueError(f"{name!r} is a file: give the model's folder{hint}")
 
 

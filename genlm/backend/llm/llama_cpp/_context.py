@@ -1,0 +1,142 @@
+"""A llama.cpp context: one KV cache, the sequences in it, and `llama_decode`."""
+
+import ctypes
+import warnings
+from typing import Any
+
+import llama_cpp
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..errors import BackendError, EngineStartError
+from ._log import take_errors
+from ._settings import KV_TYPES, MAX_SEQUENCES, Settings
+from ._weights import Weights
+
+_DEFAULT_CELLS = 8192
+_DEFAULT_RECURRENT_SEQUENCES = 32  # each has a whole state, allocated at the start
+
+
+class Context:
+    """A cell holds the KV of one token, and may belong to many sequences."""
+
+    def __init__(self, weights: Weights, settings: Settings) -> None:
+        self.cells = _count_cells(weights, settings.n_ctx)
+        self.sequences = settings.n_seq_max or (
+            _DEFAULT_RECURRENT_SEQUENCES if weights.is_recurrent else MAX_SEQUENCES
+        )
+        self.max_tokens = min(settings.prefill_step_size, self.cells)  # in one decode
+        self._window = weights.window
+        self._vocab_size = weights.vocab_size
+        self._handle = llama_cpp.llama_init_from_model(
+            weights.handle, self._params(weights, settings)
+        )
+        if not self._handle:
+            raise EngineStartError(
+                f"llama.cpp could not make a context ({take_errors()}); if memory is short, "
+                "lower n_ctx, n_seq_max or n_gpu_layers"
+            )
+        self._memory = llama_cpp.llama_get_memory(self._handle)
+        self._ids = np.arange(self.sequences, dtype=np.int32)
+        try:
+            if not self._memory:
+                raise ValueError(f"a {weights.architecture} model is not a causal language model")
+            self.can_rewind = not weights.is_recurrent and self._try_rewinding()
+        except BaseException:
+            self.close()
+            raise
+
+    def decode(
+        self,
+        tokens: NDArray[Any],
+        positions: NDArray[Any],
+        sequences: NDArray[Any],
+        wanted: NDArray[np.bool_],
+    ) -> torch.Tensor:
+        """Append tokens to their sequences. The `wanted` ones' logits last until the next call."""
+        fields = {
+            "token": tokens.astype(np.int32),
+            "pos": positions.astype(np.int32),
+            "n_seq_id": np.ones(len(tokens), dtype=np.int32),
+            "seq_id": self._ids.ctypes.data + self._ids.itemsize * sequences.astype(np.uintp),
+            "logits": wanted.astype(np.int8),
+        }
+        batch = llama_cpp.llama_batch(n_tokens=len(tokens))
+        for name, array in fields.items():
+            setattr(batch, name, array.ctypes.data_as(type(getattr(batch, name))))
+        if status := llama_cpp.llama_decode(self._handle, batch):
+            raise BackendError(f"llama_decode failed with status {status}: {take_errors()}")
+        if not (rows := np.count_nonzero(wanted)):
+            return torch.empty(0, self._vocab_size)
+        address = ctypes.addressof(llama_cpp.llama_get_logits(self._handle).contents)
+        logits = (ctypes.c_char * (4 * int(rows) * self._vocab_size)).from_address(address)
+        return torch.frombuffer(logits, dtype=torch.float32).view(-1, self._vocab_size)
+
+    def copy(self, source: int, target: int, length: int | None) -> None:
+        """Make an empty sequence share another's first tokens, or with None all of them."""
+        bounds = (-1, -1) if length is None else (0, length)
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, *bounds)
+
+    def truncate(self, sequence: int, length: int) -> None:
+        if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            raise BackendError(f"llama.cpp could not cut a sequence to {length} tokens")
+
+    def can_resume(self, sequence: int, length: int) -> bool:
+        """Whether the first `length` tokens of a longer sequence can be extended.
+
+        llama.cpp overwrites cells that have left a sliding window, and would decode without them.
+        """
+        if not self._window:
+            return True
+        first: int = llama_cpp.llama_memory_seq_pos_min(self._memory, sequence)
+        return 0 <= first <= max(0, length - self._window)
+
+    def clear(self, wipe: bool = False) -> None:
+        """Empty all sequences. `wipe` also zeroes the cells, as a NaN passes through any mask."""
+        llama_cpp.llama_synchronize(self._handle)
+        llama_cpp.llama_memory_clear(self._memory, wipe)
+
+    def length(self, sequence: int) -> int:
+        return int(llama_cpp.llama_memory_seq_pos_max(self._memory, sequence)) + 1
+
+    def close(self) -> None:
+        llama_cpp.llama_free(self._handle)
+
+    def _params(self, weights: Weights, settings: Settings) -> Any:
+        params = llama_cpp.llama_context_default_params()
+        # llama.cpp aborts unless a batch could hold a token of every sequence.
+        params.n_ctx = max(self.cells, self.sequences)
+        params.n_batch = params.n_ubatch = max(self.max_tokens, self.sequences)
+        params.n_seq_max = self.sequences
+        params.n_threads = params.n_threads_batch = settings.n_threads
+        params.kv_unified = params.swa_full = params.no_perf = True
+        params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_NONE
+        kv_dtype = settings.kv_dtype or ("float32" if weights.dtype == "float32" else "float16")
+        params.type_k = params.type_v = KV_TYPES[kv_dtype]
+        if kv_dtype == "float32":  # flash attention would round it to float16
+            params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        return params
+
+    def _try_rewinding(self) -> bool:
+        """Whether a sequence can lose its last token. Some caches keep a summary of their past."""
+        zeros = np.zeros(2, dtype=np.int32)
+        self.decode(zeros, np.arange(2), zeros, np.array([False, True]))
+        keeps_all = llama_cpp.llama_memory_seq_pos_min(self._memory, 0) == 0
+        rewinds = keeps_all and llama_cpp.llama_memory_seq_rm(self._memory, 0, 1, -1)
+        self.clear()
+        return bool(rewinds)
+
+
+def _count_cells(weights: Weights, n_ctx: int | None) -> int:
+    """llama.cpp picks LongRoPE's frequencies by the size of the cache, and not of a context."""
+    short = weights.longrope_length
+    if n_ctx is None:
+        return min(_DEFAULT_CELLS, short or _DEFAULT_CELLS)
+    if short and n_ctx > short:
+        warnings.warn(
+            f"with n_ctx above {short}, llama.cpp gives all of this model's contexts the RoPE "
+            "frequencies of long ones, so the rows of short ones differ from transformers'",
+            stacklevel=1,
+        )
+    return n_ctx

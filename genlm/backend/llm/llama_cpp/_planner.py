@@ -1,0 +1,153 @@
+"""Chooses the jobs of a decode, the sequence that each extends, and what to evict for them."""
+
+from typing import NamedTuple
+
+from .._seam.backlog import put_oldest_first
+from .._seam.jobs import Job
+from .._seam.snapshots import MIN_SAVING, Stops
+from ._context import Context
+from ._sequences import Match, Sequence, Sequences
+
+# llama.cpp's attention goes over every cell in use, so a dead sequence slows all later passes.
+_MAX_IDLE_PASSES = 512
+_MAX_RESAMPLED_CELLS = 64
+
+
+class Extension(NamedTuple):
+    """A decode appends positions `start` to `stop - 1` of a job to a sequence."""
+
+    job: Job
+    sequence: Sequence
+    start: int
+    stop: int
+
+
+class Plan:
+    """One decode. Making the plan forks and evicts sequences, and `commit` records the decode."""
+
+    def __init__(self, context: Context, sequences: Sequences, number: int, jobs: list[Job]) -> None:
+        self.extensions: list[Extension] = []
+        self._context = context
+        self._sequences = sequences
+        self._number = number
+        self._tokens_left = context.max_tokens
+        self._reserved = 0  # cells that the chosen jobs need, up to their ends
+        self._busy: set[Sequence] = set()
+        self._expire()
+        self._share = put_oldest_first(jobs, context.max_tokens)
+        self._matches = {job: sequences.find(job.slice(0, job.first)) for job in jobs}
+        self._wanted = {match.source for match in self._matches.values()}
+        self._victims: list[Sequence] | None = None
+        stops = Stops(jobs)
+        crowded_out = []
+        for job in jobs:
+            if not self._tokens_left:
+                break
+            if (stop := stops.choose(job, self._matches[job].length)) is not None:
+                stop = job.length if context.can_rewind else stop
+                if not self._add(job, stop, may_cut=False):
+                    crowded_out.append((job, stop))
+        for job, stop in crowded_out:
+            if self._tokens_left:
+                self._add(job, stop, may_cut=True)
+
+    def commit(self) -> None:
+        for job, sequence, start, stop in self.extensions:
+            sequence.favoured = job.favoured and stop == job.length
+            self._sequences.append(sequence, job.slice(start, stop))
+
+    def _add(self, job: Job, stop: int, may_cut: bool) -> bool:
+        """Take a job if there is room. For the first there always is, at the others' expense."""
+        match = source, start = self._matches[job]
+        if source is not None and source not in self._sequences.live:
+            return False  # it will find another in the next pass
+        is_first = not self.extensions
+        needed = self._reserved + job.length - start
+        if not is_first and not self._free_cells(needed):
+            return False
+        if (sequence := self._take_sequence(match, may_cut, is_first)) is None:
+            return False
+        self._busy.add(sequence)
+        sequence.used = self._number
+        while is_first and not self._free_cells(needed):
+            self._sequences.remove(min(self._idle(), key=self._worth))
+        end = min(stop, start + min(self._share, self._tokens_left))
+        sequence.is_snapshot = (
+            not self._context.can_rewind and end == stop and end - start >= MIN_SAVING
+        )
+        self.extensions.append(Extension(job, sequence, start, end))
+        self._reserved, self._share = needed, self._context.max_tokens
+        self._tokens_left -= end - start
+        return True
+
+    def _take_sequence(self, match: Match, may_cut: bool, is_first: bool) -> Sequence | None:
+        """A sequence that holds just the matched tokens, and that no other job extends."""
+        sequences = self._sequences
+        source, length = match
+        if source is not None and length == source.length:
+            if source in self._busy:
+                self._drop_resampled(source)
+            elif not (source.favoured or source.is_snapshot):
+                return source
+        if not sequences.free_ids and not self._evict():
+            others = [each for each in self._idle() if each is not source] if is_first else []
+            if others:
+                sequences.remove(min(others, key=self._worth))
+            elif source is None or source in self._busy:
+                return None
+            elif is_first or (may_cut and not source.favoured):
+                return sequences.cut(source, length)
+            else:
+                return None
+        if source is not None:
+            source.used = self._number
+        return sequences.fork(match)
+
+    def _drop_resampled(self, parent: Sequence) -> None:
+        """When a context has two children, drop one that was computed with it and has none."""
+        for sequence in self._unwanted():
+            if (
+                sequence.used == self._number - 1
+                and not (sequence.favoured or sequence.is_snapshot)
+                and sequence.length == parent.length
+                and self._sequences.own_cells(sequence) <= _MAX_RESAMPLED_CELLS
+            ):
+                self._unwanted().remove(sequence)
+                self._sequences.remove(sequence)
+                return
+
+    def _free_cells(self, count: int) -> bool:
+        while len(self._sequences.free_cells) < count:
+            if not self._evict():
+                return False
+        return True
+
+    def _evict(self) -> bool:
+        """Remove the least valuable sequence that no waiting job starts from, if there is one."""
+        if not (victims := self._unwanted()):
+            return False
+        self._sequences.remove(victims.pop())
+        return True
+
+    def _unwanted(self) -> list[Sequence]:
+        if self._victims is None:
+            victims = [each for each in self._idle() if each not in self._wanted]
+            self._victims = sorted(victims, key=self._worth, reverse=True)
+        return self._victims
+
+    def _idle(self) -> list[Sequence]:
+        return [each for each in self._sequences.live if each not in self._busy]
+
+    def _worth(self, sequence: Sequence) -> tuple[bool, int]:
+        return sequence.favoured, sequence.used
+
+    def _expire(self) -> None:
+        """Remove what has long been idle, and leave favour to at most half of the cache."""
+        cells, count = self._context.cells // 2, max(self._context.sequences // 2, 1)
+        favoured = [each for each in self._sequences.live if each.favoured]
+        for sequence in sorted(favoured, key=self._worth, reverse=True):
+            cells, count = cells - sequence.length, count - 1
+            sequence.favoured = cells >= 0 and count >= 0
+        oldest = self._number - _MAX_IDLE_PASSES
+        for sequence in [s for s in self._sequences.live if s.used < oldest and not s.favoured]:
+            self._sequences.remove(sequence)

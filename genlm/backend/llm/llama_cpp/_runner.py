@@ -1,0 +1,109 @@
+"""The runner of the llama.cpp backend."""
+
+import itertools
+from collections.abc import Hashable
+from pathlib import Path
+
+import numpy as np
+
+from .._local.engine import Chunks, Piece, Runner
+from .._seam.engine import Description
+from .._seam.jobs import Job
+from .._seam.reduce import in_chunks
+from .._seam.tokens import unpack
+from ._context import Context
+from ._planner import Extension, Plan
+from ._sequences import Match, Sequences
+from ._settings import Settings
+from ._weights import Weights
+
+
+class LlamaCppRunner(Runner):
+    """Runs each pass as one `llama_decode`. It frees `weights` when it is closed."""
+
+    def __init__(self, name: str, weights: Weights, settings: Settings) -> None:
+        self._weights = weights
+        self._context = context = Context(weights, settings)
+        self._sequences = Sequences(context)
+        self._passes = itertools.count(1)
+        self._has_nan = False
+        self.max_context_length = min(context.cells, weights.trained_length or context.cells)
+        self.num_embeddings = weights.vocab_size
+        reuse = ("token", None) if context.can_rewind else ("snapshot", "it has recurrent state")
+        self._description = Description("llama_cpp", name, weights.dtype, weights.device, *reuse)
+
+    def describe(self) -> Description:
+        return self._description
+
+    def prepare(self) -> None:
+        if self._has_nan:
+            self._sequences.clear(wipe=True)
+            self._has_nan = False
+
+    def cost(self, job: Job) -> int:
+        return job.length - self._sequences.find(job.slice(0, job.first)).length
+
+    def kind(self, job: Job) -> Hashable:
+        return job if job.isolated else None
+
+    def forward(self, jobs: list[Job], pieces: list[Piece]) -> Chunks:
+        try:
+            if jobs[0].isolated:
+                yield from self._run_alone(jobs[0], pieces)
+                return
+            plan = Plan(self._context, self._sequences, next(self._passes), jobs)
+            pieces += [Piece(job, stop, stop - start) for job, _, start, stop in plan.extensions]
+            chunks = self._decode(plan.extensions)
+            plan.commit()
+            yield from chunks
+        except BaseException:
+            self._sequences.clear()  # a failed decode may have kept some of its tokens
+            raise
+
+    def discard(self, job: Job) -> None:
+        self._has_nan = True
+
+    def clear_kv(self) -> None:
+        self._sequences.clear()
+
+    def load_adapter(self, adapter_id: int, path: Path) -> None:
+        raise ValueError(
+            "the llama.cpp backend takes no LoRA adapters: llama.cpp reads them only as GGUF, and "
+            "applies them to all the contexts of a step. Merge the adapter into the model before "
+            "converting it, or use the backend 'hf', 'mlx' or 'vllm'"
+        )
+
+    def audit(self) -> None:
+        self._sequences.audit()
+
+    def close(self) -> None:
+        self._context.close()
+        self._weights.close()
+
+    def _run_alone(self, job: Job, pieces: list[Piece]) -> Chunks:
+        """Compute a whole job in a wiped cache, before another can write a NaN there."""
+        pieces.append(Piece(job, job.length, job.length))
+        self._sequences.clear(wipe=True)
+        sequence = self._sequences.fork(Match(None, 0))
+        for start in range(0, job.length, self._context.max_tokens):
+            stop = min(job.length, start + self._context.max_tokens)
+            yield from self._decode([Extension(job, sequence, start, stop)])
+        self._sequences.clear()
+
+    def _decode(self, extensions: list[Extension]) -> Chunks:
+        jobs, sequences, starts, stops = zip(*extensions, strict=True)
+        counts = np.subtract(stops, starts)
+        positions = np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
+        logits = self._context.decode(
+            unpack(b"".join(map(Job.slice, jobs, starts, stops))),
+            positions,
+            np.repeat([sequence.id for sequence in sequences], counts),
+            positions >= np.repeat([job.first for job in jobs], counts),
+        )
+        wanted, row = [], 0
+        for job, _, start, stop in extensions:
+            if (first := max(job.first, start)) < stop:
+                wanted.append((job, first, np.arange(row, row + stop - first)))
+                row += stop - first
+        rows, spans = in_chunks(wanted, self.num_embeddings)
+        return zip((logits[some[0] : some[-1] + 1] for some in rows), spans, strict=True)

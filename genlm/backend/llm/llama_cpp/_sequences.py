@@ -1,0 +1,147 @@
+"""A record of which tokens and cells each of llama.cpp's sequences holds."""
+
+import bisect
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .._seam.reduce import Indices
+from .._seam.snapshots import PrefixMap
+from .._seam.tokens import TOKEN_BYTES, common_length
+from ._context import Context
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: int
+    tokens: bytes
+    cells: Indices  # our own numbers for them, which tell what sequences share
+    used: int = 0  # the last pass that extended or copied it
+    favoured: bool = False  # by `cache_kv`
+    is_snapshot: bool = False  # a recurrent state that later contexts are likely to start from
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
+
+class Match(NamedTuple):
+    """A context can start from the first `length` tokens of `source`."""
+
+    source: Sequence | None
+    length: int
+
+
+class Sequences:
+    """Every change goes to llama.cpp too, except that the caller decodes what it appends."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._reset()
+
+    def find(self, tokens: bytes) -> Match:
+        """The longest start of `tokens` that need not be computed."""
+        if whole := self._by_tokens.values.get((None, tokens)):
+            return Match(whole, whole.length)
+        if not self._context.can_rewind:
+            found = self._by_tokens.prefixes(None, tokens)
+            return next((Match(source, length) for length, source in found), Match(None, 0))
+        if self._sorted is None:
+            self._sorted = sorted(self.live, key=lambda sequence: sequence.tokens)
+        at = bisect.bisect(self._sorted, tokens, key=lambda sequence: sequence.tokens)
+        # A neighbour in sorted order shares the most, but may have lost it to a sliding window.
+        for candidates in (self._sorted[max(at - 1, 0) : at + 1], self._sorted):
+            matches = [Match(each, common_length(each.tokens, tokens)) for each in candidates]
+            if not any(match.length for match in matches):
+                break
+            usable = [match for match in matches if self._is_usable(match)]
+            if usable and (len(usable) == len(matches) or candidates is self._sorted):
+                return max(usable, key=lambda match: match.length)
+        return Match(None, 0)
+
+    def fork(self, match: Match) -> Sequence:
+        """A new sequence that shares the matched tokens. An id must be free."""
+        source, length = match
+        new = Sequence(self.free_ids.pop(), b"", np.empty(0, dtype=np.int64))
+        if source is not None and length:
+            self._context.copy(source.id, new.id, None if length == source.length else length)
+            new.tokens, new.cells = source.tokens[: length * TOKEN_BYTES], source.cells[:length]
+            self._owners[new.cells] += 1
+        self.live[new] = None
+        return new
+
+    def cut(self, old: Sequence, length: int) -> Sequence:
+        """Replace a sequence by one with only its first tokens."""
+        if length < old.length:
+            self._context.truncate(old.id, length)
+        self._forget(old, length)
+        new = Sequence(old.id, old.tokens[: length * TOKEN_BYTES], old.cells[:length])
+        self.live[new] = None
+        return new
+
+    def append(self, sequence: Sequence, tokens: bytes) -> None:
+        """Record decoded tokens. Only now can a new sequence be found."""
+        self._unlist(sequence)
+        count = len(tokens) // TOKEN_BYTES
+        cells = self.free_cells[-count:]
+        del self.free_cells[-count:]
+        self._owners[cells] = 1
+        sequence.tokens += tokens
+        sequence.cells = np.concatenate([sequence.cells, cells])
+        if twin := self._by_tokens.values.get((None, sequence.tokens)):
+            sequence.favoured |= twin.favoured
+            self.remove(twin)
+        self._by_tokens.add((None, sequence.tokens), sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._context.truncate(sequence.id, 0)
+        self._forget(sequence, 0)
+        self.free_ids.append(sequence.id)
+
+    def own_cells(self, sequence: Sequence) -> int:
+        """How many cells would be freed with a sequence."""
+        return int(np.count_nonzero(self._owners[sequence.cells] == 1))
+
+    def clear(self, wipe: bool = False) -> None:
+        self._context.clear(wipe)
+        self._reset()
+
+    def audit(self) -> None:
+        """Assert that the records agree with each other and with llama.cpp."""
+        lengths = dict.fromkeys(self.free_ids, 0) | {each.id: each.length for each in self.live}
+        assert len(self.free_ids) + len(self.live) == self._context.sequences
+        assert lengths == {i: self._context.length(i) for i in range(self._context.sequences)}
+        assert set(self._by_tokens.values.values()) == set(self.live)
+        owners = np.zeros_like(self._owners)
+        for sequence in self.live:
+            assert len(sequence.cells) == sequence.length
+            owners[sequence.cells] += 1
+        assert (owners == self._owners).all()
+        assert sorted(self.free_cells) == np.flatnonzero(owners == 0).tolist()
+
+    def _reset(self) -> None:
+        self.live: dict[Sequence, None] = {}
+        self.free_ids = list(reversed(range(self._context.sequences)))
+        self.free_cells = list(range(self._context.cells))
+        self._owners = np.zeros(self._context.cells, dtype=np.int16)  # how many each cell has
+        self._by_tokens: PrefixMap[Sequence] = PrefixMap()
+        self._sorted: list[Sequence] | None = None
+
+    def _is_usable(self, match: Match) -> bool:
+        source, length = match
+        assert source is not None
+        return length == source.length or self._context.can_resume(source.id, length)
+
+    def _forget(self, sequence: Sequence, kept: int) -> None:
+        """Drop a sequence from the records, but for its share in the first `kept` cells."""
+        self._unlist(sequence)
+        del self.live[sequence]
+        cells = sequence.cells[kept:]
+        self._owners[cells] -= 1
+        self.free_cells += cells[self._owners[cells] == 0].tolist()
+
+    def _unlist(self, sequence: Sequence) -> None:
+        self._sorted = None
+        if self._by_tokens.values.get((None, sequence.tokens)) is sequence:
+            self._by_tokens.remove((None, sequence.tokens))

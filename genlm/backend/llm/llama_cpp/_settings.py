@@ -1,0 +1,56 @@
+"""The options of the llama.cpp backend."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from .._front.options import Options, parse_options
+from .._front.validation import check_int
+
+MAX_SEQUENCES = 256  # llama.cpp's LLAMA_MAX_SEQ
+KV_TYPES = {"float32": 0, "float16": 1}  # ggml's numbers
+
+
+class Settings(NamedTuple):
+    """None stands for a default that depends on the model."""
+
+    common: Options
+    n_gpu_layers: int
+    n_threads: int
+    n_ctx: int | None
+    n_seq_max: int | None
+    kv_dtype: str | None
+    prefill_step_size: int
+    prepack_weights: bool
+
+
+def parse_settings(
+    n_gpu_layers: int = -1,
+    n_threads: int | None = None,
+    n_ctx: int | None = None,
+    n_seq_max: int | None = None,
+    kv_dtype: str | None = None,
+    prefill_step_size: int = 512,
+    prepack_weights: bool = True,
+    **others: Any,
+) -> Settings:
+    if kv_dtype not in (None, *KV_TYPES):
+        raise ValueError(f"kv_dtype must be 'float32' or 'float16', not {kv_dtype!r}")
+    threads = torch.get_num_threads() if n_threads is None else n_threads
+    return Settings(
+        parse_options(**others),
+        _in_range(n_gpu_layers, "n_gpu_layers", -1, 1 << 30),
+        _in_range(threads, "n_threads", 1, 512),
+        None if n_ctx is None else _in_range(n_ctx, "n_ctx", 2, 1 << 24),
+        None if n_seq_max is None else _in_range(n_seq_max, "n_seq_max", 1, MAX_SEQUENCES),
+        kv_dtype,
+        _in_range(prefill_step_size, "prefill_step_size", 1, 1 << 16),
+        bool(prepack_weights),
+    )
+
+
+def _in_range(value: int, name: str, least: int, most: int) -> int:
+    """ctypes would wrap a large value around, and llama.cpp aborts on some."""
+    if (value := check_int(value, name, least)) > most:
+        raise ValueError(f"{name} must be at most {most}, not {value}")
+    return value
