@@ -6,9 +6,7 @@ import random
 import pytest
 from hypothesis import HealthCheck, settings
 
-from genlm.backend import load_model_by_name
-
-from .support import MockOracle, Oracle, load_plain, save_tiny_model
+from .support import MockOracle, Oracle, load, load_plain, save_tiny_model
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
@@ -19,6 +17,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 OPTIONS = {
+    "custom": {},
     "mock": {},
     "hf": {},
     "mlx": {},
@@ -68,7 +67,7 @@ def shared(tiny_model):
 
     def get(backend):
         if backend not in models:
-            models[backend] = load_model_by_name(tiny_model, backend, OPTIONS[backend])
+            models[backend] = load(tiny_model, backend, OPTIONS[backend])
         return models[backend]
 
     yield get

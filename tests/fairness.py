@@ -64,7 +64,7 @@ async def long_work_advances_under_a_stream_of_short_calls(lm, rng):
     async with under_way(lm, *[pester() for _ in range(20)]):
         with counted(lm) as used:
             await lm.next_token_logprobs(tokens(rng, 120))
-    assert used.forward_steps <= 20
+    assert used.forward_steps <= 20 + 120 // 12 + 3  # each earlier call, then a quarter of a pass
 
 
 async def abandoned_work_is_dropped(lm, rng):

@@ -9,10 +9,14 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import (
     AutoModelForCausalLM,
+    AutoTokenizer,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
 )
+
+from genlm.backend import load_model_by_name
+from genlm.backend.llm import CustomLM
 
 WIDTH = 500  # tokens in the tiny tokenizer; the tiny model pads its logits to 512
 TOLERANCE = 1e-3
@@ -117,6 +121,25 @@ class Oracle:
     def score(self, context, continuation):
         rows = self.rows(context + continuation[:-1])[len(context) - 1 :]
         return rows[range(len(continuation)), continuation]
+
+
+class Custom(CustomLM):
+    """A checkpoint served the way that a user would serve a model of their own."""
+
+    def __init__(self, name, **options):
+        super().__init__(AutoTokenizer.from_pretrained(name), 320, **options)
+        self.oracle = Oracle(load_plain(name))
+
+    def compute_logits(self, contexts):
+        return [self.oracle.row(context) + 5 for context in contexts]
+
+
+def load(name, backend, options):
+    return (
+        Custom(name, **options)
+        if backend == "custom"
+        else load_model_by_name(name, backend, options)
+    )
 
 
 class MockOracle(Oracle):

@@ -14,7 +14,7 @@ from genlm.backend import load_model_by_name
 from genlm.backend.llm import BackendError, ModelClosedError, QueryResetError
 
 from .conftest import OPTIONS
-from .support import WIDTH, assert_close, assert_rows, counted, tokens
+from .support import WIDTH, assert_close, assert_rows, counted, load, tokens
 
 
 @pytest.mark.equivalence
@@ -221,7 +221,7 @@ def test_loops_on_several_threads(lm, oracle, rng):
 
 
 def test_repr_and_version(lm, backend, tiny_model):
-    reuse = {"mock": "none", "vllm": "token"}.get(backend, "packed")
+    reuse = {"mock": "none", "custom": "none", "vllm": "token"}.get(backend, "packed")
     details = f"backend={backend}, dtype=float32, kv_reuse={reuse}"
     assert repr(lm) == f"<{type(lm).__name__} {tiny_model!r}: {details}>"
     assert genlm.backend.__version__ == importlib.metadata.version("genlm-backend")
@@ -229,7 +229,7 @@ def test_repr_and_version(lm, backend, tiny_model):
 
 async def test_options_and_closing(backend, tiny_model, rng):
     options = OPTIONS[backend] | {"cache_size": 0, "device": "meta"}
-    async with load_model_by_name(tiny_model, backend, options) as lm:
+    async with load(tiny_model, backend, options) as lm:
         for _ in range(2):
             assert (await lm.next_token_logprobs([1, 2])).device.type == "meta"
         assert (lm.stats.cache_hits, lm.stats.forward_steps) == (0, 2)
@@ -254,6 +254,7 @@ async def test_options_and_closing(backend, tiny_model, rng):
         ({"device": "abacus"}, ValueError),
     ],
 )
+@pytest.mark.parametrize("backend", [name for name in OPTIONS if name != "custom"])
 def test_options_are_checked_before_anything_is_loaded(backend, tmp_path, options, error):
     with pytest.raises(error, match=next(iter(options))):
         load_model_by_name(str(tmp_path), backend, options)

@@ -23,7 +23,8 @@ lm = MockAsyncLM(make_tokenizer())
 """
 
 INTERRUPTED = """
-import random, signal, sys
+import random, signal, sys, warnings
+warnings.filterwarnings("ignore", ".*was never awaited")  # it may come before a call's first line
 sys.unraisablehook = lambda _: None  # an interrupt may land in a finalizer
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 rng = random.Random(0)

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from genlm.backend.llm._seam.jobs import Query, make_job
-from genlm.backend.llm._seam.ops import ROW, Chosen, Draw, Score, Top
+from genlm.backend.llm._seam.ops import ROW, Analyze, Chosen, Draw, Hidden, Rows, Score, Top
 from genlm.backend.llm._seam.reduce import Reduction, Span, find_picks, gather_parts
 from genlm.backend.llm._seam.tokens import pack
 
@@ -23,22 +23,24 @@ class Counting(TorchDispatchMode):
 
 def every_kind(n):
     """Ops that differ in all their settings from one `n` to the next."""
-    mask = np.packbits(np.random.default_rng(n).random(WIDTH) < 0.5).tobytes()
+    mask = np.packbits(np.random.default_rng(n).random(WIDTH) < 0.5, bitorder="little").tobytes()
     return [
         ROW,
         Score(pack([n % WIDTH])),
         Top(1 + n % 7),
         Chosen(pack([n % WIDTH] * (n % 4))),
-        Draw(mask, 0.5 + n / 100, (n, 0)),
-        Draw(mask, 0, None),
-        Draw(None, 1, (n, 0)),
+        Analyze(pack([n % WIDTH]), n % 3),
+        Hidden(),
+        Draw(mask, (n, 0, 0), 0.5 + n / 100, n % 9, 1 - n % 5 / 10, n % 3 / 10),
+        Draw(mask, None, 0, 0, 1, 0),
+        Draw(None, (n, 0, 0), 1, 0, 1, 0),
     ]
 
 
 def reduce(logprobs, ops):
     jobs = [make_job(i, Query(pack([0]), None, op)) for i, op in enumerate(ops)]
     spans = [Span(job, 0, 1, row) for row, job in enumerate(jobs)]
-    parts, _ = gather_parts([Reduction(logprobs, find_picks(spans))])
+    parts, _ = gather_parts([Reduction(Rows(logprobs, logprobs.exp), find_picks(spans))])
     return [part.values for part in sorted(parts, key=lambda part: part.read_id)]
 
 

@@ -2,6 +2,7 @@
 
 from ._loading import load_model_by_name
 from .base import AsyncLM
+from .custom import CustomLM
 from .errors import (
     BackendError,
     EngineDeadError,
@@ -13,18 +14,21 @@ from .errors import (
 from .hf import AsyncTransformer
 from .mlx import AsyncMlxLM
 from .mock import MockAsyncLM
-from .results import SampledToken, Stats, TopLogprobs
+from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 from .vllm import AsyncVirtualLM
 from .vllm_reference import ReferenceVirtualLM
 
 __all__ = [
+    "Analysis",
     "AsyncLM",
     "AsyncMlxLM",
     "AsyncTransformer",
     "AsyncVirtualLM",
     "BackendError",
+    "CustomLM",
     "EngineDeadError",
     "EngineStartError",
+    "Generation",
     "MockAsyncLM",
     "ModelClosedError",
     "NonFiniteError",
@@ -32,6 +36,7 @@ __all__ = [
     "ReferenceVirtualLM",
     "SampledToken",
     "Stats",
+    "StreamStep",
     "TopLogprobs",
     "load_model_by_name",
 ]

@@ -1,36 +1,36 @@
 """The calls that every backend offers."""
 
+import dataclasses
 import functools
 import itertools
 import os
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import torch
-from tqdm.auto import tqdm
 
 from ..tokenization import decode_vocab
 from ._front.batcher import Batcher
+from ._front.blocking import blocking
+from ._front.checkpoint import end_ids
+from ._front.draws import Allowed, Bitmask, DrawBuilder, Shaping
+from ._front.generation import Stream, make_generation
 from ._front.options import Options
 from ._front.row_cache import default_capacity
-from ._front.sampling import sample_continuations
-from ._front.validation import (
-    Allowed,
-    QueryBuilder,
-    TokenIds,
-    check_int,
-    check_seed,
-    check_temperature,
-)
+from ._front.validation import QueryBuilder, TokenIds, check_int, pack_ids
+from ._front.weights import Weights, WeightSource, read_source
 from ._seam.engine import Engine
-from ._seam.jobs import Adapter
-from ._seam.ops import ROW, Warm
+from ._seam.jobs import Adapter, Query
+from ._seam.ops import ROW, Analyze, Answer, Chosen, Hidden, Score, Top, Warm
 from ._seam.transfer import exclusive
-from .results import SampledToken, Stats, TopLogprobs
+from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 
-T = TypeVar("T")
+Result = TypeVar("Result", Analysis, Generation)
+Pairs = Iterable[tuple[TokenIds, TokenIds]]
 
 
 class AsyncLM:
@@ -67,6 +67,12 @@ class AsyncLM:
             engine.max_context_length,
             engine.allows_empty_context,
         )
+        ends = {*engine.end_ids, *end_ids(tokenizer)}
+        self._draws = DrawBuilder(
+            self._width, engine.num_embeddings, engine.max_context_length, ends
+        )
+        engine.vocab = self._vocab = tuple(self.byte_vocab)
+        self._updating = threading.Lock()
         self._adapter_ids = itertools.count(1)
 
     async def next_token_logprobs(
@@ -76,84 +82,82 @@ class AsyncLM:
         (row,) = await self._batcher.ask([self._build.query(token_ids, lora_name, ROW)])
         return self._tensor(row)
 
-    def next_token_logprobs_sync(
-        self, token_ids: TokenIds, lora_name: str | None = None
-    ) -> torch.Tensor:
-        """`next_token_logprobs`, blocking."""
-        (row,) = self._batcher.ask_sync([self._build.query(token_ids, lora_name, ROW)])
-        return self._tensor(row)
-
     async def batch_next_token_logprobs(
         self, token_ids_list: Iterable[TokenIds], lora_name: str | None = None
     ) -> torch.Tensor:
         """One row per context, in order, of shape `[contexts, len(byte_vocab)]`."""
-        queries = self._build.rows(token_ids_list, lora_name)
+        queries = self._build.batch(token_ids_list, lora_name, ROW)
         return self._tensor(await self._batcher.ask_rows(queries))
-
-    def batch_next_token_logprobs_sync(
-        self, token_ids_list: Iterable[TokenIds], lora_name: str | None = None
-    ) -> torch.Tensor:
-        """`batch_next_token_logprobs`, blocking."""
-        queries = self._build.rows(token_ids_list, lora_name)
-        return self._tensor(self._batcher.ask_rows_sync(queries))
 
     async def score(
         self, context: TokenIds, continuation: TokenIds, lora_name: str | None = None
     ) -> torch.Tensor:
         """The logprob of each continuation token, given the context and the tokens before it."""
-        return (await self.batch_score([(context, continuation)], lora_name))[0]
-
-    def score_sync(
-        self, context: TokenIds, continuation: TokenIds, lora_name: str | None = None
-    ) -> torch.Tensor:
-        """`score`, blocking."""
-        return self.batch_score_sync([(context, continuation)], lora_name)[0]
+        queries = self._build.pairs([(context, continuation)], lora_name, Score)
+        return self._tensor(*await self._batcher.ask(queries))
 
     async def batch_score(
-        self,
-        pairs: Iterable[tuple[TokenIds, TokenIds]],
-        lora_name: str | None = None,
-        progress: bool = False,
+        self, pairs: Pairs, lora_name: str | None = None, progress: bool = False
     ) -> list[torch.Tensor]:
         """`score` for each `(context, continuation)` pair, with a progress bar on request."""
-        batches = _in_batches(self._build.scores(pairs, lora_name), progress)
-        return [self._tensor(a) for batch in batches for a in await self._batcher.ask(batch)]
+        queries = self._build.pairs(pairs, lora_name, Score)
+        scores = await self._batcher.ask(queries, "scoring" if progress else None)
+        return list(map(self._tensor, scores))
 
-    def batch_score_sync(
+    async def analyze(
         self,
-        pairs: Iterable[tuple[TokenIds, TokenIds]],
+        context: TokenIds,
+        continuation: TokenIds,
+        *,
+        top_k: int = 0,
         lora_name: str | None = None,
-        progress: bool = False,
-    ) -> list[torch.Tensor]:
-        """`batch_score`, blocking."""
-        batches = _in_batches(self._build.scores(pairs, lora_name), progress)
-        return [self._tensor(a) for batch in batches for a in self._batcher.ask_sync(batch)]
+    ) -> Analysis:
+        """The logprob, entropy and rank of each continuation token, and the `top_k` likeliest."""
+        return (await self._analyze([(context, continuation)], top_k, lora_name, False))[0]
+
+    async def batch_analyze(
+        self, pairs: Pairs, *, top_k: int = 0, lora_name: str | None = None, progress: bool = False
+    ) -> list[Analysis]:
+        """`analyze` for each `(context, continuation)` pair, with a progress bar on request."""
+        return await self._analyze(pairs, top_k, lora_name, progress)
 
     async def top_logprobs(
         self, token_ids: TokenIds, k: int, lora_name: str | None = None
     ) -> TopLogprobs:
         """The `k` likeliest next tokens and their logprobs, best first."""
-        return self._top(*await self._batcher.ask([self._build.top(token_ids, k, lora_name)]))
+        query = self._build.query(token_ids, lora_name, Top(check_int(k, "k", 1, self._width)))
+        (top,) = await self._batcher.ask([query])
+        return TopLogprobs(*map(self._tensor, top))
 
-    def top_logprobs_sync(
-        self, token_ids: TokenIds, k: int, lora_name: str | None = None
+    async def batch_top_logprobs(
+        self, token_ids_list: Iterable[TokenIds], k: int, lora_name: str | None = None
     ) -> TopLogprobs:
-        """`top_logprobs`, blocking."""
-        return self._top(*self._batcher.ask_sync([self._build.top(token_ids, k, lora_name)]))
+        """`top_logprobs` for each context, as two tensors of shape `[contexts, k]`."""
+        op = Top(check_int(k, "k", 1, self._width))
+        tops = await self._batcher.ask(self._build.batch(token_ids_list, lora_name, op))
+        ids = self._stack([top.token_ids for top in tops], op.k, torch.int64)
+        return TopLogprobs(ids, self._stack([top.logprobs for top in tops], op.k))
 
     async def token_logprobs(
         self, token_ids: TokenIds, candidates: TokenIds, lora_name: str | None = None
     ) -> torch.Tensor:
         """The logprob of each candidate as the next token, in order. Candidates may repeat."""
-        query = self._build.chosen(token_ids, candidates, lora_name)
+        op = Chosen(pack_ids(candidates, "candidates", self._width))
+        return self._tensor(*await self._batcher.ask([self._build.query(token_ids, lora_name, op)]))
+
+    async def hidden_state(self, token_ids: TokenIds, lora_name: str | None = None) -> torch.Tensor:
+        """The last layer's state after the final norm, which the output head reads, in float32."""
+        self._hidden_size()
+        query = self._build.query(token_ids, lora_name, Hidden())
         return self._tensor(*await self._batcher.ask([query]))
 
-    def token_logprobs_sync(
-        self, token_ids: TokenIds, candidates: TokenIds, lora_name: str | None = None
+    async def batch_hidden_state(
+        self, token_ids_list: Iterable[TokenIds], lora_name: str | None = None
     ) -> torch.Tensor:
-        """`token_logprobs`, blocking."""
-        query = self._build.chosen(token_ids, candidates, lora_name)
-        return self._tensor(*self._batcher.ask_sync([query]))
+        """`hidden_state` for each context, of shape `[contexts, hidden size]`."""
+        size = self._hidden_size()
+        queries = self._build.batch(token_ids_list, lora_name, Hidden())
+        return self._stack(await self._batcher.ask(queries), size)
 
     async def sample_next(
         self,
@@ -162,8 +166,13 @@ class AsyncLM:
         temperature: float = 1.0,
         seed: int | None = None,
         lora_name: str | None = None,
+        *,
+        bitmask: Bitmask | None = None,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
     ) -> SampledToken:
-        """Draw the next token from the tempered distribution, restricted to `allowed`.
+        """Draw the next token. The row is tempered, masked, and cut by `top_k`, `top_p`, `min_p`.
 
         Args:
             token_ids: The context.
@@ -172,21 +181,128 @@ class AsyncLM:
                 then 0 if that is the likeliest of all tokens, and `-inf` otherwise.
             seed: Makes this draw repeatable. Use another for each step and each particle.
             lora_name: The adapter.
+            bitmask: The allowed tokens as llguidance and xgrammar pack them, in int32 words.
+            top_k: Keep this many of the likeliest tokens.
+            top_p: Keep the fewest likeliest tokens that have this share of the probability.
+            min_p: Keep the tokens that have this share of the likeliest one's probability.
         """
-        query = self._build.draw(token_ids, allowed, temperature, seed, lora_name)
-        return (await self._batcher.ask([query]))[0]
+        context = self._build.query(token_ids, lora_name, ROW)
+        masks, shaping = (
+            self._draws.masks(1, allowed, bitmask),
+            Shaping(temperature, top_k, top_p, min_p),
+        )
+        return (await self._batcher.ask(self._draws.draws([context], masks, shaping, seed)))[0]
 
-    def sample_next_sync(
+    async def batch_sample_next(
         self,
-        token_ids: TokenIds,
-        allowed: Allowed | None = None,
+        token_ids_list: Iterable[TokenIds],
+        allowed: Allowed | Iterable[Allowed | None] | None = None,
         temperature: float = 1.0,
         seed: int | None = None,
         lora_name: str | None = None,
-    ) -> SampledToken:
-        """`sample_next`, blocking."""
-        query = self._build.draw(token_ids, allowed, temperature, seed, lora_name)
-        return self._batcher.ask_sync([query])[0]
+        *,
+        bitmask: Bitmask | None = None,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+    ) -> list[SampledToken]:
+        """`sample_next` for each context. A mask is one for all, or has a row for each.
+
+        Item `i` draws from a stream made of the seed and `i`, so equal contexts draw independently.
+        """
+        contexts = self._build.batch(token_ids_list, lora_name, ROW)
+        masks = self._draws.masks(len(contexts), allowed, bitmask)
+        shaping = Shaping(temperature, top_k, top_p, min_p)
+        return await self._batcher.ask(self._draws.draws(contexts, masks, shaping, seed))
+
+    async def generate(
+        self,
+        token_ids: TokenIds,
+        max_tokens: int,
+        *,
+        stop_ids: int | Iterable[int] | None = None,
+        stop: str | Iterable[str] = (),
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        allowed: Allowed | None = None,
+        seed: int | None = None,
+        lora_name: str | None = None,
+    ) -> Generation:
+        """Continue a prompt inside the engine, and return the tokens, their text and logprobs.
+
+        It ends at a stop, after `max_tokens`, or when the context would pass `max_context_length`.
+
+        Args:
+            token_ids: The prompt.
+            max_tokens: The most tokens to generate.
+            stop_ids: Tokens that end it. `None` means the model's own end tokens, `[]` none.
+            stop: Strings that end it. They are matched on the generated bytes, across tokens.
+            temperature: As for `sample_next`.
+            top_k: As for `sample_next`.
+            top_p: As for `sample_next`.
+            min_p: As for `sample_next`.
+            allowed: As for `sample_next`, for every token.
+            seed: Gives the same tokens whatever else the model is doing.
+            lora_name: The adapter.
+        """
+        shaping = Shaping(temperature, top_k, top_p, min_p)
+        queries = self._generations(
+            [token_ids], lora_name, allowed, shaping, seed, max_tokens, stop_ids, stop
+        )
+        return (await self._generate(queries))[0]
+
+    async def batch_generate(
+        self,
+        token_ids_list: Iterable[TokenIds],
+        max_tokens: int,
+        *,
+        stop_ids: int | Iterable[int] | None = None,
+        stop: str | Iterable[str] = (),
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        allowed: Allowed | None = None,
+        seed: int | None = None,
+        lora_name: str | None = None,
+        progress: bool = False,
+    ) -> list[Generation]:
+        """`generate` for each prompt. Item `i` draws from a stream made of the seed and `i`."""
+        shaping = Shaping(temperature, top_k, top_p, min_p)
+        queries = self._generations(
+            token_ids_list, lora_name, allowed, shaping, seed, max_tokens, stop_ids, stop
+        )
+        return await self._generate(queries, progress)
+
+    def stream(
+        self,
+        token_ids: TokenIds,
+        max_tokens: int,
+        *,
+        stop_ids: int | Iterable[int] | None = None,
+        stop: str | Iterable[str] = (),
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        allowed: Allowed | None = None,
+        seed: int | None = None,
+        lora_name: str | None = None,
+    ) -> AsyncIterator[StreamStep]:
+        """`generate`, a token at a time, for `async for`. A token is computed when it is read."""
+        shaping = Shaping(temperature, top_k, top_p, min_p)
+        queries = self._generations(
+            [token_ids], lora_name, allowed, shaping, seed, max_tokens, stop_ids, stop
+        )
+        return Stream(self, self._batcher, queries[0], self._vocab)
+
+    def stream_sync(
+        self, token_ids: TokenIds, max_tokens: int, **options: Any
+    ) -> Iterator[StreamStep]:
+        """`stream`, for a plain `for`."""
+        return cast(Stream, self.stream(token_ids, max_tokens, **options))
 
     async def sample(
         self,
@@ -197,16 +313,9 @@ class AsyncLM:
         seed: int | None = None,
         lora_name: str | None = None,
     ) -> list[int]:
-        """Sample a continuation, and return its ids without the prompt or the stop token.
-
-        It ends at one of `eos_token_ids`, after `max_tokens`, or when the context would pass
-        `max_context_length`. Temperature 0 is greedy. A seed gives the same tokens whatever else
-        the model is doing, and touches no global generator.
-        """
-        samples = await self.batch_sample(
-            [prompt_token_ids], max_tokens, eos_token_ids, temperature, seed, lora_name
-        )
-        return samples[0]
+        """`generate`, for the ids alone and without the stop token. `None` means no stop token."""
+        arguments = max_tokens, eos_token_ids, temperature, seed, lora_name
+        return (await self._sample([prompt_token_ids], *arguments))[0]
 
     async def batch_sample(
         self,
@@ -218,16 +327,26 @@ class AsyncLM:
         lora_name: str | None = None,
     ) -> list[list[int]]:
         """`sample` for each prompt. They share the seed, so equal seeded prompts end equally."""
-        self._engine.check_alive()
-        return await sample_continuations(
-            self._batcher,
-            self._build.rows(prompt_token_ids_list, lora_name),
-            max_tokens=check_int(max_tokens, "max_tokens", 0),
-            max_context_length=self.max_context_length,
-            stop_ids=self._build.stop_ids(eos_token_ids, "eos_token_ids"),
-            temperature=check_temperature(temperature),
-            seed=check_seed(seed),
-        )
+        arguments = max_tokens, eos_token_ids, temperature, seed, lora_name
+        return await self._sample(prompt_token_ids_list, *arguments)
+
+    next_token_logprobs_sync = blocking(next_token_logprobs)
+    batch_next_token_logprobs_sync = blocking(batch_next_token_logprobs)
+    score_sync = blocking(score)
+    batch_score_sync = blocking(batch_score)
+    analyze_sync = blocking(analyze)
+    batch_analyze_sync = blocking(batch_analyze)
+    top_logprobs_sync = blocking(top_logprobs)
+    batch_top_logprobs_sync = blocking(batch_top_logprobs)
+    token_logprobs_sync = blocking(token_logprobs)
+    hidden_state_sync = blocking(hidden_state)
+    batch_hidden_state_sync = blocking(batch_hidden_state)
+    sample_next_sync = blocking(sample_next)
+    batch_sample_next_sync = blocking(batch_sample_next)
+    generate_sync = blocking(generate)
+    batch_generate_sync = blocking(batch_generate)
+    sample_sync = blocking(sample)
+    batch_sample_sync = blocking(batch_sample)
 
     @property
     def stats(self) -> Stats:
@@ -235,7 +354,7 @@ class AsyncLM:
         return Stats(
             rows_served=self._batcher.rows_served,
             cache_hits=self._batcher.cache_hits,
-            **vars(self._engine.work),
+            **vars(self._engine.count_work()),
         )
 
     def cache_kv(self, prompt_tokens: TokenIds, lora_name: str | None = None) -> None:
@@ -284,6 +403,27 @@ class AsyncLM:
             raise TypeError("lora_name must be a string, not None")
         self._build.adapters.pop(lora_name, None)
 
+    def update_weights(self, source: WeightSource) -> None:
+        """Replace some or all of the model's weights, blocking until that is done.
+
+        Calls made before this get the old weights, and calls made after it the new. Weights that do
+        not fit raise `ValueError` before anything changes. On transformers and MLX they are written
+        into `lm.model`, which is your own object if you passed one in.
+
+        Args:
+            source: A checkpoint folder, or `(name, tensor)` pairs under transformers' names.
+        """
+        self._engine.check_may_wait()
+        with (
+            self._updating,
+            self._prepare_update(read_source(source)) as write,
+            self._batcher.paused(),
+        ):
+            try:
+                write()
+            finally:
+                self.clear_cache()
+
     def cleanup(self) -> None:
         """Stop the engine and free its memory. Pending and later calls raise `ModelClosedError`."""
         self._close()
@@ -320,17 +460,80 @@ class AsyncLM:
         with exclusive(self._device):
             return tensor.to(self._device)
 
-    def _top(self, top: TopLogprobs) -> TopLogprobs:
-        return TopLogprobs(*map(self._tensor, top))
+    def _stack(
+        self, rows: list[torch.Tensor], size: int, dtype: torch.dtype = torch.float32
+    ) -> torch.Tensor:
+        return self._tensor(torch.stack(rows) if rows else torch.empty(0, size, dtype=dtype))
 
+    def _placed(self, result: Result) -> Result:
+        """The result, with its tensors on the model's `device`."""
+        tensors = {k: self._tensor(v) for k, v in vars(result).items() if torch.is_tensor(v)}
+        return dataclasses.replace(result, **tensors)  # type: ignore[arg-type]
 
-def _in_batches(queries: list[T], progress: bool) -> Iterator[list[T]]:
-    if not progress:
-        yield queries
-        return
-    size = max(16, len(queries) // 100)
-    with tqdm(total=len(queries), desc="scoring", unit="pair") as bar:
-        for start in range(0, len(queries), size):
-            batch = queries[start : start + size]
-            yield batch
-            bar.update(len(batch))
+    def _hidden_size(self) -> int:
+        if self._engine.hidden_size is None:
+            raise ValueError(f"this {type(self).__name__} has no hidden states to give")
+        return self._engine.hidden_size
+
+    def _prepare_update(self, source: Path | Weights) -> AbstractContextManager[Callable[[], None]]:
+        """Check new weights, and give the function that puts them in place."""
+        raise ValueError(f"{type(self).__name__} has no weights that can be updated")
+
+    async def _analyze(
+        self, pairs: Pairs, top_k: int, lora_name: str | None, progress: bool
+    ) -> list[Analysis]:
+        k = check_int(top_k, "top_k", 0, self._width)
+        queries = self._build.pairs(pairs, lora_name, lambda targets: Analyze(targets, k))
+        return list(
+            map(self._placed, await self._batcher.ask(queries, "analysing" if progress else None))
+        )
+
+    def _generations(
+        self,
+        token_ids_list: Iterable[TokenIds],
+        lora_name: str | None,
+        allowed: Allowed | None,
+        shaping: Shaping,
+        seed: int | None,
+        max_tokens: int,
+        stop_ids: int | Iterable[int] | None,
+        stop: str | Iterable[str],
+    ) -> list[Query[Answer]]:
+        prompts = self._build.batch(token_ids_list, lora_name, ROW)
+        masks, ids = (
+            self._draws.masks(len(prompts), allowed),
+            self._draws.stop_ids(stop_ids, "stop_ids"),
+        )
+        return self._draws.generations(prompts, masks, shaping, seed, max_tokens, ids, stop)
+
+    async def _generate(
+        self, queries: list[Query[Answer]], progress: bool = False
+    ) -> list[Generation]:
+        answers = await self._batcher.ask(queries, "generating" if progress else None)
+        return [
+            self._placed(make_generation(query, draws, self._vocab))
+            for query, draws in zip(queries, answers, strict=True)
+        ]
+
+    async def _sample(
+        self,
+        token_ids_list: Iterable[TokenIds],
+        max_tokens: int,
+        eos_token_ids: int | Iterable[int] | None,
+        temperature: float,
+        seed: int | None,
+        lora_name: str | None,
+    ) -> list[list[int]]:
+        prompts = self._build.batch(token_ids_list, lora_name, ROW)
+        ids = self._draws.stop_ids(() if eos_token_ids is None else eos_token_ids, "eos_token_ids")
+        queries = self._draws.generations(
+            prompts,
+            [None] * len(prompts),
+            Shaping(temperature),
+            seed,
+            max_tokens,
+            ids,
+            share_seed=True,
+        )
+        generations = await self._generate(queries)
+        return [g.token_ids[: -1 if g.finish_reason == "stop" else None] for g in generations]

@@ -1,5 +1,6 @@
 """A model without weights, for testing samplers."""
 
+import warnings
 import weakref
 import zlib
 from collections.abc import Callable
@@ -18,12 +19,15 @@ from ._seam.tokens import pack, unpack
 from .base import AsyncLM
 from .errors import ModelClosedError
 
+_ROW_CALLS = [f"{a}next_token_logprobs{b}" for a in ("", "batch_") for b in ("", "_sync")]
+
 
 class MockAsyncLM(AsyncLM):
     """Gives arbitrary rows that depend on the context alone. It accepts empty contexts.
 
     To choose the rows, override `_get_logprobs(token_ids)`. It may return a short row, which is
-    padded with `-inf`, and may use `self._rng`, a NumPy `RandomState`.
+    padded with `-inf`, and may use `self._rng`, a NumPy `RandomState`. For a model that is not
+    a test double, use `CustomLM`.
 
     Args:
         tokenizer: A Hugging Face tokenizer.
@@ -31,6 +35,7 @@ class MockAsyncLM(AsyncLM):
     """
 
     def __init__(self, tokenizer: Any, **options: Any) -> None:
+        self._warn_of_overrides()
         self._rng = np.random.RandomState(0)
         owner = weakref.ref(self)  # the engine's thread must not keep the model alive
         super().__init__(
@@ -44,6 +49,17 @@ class MockAsyncLM(AsyncLM):
         """Load only the tokenizer of a model."""
         checked = parse_options(**options)
         return cls(load_tokenizer(model_name), **vars(checked))
+
+    def _warn_of_overrides(self) -> None:
+        changed = [
+            name for name in _ROW_CALLS if getattr(type(self), name) is not getattr(AsyncLM, name)
+        ]
+        if changed and type(self)._get_logprobs is MockAsyncLM._get_logprobs:
+            warnings.warn(
+                f"{type(self).__name__} overrides {changed[0]}, but score, the draws and the other "
+                "calls still give the mock's random rows; subclass CustomLM instead",
+                stacklevel=3,
+            )
 
     def _get_logprobs(self, token_ids: list[int]) -> torch.Tensor:
         self._rng.seed(zlib.crc32(pack(token_ids)))

@@ -1,35 +1,116 @@
 """What the calls that return more than a tensor return."""
 
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
+
+FinishReason = Literal["stop", "length", "dead"]
 
 
 class TopLogprobs(NamedTuple):
     """The likeliest next tokens, best first.
 
     Attributes:
-        token_ids: int64, of shape `[k]`.
-        logprobs: float32, of shape `[k]`.
+        token_ids: int64, of shape `[k]`, or `[contexts, k]` from a batch call.
+        logprobs: float32, of shape `[k]`, or `[contexts, k]` from a batch call.
     """
 
     token_ids: torch.Tensor
     logprobs: torch.Tensor
 
 
-class SampledToken(NamedTuple):
-    """One draw from a tempered distribution restricted to the allowed tokens.
-
-    Attributes:
-        token_id: The token, or `None` if no allowed token has any probability.
-        logprob: Its logprob under the restricted, renormalised distribution.
-        log_mass: The log of the allowed tokens' total tempered probability: SMC's weight update.
-    """
-
+class _Sampled(NamedTuple):
     token_id: int | None
     logprob: float
     log_mass: float
+
+
+class SampledToken(_Sampled):
+    """One draw from a tempered distribution restricted to the allowed tokens.
+
+    It unpacks into its first three attributes.
+
+    Attributes:
+        token_id: The token, or `None` if no allowed token has any probability.
+        logprob: Its logprob under the distribution drawn from: restricted, truncated, renormalised.
+        log_mass: The log of the allowed tokens' total tempered probability: SMC's weight update.
+        model_logprob: The model's own logprob of the token, at temperature 1.
+    """
+
+    model_logprob: float = math.nan
+
+    def __new__(
+        cls, token_id: int | None, logprob: float, log_mass: float, model_logprob: float = math.nan
+    ) -> Self:
+        self = super().__new__(cls, token_id, logprob, log_mass)
+        self.model_logprob = model_logprob
+        return self
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, model_logprob={self.model_logprob!r})"
+
+    def _replace(self, **changes: Any) -> Self:
+        fields: dict[str, Any] = {**self._asdict(), "model_logprob": self.model_logprob}
+        return type(self)(**fields | changes)
+
+
+@dataclass(frozen=True, eq=False)
+class Generation:
+    """A continuation of a prompt.
+
+    Attributes:
+        token_ids: The generated tokens, including the one that ended it.
+        text: Their text, cut before the stop token or stop string.
+        logprobs: The model's own logprob of each token, at temperature 1.
+        proposal_logprobs: Each token's logprob under the distribution that it was drawn from.
+        finish_reason: `"stop"`, `"length"`, or `"dead"` when nothing allowed had any probability.
+    """
+
+    token_ids: list[int]
+    text: str
+    logprobs: torch.Tensor
+    proposal_logprobs: torch.Tensor
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class StreamStep:
+    """One token of a streamed generation.
+
+    Attributes:
+        token_id: The token. It is `None` only in a last step whose `finish_reason` is `"dead"`.
+        text: The text that has become certain. It may be empty, or belong to earlier tokens.
+        logprob: The model's own logprob of the token, at temperature 1.
+        proposal_logprob: Its logprob under the distribution that it was drawn from.
+        finish_reason: As for `Generation` in the last step, and `None` before it.
+    """
+
+    token_id: int | None
+    text: str
+    logprob: float
+    proposal_logprob: float
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """What the model made of each token of a continuation.
+
+    Attributes:
+        logprobs: The token's logprob, of shape `[tokens]`. Its negative is the surprisal.
+        entropy: The entropy of the distribution that the token follows, in nats.
+        rank: int64: how many tokens were likelier, so 0 for the likeliest.
+        top_ids: int64, of shape `[tokens, top_k]`: the likeliest tokens there, best first.
+        top_logprobs: Their logprobs.
+    """
+
+    logprobs: torch.Tensor
+    entropy: torch.Tensor
+    rank: torch.Tensor
+    top_ids: torch.Tensor
+    top_logprobs: torch.Tensor
 
 
 @dataclass(frozen=True, kw_only=True)

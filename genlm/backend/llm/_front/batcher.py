@@ -1,19 +1,23 @@
 """Collects calls from any loop or thread, and passes them to the engine's thread in waves."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
+import queue
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from tqdm.auto import tqdm
 
 from .._seam.engine import Engine, Waiter
 from .._seam.jobs import Query
 from .._seam.ops import ROW, Answer
 from ..errors import QueryResetError
+from .blocking import blocking, is_blocking
 from .call import Call, Loop
 from .dispatcher import Dispatcher, row_key
 
@@ -23,6 +27,7 @@ T = TypeVar("T")
 # were woken together reach us a few rounds apart when their chains of awaits differ in depth.
 _QUIET_ROUNDS = 3
 _MAX_ROUNDS = 32
+_BAR_SECONDS = 0.1
 
 
 class Batcher:
@@ -45,30 +50,50 @@ class Batcher:
     def cache_hits(self) -> int:
         return self._dispatcher.cache_hits
 
-    async def ask(self, queries: Sequence[Query[T]]) -> list[T]:
-        return await self._wait(self._new_call(queries, None))
+    async def ask(
+        self, queries: Sequence[Query[T]], progress: str | None = None, isolated: bool = False
+    ) -> list[T]:
+        """One result for each query.
 
-    def ask_sync(self, queries: Sequence[Query[T]], isolated: bool = False) -> list[T]:
-        """`ask`, blocking. `isolated` queries share no KV, which checks use as a reference."""
+        `progress` labels a progress bar. `isolated` queries share no KV, which suits a reference.
+        """
         call = self._new_call(queries, None)
         call.isolated = isolated
-        return self._block(call)
+        if progress is None:
+            await self._wait(call, None)
+        else:
+            with tqdm(total=len(queries), desc=progress) as bar:
+                await self._wait(call, bar)
+                bar.update(len(queries) - bar.n)
+        return call.results
+
+    ask_sync = blocking(ask)
 
     async def ask_rows(self, queries: Sequence[Query[torch.Tensor]]) -> torch.Tensor:
         """Whole rows, written straight into one matrix."""
         matrix = np.empty((len(queries), self._width), dtype=np.float32)
-        await self._wait(self._new_call(queries, matrix))
-        return torch.from_numpy(matrix)
-
-    def ask_rows_sync(self, queries: Sequence[Query[torch.Tensor]]) -> torch.Tensor:
-        matrix = np.empty((len(queries), self._width), dtype=np.float32)
-        self._block(self._new_call(queries, matrix))
+        await self._wait(self._new_call(queries, matrix), None)
         return torch.from_numpy(matrix)
 
     def clear_rows(self) -> None:
         """Give no later call a row that is cached or being computed now."""
         self._engine.post(self._dispatcher.cache.clear)
         self._dispatcher.epoch = next(self._epochs)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Answer every call made so far, and hold back later ones until the block ends."""
+        earlier = [call for call in self._engine.waiters.copy() if isinstance(call, Call)]
+
+        def pause(drained: Waiter[None]) -> None:
+            self._dispatcher.pause(earlier, drained)
+            self.clear_rows()
+
+        try:
+            self._engine.block(pause)
+            yield
+        finally:
+            self._engine.post(self._dispatcher.resume)
 
     def reset(self) -> None:
         """Fail the calls that wait for something which the engine has not been given."""
@@ -98,39 +123,35 @@ class Batcher:
         call.unsent = len(call.missing)
         return call
 
-    async def _wait(self, call: Call) -> list[Any]:
+    async def _wait(self, call: Call, bar: Any) -> None:
         if not call.missing:
-            await asyncio.sleep(0)  # a loop over cached rows must not starve other tasks
-            return call.results
-        loop = asyncio.get_running_loop()
-        call.waiter = future = loop.create_future()
-        try:
-            self._engine.waiters.add(call)
-            self._engine.check_alive()
-            staged = self._staged.get(loop)
-            if staged is None:
-                staged = []
-                loop.call_soon(self._send_when_quiet, loop, staged, [])
-                self._staged[loop] = staged
-            staged.append(call)
-            await future
-        finally:
-            self._abandon(call)
-        return call.results
-
-    def _block(self, call: Call) -> list[Any]:
-        if not call.missing:
-            return call.results
-        waiter: Waiter[None] = Waiter()
+            if not is_blocking.get():
+                await asyncio.sleep(0)  # a loop over cached rows must not starve other tasks
+            return
+        waiter: Waiter[None] | asyncio.Future[None]
+        waiter = Waiter() if is_blocking.get() else asyncio.get_running_loop().create_future()
         call.waiter = waiter
         try:
             self._engine.waiters.add(call)
-            self._engine.check_may_block()
-            self._send([call])
-            waiter.wait()
+            self._engine.check_may_wait()
+            if isinstance(waiter, Waiter):
+                self._send([call])
+                _block(waiter, call, bar)
+                return
+            self._stage(call, waiter.get_loop())
+            while bar is not None and not (await asyncio.wait([waiter], timeout=_BAR_SECONDS))[0]:
+                _show_progress(call, bar)
+            await waiter
         finally:
             self._abandon(call)
-        return call.results
+
+    def _stage(self, call: Call, loop: Loop) -> None:
+        staged = self._staged.get(loop)
+        if staged is None:
+            staged = []
+            loop.call_soon(self._send_when_quiet, loop, staged, [])
+            self._staged[loop] = staged
+        staged.append(call)
 
     def _abandon(self, call: Call) -> None:
         """Forget a call, and withdraw it if it has not ended."""
@@ -154,3 +175,15 @@ class Batcher:
 
     def _send(self, calls: list[Call]) -> None:
         self._engine.post(functools.partial(self._dispatcher.admit, calls, time.monotonic()))
+
+
+def _block(waiter: Waiter[None], call: Call, bar: Any) -> None:
+    while True:
+        try:
+            return waiter.wait(None if bar is None else _BAR_SECONDS)
+        except queue.Empty:
+            _show_progress(call, bar)
+
+
+def _show_progress(call: Call, bar: Any) -> None:
+    bar.update(len(call.queries) - len(call.missing) - bar.n)

@@ -34,6 +34,12 @@ class Call:
             self.matrix[index] = answer
         self.missing.remove(index)
 
+    def restart(self, epoch: int) -> None:
+        """Forget the answers so far, which came from the row cache."""
+        self.epoch = epoch
+        self.missing = {index for index, query in enumerate(self.queries) if query.op.span}
+        self.unsent = len(self.missing)
+
     def fail(self, error: Exception) -> None:
         wake([(self, error)])
 

@@ -64,6 +64,16 @@ def check_model(name: str, *, applies_adapter: bool = False, **options: Any) -> 
     return dict(config)
 
 
+def end_ids(*configs: Any) -> set[int]:
+    """The end tokens that any of these configs, tokenizers or dicts name."""
+    ids: set[int] = set()
+    for config in configs:
+        for key in ("eos_token_id", "eos_token_ids"):
+            found = config.get(key) if isinstance(config, dict) else getattr(config, key, None)
+            ids.update([found] if isinstance(found, int) else found or ())
+    return ids - {None}
+
+
 def _refuse_file(name: str) -> None:
     if os.path.isfile(name):
         hint = ""

@@ -7,10 +7,9 @@ from collections import deque
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-from .._seam.engine import HEADROOM, MAX_QUERIES, Engine, Outcome, max_rows
+from .._seam.engine import HEADROOM, MAX_QUERIES, Engine, Outcome, Waiter, max_rows
 from .._seam.jobs import Job, Query, make_job, merge_jobs
 from .._seam.ops import ROW, Answer
-from ..errors import NonFiniteError
 from .call import Call, Ending, wake
 from .pacing import Pacer
 from .row_cache import RowCache
@@ -60,6 +59,9 @@ class Dispatcher:
         self._running: dict[int, _Entry] = {}  # by read id
         self._rows_running = 0
         self._unwanted: dict[int, _Entry] = {}  # keeps their adapters until the engine is told
+        self._held: list[Call] | None = None  # during a pause
+        self._drained: Waiter[None] | None = None
+        self._weights_epoch = 0  # calls of earlier epochs may hold rows of older weights
 
     def fill_from_cache(self, call: Call, index: int, key: RowKey) -> bool:
         """Answer a query from the row cache, if it is there. Any thread may call this."""
@@ -72,11 +74,15 @@ class Dispatcher:
 
     def admit(self, calls: list[Call], made_at: float) -> None:
         """Queue the unanswered queries of some calls, as one wave."""
+        calls = [call for call in calls if not call.ended and call not in self._calls]
+        if self._held is not None:
+            self._held += calls
+            return
         wave = _Wave(next(self._engine.ids))
         endings: list[Ending] = []
         for call in calls:
-            if call.ended:
-                continue
+            if call.epoch < self._weights_epoch:
+                call.restart(self.epoch)
             self._calls[call] = wave, []
             wave.open_calls += 1
             try:
@@ -90,6 +96,17 @@ class Dispatcher:
             self._waves.append(wave)
         self._pacer.arrived(len(calls), made_at)
         wake(endings)
+
+    def pause(self, calls: list[Call], drained: Waiter[None]) -> None:
+        """Admit these calls and then no more. `drained` is told when all have been answered."""
+        self.admit(calls, 0)
+        self._held, self._drained = [], drained
+
+    def resume(self) -> None:
+        """Go on after a pause, in which the weights may have changed."""
+        held, self._held, self._drained = self._held or [], None, None
+        self._weights_epoch = self.epoch
+        self.admit(list(dict.fromkeys(held)), 0)
 
     def withdraw(self, call: Call) -> None:
         """Take a call off its entries, and give up those that nobody else wants."""
@@ -107,6 +124,9 @@ class Dispatcher:
         if self._unwanted:
             self._engine.drop(list(self._unwanted))
             self._unwanted.clear()
+        if self._drained is not None and not self._calls:
+            self._drained.succeed(None)
+            self._drained = None
         if not self._waves or not self._engine.accepts_jobs:
             return None
         if not self._running:
@@ -124,9 +144,6 @@ class Dispatcher:
             if read_id not in self._running:
                 continue
             entry = self._take_running(read_id)
-            if isinstance(answer, NonFiniteError) and not entry.isolated:
-                self._retry_isolated(entry)
-                continue
             waiters, entry.waiters = entry.waiters, {}
             if entry.key is not None:
                 del self._row_entries[entry.key]
@@ -199,16 +216,6 @@ class Dispatcher:
         self._rows_running -= entry.key is not None
         return entry
 
-    def _retry_isolated(self, entry: _Entry) -> None:
-        """Compute a NaN row again by itself, since the NaN may have come from a neighbour."""
-        entry.isolated, entry.read_id = True, None
-        for call, indices in entry.waiters.items():
-            call.unsent += len(indices)
-            wave = self._calls[call][0]
-            if not wave.queued:
-                self._waves.append(wave)
-            wave.queued.appendleft(entry)
-
     def _deliver(
         self, call: Call, indices: list[int], answer: Answer | Exception
     ) -> Exception | None:
@@ -219,7 +226,7 @@ class Dispatcher:
                 call.fill(index, answer)
         except MemoryError as error:
             return error
-        self.rows_served += len(indices) * call.queries[indices[0]].op.span
+        self.rows_served += len(indices) * call.queries[indices[0]].op.rows_read(answer)
         return None
 
     def _end(self, call: Call, error: Exception | None, endings: list[Ending]) -> None:

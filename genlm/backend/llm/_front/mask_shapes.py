@@ -29,9 +29,8 @@ def refuse_integer_mask(ids: Any, name: str, width: int, padded_width: int, max_
     if values.dtype.kind in "iu" and _is_mask(values, smallest, padded_width + 128):
         raise ValueError(
             f"{name} looks like a mask of integers, which would be read as token ids. Give the "
-            "ids, each once, or for allowed a boolean mask: `mask != 0` for a 0/1 mask, and for a "
-            "packed int32 one, as from llguidance or xgrammar, `np.unpackbits(np.asarray(mask)"
-            f".view(np.uint8), count={width}, bitorder='little').astype(bool)`"
+            "ids, each once, or for allowed a boolean mask (`mask != 0`). A packed int32 mask, as "
+            "from llguidance or xgrammar, goes in bitmask="
         )
 
 

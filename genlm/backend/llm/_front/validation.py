@@ -1,11 +1,10 @@
 """Turns callers' arguments into queries, or says what is wrong with them."""
 
 import itertools
-import math
 import numbers
 import operator
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,28 +12,25 @@ import torch
 from numpy.typing import NDArray
 
 from .._seam.jobs import Adapter, Query
-from .._seam.ops import ROW, Chosen, Draw, Op, Score, Top
-from .._seam.tokens import TOKEN_BYTES, unpack
-from ..results import SampledToken, TopLogprobs
+from .._seam.ops import ROW, Op
+from .._seam.tokens import TOKEN_BYTES
 from .mask_shapes import refuse_integer_mask
 
 T = TypeVar("T")
-TensorQuery = Query[torch.Tensor]
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
-Allowed = Iterable[int] | NDArray[Any] | torch.Tensor
 
 # Far above real use. They are there so that an endless generator is refused.
 MAX_BATCH_SIZE = 1 << 20
 MAX_BATCH_TOKENS = 1 << 28
 MAX_IDS = 1 << 22  # in `allowed`, `candidates` or `eos_token_ids`
 
-_BOOLS = (bool, np.bool_)
+BOOLS = (bool, np.bool_)
 _TEXT = (str, bytes, bytearray)
 
 
 def check_int(value: Any, name: str, low: int | None = None, high: int | None = None) -> int:
-    if isinstance(value, _BOOLS) or not isinstance(value, numbers.Integral):
+    if isinstance(value, BOOLS) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     number = int(value)
     if low is not None and number < low:
@@ -42,18 +38,6 @@ def check_int(value: Any, name: str, low: int | None = None, high: int | None = 
     if high is not None and number > high:
         raise ValueError(f"{name} must be at most {high}, not {number}")
     return number
-
-
-def check_temperature(value: Any) -> float:
-    if isinstance(value, _BOOLS) or not isinstance(value, numbers.Real):
-        raise TypeError(f"temperature must be a number, not {type(value).__name__}")
-    if not 0 <= float(value) < math.inf:
-        raise ValueError(f"temperature must be finite and not negative, not {value}")
-    return float(value)
-
-
-def check_seed(value: Any) -> int | None:
-    return None if value is None else check_int(value, "seed") % 2**64
 
 
 def check_batch(items: Any, name: str) -> Iterator[Any]:
@@ -138,7 +122,7 @@ def _pack(ids: Any, name: str, limit: int) -> bytes:
 def _check_each(ids: Iterable[Any], name: str, limit: int) -> None:
     for item in ids:
         value = item.tolist() if isinstance(item, np.ndarray | torch.Tensor) else item
-        if isinstance(value, _BOOLS) or not hasattr(value, "__index__"):
+        if isinstance(value, BOOLS) or not hasattr(value, "__index__"):
             raise TypeError(
                 f"{name} must be a flat sequence of integer token ids, "
                 f"but holds a {type(value).__name__}{_hint(value)}"
@@ -152,15 +136,15 @@ def pack_id_set(ids: Any, name: str, limit: int, padded_limit: int = 0) -> bytes
 
     `padded_limit` is the model's vocabulary size, for which a mask may have been made.
     """
-    ids = _as_sequence(ids, name)
+    ids = as_sequence(ids, name)
     refuse_integer_mask(ids, name, limit, max(limit, padded_limit), MAX_IDS)
     return pack_ids(ids, name, limit)
 
 
-def _as_sequence(items: Any, name: str) -> Any:
+def as_sequence(items: Any, name: str) -> Any:
     if isinstance(items, Sequence | np.ndarray | torch.Tensor) or not isinstance(items, Iterable):
         return items
-    if isinstance(items, Mapping) and any(isinstance(item, _BOOLS) for item in items.values()):
+    if isinstance(items, Mapping) and any(isinstance(item, BOOLS) for item in items.values()):
         raise TypeError(f"{name} must not map ids to booleans; give the ids alone")
     return list(itertools.islice(items, MAX_IDS + 1))
 
@@ -170,9 +154,7 @@ class QueryBuilder:
 
     def __init__(self, width: int, embeddings: int, max_length: int, allow_empty: bool) -> None:
         self.adapters: dict[str, Adapter] = {}
-        self._width = width
         self._readable = min(width, embeddings)  # the ids that may stand in a context
-        self._embeddings = embeddings
         self._max_length = max_length
         self._allow_empty = allow_empty
 
@@ -199,73 +181,30 @@ class QueryBuilder:
             )
         return Query(tokens, self.adapter(lora_name), op)
 
-    def rows(self, token_ids_list: Iterable[TokenIds], lora_name: str | None) -> list[TensorQuery]:
+    def batch(
+        self, token_ids_list: Iterable[TokenIds], lora_name: str | None, op: Op[T]
+    ) -> list[Query[T]]:
         self.adapter(lora_name)
         contexts = check_batch(token_ids_list, "the batch")
-        return _collect(self.query(ids, lora_name, ROW) for ids in contexts)
+        return _collect(self.query(ids, lora_name, op) for ids in contexts)
 
-    def score(
-        self, context: TokenIds, continuation: TokenIds, lora_name: str | None
-    ) -> TensorQuery:
-        head, adapter, _ = self.query(context, lora_name, ROW)
-        length = len(head) // TOKEN_BYTES + count_ids(continuation, "the continuation") - 1
-        self._check_length(length, "the context of the continuation's last token")
-        targets = _pack(continuation, "the continuation", self._readable)
-        return Query(head + targets[:-TOKEN_BYTES], adapter, Score(targets))
-
-    def scores(
-        self, pairs: Iterable[tuple[TokenIds, TokenIds]], lora_name: str | None
-    ) -> list[TensorQuery]:
-        self.adapter(lora_name)
-        return _collect(self.score(*_pair(p), lora_name) for p in check_batch(pairs, "pairs"))
-
-    def top(self, token_ids: TokenIds, k: int, lora_name: str | None) -> Query[TopLogprobs]:
-        return self.query(token_ids, lora_name, Top(check_int(k, "k", 1, self._width)))
-
-    def chosen(
-        self, token_ids: TokenIds, candidates: TokenIds, lora_name: str | None
-    ) -> TensorQuery:
-        op = Chosen(pack_ids(candidates, "candidates", self._width))
-        return self.query(token_ids, lora_name, op)
-
-    def draw(
+    def pairs(
         self,
-        token_ids: TokenIds,
-        allowed: Allowed | None,
-        temperature: float,
-        seed: int | None,
+        pairs: Iterable[tuple[TokenIds, TokenIds]],
         lora_name: str | None,
-    ) -> Query[SampledToken]:
-        seed = check_seed(seed)
-        mask = None if allowed is None else np.packbits(self._mask(allowed)).tobytes()
-        op = Draw(mask, check_temperature(temperature), None if seed is None else (seed, 0))
-        return self.query(token_ids, lora_name, op)
+        make_op: Callable[[bytes], Op[T]],
+    ) -> list[Query[T]]:
+        """For each (context, continuation), the op that is made from the continuation's tokens."""
 
-    def stop_ids(self, ids: Any, name: str) -> frozenset[int]:
-        """One id, any iterable of them, or None for none."""
-        if isinstance(ids, np.ndarray | torch.Tensor) and not ids.ndim:
-            ids = ids.item()
-        ids = () if ids is None else [ids] if isinstance(ids, numbers.Integral) else ids
-        return frozenset(unpack(pack_id_set(ids, name, self._width, self._embeddings)).tolist())
+        def build(context: TokenIds, continuation: TokenIds) -> Query[T]:
+            head, adapter, _ = self.query(context, lora_name, ROW)
+            length = len(head) // TOKEN_BYTES + count_ids(continuation, "the continuation") - 1
+            self._check_length(length, "the context of the continuation's last token")
+            targets = _pack(continuation, "the continuation", self._readable)
+            return Query(head + targets[:-TOKEN_BYTES], adapter, make_op(targets))
 
-    def _mask(self, allowed: Any) -> NDArray[np.bool_]:
-        allowed = _as_sequence(allowed, "allowed")
-        if isinstance(allowed, torch.Tensor) and allowed.dtype == torch.bool:
-            allowed = allowed.cpu().numpy()
-        elif isinstance(allowed, list | tuple) and allowed and isinstance(allowed[0], _BOOLS):
-            if not all(isinstance(item, _BOOLS) for item in allowed):
-                raise TypeError("allowed must hold either token ids or booleans, not both")
-            allowed = np.array(allowed)
-        if isinstance(allowed, np.ndarray) and allowed.dtype == np.bool_:
-            if allowed.shape != (self._width,):
-                raise ValueError(
-                    f"a boolean mask needs one entry per token, {self._width}, "
-                    f"but allowed has shape {allowed.shape}"
-                )
-            return allowed
-        mask = np.zeros(self._width, dtype=np.bool_)
-        mask[unpack(pack_id_set(allowed, "allowed", self._width, self._embeddings))] = True
-        return mask
+        self.adapter(lora_name)
+        return _collect(build(*_pair(pair)) for pair in check_batch(pairs, "pairs"))
 
     def _check_length(self, length: int, name: str) -> None:
         if length > self._max_length:

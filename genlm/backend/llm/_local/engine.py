@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._seam.backlog import Backlog
+from .._seam.backlog import Backlog, Work
 from .._seam.engine import Description, Engine, Outcome
 from .._seam.jobs import Job
+from .._seam.ops import Rows
 from .._seam.reduce import Reduction, Span, find_picks, gather_parts, normalise
 from .._seam.transfer import exclusive
 
@@ -35,6 +36,8 @@ class Runner(ABC):
     max_context_length: int
     num_embeddings: int
     allows_empty_context = False
+    end_ids: Collection[int] = ()  # from the model's generation config
+    hidden_size: int | None = None  # None if it has no hidden states to give
 
     @abstractmethod
     def describe(self) -> Description:
@@ -47,6 +50,13 @@ class Runner(ABC):
         Add what it covers to `pieces`, and yield the logits of each from `job.first` on, about
         `LOGITS_PER_CHUNK` at a time. If this raises or is closed early, the runner stays usable.
         """
+
+    def hidden_states(self) -> torch.Tensor:
+        """[rows, hidden size] for the logits last yielded. Never called without a `hidden_size`."""
+        raise NotImplementedError
+
+    def interrupt(self) -> None:  # noqa: B027
+        """End a pass that might otherwise never end. Any thread may call this."""
 
     def prepare(self) -> None:  # noqa: B027
         """Get ready to plan a pass. An error fails all the jobs that are waiting."""
@@ -95,7 +105,7 @@ class ThreadEngine(Engine):
         self._on_thread = on_thread or contextlib.nullcontext()
         self._exclusive = exclusive(device)
         self._width = width
-        self._backlog = Backlog(self.work)
+        self._backlog = Backlog(Work())
         # After an error, the jobs of the pass are split in halves that no longer share passes.
         self._halves: dict[Job, int] = {}
         self._half_ids = itertools.count()
@@ -111,9 +121,14 @@ class ThreadEngine(Engine):
         self.max_context_length = self.runner.max_context_length
         self.num_embeddings = self.runner.num_embeddings
         self.allows_empty_context = self.runner.allows_empty_context
+        self.end_ids = self.runner.end_ids
+        self.hidden_size = self.runner.hidden_size
 
     def describe(self) -> Description:
         return self.runner.describe()
+
+    def count_work(self) -> Work:
+        return self._backlog.work
 
     def load_adapter(self, adapter_id: int, path: Path) -> None:
         self.call(lambda: self.runner.load_adapter(adapter_id, path))
@@ -126,6 +141,7 @@ class ThreadEngine(Engine):
         self.call(check)
 
     def submit(self, jobs: list[Job]) -> None:
+        self._backlog.vocab = self.vocab
         self._backlog.add(jobs)
 
     def drop(self, read_ids: Collection[int]) -> None:
@@ -140,6 +156,8 @@ class ThreadEngine(Engine):
 
     def _release(self) -> None:
         self.post(lambda: None)  # wakes the thread
+        if hasattr(self, "runner"):
+            self.runner.interrupt()
         if threading.current_thread() is not self.thread:
             self.thread.join()
 
@@ -181,8 +199,11 @@ class ThreadEngine(Engine):
             return self._run_pass(jobs, pieces)
         except Exception as error:  # noqa: BLE001 - raised again in the jobs' callers
             suspects = [piece.job for piece in pieces] or jobs
+            if len(suspects) == 1 and len(suspects[0].reads) > 1:
+                self._separate(suspects[0])
+                return []
             if len(suspects) <= 1:
-                failed = self._backlog.fail(suspects or list(self._backlog))
+                failed = self._backlog.fail(suspects or set(self._backlog))
                 return [(read_id, error) for read_id in failed]
             for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
                 self._halves.update(dict.fromkeys(half, next(self._half_ids)))
@@ -198,7 +219,7 @@ class ThreadEngine(Engine):
         """
         jobs = self._backlog.in_fair_order(self.runner.cost)
         self._served = {job.wave: self._served.get(job.wave, 0) for job in jobs}
-        oldest = next(iter(self._backlog))
+        oldest = self._backlog.oldest
         leader = (
             oldest if oldest is self._left_out else min(jobs, key=lambda j: self._served[j.wave])
         )
@@ -213,18 +234,25 @@ class ThreadEngine(Engine):
         reductions = []
         for logits, spans in self.runner.forward(jobs, pieces):
             self.check_alive()
-            reductions.append(Reduction(normalise(logits, self._width), find_picks(spans)))
+            rows = Rows(normalise(logits, self._width), self.runner.hidden_states)
+            reductions.append(Reduction(rows, find_picks(spans)))
         parts, nan_jobs = gather_parts(reductions)
         outcomes: list[Outcome] = [*self._backlog.collect(parts)]
-        self.work.forward_steps += 1
+        self._backlog.work.forward_steps += 1
         for piece in pieces:
             self._backlog.advance(*piece)
-            self._served[piece.job.wave] = self.work.forward_steps
+            self._served[piece.job.wave] = self._backlog.work.forward_steps
             if piece.job is self._left_out:
                 self._left_out = None
         for job in nan_jobs:
             self.runner.discard(job)
-        return outcomes + [(i, self._non_finite()) for i in self._backlog.fail(nan_jobs)]
+        return outcomes + [(i, self._non_finite()) for i in self._backlog.after_nan(nan_jobs)]
+
+    def _separate(self, job: Job) -> None:
+        """Give each read of a failed job a job of its own, so that only the one at fault fails."""
+        before = set(self._backlog)
+        self._backlog.separate(job, job.isolated)
+        self._halves |= dict.fromkeys(set(self._backlog) - before, next(self._half_ids))
 
     def _forget_halves(self) -> None:
         self._halves = {job: half for job, half in self._halves.items() if job in self._backlog}

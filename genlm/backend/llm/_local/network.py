@@ -1,8 +1,7 @@
 """What a framework must do with a model. Everything else is decided without tensors."""
 
-import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -96,6 +95,8 @@ class Network(ABC):
     array_type: type
     max_context_length: int
     num_embeddings: int
+    end_ids: Collection[int] = ()
+    hidden_size: int | None = None
     default_kv_bytes = 2 << 30
     default_step_size = 2048
     # How much pool to reserve at once, where memory costs nothing until it is written.
@@ -116,6 +117,9 @@ class Network(ABC):
     # Set while the model is being called for a chunk of rows.
     _trunk_output: Any = None
     _select: Callable[[Any], Any] | None = None
+    # Of the last pass: [contexts, length, size] states, how many tokens, and the last chunk's rows.
+    _hidden: Any = None
+    _chunk: tuple[int, Indices]
 
     @property
     def tolerance(self) -> float:
@@ -183,6 +187,14 @@ class Network(ABC):
     def upload(self, name: str, weight: torch.Tensor) -> Any:
         """A float32 adapter matrix, where that layer runs."""
 
+    def hidden_states(self) -> Any:
+        """What the head read for the chunk of logits that was last yielded."""
+        if self.hidden_size is None:  # the model has changed since it was loaded
+            raise UnsupportedModelError("this model's hidden states can't be told from its logits")
+        tokens, chunk = self._chunk
+        # Prompt tuning puts its own positions first.
+        return self._take_rows(self._hidden[:, -(tokens // len(self._hidden)) :], chunk)
+
     def prepack(self) -> None:  # noqa: B027
         """Copy weights into a faster layout, if there is one."""
 
@@ -218,17 +230,34 @@ class Network(ABC):
                 trunk_output, self._trunk_output, self._select = self._trunk_output, None, None
 
         logits = call(rows[0] if rows else np.zeros(1, dtype=np.int64))
-        if trunk_output is None:
-            return (self._take_rows(logits, chunk) for chunk in rows)
-        return itertools.chain([logits[0]] if rows else [], (call(chunk)[0] for chunk in rows[1:]))
+
+        def chunks() -> Iterator[Any]:
+            for index, chunk in enumerate(rows):
+                self._chunk = len(adapter_ids), chunk
+                if trunk_output is None:
+                    yield self._take_rows(logits, chunk)
+                else:
+                    yield call(chunk)[0] if index else logits[0]
+            self._hidden = None
+
+        return chunks()
 
     def _run_trunk(self, trunk: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Stands in for the model's layers, and gives its head only the current chunk's rows."""
+        output = trunk(*args, **kwargs) if self._trunk_output is None else self._trunk_output
+        self._hidden = self._hidden_of(output)
         if self._select is None:
-            return trunk(*args, **kwargs)
-        if self._trunk_output is None:
-            self._trunk_output = trunk(*args, **kwargs)
-        return self._select_hidden(self._trunk_output, self._select)
+            return output
+        self._trunk_output = output
+        return self._select_hidden(output, self._select)
+
+    def _hidden_of(self, trunk_output: Any) -> Any:
+        return trunk_output
+
+    def _note_hidden_size(self) -> None:
+        """Call this after a pass. A trunk whose output is as wide as the logits holds the head."""
+        if getattr(self._hidden, "ndim", 0) == 3 and self._hidden.shape[2] != self.num_embeddings:
+            self.hidden_size = self._hidden.shape[2]
 
     def _select_hidden(self, trunk_output: Any, select: Callable[[Any], Any]) -> Any:
         """The trunk's output, with `select` applied to its hidden states."""

@@ -66,6 +66,8 @@ class LocalRunner(Runner):
         self.network = make_network(copies.pop())
         self.max_context_length = self.network.max_context_length
         self.num_embeddings = self.network.num_embeddings
+        self.end_ids = self.network.end_ids
+        self.hidden_size = self.network.hidden_size
         # Fixed now: later, an accelerator reports the memory of a released pool as taken.
         budget = settings.kv_cache_bytes
         self._kv_bytes = self.network.default_kv_bytes if budget is None else budget
@@ -106,6 +108,10 @@ class LocalRunner(Runner):
                 self._apply_adapter(adapter_id, self._adapters[adapter_id])
         default = max(self.network.default_step_size, min(len(jobs), _MAX_CONTEXTS))
         return self.kind(jobs[0]).forward(jobs, pieces, self._step_size or default)
+
+    def hidden_states(self) -> torch.Tensor:
+        states: torch.Tensor = self.network.hidden_states()
+        return states
 
     def discard(self, job: Job) -> None:
         self.strategy.discard(job)

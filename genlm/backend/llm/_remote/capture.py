@@ -1,15 +1,17 @@
 """Takes the answers out of a step's logits. Runs in vLLM's worker; knows nothing of vLLM."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import msgspec
+import numpy as np
 import torch
 
 from .._seam.jobs import Job, Read
-from .._seam.ops import Pick
+from .._seam.ops import Pick, Rows
 from .._seam.reduce import Reduction, Span, find_picks, gather_parts, normalise
+from .._seam.transfer import select_rows
 from .shared_rows import SharedRows
 from .wire import Ending, StepPlan, StepResult, Ticket
 
@@ -25,6 +27,7 @@ class GlobalLogprobsCapture:
 
     def __init__(self) -> None:
         self.batch: Sequence[Ticket | None] = ()  # of this step, in row order
+        self.hidden: torch.Tensor | None = None  # of this step's tokens; the worker sets it
         self.width = 0  # stays 0 on the ranks that do not publish
         self._shared: SharedRows | None = None
         self._tickets: dict[str, Ticket] = {}
@@ -54,9 +57,11 @@ class GlobalLogprobsCapture:
             for row, ticket in enumerate(self.batch)
             if ticket is not None and ticket.stop > ticket.first
         ]
-        self.publish(logits, spans)
+        self.publish(logits, spans, self._last_hidden)
 
-    def publish(self, logits: torch.Tensor, spans: Sequence[Span]) -> None:
+    def publish(
+        self, logits: torch.Tensor, spans: Sequence[Span], hidden: Callable[[], torch.Tensor]
+    ) -> None:
         """Start whole rows on their way to their slots, and reduce the rest."""
         if not self.width or not spans:
             return
@@ -64,17 +69,23 @@ class GlobalLogprobsCapture:
             picks = [self._with_mask(*found) for found in find_picks(spans)]
             rows = {read.slot: p.row for _, read, p in picks if read.slot is not None}
             logprobs = self._normalise_into_slots(logits, rows if self._shared else {})
-            self._reductions.append(Reduction(logprobs, picks, self._is_in_slot))
+            self._reductions.append(Reduction(Rows(logprobs, hidden), picks, self._is_in_slot))
 
     def collect(self) -> StepResult:
         """Wait for the device, once, and return all that the step has published."""
         with self._lock:
             reductions, self._reductions = self._reductions, []
             parts, nan_jobs = gather_parts(reductions)
+            self.hidden = None
         missed = set(self._tickets.values()).difference(self.batch)
         failed: dict[int, Ending] = {ticket.serial: "not captured" for ticket in missed}
         failed.update((job.serial, "nan") for job in nan_jobs)
         return StepResult(parts, failed)
+
+    def _last_hidden(self) -> torch.Tensor:
+        assert self.hidden is not None
+        ends = np.cumsum([ticket.stop - ticket.start for ticket in self.batch if ticket])
+        return select_rows(self.hidden, (ends - 1).tolist())
 
     def _normalise_into_slots(self, logits: torch.Tensor, rows: dict[int, int]) -> torch.Tensor:
         if self._shared is None or not rows:

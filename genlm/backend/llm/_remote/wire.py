@@ -1,7 +1,7 @@
 """What the caller's process, the engine core and the workers say to each other.
 
 The caller sends the core `Message`s. The core gives the workers a `StepPlan` with each step, gets a
-`StepResult` back, and sends the caller a `Reply`.
+`StepResult` back, and sends the caller a `Reply` unless the step has only moved generations on.
 """
 
 from typing import Any, Literal
@@ -22,9 +22,11 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     jobs: list[Job] = []
     masks: MaskChanges = {}
     adapter_paths: dict[int, str] = {}  # of the jobs' adapters
+    vocab: list[bytes] = []  # sent once, with the first job that has a stop string
     drop: list[int] = []  # read ids
     clear_kv: bool = False
     report_id: int | None = None  # asks for a `Report`
+    counts_path: str | None = None  # of the `SharedCounts`
     rank: int = 0  # of the data-parallel engine that it goes to
 
 

@@ -2,14 +2,17 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 import numpy as np
 
-from .jobs import Job
+from .jobs import Job, Read, merge_jobs
 from .ops import Answer
 from .reduce import Part
+from .tokens import pack
 
 _OLDEST_SHARE = 4  # the oldest job gets at least one in this many of a pass's tokens
 
@@ -23,16 +26,27 @@ class Work:
     tokens_reused: int = 0
 
 
+@dataclass(slots=True)
+class _Open:
+    """A read that has not had its whole answer."""
+
+    job: Job
+    read: Read
+    earlier: list[Answer]  # of the reads that it follows from
+    values: Answer | None = None
+    filled: int = 0
+
+
 class Backlog:
     """A job leaves once its last token is in a pass. A read stays open until it has its answer."""
 
     def __init__(self, work: Work) -> None:
         self.work = work
+        self.vocab: Sequence[bytes] = ()  # for stop strings
         self._jobs: dict[Job, None] = {}  # oldest first
         self._serials = itertools.count(1)
         self._newest_offered = 0  # the serial of the newest job that a pass could have taken
-        self._open: set[int] = set()
-        self._partial: dict[int, tuple[Answer, int]] = {}  # by read: values, and how many are set
+        self._open: dict[int, _Open] = {}  # by read id
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -47,19 +61,24 @@ class Backlog:
     def open_reads(self) -> int:
         return len(self._open)
 
+    @property
+    def oldest(self) -> Job:
+        return min(self._jobs, key=_age)
+
     def add(self, jobs: Iterable[Job]) -> None:
+        """Add jobs. A read whose id is open already starts afresh in its new job."""
         for job in jobs:
             job.serial = next(self._serials)
+            job.age = job.age or job.serial
             self._jobs[job] = None
-            self._open.update(read.id for read in job.reads)
+            for read in job.reads:
+                before = self._open.get(read.id)
+                self._open[read.id] = _Open(job, read, before.earlier if before else [])
 
     def drop(self, read_ids: Collection[int]) -> list[int]:
         """Close reads, and cut the jobs down to what the others need. Returns those it closed."""
-        closed = self._open.intersection(read_ids)
-        self._open -= closed
-        for read_id in closed:
-            self._partial.pop(read_id, None)
-        for job in [job for job in self._jobs if any(read.id in closed for read in job.reads)]:
+        closed = {i: self._open.pop(i).job for i in read_ids if i in self._open}
+        for job in self._jobs.keys() & closed.values():
             job.reads = [r for r in job.reads if r.id in self._open and r.stop > job.first]
             first = max(job.first, min((read.position for read in job.reads), default=job.length))
             if first >= job.length:
@@ -69,10 +88,32 @@ class Backlog:
             job.first, job.cost = first, None
         return list(closed)
 
-    def fail(self, jobs: Iterable[Job]) -> list[int]:
+    def fail(self, jobs: Collection[Job]) -> list[int]:
         """Close all the reads of some jobs. Returns those that were open."""
-        read_ids = [read.id for job in jobs for read in job.reads]
-        return self.drop(read_ids) if read_ids else []
+        return self.drop([entry.read.id for entry in self._open_in(jobs)])
+
+    def separate(self, job: Job, isolated: bool) -> None:
+        """Start each open read of a job again, in a job of its own."""
+        self._jobs.pop(job, None)
+        self.add(
+            Job(
+                job.slice(0, e.read.stop),
+                job.adapter_id,
+                e.read.position,
+                [e.read],
+                job.wave,
+                isolated,
+                age=job.age,
+            )
+            for e in self._open_in([job])
+        )
+
+    def after_nan(self, jobs: Collection[Job]) -> list[int]:
+        """Close and return the reads whose NaN is their own. Try the others again, isolated."""
+        for job in jobs:
+            if not job.isolated:
+                self.separate(job, isolated=True)
+        return self.fail(jobs)
 
     def in_fair_order(self, estimate_cost: Callable[[Job], int]) -> list[Job]:
         """The jobs, in the order in which the next pass should take them.
@@ -90,7 +131,7 @@ class Backlog:
             if job.cost is None:
                 job.cost = estimate_cost(job)
         # Only roughly by cost, so that jobs with a common prefix stay together.
-        jobs.sort(key=lambda job: _cost(job).bit_length())
+        jobs.sort(key=lambda job: (_cost(job).bit_length(), job.age))
         totals: Counter[int] = Counter()
         turns = {}
         for job in jobs:
@@ -109,20 +150,46 @@ class Backlog:
             self._jobs.pop(job, None)
 
     def collect(self, parts: Iterable[Part]) -> list[tuple[int, Answer]]:
-        """The answers that these parts complete, by read. Each has memory of its own."""
-        answers = []
-        for read_id, offset, size, values in parts:
-            if read_id not in self._open:
+        """The answers that these parts complete, by read. Each has memory of its own.
+
+        An op that goes on gets a new job instead.
+        """
+        answers, following = [], []
+        for serial, read_id, offset, size, values in parts:
+            entry = self._open.get(read_id)
+            if entry is None or entry.job.serial != serial:
                 continue
-            whole, filled = self._partial.pop(read_id, (np.empty(size, np.float32), 0))
-            whole[offset : offset + len(values)] = values
-            filled += len(values)
-            if filled < size:
-                self._partial[read_id] = whole, filled
-            else:
-                self._open.remove(read_id)
-                answers.append((read_id, whole))
+            if entry.values is None:
+                entry.values = np.empty(size, np.float32)
+            entry.values[offset : offset + len(values)] = values
+            entry.filled += len(values)
+            if entry.filled < size:
+                continue
+            if (step := entry.read.op.follow(entry.values, self.vocab)) is not None:
+                entry.earlier.append(entry.values)
+                following.append(_next_job(entry, *step))
+                continue
+            del self._open[read_id]
+            whole = (
+                np.concatenate([*entry.earlier, entry.values]) if entry.earlier else entry.values
+            )
+            answers.append((read_id, whole))
+        self.add(merge_jobs(following))
         return answers
+
+    def _open_in(self, jobs: Collection[Job]) -> list[_Open]:
+        return [entry for entry in self._open.values() if entry.job in jobs] if jobs else []
+
+
+def _next_job(entry: _Open, token: int, op: Any) -> Job:
+    job, position = entry.job, entry.read.stop
+    read = msgspec.structs.replace(entry.read, position=position, op=op)
+    tokens = job.slice(0, position) + pack([token])
+    return Job(tokens, job.adapter_id, position, [read], job.wave, age=job.age)
+
+
+def _age(job: Job) -> int:
+    return job.age
 
 
 def put_oldest_first(jobs: list[Job], budget: int) -> int:
@@ -130,7 +197,7 @@ def put_oldest_first(jobs: list[Job], budget: int) -> int:
 
     So a long job advances under any stream of short ones, and still leaves them room.
     """
-    index = min(range(len(jobs)), key=lambda i: jobs[i].serial)
+    index = jobs.index(min(jobs, key=_age))
     ahead = sum(map(_cost, jobs[:index]))
     jobs.insert(0, jobs.pop(index))
     return max(budget - ahead, budget // _OLDEST_SHARE, 1)

@@ -1,4 +1,4 @@
-"""Masked, tempered draws from rows.
+"""Masked, tempered and truncated draws from rows.
 
 A draw is an exponential race (Gumbel-max) in two rounds: among about sqrt(V) groups of tokens, then
 inside the winning group. That is exact and needs 2 sqrt(V) random numbers rather than V. Inverting
@@ -16,10 +16,11 @@ import torch
 from .transfer import select_rows, upload
 
 _TINY = 1e-30  # keeps divisions finite in float32
+_LOG_NEGLIGIBLE = -80  # of a weight, where the likeliest token has 1
 _WEIGHTS_AT_ONCE = 1 << 25
 # For each byte of a packed mask, what its 8 tokens' logprobs gain: 0 or -inf.
 _BIAS_OF_BYTE = np.where(
-    np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1), 0, -np.inf
+    np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), 0, -np.inf
 ).astype(np.float32)
 
 
@@ -27,12 +28,15 @@ class Settings(Protocol):
     """What a draw needs of its op."""
 
     mask: bytes | None
+    seed: tuple[int, int, int] | None
     temperature: float
-    seed: tuple[int, int] | None
+    top_k: int
+    top_p: float
+    min_p: float
 
 
 def draw(logprobs: torch.Tensor, rows: Sequence[int], ops: Sequence[Settings]) -> torch.Tensor:
-    """[draws, 3]: each one's token id or -1, its logprob, and the allowed tokens' log mass."""
+    """[draws, 4]: a token id or -1, its logprob, the allowed log mass, and the model's logprob."""
     size = max(1, _WEIGHTS_AT_ONCE // logprobs.shape[1])
     order: list[int] = []
     results = []
@@ -59,41 +63,81 @@ def _mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> t
 def _draw_chunk(logprobs: torch.Tensor, ops: Sequence[Settings], greedy: bool) -> torch.Tensor:
     device, width = logprobs.device, logprobs.shape[1]
     side = math.isqrt(width - 1) + 1
-    masked = logprobs.new_empty(len(ops), side * side)
-    masked[:, width:] = -torch.inf
-    torch.add(logprobs, _mask_bias([op.mask for op in ops], width, device), out=masked[:, :width])
-    best = masked.amax(1)
+    is_masked = any(op.mask is not None for op in ops)
+    padded = logprobs.new_empty(len(ops), side * side)
+    allowed = logprobs
+    if is_masked:
+        bias = _mask_bias([op.mask for op in ops], width, device)
+        allowed = torch.add(logprobs, bias, out=padded[:, :width])
 
     if greedy:  # each figure is its limit as the temperature falls to 0
-        token = masked.argmax(1)
-        logprob = torch.zeros_like(best)
-        log_mass = logprob.masked_fill(best < logprobs.amax(1), -torch.inf)
+        token = _argmax(allowed)
+        best = allowed.gather(1, token[:, None])[:, 0]
+        logprob = log_mass = torch.zeros_like(best)
+        if is_masked:
+            log_mass = log_mass.masked_fill(best < logprobs.amax(1), -torch.inf)
+        own = best
     else:
+        best = allowed.amax(1)
         temperatures = np.array([op.temperature for op in ops])
         tempered = bool((temperatures != 1).any())
         temperature = upload(temperatures.clip(_TINY, 1 / _TINY).astype(np.float32), device)
-        weights = masked.sub_(best[:, None])
+        weights = torch.sub(allowed, best[:, None], out=padded[:, :width])
         if tempered:
             weights.div_(temperature[:, None])
-        token, log_total = _race(weights.exp_().view(-1, side, side), ops)
-        token.clamp_(max=width - 1)  # a dead row is all NaN, and may point into the padding
-        logprob = (logprobs.gather(1, token[:, None])[:, 0] - best) / temperature - log_total
-        if all(op.mask is None for op in ops):
+        _exponentiate(weights)  # the likeliest allowed token has weight 1
+        padded[:, width:] = 0
+        masses = padded.view(-1, side, side).sum(2)
+        log_allowed = masses.sum(1).log()
+        if any(op.top_k or op.top_p < 1 or op.min_p for op in ops):
+            _truncate(padded, ops)
+            masses = padded.view(-1, side, side).sum(2)
+        token = _race(padded.view(-1, side, side), masses, ops)
+        token.clamp_(max=width - 1)  # a dead row may point into the padding
+        own = logprobs.gather(1, token[:, None])[:, 0]
+        logprob = (own - best) / temperature - masses.sum(1).log()
+        if not is_masked:
             log_mass = torch.zeros_like(best)
         elif tempered:
-            log_mass = log_total - _log_total(logprobs, best, temperature)
+            log_mass = log_allowed - _log_total(logprobs, best, temperature)
         else:
-            log_mass = log_total + best
+            log_mass = log_allowed + best
 
-    dead = best == -torch.inf
-    return torch.stack(
-        [
-            token.float().masked_fill(dead, -1),
-            logprob.masked_fill(dead, -torch.inf),
-            log_mass.masked_fill(dead, -torch.inf).clamp(max=0),
-        ],
-        dim=1,
-    )
+    dead = (best == -torch.inf)[:, None]
+    logs = torch.stack([logprob, log_mass.clamp(max=0), own], dim=1).masked_fill(dead, -torch.inf)
+    return torch.cat([token[:, None].float().masked_fill(dead, -1), logs], dim=1)
+
+
+def _exponentiate(values: torch.Tensor) -> None:
+    """`exp_`, with 0 for results too small to be normal floats, which slow a CPU many times."""
+    torch.threshold_(values.clamp_(min=_LOG_NEGLIGIBLE - 1).exp_(), math.exp(_LOG_NEGLIGIBLE), 0)
+
+
+def _argmax(rows: torch.Tensor) -> torch.Tensor:
+    if rows.device.type == "cpu":  # NumPy's is vectorised, and torch's is not
+        return torch.from_numpy(rows.numpy().argmax(1))
+    return rows.argmax(1)
+
+
+def _sorted(rows: torch.Tensor) -> torch.Tensor:
+    if rows.device.type == "cpu":
+        return torch.from_numpy(np.sort(rows.numpy(), axis=1))
+    return rows.sort(1).values
+
+
+def _truncate(weights: torch.Tensor, ops: Sequence[Settings]) -> None:
+    """Zero the weights that `top_k`, `top_p` and `min_p` rule out. Ties at an edge all stay."""
+    device, size = weights.device, weights.shape[1]
+    least = upload(np.array([[op.min_p] for op in ops], dtype=np.float32), device)
+    if any(op.top_k or op.top_p < 1 for op in ops):
+        rising = _sorted(weights)
+        kth = rising.gather(1, upload(np.array([[-op.top_k % size] for op in ops]), device))
+        below = rising.masked_fill(rising < kth, 0) if any(op.top_k for op in ops) else rising
+        below = below.cumsum(1)
+        rest = upload(np.array([[1 - op.top_p] for op in ops], dtype=np.float32), device)
+        edge = torch.searchsorted(below, below[:, -1:] * rest, right=True).clamp_(max=size - 1)
+        least = torch.maximum(least, rising.gather(1, edge))
+    weights.masked_fill_(weights < least, 0)
 
 
 def _log_total(rows: torch.Tensor, origin: torch.Tensor, temperature: torch.Tensor) -> torch.Tensor:
@@ -103,8 +147,8 @@ def _log_total(rows: torch.Tensor, origin: torch.Tensor, temperature: torch.Tens
     return (top - origin) / temperature + total.log()
 
 
-def _race(weights: torch.Tensor, ops: Sequence[Settings]) -> tuple[torch.Tensor, torch.Tensor]:
-    """[n, side, side] weights -> each row's winning flat index, and the log of its total."""
+def _race(weights: torch.Tensor, masses: torch.Tensor, ops: Sequence[Settings]) -> torch.Tensor:
+    """Each row's winning flat index, from [n, side, side] weights and their [n, side] sums."""
     count, side, _ = weights.shape
     noise = np.empty((count, 2, side), dtype=np.float32)
     unseeded = np.random.default_rng()  # new each time, so that forked processes share none
@@ -112,11 +156,11 @@ def _race(weights: torch.Tensor, ops: Sequence[Settings]) -> tuple[torch.Tensor,
         generator = unseeded if op.seed is None else _seeded(*op.seed)
         noise[i] = generator.standard_exponential((2, side))
     times = upload(noise.clip(min=_TINY), weights.device)
-    masses = weights.sum(2)
     group = (masses / times[:, 0]).argmax(1)
     members = weights[torch.arange(count, device=weights.device), group]
-    return group * side + (members / times[:, 1]).argmax(1), masses.sum(1).log()
+    return group * side + (members / times[:, 1]).argmax(1)
 
 
-def _seeded(seed: int, step: int) -> np.random.Generator:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(step,)))
+def _seeded(seed: int, step: int, item: int) -> np.random.Generator:
+    key = (step, item) if item else (step,)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))

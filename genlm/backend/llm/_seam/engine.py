@@ -10,7 +10,7 @@ import os
 import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -69,8 +69,9 @@ class Waiter(Generic[T]):
     def fail(self, error: Exception) -> None:
         self._box.put(error)
 
-    def wait(self) -> T:
-        outcome = self._box.get()
+    def wait(self, timeout: float | None = None) -> T:
+        """The result, or else raise the error. Raises `queue.Empty` after `timeout` seconds."""
+        outcome = self._box.get(timeout=timeout)
         if isinstance(outcome, Exception):
             raise own_copy(outcome)
         return outcome[0]
@@ -82,10 +83,12 @@ class Engine(ABC):
     max_context_length: int
     num_embeddings: int  # the model can read the ids below this
     allows_empty_context = False
+    end_ids: Collection[int] = ()  # from the model's generation config
+    hidden_size: int | None = None  # None if it has no hidden states to give
+    vocab: Sequence[bytes] = ()  # each token's bytes, set before the first job
     thread: threading.Thread
 
     def __init__(self) -> None:
-        self.work = Work()
         self.ids = itertools.count(1)  # for reads and waves
         self.client: Client | None = None
         self.waiters: set[Failable] = set()  # they are failed when the engine stops
@@ -97,6 +100,9 @@ class Engine(ABC):
 
     @abstractmethod
     def describe(self) -> Description: ...
+
+    @abstractmethod
+    def count_work(self) -> Work: ...
 
     def post(self, task: Callable[[], object]) -> None:
         """Have the engine's thread run `task`, after those posted before. Never blocks."""
@@ -122,7 +128,7 @@ class Engine(ABC):
 
         try:
             self.waiters.add(waiter)
-            self.check_may_block()
+            self.check_may_wait()
             self.post(task)
             return waiter.wait()
         finally:
@@ -135,7 +141,7 @@ class Engine(ABC):
         if os.getpid() != self._pid:
             raise BackendError("a model does not survive a fork; load it in the child process")
 
-    def check_may_block(self) -> None:
+    def check_may_wait(self) -> None:
         self.check_alive()
         if threading.current_thread() is self.thread:
             raise BackendError("a model cannot be called from inside its own forward pass")

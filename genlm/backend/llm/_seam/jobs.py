@@ -59,6 +59,7 @@ class Job(msgspec.Struct, array_like=True, eq=False, gc=False):
     isolated: bool = False  # it must share no KV, and no memory that may hold another's NaN
     # Kept by the engine's `Backlog`:
     serial: int = 0  # in order of arrival
+    age: int = 0  # the serial of the first job that it follows from, or else its own
     done: int = 0  # the tokens that passes have covered so far
     cost: int | None = None  # an estimate of the tokens left to compute
 
@@ -100,6 +101,7 @@ def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
         ):
             longer.first = min(longer.first, job.first)
             longer.wave = max(longer.wave, job.wave)
+            longer.age = min(longer.age, job.age)
             longer.reads += job.reads
         else:
             merged.append(job)

@@ -4,21 +4,30 @@ An op owns its answer: its size, how it is computed from rows, and how it is dec
 last two it is a flat float32 array, so one transport serves all. Ids are exact in it below 2**24.
 """
 
-from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+import bisect
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..results import SampledToken, TopLogprobs
+from ..results import Analysis, SampledToken, TopLogprobs
+from .analysis import analyse
 from .draw import draw
 from .tokens import TOKEN_BYTES, unpack
 from .transfer import select_rows, upload
 
 T = TypeVar("T")
 Answer = NDArray[np.float32]
+
+
+class Rows(NamedTuple):
+    """What a model has computed for some positions, on its device."""
+
+    logprobs: torch.Tensor  # [positions, width]
+    hidden: Callable[[], torch.Tensor]  # [positions, hidden size], fetched only if an op asks
 
 
 class Pick(NamedTuple):
@@ -37,11 +46,11 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True):
     def span(self) -> int:
         return 1
 
-    def values_per_row(self, width: int) -> int:
+    def values_per_row(self, rows: Rows) -> int:
         raise NotImplementedError
 
     @staticmethod
-    def compute(logprobs: torch.Tensor, picks: Sequence[Pick]) -> torch.Tensor:
+    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
         """The values of all picks of this kind, end to end, in a fixed number of operations."""
         raise NotImplementedError
 
@@ -49,21 +58,31 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True):
         """The caller's result. It shares no memory with `answer`."""
         raise NotImplementedError
 
+    def follow(self, answer: Answer, vocab: Sequence[bytes]) -> tuple[int, Self] | None:
+        """A token to append and the op to apply next, if the engine should go on by itself.
+
+        The caller then gets all their answers as one.
+        """
+        return None
+
+    def rows_read(self, answer: Answer) -> int:
+        return self.span
+
 
 class _TensorOp(Op[torch.Tensor], frozen=True):
     def decode(self, answer: Answer) -> torch.Tensor:
-        return torch.from_numpy(answer.copy())
+        return _floats(answer)
 
 
 class Row(_TensorOp, frozen=True):
     """The whole row."""
 
-    def values_per_row(self, width: int) -> int:
-        return width
+    def values_per_row(self, rows: Rows) -> int:
+        return rows.logprobs.shape[1]
 
     @staticmethod
-    def compute(logprobs: torch.Tensor, picks: Sequence[Pick]) -> torch.Tensor:
-        return select_rows(logprobs, [pick.row for pick in picks]).flatten()
+    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+        return select_rows(rows.logprobs, [pick.row for pick in picks]).flatten()
 
 
 class Score(_TensorOp, frozen=True):
@@ -75,17 +94,68 @@ class Score(_TensorOp, frozen=True):
     def span(self) -> int:
         return len(self.targets) // TOKEN_BYTES
 
-    def values_per_row(self, width: int) -> int:
+    def values_per_row(self, rows: Rows) -> int:
         return 1
 
     @staticmethod
-    def compute(logprobs: torch.Tensor, picks: Sequence[Pick]) -> torch.Tensor:
-        width = logprobs.shape[1]
+    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+        width = rows.logprobs.shape[1]
         cells = [
             np.arange(row, row + size) * width + unpack(op.targets)[offset : offset + size]
             for op, row, offset, size in picks
         ]
-        return _take(logprobs, cells)
+        return _take(rows.logprobs, cells)
+
+
+class Analyze(Op[Analysis], frozen=True):
+    """For `targets[i]` in the i-th row: its logprob, the entropy, its rank, and `k` top pairs."""
+
+    targets: bytes
+    k: int
+
+    @property
+    def span(self) -> int:
+        return len(self.targets) // TOKEN_BYTES
+
+    def values_per_row(self, rows: Rows) -> int:
+        return 3 + 2 * self.k
+
+    @staticmethod
+    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+        indices = np.concatenate([np.arange(pick.row, pick.row + pick.size) for pick in picks])
+        targets = np.concatenate(
+            [unpack(p.op.targets)[p.offset : p.offset + p.size] for p in picks]
+        )
+        ks = np.repeat([pick.op.k for pick in picks], [pick.size for pick in picks])
+        table = torch.cat(
+            [
+                analyse(rows.logprobs, indices, targets),
+                _top_pairs(rows.logprobs, indices, ks.max()),
+            ],
+            dim=1,
+        )
+        return _take_leading(table, 3 + 2 * ks)
+
+    def decode(self, answer: Answer) -> Analysis:
+        table = answer.reshape(self.span, 3 + 2 * self.k)
+        return Analysis(
+            logprobs=_floats(table[:, 0]),
+            entropy=_floats(table[:, 1]),
+            rank=_ints(table[:, 2]),
+            top_ids=_ints(table[:, 3::2]),
+            top_logprobs=_floats(table[:, 4::2]),
+        )
+
+
+class Hidden(_TensorOp, frozen=True):
+    """The last layer's hidden state."""
+
+    def values_per_row(self, rows: Rows) -> int:
+        return rows.hidden().shape[1]
+
+    @staticmethod
+    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+        return select_rows(rows.hidden(), [pick.row for pick in picks]).float().flatten()
 
 
 class Chosen(_TensorOp, frozen=True):
@@ -93,13 +163,15 @@ class Chosen(_TensorOp, frozen=True):
 
     ids: bytes
 
-    def values_per_row(self, width: int) -> int:
+    def values_per_row(self, rows: Rows) -> int:
         return len(self.ids) // TOKEN_BYTES
 
     @staticmethod
-    def compute(logprobs: torch.Tensor, picks: Sequence[Pick]) -> torch.Tensor:
-        width = logprobs.shape[1]
-        return _take(logprobs, [unpack(p.op.ids).astype(np.int64) + p.row * width for p in picks])
+    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+        width = rows.logprobs.shape[1]
+        return _take(
+            rows.logprobs, [unpack(p.op.ids).astype(np.int64) + p.row * width for p in picks]
+        )
 
 
 class Top(Op[TopLogprobs], frozen=True):
@@ -107,56 +179,128 @@ class Top(Op[TopLogprobs], frozen=True):
 
     k: int
 
-    def values_per_row(self, width: int) -> int:
+    def values_per_row(self, rows: Rows) -> int:
         return 2 * self.k
 
     @staticmethod
-    def compute(logprobs: torch.Tensor, picks: Sequence[Pick]) -> torch.Tensor:
-        most = max(pick.op.k for pick in picks)
-        best = select_rows(logprobs, [pick.row for pick in picks]).topk(most)
-        pairs = torch.stack([best.indices.float(), best.values], dim=2)
-        return _take(pairs, [np.arange(2 * p.op.k) + 2 * most * i for i, p in enumerate(picks)])
+    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+        ks = np.array([pick.op.k for pick in picks])
+        pairs = _top_pairs(rows.logprobs, np.array([pick.row for pick in picks]), ks.max())
+        return _take_leading(pairs, 2 * ks)
 
     def decode(self, answer: Answer) -> TopLogprobs:
-        ids, logprobs = answer[0::2].astype(np.int64), answer[1::2].copy()
-        return TopLogprobs(torch.from_numpy(ids), torch.from_numpy(logprobs))
+        return TopLogprobs(_ints(answer[0::2]), _floats(answer[1::2]))
 
 
-class Draw(Op[SampledToken], frozen=True):
-    """A drawn id (-1 for none), its logprob, and the allowed tokens' log mass."""
+class Drawing(Op[T], frozen=True):
+    """A drawn id (-1 for none), its logprob, the allowed log mass, and the model's logprob."""
 
-    mask: bytes | None  # np.packbits of the allowed tokens
+    mask: bytes | None  # token t is allowed if bit t % 8 of byte t // 8 is set
+    seed: tuple[int, int, int] | None  # the caller's seed, the step, and the item of its batch
     temperature: float
-    seed: tuple[int, int] | None  # the caller's seed, and which of its draws this is
+    top_k: int  # 0 for all
+    top_p: float
+    min_p: float
 
-    def values_per_row(self, width: int) -> int:
-        return 3
+    def values_per_row(self, rows: Rows) -> int:
+        return 4
 
     @staticmethod
-    def compute(logprobs: torch.Tensor, picks: Sequence[Pick]) -> torch.Tensor:
-        return draw(logprobs, [pick.row for pick in picks], [pick.op for pick in picks]).flatten()
+    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+        return draw(
+            rows.logprobs, [pick.row for pick in picks], [pick.op for pick in picks]
+        ).flatten()
+
+
+class Draw(Drawing[SampledToken], frozen=True):
+    """One draw."""
 
     def decode(self, answer: Answer) -> SampledToken:
-        token, logprob, log_mass = answer.tolist()
-        return SampledToken(None if token < 0 else int(token), logprob, log_mass)
+        token, *logs = answer.tolist()
+        return SampledToken(None if token < 0 else int(token), *logs)
+
+
+class Generate(Drawing[Answer], frozen=True):
+    """Draws that each extend the context, up to a stop. The result has a row for each."""
+
+    max_tokens: int
+    stop_ids: bytes  # sorted
+    stop_strings: tuple[bytes, ...]
+    tail: bytes = b""  # the last generated bytes, in which a stop string may have begun
+
+    @property
+    def span(self) -> int:
+        return min(self.max_tokens, 1)
+
+    def decode(self, answer: Answer) -> Answer:
+        return answer.reshape(-1, 4).copy()
+
+    def follow(self, answer: Answer, vocab: Sequence[bytes]) -> tuple[int, Self] | None:
+        token = int(answer[0])
+        if token < 0 or self.max_tokens == 1 or self.is_stop_id(token):
+            return None
+        tail = b""
+        if self.stop_strings:
+            tail = self.tail + vocab[token]
+            if any(stop in tail for stop in self.stop_strings):
+                return None
+            tail = tail[-max(map(len, self.stop_strings)) :]
+        seed = self.seed and (self.seed[0], self.seed[1] + 1, self.seed[2])
+        return token, msgspec.structs.replace(
+            self, max_tokens=self.max_tokens - 1, seed=seed, tail=tail
+        )
+
+    def rows_read(self, answer: Answer) -> int:
+        return len(answer) // 4
+
+    def is_stop_id(self, token: int) -> bool:
+        ids = memoryview(self.stop_ids).cast("i")
+        index = bisect.bisect_left(ids, token)
+        return index < len(ids) and ids[index] == token
+
+    def first_step(self) -> Self:
+        """The same draw, with none to follow it."""
+        return msgspec.structs.replace(self, max_tokens=1, stop_ids=b"", stop_strings=(), tail=b"")
 
 
 class Warm(Op[None], frozen=True):
     """Nothing. It asks the engine to compute the context's KV and favour keeping it."""
 
-    def values_per_row(self, width: int) -> int:
+    def values_per_row(self, rows: Rows) -> int:
         return 0
 
     @staticmethod
-    def compute(logprobs: torch.Tensor, picks: Sequence[Pick]) -> torch.Tensor:
-        return logprobs.new_empty(0)
+    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+        return rows.logprobs.new_empty(0)
 
     def decode(self, answer: Answer) -> None:
         return None
 
 
-AnyOp = Row | Score | Chosen | Top | Draw | Warm  # the kinds that can cross to another process
+# The kinds that can cross to another process.
+AnyOp = Row | Score | Analyze | Hidden | Chosen | Top | Draw | Generate | Warm
 ROW = Row()
+
+
+def _floats(values: Answer) -> torch.Tensor:
+    return torch.from_numpy(values.copy())
+
+
+def _ints(values: Answer) -> torch.Tensor:
+    return torch.from_numpy(values.astype(np.int64, order="C"))
+
+
+def _top_pairs(logprobs: torch.Tensor, rows: NDArray[Any], k: int) -> torch.Tensor:
+    """[rows, 2 k]: the id and the logprob of each of the likeliest tokens, best first."""
+    distinct, places = np.unique(rows, return_inverse=True)
+    best = select_rows(logprobs, distinct.tolist()).topk(int(k))
+    pairs = torch.stack([best.indices.float(), best.values], dim=2).flatten(1)
+    return select_rows(pairs, places.tolist())
+
+
+def _take_leading(table: torch.Tensor, counts: NDArray[Any]) -> torch.Tensor:
+    """The first `counts[i]` values of each row, end to end."""
+    return _take(table, [np.flatnonzero(np.arange(table.shape[1]) < counts[:, None])])
 
 
 def _take(source: torch.Tensor, cells: Sequence[NDArray[Any]]) -> torch.Tensor:

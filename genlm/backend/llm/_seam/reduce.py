@@ -1,5 +1,6 @@
 """From logits to answers. Runs where the logits are, and never waits for their device."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from .jobs import Job, Read
-from .ops import Answer, Op, Pick
+from .ops import Answer, Op, Pick, Rows
 from .transfer import start_download, wait_for
 
 # Engines compute at most this many logits at once for positions inside a sequence.
@@ -29,6 +30,7 @@ class Span(NamedTuple):
 class Part(NamedTuple):
     """The values from `offset` on of a read's answer, which has `size` of them in all."""
 
+    serial: int  # of the job that it came from
     read_id: int
     offset: int
     size: int
@@ -85,20 +87,21 @@ class Reduction:
 
     def __init__(
         self,
-        logprobs: torch.Tensor,
+        rows: Rows,
         picks: Iterable[tuple[Job, Read, Pick]],
         sent: Callable[[Read], bool] = lambda read: False,
     ) -> None:
-        self.device = logprobs.device
-        self._width = logprobs.shape[1]
-        self._by_kind: dict[type[Op[Any]] | None, list[tuple[Job, Read, Pick]]] = {}
+        self.device = rows.logprobs.device
+        rows = rows._replace(hidden=functools.cache(rows.hidden))
+        self._by_kind: dict[type[Op[Any]] | None, list[tuple[Job, Read, Pick, int]]] = {}
         for job, read, pick in picks:
             kind = None if sent(read) else type(read.op)
-            self._by_kind.setdefault(kind, []).append((job, read, pick))
+            each = 0 if kind is None else read.op.values_per_row(rows)
+            self._by_kind.setdefault(kind, []).append((job, read, pick, each))
         # A log-softmax turns any NaN or overflow into a whole row of NaN, so one column tells.
-        self._first_column = start_download(logprobs[:, 0].clone())
+        self._first_column = start_download(rows.logprobs[:, 0].clone())
         self._values = {
-            kind: start_download(kind.compute(logprobs, [pick for _, _, pick in members]))
+            kind: start_download(kind.compute(rows, [pick for _, _, pick, _ in members]))
             for kind, members in self._by_kind.items()
             if kind is not None
         }
@@ -112,13 +115,15 @@ class Reduction:
         for kind, members in self._by_kind.items():
             values = np.empty(0, np.float32) if kind is None else self._values[kind].numpy()
             end = 0
-            for job, read, (op, row, offset, size) in members:
-                each = 0 if kind is None else op.values_per_row(self._width)
+            for job, read, (op, row, offset, size), each in members:
                 start, end = end, end + size * each
                 if any_nan and is_nan[row : row + size].any():
                     nan_jobs.add(job)
                 else:
-                    parts.append(Part(read.id, offset * each, op.span * each, values[start:end]))
+                    part = Part(
+                        job.serial, read.id, offset * each, op.span * each, values[start:end]
+                    )
+                    parts.append(part)
         return parts, nan_jobs
 
 

@@ -1,15 +1,18 @@
 """The public class of the transformers backend."""
 
+import contextlib
 import functools
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
 from .._front.checkpoint import check_model, load_tokenizer, locate
 from .._front.process_state import preserved_state
+from .._front.weights import Weights
 from .._local.engine import ThreadEngine
 from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
@@ -124,6 +127,12 @@ class AsyncTransformer(AsyncLM):
         """Stop the engine and let go of the model. Later calls raise `ModelClosedError`."""
         super().cleanup()
         self.model = None
+
+    @contextlib.contextmanager
+    def _prepare_update(self, source: Path | Weights) -> Iterator[Callable[[], None]]:
+        from ._weights import prepare_update
+
+        yield functools.partial(self._engine.call, prepare_update(self.model, source))
 
     def _copy_model(self, model: Any) -> None:
         from ._module_copy import copy_modules

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from .._front.checkpoint import end_ids
 from .._local.lora import Adapters
 from .._local.network import PROBE_ERRORS, Network, Packed, UnsupportedModelError
 from .._seam import positions
@@ -54,6 +55,8 @@ class TorchNetwork(Network):
         parameters = inspect.signature(type(self._inner).forward).parameters
         self._cache_name = next((n for n in _CACHE_NAMES if n in parameters), _CACHE_NAMES[0])
         self._takes_positions = self._counts_from_zero() and "position_ids" in parameters
+        self._note_hidden_size()
+        self.end_ids = end_ids(getattr(self._inner, "generation_config", None), config)
         self._not_packed = _traits.why_not_packed(self._inner, config)
         if not self._takes_positions:
             self._not_packed = self._not_packed or "it can't be told the positions of its tokens"
@@ -236,6 +239,9 @@ class TorchNetwork(Network):
 
     def _take_rows(self, batch: torch.Tensor, rows: Indices) -> torch.Tensor:
         return batch.flatten(0, 1).index_select(0, upload(rows, batch.device))
+
+    def _hidden_of(self, trunk_output: Any) -> Any:
+        return getattr(trunk_output, "last_hidden_state", None)
 
     def _select_hidden(self, trunk_output: Any, select: Callable[[Any], Any]) -> Any:
         output = copy.copy(trunk_output)

@@ -11,14 +11,16 @@ import mlx_lm
 from mlx.utils import tree_flatten
 from mlx_lm.models.rope_utils import SuScaledRoPE
 
-from .._front.checkpoint import check_model, load_tokenizer, locate
+from .._front.checkpoint import check_model, end_ids, load_tokenizer, locate
 from .._front.precision import use_float32_on_cpu
 from .._seam import positions
 from ._module_copy import evaluate
 
 
-def load_model(model_name: str | os.PathLike[str], opts: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The model and its tokenizer. `opts` are for `mlx_lm.load`."""
+def load_model(
+    model_name: str | os.PathLike[str], opts: Mapping[str, Any]
+) -> tuple[Any, Any, set[int]]:
+    """The model, its tokenizer and its end tokens. `opts` are for `mlx_lm.load`."""
     name = locate(model_name)
     where = {key: opts[key] for key in ("revision", "trust_remote_code") if key in opts}
     overrides = dict(opts.get("model_config") or {})
@@ -28,10 +30,10 @@ def load_model(model_name: str | os.PathLike[str], opts: Mapping[str, Any]) -> t
     if text_config := config.get("text_config"):
         overrides["text_config"] = text_config | _older_rope_keys(text_config)
     _warn_of_yarn(text_config or config)
-    model = mlx_lm.load(name, **{**opts, "model_config": overrides})[0]
+    model, wrapper, *_ = mlx_lm.load(name, **{**opts, "model_config": overrides})
     _widen_on_cpu(model)
     evaluate(model)
-    return model, tokenizer
+    return model, tokenizer, end_ids(wrapper)
 
 
 def warn_of_longrope(model: Any) -> None:

@@ -1,14 +1,18 @@
 """The public class of the MLX backend."""
 
+import contextlib
 import functools
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+from .._front.checkpoint import end_ids
 from .._front.process_state import preserved_state
+from .._front.weights import Weights
 from .._local.engine import ThreadEngine
 from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
@@ -55,6 +59,7 @@ class AsyncMlxLM(AsyncLM):
             "cache_opts": cache_opts,
         }
         options |= {name: value for name, value in named.items() if value is not None}
+        ends = options.pop("_end_ids", None) or end_ids(tokenizer)
         settings: Settings = options.pop("_settings", None) or parse_settings(**options)
         self.model = mlx_lm_model
         self._copies: deque[Any] = deque(maxlen=1)
@@ -67,7 +72,8 @@ class AsyncMlxLM(AsyncLM):
                 tokenizer = tokenizer._tokenizer
             self._copy_model(mlx_lm_model)
             warn_of_longrope(mlx_lm_model)
-            runner = functools.partial(LocalRunner, MlxNetwork, self._copies, settings)
+            network = functools.partial(MlxNetwork, end_ids=ends)
+            runner = functools.partial(LocalRunner, network, self._copies, settings)
             engine = functools.partial(ThreadEngine, runner, on_thread=using_mlx())
             super().__init__(tokenizer, engine, settings.common)
 
@@ -94,8 +100,8 @@ class AsyncMlxLM(AsyncLM):
             from ._checkpoint import load_model
 
             load = using_mlx()(load_model)
-            model, tokenizer = thread.submit(load, model_name, mlx_opts or {}).result()
-        return cls(model, tokenizer, _settings=settings)
+            model, tokenizer, ends = thread.submit(load, model_name, mlx_opts or {}).result()
+        return cls(model, tokenizer, _settings=settings, _end_ids=ends)
 
     def clear_kv_cache(self) -> None:
         """Drop all KV state, and compute later rows with the model as it is now."""
@@ -107,6 +113,12 @@ class AsyncMlxLM(AsyncLM):
         """Stop the engine and let go of the model. Later calls raise `ModelClosedError`."""
         super().cleanup()
         self.model = None
+
+    @contextlib.contextmanager
+    def _prepare_update(self, source: Path | Weights) -> Iterator[Callable[[], None]]:
+        from ._weights import prepare_update
+
+        yield prepare_update(self.model, source)
 
     def _copy_model(self, model: Any) -> None:
         from ._module_copy import copy_modules

@@ -27,7 +27,8 @@ _HALF_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
 class MlxNetwork(Network):
     array_type = mx.array
 
-    def __init__(self, module_copy: Any) -> None:
+    def __init__(self, module_copy: Any, end_ids: set[int]) -> None:
+        self.end_ids = end_ids
         self._model = module_copy
         self._modules: dict[str, Any] = dict(module_copy.named_modules())
         self._names = LayerNames(self._modules)
@@ -42,6 +43,8 @@ class MlxNetwork(Network):
                 intercept(self._modules[name], self._run_trunk)
                 break
         self._caches = make_prompt_cache(self._model)
+        self.reference(np.zeros((1, 1), np.int64))
+        self._note_hidden_size()
 
     def reference(self, tokens: Indices) -> torch.Tensor:
         self.adapters.route(np.zeros(tokens.size, dtype=np.int64))
@@ -65,6 +68,9 @@ class MlxNetwork(Network):
             raise UnsupportedModelError("it keeps no keys and values")
         mx.eval(list(self._pool.values()))
         return logits
+
+    def hidden_states(self) -> torch.Tensor:
+        return _to_torch(super().hidden_states())
 
     def pool_bytes(self) -> int:
         return sum(array.nbytes for layer in self._pool.values() for array in layer)

@@ -12,7 +12,7 @@ def using_mlx() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(mx.clear_streams)
         if mx.metal.is_available():
-            before = mx.set_wired_limit(mx.device_info()["max_recommended_working_set_size"])
+            before = mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
             stack.callback(mx.set_wired_limit, before)
             stack.callback(mx.synchronize)  # the limit must not change under running work
         yield

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from vllm import SamplingParams
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest
@@ -92,10 +93,17 @@ def sampling_params(request_id: str) -> Any:
     return params
 
 
-def add_reply(outputs: dict[int, Any], client: int, reply: bytes, messages: set[str]) -> None:
+def clear_outputs(outputs: dict[int, Any]) -> None:
+    """Take out what the stock scheduler says of its own requests, and keep its statistics."""
+    for client, batch in list(outputs.items()):
+        batch.outputs, batch.finished_requests = [], None
+        if batch.scheduler_stats is None:
+            del outputs[client]
+
+
+def set_reply(outputs: dict[int, Any], client: int, reply: bytes, messages: set[str]) -> None:
     """Make a reply the step's only output, and finish the requests that carried `messages`."""
-    for batch in outputs.values():
-        batch.outputs = []
+    clear_outputs(outputs)
     batch = outputs.setdefault(client, EngineCoreOutputs())
     batch.outputs = [EngineCoreOutput(KEY, [], kv_transfer_params={KEY: reply})]
     batch.finished_requests = messages or None
@@ -232,7 +240,8 @@ def engine_config(args: dict[str, Any]) -> Any:
 
 def takes_no_logits_processors() -> bool:
     """Whether vLLM would pick its runner for CPUs that are not x86, which refuses them."""
-    return bool(getattr(current_platform, "uses_standalone_cpu_model_runner", bool)())
+    ask = getattr(current_platform, "uses_standalone_cpu_model_runner", None)  # from 0.34
+    return bool(ask and ask())
 
 
 def adapter_manager(model_runner: Any) -> Any:
@@ -292,6 +301,23 @@ def attach_result(output: Any, result: StepResult) -> Any:
     # The scheduler only looks up request ids here, so another key passes through.
     output.prompt_logprobs_dict = {**output.prompt_logprobs_dict, KEY: result}
     return output
+
+
+@torch.no_grad()
+def reload_weights(model_runner: Any, folder: str) -> None:
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    model = model_runner.get_model()
+    with set_current_vllm_config(model_runner.vllm_config):
+        model_runner.reload_weights(weights_path=folder)
+        # On a CPU a tied head has a packed copy of the embedding, which is not reloaded.
+        for layer in model.modules():
+            if (
+                isinstance(layer, ParallelLMHead)
+                and hasattr(layer, "cpu_linear")
+                and layer.weight.numel()
+            ):
+                layer.quant_method.process_weights_after_loading(layer)
 
 
 def has_logits() -> bool:

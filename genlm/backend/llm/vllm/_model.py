@@ -2,18 +2,22 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Self
 
 from .._front.checkpoint import check_model, load_tokenizer, locate
 from .._front.options import parse_options
 from .._front.process_state import preserved_state
+from .._front.weights import Weights
 from .._seam.engine import Engine
 from ..base import AsyncLM
 from ..errors import EngineStartError
 from ._caller.config import check_engine_opts
 from ._caller.hosting import require_vllm
 from ._caller.start_up import start_checked_engine
+from ._caller.weights import WeightUpdater
 
 
 class AsyncVirtualLM(AsyncLM):
@@ -55,6 +59,7 @@ class AsyncVirtualLM(AsyncLM):
             engine = start_checked_engine(
                 name, opts, width, asked, shared_memory, common.cache_size
             )
+            self._updater = WeightUpdater(engine)
             reason = engine.report.why_by_block
             self.token_exact_kv = reason is None
             if token_exact_kv and reason:
@@ -73,6 +78,9 @@ class AsyncVirtualLM(AsyncLM):
     ) -> Self:
         """Start an engine for a model. The arguments are those of the class."""
         return cls(model_name, engine_opts, **options)
+
+    def _prepare_update(self, source: Path | Weights) -> AbstractContextManager[Callable[[], None]]:
+        return self._updater.prepare(source)
 
 
 def _check_and_load_tokenizer(name: str, opts: dict[str, Any]) -> Any:

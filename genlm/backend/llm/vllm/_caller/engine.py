@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from ..._front.checkpoint import end_ids
 from ..._remote.masks import MaskLedger
 from ..._remote.routing import Router
+from ..._remote.shared_counts import SharedCounts
 from ..._remote.shared_rows import SharedRows
 from ..._remote.wire import Ending, Message, Report, decode_reply, encode
 from ..._seam.backlog import Work
 from ..._seam.engine import HEADROOM, Description, Engine, Outcome, Waiter, max_rows
 from ..._seam.jobs import Job, Read
-from ..._seam.ops import Answer, Draw, Row
+from ..._seam.ops import Answer, Drawing, Generate, Row
 from ...errors import BackendError
 from .adapters import check_verdicts, copy_adapter
 from .launch import Launch
@@ -40,15 +42,21 @@ class VllmEngine(Engine):
         self._config = config = launch.llm.vllm_config
         self.num_embeddings = config.model_config.get_vocab_size()
         model = config.model_config
+        self.end_ids = end_ids(model.try_get_generation_config(), model.hf_text_config)
+        self.hidden_size = (
+            getattr(model.hf_text_config, "word_embed_proj_dim", None) or model.get_hidden_size()
+        )
         self.is_precise = model.dtype.itemsize >= 4 and not model.quantization
         self._width = width
         self._ranks = range(config.parallel_config.data_parallel_size)
         self._router = Router(len(self._ranks))
         self._masks = [MaskLedger() for _ in self._ranks]
-        self._totals = [Work() for _ in self._ranks]
+        self._counts = [SharedCounts(self._counts_path(rank), create=True) for rank in self._ranks]
+        self._uncounted = np.zeros(1, np.int64)  # the work of starting up
         self._adapter_paths: dict[int, str] = {}
         self._sent: dict[int, _Sent] = {}  # by read id
         self._report_waiters: dict[int, Waiter[Report]] = {}
+        self._has_vocab: set[int] = set()  # ranks
         self._lends_slots = False
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
@@ -86,6 +94,12 @@ class VllmEngine(Engine):
         dtype, device = str(model.dtype).removeprefix("torch."), self._config.device_config.device
         return Description("vllm", model.served_model_name, dtype, str(device), reuse, why)
 
+    def count_work(self) -> Work:
+        return Work(*(self._total_work() - self._uncounted).tolist())
+
+    def restart_counts(self) -> None:
+        self._uncounted = self._total_work()
+
     def post(self, task: Callable[[], object]) -> None:
         super().post(task)
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -103,7 +117,7 @@ class VllmEngine(Engine):
         def ask(waiter: Waiter[Report], rank: int) -> None:
             report_id = next(self.ids)
             self._report_waiters[report_id] = waiter
-            self._send(rank, Message(report_id=report_id))
+            self._send(rank, Message(report_id=report_id, counts_path=self._counts_path(rank)))
 
         return [self.block(functools.partial(ask, rank=rank)) for rank in self._ranks]
 
@@ -127,7 +141,8 @@ class VllmEngine(Engine):
         return not self._in_first_step
 
     def submit(self, jobs: list[Job]) -> None:
-        self._in_first_step = not self._sent
+        generates = any(isinstance(read.op, Generate) for job in jobs for read in job.reads)
+        self._in_first_step = not self._sent and not generates  # whose steps get no reply
         for rank, share in self._router.assign(jobs).items():
             message = Message(share)
             reads = [read for job in share for read in job.reads]
@@ -137,9 +152,16 @@ class VllmEngine(Engine):
                 for read, slot in zip(whole, self.shared.take(len(whole)), strict=False):
                     read.slot = slot
             for read in reads:
-                if isinstance(read.op, Draw) and read.op.mask is not None:
+                if isinstance(read.op, Drawing) and read.op.mask is not None:
                     read.mask_id = self._masks[rank].acquire(read.op.mask, message.masks)
                     read.op = msgspec.structs.replace(read.op, mask=None)
+                if (
+                    isinstance(read.op, Generate)
+                    and read.op.stop_strings
+                    and rank not in self._has_vocab
+                ):
+                    self._has_vocab.add(rank)
+                    message.vocab = [bytes(token) for token in self.vocab]
             for job in share:
                 if job.adapter_id:
                     message.adapter_paths[job.adapter_id] = self._adapter_paths[job.adapter_id]
@@ -168,6 +190,12 @@ class VllmEngine(Engine):
         self._at_exit.cancel()
         self.launch.close()
         self.shared = self.client = None
+
+    def _counts_path(self, rank: int) -> str:
+        return str(self.launch.scratch / f"counts-{rank}")
+
+    def _total_work(self) -> Any:
+        return np.sum([counts.read() for counts in self._counts], axis=0)
 
     def _send(self, rank: int, message: Message) -> None:
         message.rank = rank
@@ -216,9 +244,8 @@ class VllmEngine(Engine):
 
     def _take_reply(self, payload: bytes) -> None:
         reply = decode_reply(payload)
-        before, self._totals[reply.rank] = self._totals[reply.rank], reply.work
-        for name, total in vars(reply.work).items():
-            vars(self.work)[name] += total - vars(before)[name]
+        counts = self._counts[reply.rank]
+        before, counts.replied = counts.replied, reply.work
         outcomes: list[Outcome] = [(i, self._answer(i, values)) for i, values in reply.answers]
         outcomes += [(i, self._error(i, ending)) for i, ending in reply.endings.items()]
         if outcomes or reply.work != before:

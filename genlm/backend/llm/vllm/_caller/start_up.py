@@ -9,7 +9,6 @@ import torch
 
 from ..._front.batcher import Batcher
 from ..._front.row_cache import default_capacity
-from ..._seam.backlog import Work
 from ..._seam.jobs import Query
 from ..._seam.ops import ROW, Score
 from ..._seam.tokens import pack
@@ -57,7 +56,7 @@ def start_checked_engine(
         except BackendError as error:
             raise EngineStartError(f"rows cannot be captured: {error}") from error
         else:
-            engine.work = Work()
+            engine.restart_counts()
             on_failure.pop_all()
             return engine
     return start_checked_engine(model_name, opts, width, why_by_block, shared_memory, cache_size)
@@ -128,7 +127,9 @@ class _Probe:
         return [*context[: -1 - _TAIL], *tail, context[-1]]
 
     def _rows(self, contexts: list[list[int]], isolated: bool = False) -> list[torch.Tensor]:
-        return self._batcher.ask_sync([Query(pack(ids), None, ROW) for ids in contexts], isolated)
+        return self._batcher.ask_sync(
+            [Query(pack(ids), None, ROW) for ids in contexts], isolated=isolated
+        )
 
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> float:

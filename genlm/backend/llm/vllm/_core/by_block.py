@@ -11,7 +11,7 @@ from .mode import Mode, Scheduled
 
 
 class ByBlock(Mode):
-    def __init__(self, scheduler: Any, backlog: Backlog, loras: dict[Job, Any], stock: Any) -> None:
+    def __init__(self, scheduler: Any, backlog: Backlog, loras: dict[int, Any], stock: Any) -> None:
         """`stock` has the scheduler's methods as they are without our mixin."""
         super().__init__(scheduler, backlog, loras)
         self._stock = stock
@@ -82,7 +82,7 @@ class ByBlock(Mode):
             request_id,
             unpack(job.tokens).tolist(),
             params,
-            self._loras.get(job),
+            self._loras.get(job.adapter_id),
             salt,
             self._hasher,
         )

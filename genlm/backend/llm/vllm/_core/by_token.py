@@ -13,7 +13,7 @@ from .planner import Limits, Planner, RecurrentPlanner
 
 class ByToken(Mode):
     def __init__(
-        self, scheduler: Any, backlog: Backlog, loras: dict[Job, Any], layout: KvLayout
+        self, scheduler: Any, backlog: Backlog, loras: dict[int, Any], layout: KvLayout
     ) -> None:
         super().__init__(scheduler, backlog, loras)
         lora_config = scheduler.vllm_config.lora_config
@@ -38,7 +38,7 @@ class ByToken(Mode):
         for job, start, stop, tables in placements:
             request_id = next(self._request_ids)
             pieces[request_id] = job, start, stop
-            tokens, lora = job.slice(0, stop), self._loras.get(job)
+            tokens, lora = job.slice(0, stop), self._loras.get(job.adapter_id)
             requests.append(_internals.new_request_data(request_id, tokens, start, tables, lora))
         step = _internals.step_output(requests, copies, self._last_request_ids)
         self._last_request_ids = set(pieces)

@@ -14,7 +14,7 @@ class Scheduled(NamedTuple):
 
 
 class Mode(ABC):
-    def __init__(self, scheduler: Any, backlog: Backlog, loras: dict[Job, Any]) -> None:
+    def __init__(self, scheduler: Any, backlog: Backlog, loras: dict[int, Any]) -> None:
         self._scheduler = scheduler
         self._backlog = backlog
         self._loras = loras

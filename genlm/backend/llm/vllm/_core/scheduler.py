@@ -1,8 +1,10 @@
-"""What we add to vLLM's scheduler: it takes the caller's messages, and replies after each step."""
+"""What we add to vLLM's scheduler: it takes the caller's messages, and replies as steps end."""
 
+import os
 from collections import deque
 from typing import Any, NamedTuple
 
+from ..._remote.shared_counts import SharedCounts
 from ..._remote.wire import (
     KEY,
     Ending,
@@ -17,6 +19,7 @@ from ..._remote.wire import (
 )
 from ..._seam.backlog import Backlog, Work
 from ..._seam.jobs import Job
+from ..._seam.ops import Generate
 from .. import _internals
 from .._mixins import mix
 from .by_block import ByBlock
@@ -29,7 +32,7 @@ class _Step(NamedTuple):
     """What the reply to a step needs. Steps end in order, so what is put off until a later one
     is told only when no earlier one can still write to a slot."""
 
-    pieces: dict[int, tuple[Job, Ticket]]  # by job serial
+    jobs: dict[int, Job]  # by serial
     endings: dict[int, Ending]
     report_ids: list[int]
     messages: set[str]  # the ids of the requests that carried them
@@ -44,11 +47,13 @@ class _JobScheduler:
         super().__init__(*args, **kwargs)
         self._stock: Any = super()
         self._backlog = Backlog(Work())
-        self._loras: dict[Job, Any] = {}
+        self._loras: dict[int, Any] = {}  # by adapter id
         self._client = self._rank = 0
         self._mask_changes: MaskChanges = {}  # not yet passed on to the workers
         self._next_step = _Step({}, {}, [], set())
         self._steps_in_flight: deque[_Step] = deque()
+        self._unacknowledged: set[str] = set()  # messages
+        self._counts: SharedCounts | None = None
         self._layout = KvLayout(self)
         asked = self.vllm_config.additional_config[KEY]["why_by_block"]
         self._why_by_block: str | None = asked or self._layout.why_by_block(self.stock_class)
@@ -63,14 +68,17 @@ class _JobScheduler:
         self._client, self._rank = request.client_index, message.rank
         self._next_step.messages.add(request.request_id)
         self._mask_changes.update(message.masks)
+        self._backlog.vocab = message.vocab or self._backlog.vocab
+        if message.counts_path and os.path.exists(message.counts_path):
+            self._counts = SharedCounts(message.counts_path, create=False)
         if message.drop:
             self._end_reads(self._backlog.drop(message.drop), "dropped")
         if message.clear_kv:
             self._mode.clear()
         if message.report_id is not None:
             self._next_step.report_ids.append(message.report_id)
-        loras = {i: _internals.lora_request(i, path) for i, path in message.adapter_paths.items()}
-        self._loras.update((job, loras[job.adapter_id]) for job in message.jobs if job.adapter_id)
+        for adapter_id, path in message.adapter_paths.items():
+            self._loras[adapter_id] = _internals.lora_request(adapter_id, path)
         self._backlog.add(message.jobs)
 
     def get_num_unfinished_requests(self) -> int:
@@ -80,7 +88,7 @@ class _JobScheduler:
         step, pieces, blocks_to_zero = self._mode.schedule(*args, **kwargs)
         tickets = {}
         for request_id, (job, start, stop) in pieces.items():
-            ticket = tickets[request_id] = Ticket(
+            tickets[request_id] = Ticket(
                 b"",
                 job.adapter_id,
                 job.first,
@@ -88,13 +96,11 @@ class _JobScheduler:
                 serial=job.serial,
                 start=start,
                 stop=stop,
-                lora=self._loras.get(job),
+                lora=self._loras.get(job.adapter_id),
             )
-            self._next_step.pieces[job.serial] = job, ticket
+            self._next_step.jobs[job.serial] = job
             self._backlog.advance(job, stop, stop - start)
         self._backlog.work.forward_steps += bool(pieces)
-        for job in [job for job in self._loras if job not in self._backlog]:
-            del self._loras[job]
         _internals.attach_plan(step, StepPlan(tickets, self._mask_changes, blocks_to_zero))
         self._steps_in_flight.append(self._next_step)
         self._next_step, self._mask_changes = _Step({}, {}, [], set()), {}
@@ -103,19 +109,32 @@ class _JobScheduler:
     def update_from_output(self, step: Any, model_output: Any) -> dict[int, Any]:
         ended = self._steps_in_flight.popleft()
         result = _internals.take_result(model_output) or StepResult(
-            [], dict.fromkeys(ended.pieces, "not captured")
+            [], dict.fromkeys(ended.jobs, "not captured")
         )
         outputs = self._mode.update(step, model_output)
         answers = [(i, values.tobytes()) for i, values in self._backlog.collect(result.parts)]
-        for serial, ending in result.failed.items():
-            job, ticket = ended.pieces[serial]
-            if ending == "nan":
-                self._mode.discard(job)
-            self._end_reads(self._backlog.fail([ticket]), ending)
-        if any(ended):
+        nan_jobs = {ended.jobs[serial] for serial, why in result.failed.items() if why == "nan"}
+        for job in nan_jobs:
+            self._mode.discard(job)
+        self._end_reads(self._backlog.after_nan(nan_jobs), "nan")
+        self._end_reads(self._backlog.fail({ended.jobs[i] for i in result.failed}), "not captured")
+        if not self._backlog.open_reads:
+            self._loras.clear()
+        if self._counts is not None:
+            self._counts.write(self._backlog.work)
+        self._unacknowledged |= ended.messages
+        if (
+            answers
+            or ended.endings
+            or ended.report_ids
+            or not all(map(_only_generates, ended.jobs.values()))
+        ):
             reports = {report_id: self._report() for report_id in ended.report_ids}
             reply = Reply(answers, ended.endings, self._rank, self._backlog.work, reports)
-            _internals.add_reply(outputs, self._client, encode(reply), ended.messages)
+            _internals.set_reply(outputs, self._client, encode(reply), self._unacknowledged)
+            self._unacknowledged = set()
+        else:
+            _internals.clear_outputs(outputs)
         return outputs
 
     def _get_local_prefix_cache_hit(self, request: Any, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +156,10 @@ class _JobScheduler:
             self._backlog.open_reads,
             self._mode.lost_blocks(),
         )
+
+
+def _only_generates(job: Job) -> bool:
+    return all(isinstance(read.op, Generate) for read in job.reads)
 
 
 def __getattr__(name: str) -> type:

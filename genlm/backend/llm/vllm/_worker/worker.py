@@ -58,6 +58,12 @@ class _CaptureWorker:
     def genlm_add_adapter(self, adapter_id: int, path: str) -> Verdict:
         return add_adapter(self.model_runner, adapter_id, path)
 
+    def genlm_can_see(self, folder: str) -> bool:
+        return os.path.isdir(folder)
+
+    def genlm_reload_weights(self, folder: str) -> None:
+        _internals.reload_weights(self.model_runner, folder)
+
     def execute_model(self, scheduler_output: Any) -> Any:
         if (plan := _internals.plan_of(scheduler_output)) is not None:
             if plan.blocks_to_zero:
@@ -69,9 +75,10 @@ class _CaptureWorker:
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: Any) -> Any:
         capture, hidden = self._genlm_capture, _internals.hidden_states(self.model_runner)
-        output = self._genlm_stock.sample_tokens(grammar_output)
         if capture is None or hidden is None:
-            return output
+            return self._genlm_stock.sample_tokens(grammar_output)
+        capture.hidden = hidden
+        output = self._genlm_stock.sample_tokens(grammar_output)
         self._genlm_publish_inner_rows(capture, hidden)
         return _internals.attach_result(output, capture.collect())
 
@@ -94,7 +101,9 @@ class _CaptureWorker:
             if self.vllm_config.lora_config is not None:
                 self._genlm_map_adapters(spans)
             picked = hidden[upload(rows, hidden.device)]
-            capture.publish(self.model_runner.get_model().compute_logits(picked), spans)
+            capture.publish(
+                self.model_runner.get_model().compute_logits(picked), spans, picked.detach
+            )
 
     def _genlm_map_adapters(self, spans: Sequence[Span]) -> None:
         ids = tuple(span.job.adapter_id for span in spans for _ in range(span.start, span.stop))
