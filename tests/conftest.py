@@ -7,9 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks.gguf_writer import write_gguf
-from genlm.backend import load_model_by_name
 
-from .support import MockOracle, Oracle, load_plain, save_tiny_model
+from .support import MockOracle, Oracle, load, load_plain, save_tiny_model
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
@@ -20,10 +19,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 OPTIONS = {
+    "custom": {},
     "mock": {},
     "hf": {},
-    "mlx": {},
     "llama_cpp": {"gguf_file": "model.gguf"},
+    "mlx": {},
     "vllm": {
         "engine_opts": {
             "dtype": "float32",
@@ -72,7 +72,7 @@ def shared(tiny_model):
 
     def get(backend):
         if backend not in models:
-            models[backend] = load_model_by_name(tiny_model, backend, OPTIONS[backend])
+            models[backend] = load(tiny_model, backend, OPTIONS[backend])
         return models[backend]
 
     yield get

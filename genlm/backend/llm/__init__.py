@@ -2,6 +2,7 @@
 
 from ._loading import load_model_by_name
 from .base import AsyncLM
+from .custom import CustomLM
 from .errors import (
     BackendError,
     EngineDeadError,
@@ -14,19 +15,22 @@ from .hf import AsyncTransformer
 from .llama_cpp import AsyncLlamaCppLM
 from .mlx import AsyncMlxLM
 from .mock import MockAsyncLM
-from .results import SampledToken, Stats, TopLogprobs
+from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 from .vllm import AsyncVirtualLM
 from .vllm_reference import ReferenceVirtualLM
 
 __all__ = [
+    "Analysis",
     "AsyncLM",
     "AsyncLlamaCppLM",
     "AsyncMlxLM",
     "AsyncTransformer",
     "AsyncVirtualLM",
     "BackendError",
+    "CustomLM",
     "EngineDeadError",
     "EngineStartError",
+    "Generation",
     "MockAsyncLM",
     "ModelClosedError",
     "NonFiniteError",
@@ -34,6 +38,7 @@ __all__ = [
     "ReferenceVirtualLM",
     "SampledToken",
     "Stats",
+    "StreamStep",
     "TopLogprobs",
     "load_model_by_name",
 ]

@@ -29,6 +29,8 @@ class Context:
         self.max_tokens = min(settings.prefill_step_size, self.cells)  # in one decode
         self._window = weights.window
         self._vocab_size = weights.vocab_size
+        self._hidden_size = weights.hidden_size
+        self._keeps_hidden = False
         self._handle = llama_cpp.llama_init_from_model(
             weights.handle, self._params(weights, settings)
         )
@@ -53,8 +55,15 @@ class Context:
         positions: NDArray[Any],
         sequences: NDArray[Any],
         wanted: NDArray[np.bool_],
+        keep_hidden: bool = False,
     ) -> torch.Tensor:
-        """Append tokens to their sequences. The `wanted` ones' logits last until the next call."""
+        """Append tokens to their sequences. The `wanted` ones' logits last until the next call.
+
+        `keep_hidden` keeps their hidden states too, and requires that all tokens are wanted.
+        """
+        if keep_hidden != self._keeps_hidden:
+            llama_cpp.llama_set_embeddings(self._handle, keep_hidden)
+            self._keeps_hidden = keep_hidden
         fields = {
             "token": tokens.astype(np.int32),
             "pos": positions.astype(np.int32),
@@ -69,9 +78,12 @@ class Context:
             raise BackendError(f"llama_decode failed with status {status}: {take_errors()}")
         if not (rows := np.count_nonzero(wanted)):
             return torch.empty(0, self._vocab_size)
-        address = ctypes.addressof(llama_cpp.llama_get_logits(self._handle).contents)
-        logits = (ctypes.c_char * (4 * int(rows) * self._vocab_size)).from_address(address)
-        return torch.frombuffer(logits, dtype=torch.float32).view(-1, self._vocab_size)
+        return _view(llama_cpp.llama_get_logits(self._handle), int(rows), self._vocab_size)
+
+    def hidden_states(self, rows: list[int]) -> torch.Tensor:
+        """A copy of some that the last decode kept."""
+        states = llama_cpp.llama_get_embeddings(self._handle)
+        return _view(states, max(rows) + 1, self._hidden_size)[rows]
 
     def copy(self, source: int, target: int, length: int | None) -> None:
         """Make an empty sequence share another's first tokens, or with None all of them."""
@@ -126,6 +138,11 @@ class Context:
         rewinds = keeps_all and llama_cpp.llama_memory_seq_rm(self._memory, 0, 1, -1)
         self.clear()
         return bool(rewinds)
+
+
+def _view(floats: Any, rows: int, width: int) -> torch.Tensor:
+    memory = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(floats.contents))
+    return torch.frombuffer(memory, dtype=torch.float32).view(rows, width)
 
 
 def _count_cells(weights: Weights, n_ctx: int | None) -> int:

@@ -5,12 +5,15 @@ from collections.abc import Hashable
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from .._local.engine import Chunks, Piece, Runner
 from .._seam.engine import Description
 from .._seam.jobs import Job
-from .._seam.reduce import in_chunks
+from .._seam.ops import Hidden
+from .._seam.reduce import Indices, in_chunks
 from .._seam.tokens import unpack
+from .._seam.transfer import select_rows
 from ._context import Context
 from ._planner import Extension, Plan
 from ._sequences import Match, Sequences
@@ -27,6 +30,9 @@ class LlamaCppRunner(Runner):
         self._sequences = Sequences(context)
         self._passes = itertools.count(1)
         self._has_nan = False
+        self._rows: list[int] = []  # of the decode, in the chunk that was last yielded
+        self.end_ids = weights.end_ids()
+        self.hidden_size = weights.hidden_size
         self.max_context_length = min(context.cells, weights.trained_length or context.cells)
         self.num_embeddings = weights.vocab_size
         reuse = ("token", None) if context.can_rewind else ("snapshot", "it has recurrent state")
@@ -60,6 +66,9 @@ class LlamaCppRunner(Runner):
             self._sequences.clear()  # a failed decode may have kept some of its tokens
             raise
 
+    def hidden_states(self) -> torch.Tensor:
+        return self._context.hidden_states(self._rows)
+
     def discard(self, job: Job) -> None:
         self._has_nan = True
 
@@ -91,19 +100,28 @@ class LlamaCppRunner(Runner):
         self._sequences.clear()
 
     def _decode(self, extensions: list[Extension]) -> Chunks:
+        """Decode now, and return an iterator over the logits."""
         jobs, sequences, starts, stops = zip(*extensions, strict=True)
         counts = np.subtract(stops, starts)
         positions = np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
+        needed = positions >= np.repeat([job.first for job in jobs], counts)
+        keep_hidden = any(isinstance(read.op, Hidden) for job in jobs for read in job.reads)
+        wanted = needed | keep_hidden
         logits = self._context.decode(
             unpack(b"".join(map(Job.slice, jobs, starts, stops))),
             positions,
             np.repeat([sequence.id for sequence in sequences], counts),
-            positions >= np.repeat([job.first for job in jobs], counts),
+            wanted,
+            keep_hidden,
         )
-        wanted, row = [], 0
-        for job, _, start, stop in extensions:
+        parts = []
+        ends = wanted.cumsum()[counts.cumsum() - 1].tolist()  # of each job's rows
+        for (job, _, start, stop), end in zip(extensions, ends, strict=True):
             if (first := max(job.first, start)) < stop:
-                wanted.append((job, first, np.arange(row, row + stop - first)))
-                row += stop - first
-        rows, spans = in_chunks(wanted, self.num_embeddings)
-        return zip((logits[some[0] : some[-1] + 1] for some in rows), spans, strict=True)
+                parts.append((job, first, np.arange(end - (stop - first), end)))
+        return self._chunks(logits, parts)
+
+    def _chunks(self, logits: torch.Tensor, parts: list[tuple[Job, int, Indices]]) -> Chunks:
+        for rows, spans in zip(*in_chunks(parts, self.num_embeddings), strict=True):
+            self._rows = rows.tolist()
+            yield select_rows(logits, self._rows), spans

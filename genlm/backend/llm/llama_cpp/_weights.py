@@ -45,6 +45,7 @@ class Weights:
             )
         self._vocab = llama_cpp.llama_model_get_vocab(model)
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(self._vocab)
+        self.hidden_size: int = llama_cpp.llama_model_n_embd_out(model)
         self.trained_length: int = llama_cpp.llama_model_n_ctx_train(model)
         self.window: int = llama_cpp.llama_model_n_swa(model)  # 0 if no layer has one
         self.is_recurrent: bool = llama_cpp.llama_model_is_recurrent(
