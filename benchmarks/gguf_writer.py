@@ -1,4 +1,4 @@
-"""Converts a Llama, Gemma 3, Mamba or LFM2 with a byte-level tokenizer to GGUF. Tests use it too."""
+"""Converts a Llama, Gemma 3, Mamba or LFM2 with a byte-level tokenizer to GGUF."""
 
 import json
 from pathlib import Path
@@ -84,7 +84,9 @@ def _add_shape(writer, config):
 
 def _add_vocabulary(writer, tokenizer, size):
     count, special = len(tokenizer), tokenizer.added_tokens_decoder
-    kinds = [gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL for i in range(count)]
+    kinds = [
+        gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL for i in range(count)
+    ]
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     padding = [f"[PAD{i}]" for i in range(count, size)]
     writer.add_tokenizer_model("gpt2")

@@ -24,7 +24,8 @@ from genlm.backend import load_model_by_name
 
 from .gguf_writer import write_gguf
 from .llama_by_hand import ByHand, distinct_tails
-from .precision import LENGTH, PROSE, plain_rows
+from .models import Plain
+from .precision import LENGTH, PROSE
 from .workloads import WORKLOADS
 
 MODEL, COMMIT = "HuggingFaceTB/SmolLM2-135M", "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
@@ -74,10 +75,15 @@ def time_side(workload):
     return contexts / seconds, [(context, row.numpy()) for context, _, row in answers]
 
 
-def measure_speed(weights, folder, file, args):
+@torch.no_grad()
+def plain_rows(plain, context, count):
+    logits = plain.model(torch.tensor([context]), logits_to_keep=count).logits
+    return logits[0, :, : plain.width].log_softmax(-1)
+
+
+def measure_speed(weights, folder, file, plain, args):
     """Each side has its own process. They take turns on the same traffic, after a warm-up."""
     spawn, results = multiprocessing.get_context("spawn"), []
-    width = len(AutoTokenizer.from_pretrained(folder))
     with contextlib.ExitStack() as stack:
         sides = {
             label: stack.enter_context(
@@ -86,9 +92,9 @@ def measure_speed(weights, folder, file, args):
             for label in SIDES[weights]
         }
         for name in ("single", "smc"):
-            workload = replace(WORKLOADS[name], vocabulary=width)
-            for future in [side.submit(time_side, workload.shortened()) for side in sides.values()]:
-                future.result()
+            workload = replace(WORKLOADS[name], vocabulary=plain.vocabulary)
+            for side in sides.values():
+                side.submit(time_side, workload.shortened()).result()
             rates, answers = {label: [] for label in sides}, {}
             for seed in tqdm(range(1, args.repeats + 1), f"{weights} {name}", leave=False):
                 for label, side in sides.items():
@@ -96,7 +102,7 @@ def measure_speed(weights, folder, file, args):
                     rate, answers[label] = future.result()
                     rates[label].append(rate)
             contexts = {tuple(context) for some in answers.values() for context, _ in some}
-            truth = {c: plain_rows(folder, "float32", c, width)[-1].numpy() for c in contexts}
+            truth = {c: plain_rows(plain, c, 1)[0].numpy() for c in contexts}
             for label in sides:
                 ratios = [a / b for a, b in zip(rates[label], rates[BY_HAND], strict=True)]
                 errors = [abs(row - truth[tuple(c)]).max() for c, row in answers[label]]
@@ -114,12 +120,12 @@ def measure_speed(weights, folder, file, args):
     return results
 
 
-def measure_error(weights, folder, file):
+def measure_error(weights, folder, file, plain):
     """How far rows of English text are from a plain float32 forward pass in transformers."""
     ids = AutoTokenizer.from_pretrained(folder).encode(" ".join(PROSE.split()))[:LENGTH]
     with load_model_by_name(file, llm_opts={"n_gpu_layers": 0}) as lm:
         rows = torch.stack([lm.next_token_logprobs_sync(ids[: n + 1]) for n in range(len(ids))])
-    truth = plain_rows(folder, "float32", ids, rows.shape[1])
+    truth = plain_rows(plain, ids, len(ids))
     error = truth - rows
     return {
         "weights": weights,
@@ -130,7 +136,10 @@ def measure_error(weights, folder, file):
 
 
 def tables(speeds, errors):
-    lines = ["| Weights | Workload | Side | Contexts/s | Ratio | Its range |", "|---|---|---|--:|--:|--:|"]
+    lines = [
+        "| Weights | Workload | Side | Contexts/s | Ratio | Its range |",
+        "|---|---|---|--:|--:|--:|",
+    ]
     for r in speeds:
         ratio = f"{r['ratio']:.2f} | {min(r['ratios']):.2f} to {max(r['ratios']):.2f}"
         lines.append(
@@ -153,11 +162,12 @@ def main():
     args = parser.parse_args()
 
     folder, speeds, errors = download(), [], []
+    plain = Plain(folder)
     for weights in args.weights:
         with tempfile.TemporaryDirectory() as scratch:
             file = write_gguf(folder, Path(scratch, "model.gguf"), KINDS[weights])
-            speeds += measure_speed(weights, folder, file, args) if weights in SIDES else []
-            errors.append(measure_error(weights, folder, file))
+            speeds += measure_speed(weights, folder, file, plain, args) if weights in SIDES else []
+            errors.append(measure_error(weights, folder, file, plain))
     packages = ("genlm-backend", "llama-cpp-python", "torch", "transformers")
     record = {
         "model": MODEL,

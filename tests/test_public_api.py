@@ -8,7 +8,16 @@ import inspect
 from pathlib import Path
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = ["", ".llm", ".llm.hf", ".llm.llama_cpp", ".llm.mlx", ".llm.vllm", ".tokenization", ".trie"]
+MODULES = [
+    "",
+    ".llm",
+    ".llm.hf",
+    ".llm.llama_cpp",
+    ".llm.mlx",
+    ".llm.vllm",
+    ".tokenization",
+    ".trie",
+]
 
 
 def signature(function):

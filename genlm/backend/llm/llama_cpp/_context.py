@@ -64,7 +64,7 @@ class Context:
         if keep_hidden != self._keeps_hidden:
             llama_cpp.llama_set_embeddings(self._handle, keep_hidden)
             self._keeps_hidden = keep_hidden
-        fields = {
+        fields: dict[str, NDArray[Any]] = {
             "token": tokens.astype(np.int32),
             "pos": positions.astype(np.int32),
             "n_seq_id": np.ones(len(tokens), dtype=np.int32),

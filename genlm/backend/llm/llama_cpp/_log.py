@@ -37,7 +37,7 @@ def _receive(level: int, text: bytes, _: int | None) -> None:
         if _previous:
             _previous(level, text, _previous_data)
         return
-    message = text.decode(errors="replace").strip()
+    message = " ".join(text.decode(errors="replace").split())
     _log.debug("%s", message)
     if level == _ERROR:
         _thread.errors.append(message)

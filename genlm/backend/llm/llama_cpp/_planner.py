@@ -25,7 +25,9 @@ class Extension(NamedTuple):
 class Plan:
     """One decode. Making the plan forks and evicts sequences, and `commit` records the decode."""
 
-    def __init__(self, context: Context, sequences: Sequences, number: int, jobs: list[Job]) -> None:
+    def __init__(
+        self, context: Context, sequences: Sequences, number: int, jobs: list[Job]
+    ) -> None:
         self.extensions: list[Extension] = []
         self._context = context
         self._sequences = sequences
@@ -108,7 +110,7 @@ class Plan:
         for sequence in self._unwanted():
             if (
                 sequence.used == self._number - 1
-                and not (sequence.favoured or sequence.is_snapshot)
+                and not sequence.is_snapshot
                 and sequence.length == parent.length
                 and self._sequences.own_cells(sequence) <= _MAX_RESAMPLED_CELLS
             ):
@@ -123,15 +125,16 @@ class Plan:
         return True
 
     def _evict(self) -> bool:
-        """Remove the least valuable sequence that no waiting job starts from, if there is one."""
+        """Remove the least recently used of the unwanted sequences, if there is one."""
         if not (victims := self._unwanted()):
             return False
         self._sequences.remove(victims.pop())
         return True
 
     def _unwanted(self) -> list[Sequence]:
+        """Those that are not favoured and that no waiting job starts from, newest first."""
         if self._victims is None:
-            victims = [each for each in self._idle() if each not in self._wanted]
+            victims = [s for s in self._idle() if not (s.favoured or s in self._wanted)]
             self._victims = sorted(victims, key=self._worth, reverse=True)
         return self._victims
 

@@ -32,7 +32,7 @@ class LlamaCppRunner(Runner):
         self._has_nan = False
         self._rows: list[int] = []  # of the decode, in the chunk that was last yielded
         self.end_ids = weights.end_ids()
-        self.hidden_size = weights.hidden_size
+        self.hidden_size = weights.hidden_size if weights.gives_hidden_states else None
         self.max_context_length = min(context.cells, weights.trained_length or context.cells)
         self.num_embeddings = weights.vocab_size
         reuse = ("token", None) if context.can_rewind else ("snapshot", "it has recurrent state")

@@ -38,6 +38,7 @@ class Sequences:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._sorted: list[Sequence] | None = None  # by tokens, until they change
         self._reset()
 
     def find(self, tokens: bytes) -> Match:
@@ -53,7 +54,7 @@ class Sequences:
         # A neighbour in sorted order shares the most, but may have lost it to a sliding window.
         for candidates in (self._sorted[max(at - 1, 0) : at + 1], self._sorted):
             matches = [Match(each, common_length(each.tokens, tokens)) for each in candidates]
-            if not any(match.length for match in matches):
+            if not (matches := [match for match in matches if match.length]):
                 break
             usable = [match for match in matches if self._is_usable(match)]
             if usable and (len(usable) == len(matches) or candidates is self._sorted):
@@ -126,7 +127,7 @@ class Sequences:
         self.free_cells = list(range(self._context.cells))
         self._owners = np.zeros(self._context.cells, dtype=np.int16)  # how many each cell has
         self._by_tokens: PrefixMap[Sequence] = PrefixMap()
-        self._sorted: list[Sequence] | None = None
+        self._sorted = None
 
     def _is_usable(self, match: Match) -> bool:
         source, length = match

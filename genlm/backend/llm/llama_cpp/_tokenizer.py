@@ -15,7 +15,9 @@ from ._weights import Weights
 _REMEDY = "give the original model's name or tokenizer as the option tokenizer"
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _MIN_AGREEMENT = 0.95  # converters respell a few tokens, such as runs of spaces
-_SAMPLE = "It's 2024, and WE'VE paid $1234567.89!\n\n    if x_1 >= f(y):\n\treturn 'café 你好'  # 🔥"
+_SAMPLE = (
+    "It's 2024, and WE'VE paid $1234567.89!\n\n    if x_1 >= f(y):\n\treturn 'café 你好'  # 🔥"
+)
 
 
 def get_tokenizer(path: Path, weights: Weights, given: Any) -> Any:

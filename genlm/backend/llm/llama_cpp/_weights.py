@@ -46,6 +46,8 @@ class Weights:
         self._vocab = llama_cpp.llama_model_get_vocab(model)
         self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(self._vocab)
         self.hidden_size: int = llama_cpp.llama_model_n_embd_out(model)
+        # llama.cpp gives LFM2's hidden states only in place of its logits.
+        self.gives_hidden_states = not self.architecture.startswith("lfm2")
         self.trained_length: int = llama_cpp.llama_model_n_ctx_train(model)
         self.window: int = llama_cpp.llama_model_n_swa(model)  # 0 if no layer has one
         self.is_recurrent: bool = llama_cpp.llama_model_is_recurrent(
