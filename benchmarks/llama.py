@@ -157,7 +157,7 @@ def tables(speeds, errors):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.llama", description=__doc__)
     parser.add_argument("--weights", nargs="+", default=list(KINDS), choices=list(KINDS))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("docs/results/llama-cpp"), help="a stem")
     args = parser.parse_args()
 

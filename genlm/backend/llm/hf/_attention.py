@@ -39,14 +39,12 @@ class PooledAttention:
         value: torch.Tensor,
         window: Window,
         scale: float | None,
-        softcap: float | None,
-        sinks: torch.Tensor | None,
+        softcap: float | None = None,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """[batch, heads, tokens, size] each -> [batch, tokens, heads, size]."""
-        batch, _, length, _ = query.shape
-        if key.shape[2] != length or batch * length != len(self._packed.tokens):
+        """[tokens, heads, size] each, and so is the result."""
+        if not query.shape[0] == key.shape[0] == len(self._packed.tokens):
             raise UnsupportedModelError("attention is not over the tokens alone")
-        query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
         softcap = softcap if self._softcaps else None
         fused = softcap is None and sinks is None
         repeats = query.shape[1] // key.shape[1]
@@ -62,24 +60,23 @@ class PooledAttention:
         parts = []
         for group in groups:
             rows = slice(group.start, group.stop)
+            q = query if len(groups) == 1 else query[rows]
             if isinstance(group, Prompts):
-                parts.append(_causal(query[rows], key[rows], value[rows], group.count, scale))
+                parts.append(_causal(q, key[rows], value[rows], group.count, scale))
                 continue
             k, v = _read(keys, group.keys), _read(values, group.keys)
             if fused:
-                parts.append(_masked(query[rows], k, v, group, scale))
+                parts.append(_masked(q, k, v, group, scale))
             else:
-                parts.append(_unfused(query[rows], k, v, group, scale, softcap, sinks))
-        return (parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)).unflatten(
-            0, (batch, -1)
-        )
+                parts.append(_unfused(q, k, v, group, scale, softcap, sinks))
+        return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
     def _layer(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         pool, index, size = self._pool, self.calls, self._packed.pool_size
         self.calls += 1
         if index == len(pool):
             pool.append((key[:0], value[:0]))
-        if len(pool[index][0]) < size:
+        if pool[index][0].shape[0] < size:
             pool[index] = (_grown(pool[index][0], size), _grown(pool[index][1], size))
         return pool[index]
 
@@ -117,7 +114,11 @@ def _masked(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, group: Masked, scale: float | None
 ) -> torch.Tensor:
     tokens, heads, size = q.shape
-    key_heads = len(k)
+    key_heads = k.shape[0]
+    if tokens == 1 and group.fold * key_heads == heads:  # as below, with nothing to rearrange
+        q = q.reshape(1, key_heads, -1, size)
+        out = scaled_dot_product_attention(q, k[None], v[None], group.mask, scale=scale)
+        return out.reshape(1, heads, -1)
     q = q.reshape(tokens, key_heads, -1, size)
     if group.fold * key_heads == heads:  # each key is read once for all its query heads
         q = q.transpose(0, 1).reshape(1, key_heads, -1, size)
@@ -169,13 +170,16 @@ def _attention(
     s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    if not isinstance(attention_mask, _Opaque):
+    if not isinstance(attention_mask, OpaqueMask):
         raise UnsupportedModelError("it makes its own attention mask")
     for name, given in others.items():
         if given is not None and name not in _HARMLESS and not _is_off(name, given):
             raise UnsupportedModelError(f"its attention takes {name!r}")
+    batch = len(query)  # they are [batch, heads, tokens, size]
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
     attention = current_attention.get()
-    return attention.attend(query, key, value, attention_mask.window, scaling, softcap, s_aux), None
+    out = attention.attend(query, key, value, attention_mask.window, scaling, softcap, s_aux)
+    return out.unflatten(0, (batch, -1)), None
 
 
 def _is_off(name: str, value: Any) -> bool:
@@ -184,7 +188,7 @@ def _is_off(name: str, value: Any) -> bool:
     return isinstance(value, int | float) and not value
 
 
-class _Opaque:
+class OpaqueMask:
     """Stands in for a mask, so that a model which would compute with one fails the self-check."""
 
     def __init__(self, window: Window) -> None:
@@ -196,12 +200,12 @@ def _mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     **_: Any,
-) -> _Opaque:
+) -> OpaqueMask:
     if mask_function is causal_mask_function:
-        return _Opaque(Window())
+        return OpaqueMask(Window())
     if local_size is None or use_vmap:
         raise UnsupportedModelError("its mask is neither causal nor a window")
-    return _Opaque(Window(local_size, mask_function))
+    return OpaqueMask(Window(local_size, mask_function))
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -23,6 +23,7 @@ from .._seam.transfer import upload
 from . import _traits
 from ._attention import IMPLEMENTATION, Pool, PooledAttention, current_attention
 from ._device import without_cudnn_attention
+from ._lean_layer import make_layers_lean
 from ._module_copy import ModuleCopy
 from ._prepack import prepack
 from ._recurrent_cache import RecurrentCache
@@ -147,6 +148,7 @@ class TorchNetwork(Network):
         return weight.to(_device_of(self._inner.get_submodule(name)))
 
     def prepack(self) -> None:
+        make_layers_lean(self._model)
         if self._prepack_weights:
             prepack(self._model)
 

@@ -1,7 +1,8 @@
 """Copies of linear weights in oneDNN's own layout, for small float32 models on an x86 CPU.
 
 A BLAS call rearranges the whole weight matrix each time, which is much of its cost when there are
-only as many rows as a sampler has contexts.
+only as many rows as a sampler has contexts. One row is quickest from the weight as it is, cut into
+a block for each thread: some BLAS libraries give a whole matrix-vector product to one thread.
 """
 
 import platform
@@ -25,6 +26,13 @@ class PrepackedLinear:
         weight = layer.weight.detach()
         weight = weight.T if isinstance(layer, Conv1D) else weight
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
+        self._blocks = None
+        self._outputs: int = weight.shape[0]
+        self._inputs: int = weight.shape[1]
+        self._bias = layer.bias
+        threads = torch.get_num_threads()
+        if weight.is_contiguous() and not self._outputs % threads:
+            self._blocks = weight.view(threads, -1, self._inputs).transpose(1, 2)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         layer: Any = self._layer
@@ -32,9 +40,14 @@ class PrepackedLinear:
         # A parametrisation, which peft may add for one pass, changes the layer's class.
         if type(layer) is not self._class or torch.is_autocast_enabled("cpu"):
             out = type(layer).forward(layer, x)
+        elif self._blocks is not None and x.numel() == self._inputs:
+            row = x.reshape(-1).expand(self._blocks.shape[0], 1, -1)
+            out = torch.bmm(row, self._blocks).view(*x.shape[:-1], self._outputs)
+            if self._bias is not None:
+                out += self._bias
         else:
             linear = torch.ops.mkldnn._linear_pointwise.default
-            out = linear(x, self._weight, layer.bias, "none", [], "")
+            out = linear(x, self._weight, self._bias, "none", [], "")
         return out
 
 

@@ -1,0 +1,97 @@
+"""Layers that are run in fewer calls give the model's own rows, and skip nothing of a user's."""
+
+import pytest
+import torch
+from torch import nn
+
+from genlm.backend.llm.hf._lean_layer import LeanLayer
+
+from ..support import Oracle, assert_close, tokens, with_lora
+from .models import build, exercise, running, serve
+
+
+def lean_layers(lm):
+    return sum(isinstance(module.forward, LeanLayer) for module in running(lm).modules())
+
+
+def uneven(family="llama", **config):
+    """Wide enough to be prepacked, with norms and biases that are not ones and zeros."""
+    model = build(family, hidden_size=256, head_dim=64, initializer_range=0.05, **config)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}),
+        ("mistral", {"sliding_window": 8}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+        ("qwen3", {}),
+    ],
+)
+def test_families(family, config, rng):
+    model = uneven(family, **config)
+    model(torch.tensor([[1]]), output_hidden_states=True)  # this leaves hooks
+    with serve(model) as lm:
+        assert "kv_reuse=packed" in repr(lm)
+        assert lean_layers(lm) == 2
+        exercise(lm, Oracle(model), rng)
+        context = tokens(rng, 12)
+        rows = [lm.next_token_logprobs_sync(context[: n + 1]) for n in range(12)]
+        assert_close(torch.stack(rows), Oracle(model).rows(context))
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("name", "lean"),
+    [("input_layernorm", 1), ("self_attn", 1), ("mlp", 1), ("mlp.act_fn", 1), ("mlp.up_proj", 2)],
+)
+def test_a_hook_inside_a_layer_applies(name, lean, rng):
+    def double(module, args, output):
+        return (2 * output[0], None) if isinstance(output, tuple) else 2 * output
+
+    model = uneven()
+    model.model.layers[0].get_submodule(name).register_forward_hook(double)
+    with serve(model) as lm:
+        assert "kv_reuse=packed" in repr(lm)
+        assert lean_layers(lm) == lean
+        exercise(lm, Oracle(model), rng)
+
+
+def test_a_global_hook_applies(rng):
+    def double(module, args, output):
+        return 2 * output if type(module).__name__ == "LlamaMLP" else None
+
+    model = uneven()
+    with serve(model) as lm, nn.modules.module.register_module_forward_hook(double):
+        exercise(lm, Oracle(model), rng)
+
+
+def test_peft_layers_apply(rng):
+    model = with_lora(uneven(), target_modules=["q_proj", "down_proj"])
+    with serve(model) as lm:
+        assert lean_layers(lm) == 2
+        exercise(lm, Oracle(model), rng)
+
+
+def test_other_activations_and_dtypes_keep_their_own_code():
+    for model in (uneven(hidden_act="relu"), uneven().bfloat16()):
+        with serve(model) as lm:
+            assert lean_layers(lm) == 0
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_one_row_is_split_between_threads(threads, rng):
+    model, context, before = uneven(attention_bias=True), tokens(rng, 6), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with serve(model) as lm:
+            rows = [lm.next_token_logprobs_sync(context[: n + 1]) for n in range(6)]
+    finally:
+        torch.set_num_threads(before)
+    assert_close(torch.stack(rows), Oracle(model).rows(context))
