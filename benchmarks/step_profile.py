@@ -1,7 +1,6 @@
-"""Where the transformers backend spends a step of one caller on a CPU."""
+"""Where the transformers backend spends a step on a CPU, for one caller and for smc."""
 
 import argparse
-import statistics
 import time
 from collections import Counter
 
@@ -12,18 +11,14 @@ from genlm.backend import load_model_by_name
 from .llama import download
 from .workloads import WORKLOADS, Workload
 
-STEPS = 24
+STEPS = 12
 
 
-def time_steps(lm, context):
-    """The median milliseconds of a step. The steps extend `context`."""
-    seconds = []
-    for token in range(STEPS):
-        context.append(token)
-        start = time.perf_counter()
-        lm.next_token_logprobs_sync(context)
-        seconds.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(seconds)
+def take_steps(lm, contexts):
+    for _ in range(STEPS):
+        for token, context in enumerate(contexts):
+            context.append(token)
+        lm.batch_next_token_logprobs_sync(contexts)
 
 
 def timed(function, totals, label):
@@ -44,23 +39,24 @@ def main():
     with load_model_by_name(args.model or download(), "hf", options) as lm:
         from genlm.backend.llm.hf._attention import PooledAttention
 
-        context = Workload(len(lm.byte_vocab)).tokens(WORKLOADS["single"].prompt_length)
-        time_steps(lm, context)
-        print(f"{'a step':32}{time_steps(lm, context):6.1f} ms")
         totals, network = Counter(), lm._engine.runner.network
         linear = [m for m in network._model.modules() if isinstance(m, torch.nn.Linear)]
         for layer in linear:
             layer.forward = timed(layer.forward, totals, "linear layers")
         PooledAttention.attend = timed(PooledAttention.attend, totals, "attention")
         network._call = timed(network._call, totals, "the rest of the model")
-        timed(time_steps, totals, "outside the model")(lm, context)
-        totals["outside the model"] -= totals["the rest of the model"]
-        totals["the rest of the model"] -= totals["linear layers"] + totals["attention"]
-        read = timed(torch.sum, totals, "(only summing the weights)")
-        for layer in linear * STEPS:
-            read(layer.weight.detach())
-        for label, milliseconds in totals.items():
-            print(f"{label:32}{milliseconds:6.1f} ms")
+        prompt = Workload(len(lm.byte_vocab)).tokens(WORKLOADS["single"].prompt_length)
+        lm.cache_kv(prompt)
+        for count in (1, 24):
+            contexts = [list(prompt) for _ in range(count)]
+            take_steps(lm, contexts)
+            totals.clear()
+            timed(take_steps, totals, "outside the model")(lm, contexts)
+            print(f"A step of {count}: {totals['outside the model']:.0f} ms")
+            totals["outside the model"] -= totals["the rest of the model"]
+            totals["the rest of the model"] -= totals["linear layers"] + totals["attention"]
+            for label, milliseconds in totals.items():
+                print(f"  {label:24}{milliseconds:4.0f} ms")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ class LeanLayer:
         batch, length, _ = x.shape
         normed = before_attention(x)
         query, key, value = (
-            linear(normed).view(batch * length, -1, self._head_size) for linear in self._qkv
+            linear(normed).reshape(batch * length, -1, self._head_size) for linear in self._qkv
         )
         if head_norms:
             query, key = head_norms[0](query), head_norms[1](key)

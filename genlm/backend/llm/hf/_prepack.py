@@ -29,7 +29,6 @@ class PrepackedLinear:
         self._blocks = None
         self._outputs: int = weight.shape[0]
         self._inputs: int = weight.shape[1]
-        self._bias = layer.bias
         threads = torch.get_num_threads()
         if weight.is_contiguous() and not self._outputs % threads:
             self._blocks = weight.view(threads, -1, self._inputs).transpose(1, 2)
@@ -43,11 +42,11 @@ class PrepackedLinear:
         elif self._blocks is not None and x.numel() == self._inputs:
             row = x.reshape(-1).expand(self._blocks.shape[0], 1, -1)
             out = torch.bmm(row, self._blocks).view(*x.shape[:-1], self._outputs)
-            if self._bias is not None:
-                out += self._bias
+            if (bias := layer.bias) is not None:
+                out += bias
         else:
             linear = torch.ops.mkldnn._linear_pointwise.default
-            out = linear(x, self._weight, self._bias, "none", [], "")
+            out = linear(x, self._weight, layer.bias, "none", [], "")
         return out
 
 
