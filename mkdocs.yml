@@ -33,9 +33,10 @@ nav:
   - Getting started: index.md
   - Writing a sampler: samplers.md
   - Which call to use: calls.md
+  - Analysis, evaluation and models of your own: research.md
   - The contract: contract.md
   - Deploying on vLLM: deployment.md
-  - Transformers and MLX: embedded.md
+  - Transformers and MLX: in-process.md
   - Vocabularies and tries: vocabulary.md
   - Moving from the PyPI package: migrating.md
   - How it works: how-it-works.md

@@ -19,8 +19,8 @@ from .models import WEIGHTLESS, Plain, located
 from .workloads import WORKLOADS
 
 ROOT = Path(__file__).parent.parent
-SMC = ("smc", "smc-wide", "smc-long")
-DECODING = (*SMC, "single", "ragged", "cold", "prefixes")
+SMC = ("smc", "smc-wide", "smc-128", "smc-long")
+DECODING = (*SMC, "single", "ragged", "cold", "prefixes", "rollouts", "rollouts-top-p")
 
 
 class Contender(NamedTuple):
@@ -30,6 +30,10 @@ class Contender(NamedTuple):
     backends: tuple[str, ...] = ("vllm", "hf", "mlx", "mock")
     once: bool = False  # too slow to repeat
     shortened: bool = False  # too slow for all the steps
+
+    def rows(self, workload):
+        """What it is credited with: only distinct contexts, unless it computes every one."""
+        return workload.rows if self.host in ("stock", "transformers") else workload.distinct
 
 
 CONTENDERS = {
@@ -43,8 +47,9 @@ CONTENDERS = {
     "prompt_logprobs": Contender("stock", "prompt_logprobs", ("score",), ("vllm",), once=True),
     "draw in caller": Contender("ours", "draw_in_caller", ("smc-masked",)),
     "lockstep": Contender("transformers", "lockstep", (*SMC, "single", "cold"), ("hf", "mlx")),
-    "incumbent": Contender("incumbent", "ask", ("smc", "control"), once=True, shortened=True),
-    "incumbent, cache_kv": Contender("incumbent", "ask_with_cache_kv", ("smc",), once=True),
+    "no mask": Contender("ours", "unmasked", ("grammar",)),
+    "incumbent": Contender("incumbent", "ask_with_cache_kv", ("smc",), ("hf",)),
+    "incumbent, no cache_kv": Contender("incumbent", "ask", ("control",), ("hf",), once=True),
 }
 
 
@@ -111,10 +116,12 @@ def measure(model, args, seeds):
                 workload = workload.shortened() if contender.shortened else workload
                 seconds, answers = hosts[contender.host].call((contender.method, workload))
                 if repeat:
-                    rates[label].append(workload.rows / seconds)
+                    rates[label].append(contender.rows(workload) / seconds)
                     errors[label] += answers if repeat == 1 else []
             for label in entered:
-                error = max((plain.error(*answer) for answer in errors[label]), default=None)
+                error = max(
+                    (plain.error(*answer, args.dtype) for answer in errors[label]), default=None
+                )
                 results.append(
                     {
                         "model": model,
@@ -144,7 +151,7 @@ def main():
     seeds = itertools.count()
     results = [result for model in args.models for result in measure(model, args, seeds)]
     print(report.write(results, args))
-    tolerance = 1e-3 if args.dtype == "float32" else 1.0
+    tolerance = 1e-3 if args.dtype == "float32" else 0.25
     for result in results:
         if result["contender"] == "ours" and not result["max_error"] <= tolerance:
             sys.exit(f"wrong rows: {result}")

@@ -15,7 +15,9 @@ from transformers import AutoModelForCausalLM
 
 from . import lockstep
 from .models import options
-from .workloads import Cold, Control, Prefixes, Ragged, Scoring, Smc, whole
+from .workloads import Cold, Control, Prefixes, Ragged, Rollouts, Scoring, Smc, whole
+
+INCUMBENT_BATCH_SIZE = 32
 
 
 class Library:
@@ -37,6 +39,9 @@ class Library:
     def draw_in_caller(self, workload, *traffic):
         return self.ask(workload, *traffic, in_caller=True)
 
+    def unmasked(self, workload, *traffic):
+        return self.ask(workload, *traffic, masked=False)
+
 
 class Incumbent(Library):
     def __init__(self, path, backend, dtype):
@@ -45,6 +50,7 @@ class Incumbent(Library):
         if hasattr(genlm.backend.llm, "EngineDeadError"):
             raise SystemExit("--incumbent must name an environment with genlm-backend from PyPI")
         super().__init__(path, "hf", dtype, hf_opts={"torch_dtype": dtype})
+        self.lm.batch_size = INCUMBENT_BATCH_SIZE
 
     def ask(self, workload, *traffic):
         self.lm.clear_cache()  # it never evicts
@@ -68,9 +74,10 @@ class Stock:
         opts = default_options(current_platform.is_cpu()) | {"dtype": dtype, "max_logprobs": -1}
         del opts["async_scheduling"]  # it may overlap steps where its platform allows
         if current_platform.is_cpu():
-            opts["kv_cache_memory_bytes"] = 2 << 30
+            opts["kv_cache_memory_bytes"] = 4 << 30
         self.llm = LLM(path, **opts)
         self.reference = ReferenceVirtualLM(self.llm)
+        self.is_hybrid = self.llm.llm_engine.vllm_config.model_config.is_hybrid
         self.block_size = self.llm.llm_engine.vllm_config.cache_config.block_size
 
     def generate(self, prompts, **params):
@@ -80,23 +87,27 @@ class Stock:
         prompts = [{"prompt_token_ids": ids} for ids in prompts]
         return self.llm.generate(prompts, params, use_tqdm=False)
 
-    def limit(self, workload, *traffic, temperature=0):
+    def limit(self, workload, *traffic, **sampling):
         match workload:
+            case Smc() if self.is_hybrid:  # it can't share a short prompt, so prefill one apart
+                runs = [([traffic[0]], 1), ([[n] for n in range(workload.size)], workload.steps)]
             case Smc():  # cut to whole blocks and one token, so that all share the prefill
                 prompt = traffic[0][: len(traffic[0]) // self.block_size * self.block_size + 1]
                 prompt = traffic[0] if workload.size == 1 else prompt
-                batches, steps = [[prompt] * workload.size], workload.steps
+                runs = [([prompt] * workload.size, workload.steps)]
             case Ragged():
-                batches = [[ids[: workload.prompt_length] for ids in traffic[0]]]
-                steps = workload.steps
+                runs = [([ids[: workload.prompt_length] for ids in traffic[0]], workload.steps)]
+            case Rollouts():
+                runs = [(traffic[0], workload.steps)]
+                sampling = {"temperature": workload.temperature, "top_p": workload.top_p}
             case Cold():
-                batches, steps = traffic[0], 1
+                runs = [(batch, 1) for batch in traffic[0]]
             case Prefixes():
-                batches, steps = [traffic[0][-1:]], 1
+                runs = [(traffic[0][-1:], 1)]
 
         def run():
-            for batch in batches:
-                self.generate(batch, max_tokens=steps, temperature=temperature)
+            for batch, steps in runs:
+                self.generate(batch, max_tokens=steps, **sampling)
             return []
 
         return run

@@ -5,10 +5,50 @@ from contextlib import contextmanager
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import logging
 
 WEIGHTLESS = "weightless"
+_TWO_LAYERS = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.15,  # so that a wrong context gives a visibly wrong row
+}
+RANDOM_MODELS = {
+    WEIGHTLESS: _TWO_LAYERS,
+    "weightless-wide": _TWO_LAYERS | {"vocab_size": 151936},
+    "windowed": {  # the layers of Gemma 3 270M
+        "model_type": "gemma3_text",
+        "vocab_size": 49152,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+    },
+    "hybrid": {  # the layers of Granite 4.0 H 350M
+        "model_type": "granitemoehybrid",
+        "vocab_size": 49152,
+        "hidden_size": 768,
+        "shared_intermediate_size": 2048,
+        "num_local_experts": 0,
+        "num_hidden_layers": 8,
+        "layer_types": ["mamba"] * 5 + ["attention"] + ["mamba"] * 2,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "mamba_n_heads": 48,
+        "mamba_d_state": 128,
+        "position_embedding_type": "nope",
+    },
+}
 COMMITS = {
     "openai-community/gpt2": "607a30d783dfa663caf39e06633721c8d4cfcd7e",
     "EleutherAI/pythia-70m": "a39f36b100fe8a5377810d56c3f4789b9c53ac42",
@@ -19,30 +59,30 @@ logging.disable_progress_bar()
 
 @contextmanager
 def located(name):
-    """A name that every library can load. The weightless model is made in a temporary folder."""
+    """A name that every library can load. A random model is made in a temporary folder."""
     if name in COMMITS:
         files = ["*.json", "*.txt", "*.safetensors"]
         name = snapshot_download(
             name, revision=COMMITS[name], allow_patterns=files, ignore_patterns="*/*"
         )
-    if name != WEIGHTLESS:
+    if name not in RANDOM_MODELS:
         yield name
         return
     with tempfile.TemporaryDirectory() as folder:
-        tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M")
-        config = LlamaConfig(
-            vocab_size=len(tokenizer),
-            hidden_size=64,
-            intermediate_size=128,
-            num_hidden_layers=2,
-            num_attention_heads=2,
-            max_position_embeddings=4096,
-            initializer_range=0.15,  # so that a wrong context gives a visibly wrong row
-        )
+        config = AutoConfig.for_model(**RANDOM_MODELS[name], max_position_embeddings=4096)
         torch.manual_seed(0)
-        LlamaForCausalLM(config).save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        made_up_tokenizer(config.vocab_size).save_pretrained(folder)
         yield folder
+
+
+def made_up_tokenizer(size):
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
+    pieces += [f"word{n}" for n in range(size - len(pieces))]
+    tokenizer = Tokenizer(BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=pieces[-1])
 
 
 class Plain:
@@ -53,14 +93,17 @@ class Plain:
         self.positions = getattr(self.model.config, "max_position_embeddings", 1 << 20)
 
     @torch.no_grad()
-    def error(self, context, token_ids, logprobs):
-        """How far `logprobs` are from the truth about `token_ids` (None: all) after `context`."""
+    def error(self, context, token_ids, logprobs, dtype="float32"):
+        """How far `logprobs` are from the truth about `token_ids` (None: all) after `context`.
+
+        In a narrow dtype single columns stray by several nats, so there it is the mean.
+        """
         logits = self.model(torch.tensor([context]), logits_to_keep=1).logits[0, -1]
         row = logits[: self.width].log_softmax(0)
-        actual = torch.tensor(logprobs)
-        if token_ids is None:
-            return (actual[: len(row)].log_softmax(0) - row).abs().max().item()
-        return (actual - row[token_ids]).abs().max().item()
+        errors = (
+            torch.tensor(logprobs)[: len(row)] - (row if token_ids is None else row[token_ids])
+        ).abs()
+        return (errors.max() if dtype == "float32" else errors.mean()).item()
 
 
 def options(backend, dtype, **engine_opts):

@@ -8,6 +8,7 @@ import functools
 import random
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 
@@ -24,6 +25,11 @@ class Workload:
         rng = random.Random(f"{self.seed}/{stream}")
         return [rng.randrange(self.vocabulary) for _ in range(count)]
 
+    @property
+    def distinct(self):
+        """How many of its rows are for contexts that differ."""
+        return self.rows
+
     def shortened(self):
         """The same in few steps, for contenders that would take minutes."""
         return self
@@ -38,6 +44,15 @@ class Smc(Workload):
     @property
     def rows(self):
         return self.size * self.steps
+
+    @property
+    def distinct(self):
+        contexts, count = [()] * self.size, 1
+        for tokens, survivors in self.moves():
+            contexts = [(*context, token) for context, token in zip(contexts, tokens, strict=True)]
+            contexts = [contexts[i] for i in survivors or range(self.size)]
+            count += len(set(contexts))
+        return count
 
     @property
     def longest(self):
@@ -103,6 +118,44 @@ class MaskedSmc(Smc):
                 contexts = [contexts[i] for i in survivors]
             draws = await asyncio.gather(*map(step, contexts))
         return [(contexts[0], [draws[0][0]], [draws[0][1]])]
+
+
+@dataclass(frozen=True)
+class Grammar(Smc):
+    """smc through `batch_sample_next`, with another bitmask for every context and step."""
+
+    def prepare(self):
+        shape = self.steps, self.size, -(-self.vocabulary // 32)
+        bits = np.random.default_rng(self.seed).integers(-(2**31), 2**31, shape, dtype=np.int32)
+        return *super().prepare(), bits
+
+    async def run(self, lm, prompt, moves, bits, masked=True):
+        masks = iter(bits if masked else [None] * self.steps)
+        contexts = [prompt] * self.size
+        draws = await lm.batch_sample_next(contexts, bitmask=next(masks))
+        for _, survivors in moves:
+            contexts = [[*c, drawn.token_id] for c, drawn in zip(contexts, draws, strict=True)]
+            contexts = [contexts[i] for i in survivors or range(self.size)]
+            draws = await lm.batch_sample_next(contexts, bitmask=next(masks))
+        return [(contexts[0], [draws[0].token_id], [draws[0].model_logprob])]
+
+
+@dataclass(frozen=True)
+class Rollouts(Workload):
+    temperature: float = 0
+    top_p: float = 1.0
+    size = 32
+    steps = 64
+    rows = size * steps
+    longest = 16 + steps
+
+    def prepare(self):
+        return ([self.tokens(16, i) for i in range(self.size)],)
+
+    async def run(self, lm, prompts):
+        settings = {"stop_ids": [], "temperature": self.temperature, "top_p": self.top_p}
+        last = (await lm.batch_generate(prompts, self.steps, **settings))[-1]
+        return [(prompts[-1] + last.token_ids[:-1], last.token_ids[-1:], last.logprobs[-1:])]
 
 
 @dataclass(frozen=True)
@@ -206,6 +259,7 @@ class Control(Workload):
 WORKLOADS = {
     "smc": Smc(),
     "smc-wide": Smc(size=320),
+    "smc-128": Smc(size=128),
     "smc-long": Smc(prompt_length=2000),
     "single": Smc(size=1, steps=65),
     "ragged": Ragged(),
@@ -213,5 +267,8 @@ WORKLOADS = {
     "prefixes": Prefixes(),
     "score": Scoring(),
     "smc-masked": MaskedSmc(),
+    "grammar": Grammar(),
+    "rollouts": Rollouts(),
+    "rollouts-top-p": Rollouts(temperature=1, top_p=0.9),
     "control": Control(),
 }

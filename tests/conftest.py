@@ -37,6 +37,8 @@ OPTIONS = {
 def pytest_collection_modifyitems(items):
     """Tests that share an engine go to one worker, so that it starts once."""
     for item in items:
+        if {"lm", "device"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.contract)
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
         if "shared" in item.fixturenames and backend in (None, "vllm"):
             item.add_marker(pytest.mark.xdist_group("shared"))
@@ -96,6 +98,11 @@ with_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "vllm"])
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where models and reductions run, e.g. cuda")
     parser.addoption("--all-families", action="store_true", help="of models on vLLM")
+
+
+def pytest_configure(config):
+    if (device := config.getoption("device")) != "cpu":
+        OPTIONS["hf"]["hf_opts"] = {"device_map": device, "dtype": "float32"}
 
 
 @pytest.fixture(scope="session")

@@ -76,7 +76,7 @@ FAMILIES = {
     "granitemoehybrid": GRANITE,
     "gemma2": WINDOW | {"attn_implementation": "eager"},
     "gemma4_text": WINDOW | {"global_head_dim": 64, "hidden_size_per_layer_input": 0},
-    "gpt_oss": WINDOW | EXPERTS | {"attn_implementation": "eager"},
+    "gpt_oss": EXPERTS | {"sliding_window": 24, "attn_implementation": "eager"},
     "llama4_text": EXPERTS
     | {"attention_chunk_size": 32, "no_rope_layers": [1, 1, 0], "intermediate_size_mlp": 64}
     | {"num_experts_per_tok": 1},
@@ -92,11 +92,16 @@ FAMILIES = {
         "mm_tokens_per_image": 4,
     },
     "qwen3_5_text": GATED_DELTA,
-    "qwen3_next": GATED_DELTA | {"num_experts": 0, "mlp_only_layers": [0, 1, 2]},
+    "qwen3_next": GATED_DELTA
+    | {
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+    },
     "nemotron_h": NEMOTRON,
-    "lfm2": {"layer_types": ["conv", "conv", FULL]},
-    "mamba": {},
-    "mamba2": MAMBA_2 | {"initializer_range": 0.05},
+    "lfm2": {"layer_types": ["conv", "conv", FULL], "conv_dim": 64, "block_dim": 64},
+    "mamba2": MAMBA_2 | {"initializer_range": 0.05, "intermediate_size": 512},
 }
 IN_CI = ("gemma3_text", "granitemoehybrid")
 STARVED = {

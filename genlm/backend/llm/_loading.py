@@ -46,3 +46,20 @@ def _default_backend() -> str:
     accelerator = torch.accelerator.current_accelerator()
     usable = accelerator and accelerator.type != "mps" and torch.accelerator.is_available()
     return "vllm" if usable and importlib.util.find_spec("vllm") else "hf"
+
+
+def load_with_common_options(
+    name: str, backend: str | None, options: Mapping[str, Any], lora: bool
+) -> AsyncLM:
+    """`load_model_by_name`, with `dtype`, `revision` and `trust_remote_code` put where they go."""
+    opts = dict(options)
+    common = {
+        key: opts.pop(key) for key in ("dtype", "revision", "trust_remote_code") if key in opts
+    }
+    if backend is None and not name.endswith(".gguf") and "gguf_file" not in opts:
+        backend = _default_backend()
+    if backend == "vllm" and lora:
+        common["enable_lora"] = True
+    group = {"vllm": "engine_opts", "hf": "hf_opts", "mlx": "mlx_opts"}.get(backend or "")
+    opts |= {group: common | opts.get(group, {})} if group else common
+    return load_model_by_name(name, backend, opts)

@@ -82,7 +82,9 @@ class ReferenceVirtualLM:
 
         if any(len(ids) > self._max_length for ids in contexts):
             raise ValueError(f"vLLM computes this model's positions only up to {self._max_length}")
-        params = SamplingParams(max_tokens=1, temperature=0, logprobs=-1, detokenize=False)
+        params = SamplingParams(
+            max_tokens=1, temperature=0, logprobs=-1, flat_logprobs=True, detokenize=False
+        )
         prompts = [{"prompt_token_ids": [int(i) for i in ids]} for ids in contexts]
         with self._lock:
             if self._llm is None:
@@ -91,8 +93,8 @@ class ReferenceVirtualLM:
         width = len(self.byte_vocab)
         rows = np.full((len(contexts), width), -np.inf)
         for row, output in zip(rows, outputs, strict=True):
-            for token_id, entry in output.outputs[0].logprobs[0].items():
-                if token_id < width:
-                    row[token_id] = entry.logprob
+            flat = output.outputs[0].logprobs
+            ids, logprobs = np.array(flat.token_ids), np.array(flat.logprobs)
+            row[ids[ids < width]] = logprobs[ids < width]
             row -= np.logaddexp.reduce(row)  # without the padding's share
         return rows.astype(np.float32)

@@ -1,0 +1,117 @@
+"""`python -m genlm.backend`, and our models in lm-evaluation-harness."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+
+from benchmarks.harness import evaluate, write_tasks
+from genlm.backend.__main__ import main
+from genlm.backend.harness import HarnessLM
+from genlm.backend.llm._check import check
+from genlm.backend.llm._local.kv.packed import PackedStrategy
+
+from .conftest import with_weights
+from .support import TOLERANCE, make_tokenizer, save_adapter, save_tiny_model
+
+TASKS = ["choice", "perplexity", "completion"]
+TEMPLATE = "{% for m in messages %}<{{m.role}}>{{m.content}}\n{% endfor %}<assistant>"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tasks")
+    write_tasks(path, 4)
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """lm-eval's `hf` would count padding logits, so this has none."""
+    path, tokenizer = (
+        save_tiny_model(tmp_path_factory.mktemp("chat"), vocab_size=500),
+        make_tokenizer(),
+    )
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(path)
+    return path
+
+
+def assert_same(ours, theirs):
+    assert ours["completion"] == theirs["completion"]
+    assert any(text for (text,) in ours["completion"])
+    assert ours["perplexity"] == [pytest.approx(doc, rel=1e-5) for doc in theirs["perplexity"]]
+    for a, b in zip(ours["choice"], theirs["choice"], strict=True):
+        assert [(pytest.approx(value, abs=TOLERANCE), greedy) for value, greedy in a] == b
+
+
+@pytest.mark.parametrize("options", [{}, {"apply_chat_template": True}])
+def test_results_are_those_of_lm_evals_own_model(model, folder, options, capsys):
+    """The prompts and the texts for perplexity are all longer than `max_length`."""
+    ours = evaluate(
+        HarnessLM(model, "hf", max_length=100, dtype="float32"), folder, TASKS, **options
+    )
+    bars = capsys.readouterr().err
+    assert "16/16" in bars and "Running generate_until requests: 100%" in bars
+    assert_same(ours, evaluate(HFLM(model, max_length=100, device="cpu"), folder, TASKS, **options))
+
+
+def test_an_adapter_and_greedy_continuations(model, tmp_path):
+    oracle, harness = save_adapter(model, tmp_path, 0), HarnessLM(model, "hf", peft=str(tmp_path))
+    best, second = oracle.row([5, 6]).topk(2).indices.tolist()
+    results = harness._loglikelihood_tokens([(None, [5, 6], [best]), (None, [5, 6], [second])])
+    assert [greedy for _, greedy in results] == [True, False]
+    assert results[0][0] == pytest.approx(oracle.row([5, 6])[best], abs=TOLERANCE)
+    with pytest.raises(ValueError, match="'num_beams' is not supported"):
+        harness.generate_until([Instance("generate_until", {}, ("a", {"num_beams": 4}), 0)])
+
+
+@with_weights
+def test_every_backend_gives_the_same_results(lm, shared, folder):
+    ours, theirs = (
+        evaluate(HarnessLM(each, max_length=300), folder, TASKS) for each in (lm, shared("custom"))
+    )
+    assert_same(ours, theirs)
+
+
+def test_the_command_passes_its_flags_to_lm_eval(model, folder, tmp_path):
+    flags = f"--model genlm --model_args pretrained={model},backend=hf --tasks choice --limit 2"
+    paths = ["--include_path", folder, "--output_path", tmp_path]
+    subprocess.run(
+        [sys.executable, "-m", "genlm.backend", "lm-eval", *flags.split(), *paths], check=True
+    )
+    (file,) = tmp_path.rglob("results*.json")
+    assert json.loads(file.read_text())["n-samples"]["choice"]["effective"] == 2
+
+
+@with_weights
+def test_the_check_passes_a_sound_model(lm, backend):
+    lines = []
+    assert check(lm, 100, lines.append)
+    report = "\n".join(lines)
+    assert f"backend    {backend}, on " in report
+    assert "1.00 tokens per distinct context, in 1.00 passes" in report
+
+
+def test_the_check_fails_on_a_fault_that_starting_up_does_not_reach(
+    tiny_model, monkeypatch, capsys
+):
+    arguments = ["check", tiny_model, "--backend", "hf", "--opts", '{"cache_size": 9}']
+    assert main(arguments) == 0
+    assert re.search(r"torch \d.*all rows are right", capsys.readouterr().out, re.DOTALL)
+    pack = PackedStrategy._pack
+
+    def misplace_late_steps(self, *args):
+        packed, wanted = pack(self, *args)
+        if packed.positions.min() > 200:
+            packed.positions = packed.positions - 1
+        return packed, wanted
+
+    monkeypatch.setattr(PackedStrategy, "_pack", misplace_late_steps)
+    assert main(arguments) == 1
+    assert capsys.readouterr().out.count("  WRONG") == 4
+    assert main(["check", "./nowhere"]) == 2
