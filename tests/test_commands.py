@@ -65,7 +65,7 @@ def test_an_adapter_and_greedy_continuations(model, tmp_path):
     best, second = oracle.row([5, 6]).topk(2).indices.tolist()
     results = harness._loglikelihood_tokens([(None, [5, 6], [best]), (None, [5, 6], [second])])
     assert [greedy for _, greedy in results] == [True, False]
-    assert results[0][0] == pytest.approx(oracle.row([5, 6])[best], abs=TOLERANCE)
+    assert results[0][0] == pytest.approx(oracle.row([5, 6])[best].item(), abs=TOLERANCE)
     with pytest.raises(ValueError, match="'num_beams' is not supported"):
         harness.generate_until([Instance("generate_until", {}, ("a", {"num_beams": 4}), 0)])
 

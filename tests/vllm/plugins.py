@@ -69,5 +69,8 @@ class SkipsProcessors(CPUWorker):
 class Inspector:
     """A user's worker extension."""
 
+    def has_shared_collectives(self):
+        return hasattr(torch.ops._C, "init_shm_manager")  # only in the kernels for AVX-512
+
     def publishes(self):
         return bool(self._genlm_capture.width)

@@ -22,7 +22,7 @@ LONGROPE = {
 
 def configure(folder, **opts):
     with hosting_vllm({}):
-        return make_config(str(folder), opts)
+        return make_config(str(folder), opts, None)
 
 
 @pytest.mark.parametrize(
@@ -74,3 +74,14 @@ def test_longrope_is_exact_unless_more_length_is_asked_for(tmp_path, rng):
         assert lm.max_context_length == 63
         context = tokens(rng, 63)
         assert_close(lm.next_token_logprobs_sync(context), Oracle(load_plain(model)).row(context))
+
+
+def test_steps_get_the_limits_of_vllms_own_llm_class(tiny_model):
+    """Without a usage context they would be 128 sequences and 2,048 tokens, on any device."""
+    limits = configure(tiny_model, max_num_seqs=None).scheduler_config
+    assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (256, 4096)
+
+
+def test_one_host_stays_on_loopback_and_a_placement_group_does_not():
+    assert default_environment({})["NCCL_SOCKET_IFNAME"] == "lo"
+    assert "VLLM_HOST_IP" not in default_environment({"placement_group": object()})

@@ -1,6 +1,6 @@
 """Token-exact reuse for windowed, multimodal and recurrent models, on real engines.
 
-One windowed and one hybrid family run by default. `--all-families` adds the rest.
+A windowed family and two hybrids run by default. `--all-families` adds the rest.
 """
 
 import asyncio
@@ -103,7 +103,7 @@ FAMILIES = {
     "lfm2": {"layer_types": ["conv", "conv", FULL], "conv_dim": 64, "block_dim": 64},
     "mamba2": MAMBA_2 | {"initializer_range": 0.05, "intermediate_size": 512},
 }
-IN_CI = ("gemma3_text", "granitemoehybrid")
+IN_CI = ("gemma3_text", "granitemoehybrid", "lfm2")
 STARVED = {
     "num_gpu_blocks_override": 48,
     "max_num_batched_tokens": 64,

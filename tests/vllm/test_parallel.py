@@ -41,7 +41,8 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
         assert len(engine.shared.rows) == room
         assert engine.shared.rows.any()
         files = shared_files(processes)
-        assert any("cpushm" in file.name for file in files)
+        mapped = any("cpushm" in file.name for file in files)
+        assert engine.on_workers("has_shared_collectives") == [mapped] * 2
 
         calls = [lm.next_token_logprobs(tokens(rng, 300)) for _ in range(3000)]
         calls = await once_the_engine_is_busy(lm, calls)

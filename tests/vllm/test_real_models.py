@@ -66,13 +66,10 @@ async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
 
         await lm.batch_next_token_logprobs([context[:n] for n in range(700, 900)])
         processes, mapping = engine_processes(lm), lm._engine.shared.path
-        cached = lm._batcher._cache._rows
-        lm._batcher._recall(list(cached))  # so that the row cache holds memory of its own
-        buffers = [lm._engine.shared.rows.base, next(iter(cached.values())).base]
-        assert buffers[0] is not buffers[1]
-        buffers = [weakref.ref(buffer) for buffer in buffers]
-    wait_until(lambda: not alive(processes), 5)
-    assert [buffer() for buffer in buffers] == [None, None]
+        buffer = weakref.ref(lm._engine.shared.rows.base)
+        assert next(iter(lm._batcher._dispatcher.cache._rows.values())).base is buffer()
+    assert not alive(processes)
+    assert buffer() is None
     assert not any(mapping in area.path for area in psutil.Process().memory_maps())
 
 

@@ -6,6 +6,7 @@ Importing this loads vLLM, so only code that runs during or after a launch may.
 import contextlib
 import copy
 import dataclasses
+import functools
 import time
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -352,6 +353,24 @@ def kv_blocks(model_runner: Any) -> list[torch.Tensor]:
             blocks = cache.unflatten(0, (count, parts))[..., None].view(torch.uint8)
             views[cache.data_ptr(), blocks.shape] = blocks
     return list(views.values())
+
+
+def flatten_rotary_inputs(model: Any) -> None:
+    """Give the CPU's rotary kernel [tokens, heads * size] inputs.
+
+    It rotates [tokens, heads, size] ones, as LFM2 passes them, by the wrong positions.
+    """
+
+    def flattened(rotate: Any, positions: Any, query: Any, key: Any = None, **options: Any) -> Any:
+        if query.ndim != 3 or key is None or positions.ndim != 1:
+            return rotate(positions, query, key, **options)
+        rotated = rotate(positions, query.flatten(1), key.flatten(1), **options)
+        return rotated[0].view_as(query), rotated[1].view_as(key)
+
+    for layer in model.modules():
+        rotate = getattr(layer, "_forward_method", None)
+        if getattr(rotate, "__qualname__", None) == "RotaryEmbedding.forward_cpu":
+            layer._forward_method = functools.partial(flattened, rotate)
 
 
 @contextlib.contextmanager

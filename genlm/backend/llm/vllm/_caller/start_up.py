@@ -110,7 +110,7 @@ class _Probe:
         forked = self._rows(children)
         recomputed = self._rows(children, isolated=True)
         (other,) = self._rows([self._with_other_tail(children[0])])
-        share = 0.02 if self._engine.is_precise and not report.why_by_block else 0.5
+        share = 0.02 if self._engine.is_precise else 0.5
         tolerance = 1e-4 + share * _distance(recomputed[0], other)
         if any(_distance(*pair) > tolerance for pair in zip(forked, recomputed, strict=True)):
             raise _WrongForksError("a forked row disagreed with a recomputed one")

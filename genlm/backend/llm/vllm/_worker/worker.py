@@ -32,12 +32,14 @@ class _CaptureWorker:
         self._genlm_capture: GlobalLogprobsCapture | None = None  # only where logits are
         self._genlm_blocks: list[torch.Tensor] = []
 
-    def load_model(self, *args: Any, **kwargs: Any) -> Any:
-        lora_config = self.vllm_config.lora_config
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        lora_config, on_cpu = self.vllm_config.lora_config, _internals.current_platform.is_cpu()
         with refusing_missing_weights(), contextlib.ExitStack() as stack:
-            if lora_config is not None and _internals.current_platform.is_cpu():
+            if lora_config is not None and on_cpu:
                 stack.enter_context(_internals.spare_lora_slot(lora_config))
-            return self._genlm_stock.load_model(*args, **kwargs)
+            self._genlm_stock.load_model(*args, **kwargs)
+        if on_cpu:
+            _internals.flatten_rotary_inputs(self.model_runner.get_model())
 
     def genlm_connect(self, width: int, path: str | None, slots: int) -> None:
         _unlink_collective_buffers()

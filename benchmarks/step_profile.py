@@ -1,0 +1,98 @@
+"""Where the time of an smc step on vLLM goes, on a CPU, where the engine core is the worker."""
+
+import argparse
+import asyncio
+import functools
+import time
+from collections import Counter
+from dataclasses import replace
+
+from genlm.backend import load_model_by_name
+from genlm.backend.llm._front.call import Call
+from genlm.backend.llm._front.dispatcher import Dispatcher
+from genlm.backend.llm._remote.capture import GlobalLogprobsCapture
+
+from .models import WEIGHTLESS, Plain, located, options
+from .workloads import WORKLOADS
+
+SECONDS = Counter()  # of this process, by label, less what is timed inside
+_inside = [0.0]
+
+
+def time_calls(owner, name, label):
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def timed(*args, **kwargs):
+        start, before = time.perf_counter(), _inside[0]
+        try:
+            return function(*args, **kwargs)
+        finally:
+            own = time.perf_counter() - start - (_inside[0] - before)
+            SECONDS[label] += own
+            _inside[0] += own
+
+    setattr(owner, name, timed)
+
+
+class Timers:
+    """A worker extension."""
+
+    def start_timers(self):
+        from genlm.backend.llm.vllm._core.scheduler import _JobScheduler
+
+        runner, model = self.model_runner, self.model_runner.get_model()
+        for name in ("add_request", "schedule", "update_from_output"):
+            time_calls(_JobScheduler, name, "Engine | Our scheduler")
+        for name in ("forward", "compute_logits"):
+            time_calls(model, name, "Engine | Forward pass and logits")
+        for name in ("execute_model", "sample_tokens"):
+            time_calls(self, name, "Engine | vLLM's runner and sampler")
+        time_calls(
+            runner, "_update_states", "Engine | The runner taking in requests, and KV copies"
+        )
+        for name in ("publish", "collect"):
+            time_calls(GlobalLogprobsCapture, name, "Engine | Log-softmax and reductions")
+
+    def read_timers(self):
+        return dict(SECONDS)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.step_profile", description=__doc__)
+    parser.add_argument("--model", default=WEIGHTLESS)
+    parser.add_argument("--workloads", nargs="+", default=["smc"], choices=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=30)
+    args = parser.parse_args()
+    opts = options("vllm", "float32", worker_extension_cls="benchmarks.step_profile.Timers")
+    with located(args.model) as path, load_model_by_name(path, "vllm", opts) as lm:
+        vocabulary, engine, loop = Plain(path).vocabulary, lm._engine, asyncio.new_event_loop()
+        engine.on_workers("start_timers")
+        time_calls(Call, "fill", "Caller | Copying each answer, so that its caller owns it")
+        for name in ("admit", "poll", "receive"):
+            time_calls(Dispatcher, name, "Caller | Merging queries and handing out answers")
+        for name in args.workloads:
+            runs = [
+                replace(WORKLOADS[name], vocabulary=vocabulary, seed=n)
+                for n in range(args.repeats + 1)
+            ]
+            for index, (workload, traffic) in enumerate([(run, run.prepare()) for run in runs]):
+                if index == 1:  # the first has warmed up
+                    before = SECONDS + Counter(*engine.on_workers("read_timers"))
+                    steps, start, own = (
+                        lm.stats.forward_steps,
+                        time.perf_counter(),
+                        time.thread_time(),
+                    )
+                loop.run_until_complete(workload.run(lm, *traffic))
+            total, steps = time.perf_counter() - start, lm.stats.forward_steps - steps
+            parts = Counter(*engine.on_workers("read_timers")) + SECONDS - before
+            parts["Caller | The sampler's tasks, and validation"] = time.thread_time() - own
+            parts["Both | The rest: sockets, and threads waking"] = total - parts.total()
+            print("| Process | Work | ms |\n|---|---|--:|")
+            for label, seconds in [*parts.items(), (f"| A step of {name}", total)]:
+                print(f"| {label} | {1000 * seconds / steps:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
