@@ -32,7 +32,9 @@ def timed(function, totals, label):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.transformers_step", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.transformers_step", description=__doc__
+    )
     parser.add_argument("--model", help="SmolLM2-135M by default")
     args = parser.parse_args()
     options = {"hf_opts": {"dtype": "float32", "device_map": "cpu"}}
