@@ -116,9 +116,8 @@ def main():
         for backend in args.backends:
             seconds, values = apart(backend, None)
             error = max(abs(a - b) for a, b in zip(values, expected, strict=True))
-            print(
-                f"| Ours, `backend={backend}` | {seconds:.1f} | {best / seconds:.1f} | {error:.0e} |"
-            )
+            speed = best / seconds
+            print(f"| Ours, `backend={backend}` | {seconds:.1f} | {speed:.1f} | {error:.0e} |")
             if not error <= 1e-2:
                 sys.exit("the log-likelihoods differ")
 

@@ -118,7 +118,7 @@ class HarnessLM(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         texts = [request.args[0] for request in requests]
-        windows = [
+        windows: list[list[tuple[Any, list[int], list[int]]]] = [
             [
                 (None, *utils.make_disjoint_window(window))
                 for window in utils.get_rolling_token_windows(
@@ -135,13 +135,12 @@ class HarnessLM(TemplateLM):
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         async def generate_all() -> list[str]:
-            calls = [self._generate(*request.args, random.getrandbits(64)) for request in requests]
+            calls = [self._generate(random.getrandbits(64), *request.args) for request in requests]
             bar = {"desc": "Running generate_until requests", "disable": disable_tqdm}
             return list(await tqdm.gather(*calls, **bar))
 
-        with ThreadPoolExecutor(
-            1
-        ) as thread:  # the caller's may be running a loop, as in a notebook
+        # The caller's thread may be running a loop, as in a notebook.
+        with ThreadPoolExecutor(1) as thread:
             texts = thread.submit(asyncio.run, generate_all()).result()
         for request, text in zip(requests, texts, strict=True):
             self.cache_hook.add_partial("generate_until", request.args, text)
@@ -167,7 +166,7 @@ class HarnessLM(TemplateLM):
                 self.cache_hook.add_partial("loglikelihood", key, result)
         return results
 
-    async def _generate(self, context: str, gen_kwargs: dict[str, Any], seed: int) -> str:
+    async def _generate(self, seed: int, context: str, gen_kwargs: dict[str, Any]) -> str:
         settings = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
         until = handle_stop_sequences(settings.pop("until"), self.tokenizer.eos_token)
         count, samples = settings.pop("max_gen_toks"), settings.pop("do_sample")

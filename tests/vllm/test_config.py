@@ -4,7 +4,11 @@ import pytest
 import torch
 from transformers import LlamaConfig, Olmo3Config
 
-from genlm.backend.llm.vllm._caller.config import check_engine_opts, make_config
+from genlm.backend.llm.vllm._caller.config import (
+    check_engine_opts,
+    default_environment,
+    make_config,
+)
 from genlm.backend.llm.vllm._caller.hosting import hosting_vllm
 from genlm.backend.llm.vllm._caller.rope import table_length
 

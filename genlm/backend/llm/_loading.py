@@ -57,7 +57,7 @@ def load_with_common_options(
 ) -> AsyncLM:
     """`load_model_by_name`, with `dtype`, `revision` and `trust_remote_code` put where they go."""
     opts = dict(options)
-    common = {
+    common: dict[str, Any] = {
         key: opts.pop(key) for key in ("dtype", "revision", "trust_remote_code") if key in opts
     }
     if backend is None and not name.endswith(".gguf") and "gguf_file" not in opts:

@@ -296,6 +296,12 @@ def plan_of(step: Any) -> StepPlan | None:
     return vars(step).get(KEY)
 
 
+def take_block_copies(step: Any) -> list[tuple[int, int]]:
+    """A step's (source, target) block copies, which the runner then leaves undone."""
+    copies, step.kv_cache_block_copies = step.kv_cache_block_copies, None
+    return [(source, target) for source, target in copies or ()]
+
+
 def attach_result(output: Any, result: StepResult) -> Any:
     if isinstance(output, AsyncModelRunnerOutput):
         output = output.get_output()
@@ -341,14 +347,17 @@ def map_adapters(model_runner: Any, adapter_ids: tuple[int, ...], loras: set[Any
 
 
 def kv_blocks(model_runner: Any) -> list[torch.Tensor]:
-    """All KV memory, as byte tensors whose first index is the block id."""
+    """All KV memory, as integer tensors whose first index is the block id."""
     count = model_runner.kv_cache_config.num_blocks
     views = {}
     for cache in model_runner.kv_caches:
         storage, parts = cache.untyped_storage(), len(cache) // count
         if storage.nbytes() == count * parts * cache.stride(0) * cache.element_size():
             whole = cache.new_empty(0, dtype=torch.uint8).set_(storage)  # layers may share it
-            views[storage.data_ptr(), ()] = whole.view(count, -1)
+            blocks = whole.view(count, -1)
+            views[storage.data_ptr(), ()] = (
+                blocks if blocks.shape[1] % 8 else blocks.view(torch.int64)
+            )
         else:
             blocks = cache.unflatten(0, (count, parts))[..., None].view(torch.uint8)
             views[cache.data_ptr(), blocks.shape] = blocks

@@ -57,8 +57,8 @@ class KvLayout:
                 return "the model's attention is compressed or not causal"
             if spec.block_size != self.block_size:
                 return "the model's layers have blocks of different sizes"
-        if any(self.recurrent) and config.cache_config.mamba_cache_mode != "none":
-            return "mamba_cache_mode is set"
+        if any(self.recurrent) and config.cache_config.enable_prefix_caching:
+            return "vLLM's own caching of recurrent states is on (enable_prefix_caching)"
         if config.parallel_config.decode_context_parallel_size > 1:
             return "KV blocks are sharded over devices"
         if not config.scheduler_config.enable_chunked_prefill:

@@ -19,6 +19,7 @@ from ..._seam.transfer import upload
 from .. import _internals
 from .._mixins import mix
 from .adapter_fit import add_adapter
+from .kv_blocks import KvBlocks
 from .weight_check import refusing_missing_weights
 
 
@@ -30,7 +31,7 @@ class _CaptureWorker:
         super().__init__(*args, **kwargs)
         self._genlm_stock: Any = super()
         self._genlm_capture: GlobalLogprobsCapture | None = None  # only where logits are
-        self._genlm_blocks: list[torch.Tensor] = []
+        self._genlm_blocks: KvBlocks | None = None  # once the engine has started
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         lora_config, on_cpu = self.vllm_config.lora_config, _internals.current_platform.is_cpu()
@@ -43,6 +44,7 @@ class _CaptureWorker:
 
     def genlm_connect(self, width: int, path: str | None, slots: int) -> None:
         _unlink_collective_buffers()
+        self._genlm_blocks = KvBlocks(self.model_runner)
         if not _internals.has_logits():
             return
         capture = self._genlm_capture = GlobalLogprobsCapture.current
@@ -68,8 +70,8 @@ class _CaptureWorker:
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if (plan := _internals.plan_of(scheduler_output)) is not None:
-            if plan.blocks_to_zero:
-                self._genlm_zero(plan.blocks_to_zero)
+            if self._genlm_blocks is not None:
+                self._genlm_blocks.prepare(scheduler_output, plan.blocks_to_zero)
             if self._genlm_capture is not None:
                 self._genlm_capture.begin_step(plan)
         return self._genlm_stock.execute_model(scheduler_output)
@@ -83,13 +85,6 @@ class _CaptureWorker:
         output = self._genlm_stock.sample_tokens(grammar_output)
         self._genlm_publish_inner_rows(capture, hidden)
         return _internals.attach_result(output, capture.collect())
-
-    @torch.inference_mode()
-    def _genlm_zero(self, block_ids: list[int]) -> None:
-        self._genlm_blocks = self._genlm_blocks or _internals.kv_blocks(self.model_runner)
-        index = upload(np.array(block_ids), self.model_runner.device)
-        for blocks in self._genlm_blocks:
-            blocks.index_fill_(0, index, 0)
 
     def _genlm_publish_inner_rows(
         self, capture: GlobalLogprobsCapture, hidden: torch.Tensor
