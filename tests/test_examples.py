@@ -72,5 +72,7 @@ def test_the_benchmark_command(tiny_model, tmp_path):
     table = python("-m", "benchmarks", *arguments.split(), "--out", tmp_path / "run")
     assert table.count("lockstep") == 3
     results = json.loads((tmp_path / "run.json").read_text())["results"]
-    assert [result["max_error"] < 1e-3 for result in results] == [True] * 6
+    # The baseline normalises over this model's padding columns too, which the checker must notice.
+    assert [result["max_error"] < 1e-3 for result in results] == [True, False] * 3
+    assert max(result["max_error"] for result in results) < 0.05
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")

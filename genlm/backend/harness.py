@@ -118,7 +118,7 @@ class HarnessLM(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         texts = [request.args[0] for request in requests]
-        windows: list[list[tuple[Any, list[int], list[int]]]] = [
+        windows: list[list[Any]] = [
             [
                 (None, *utils.make_disjoint_window(window))
                 for window in utils.get_rolling_token_windows(
