@@ -8,7 +8,9 @@ import pytest
 
 from benchmarks.gguf_writer import write_gguf
 from genlm.backend.llm import BackendError
+from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm.llama_cpp import _planner
+from genlm.backend.llm.llama_cpp._sequences import Match
 
 from .. import fairness, nan
 from ..hf.models import exercise
@@ -187,3 +189,14 @@ async def test_fairness(model, family, check, rng):
         runner.forward = lambda *args: time.sleep(fairness.PASS_SECONDS) or forward(*args)
         await check(lm, rng)
         lm._batcher.audit()
+
+
+def test_a_sequence_outlives_one_that_reaches_its_old_end_in_the_same_decode(model):
+    with serve(model("lfm2")[0]) as lm:
+        sequences, nothing = lm._engine.runner._sequences, Match(None, 0)
+        sequences.clear()
+        ahead, behind = sequences.fork(nothing), sequences.fork(nothing)
+        sequences.append({ahead: pack([1, 2])})
+        sequences.append({behind: pack([1, 2]), ahead: pack([3])})
+        assert list(sequences.live) == [ahead, behind]
+        assert sequences.find(pack([1, 2, 3, 4])) == (ahead, 3)

@@ -25,6 +25,7 @@ import atexit
 atexit.register(lambda: after_our_exit_handlers())
 import asyncio, logging, os, random, sys
 import numpy as np, torch
+import rich.style  # vLLM imports it where it is installed, and its import draws from `random`
 
 print("ran", flush=True)
 torch.set_num_threads(2)
@@ -107,9 +108,7 @@ def python(*args, cwd, **env):
 def test_an_unguarded_script_runs_once_keeps_its_state_and_exits_quietly(load, tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED.format(load=load))
     with (
-        tempfile.TemporaryDirectory(
-            prefix="x" * 150, dir="/tmp"
-        ) as long_path,  # as schedulers give
+        tempfile.TemporaryDirectory(prefix="x" * 150, dir="/tmp") as long_path,
         python("script.py", cwd=tmp_path, PYTHONUNBUFFERED="1", TMPDIR=long_path) as process,
     ):
         out, err = process.communicate(timeout=300)  # which also waits for the engine's processes

@@ -54,9 +54,11 @@ class Plan:
                 self._add(job, stop, may_cut=True)
 
     def commit(self) -> None:
+        decoded = {}
         for job, sequence, start, stop in self.extensions:
             sequence.favoured = job.favoured and stop == job.length
-            self._sequences.append(sequence, job.slice(start, stop))
+            decoded[sequence] = job.slice(start, stop)
+        self._sequences.append(decoded)
 
     def _add(self, job: Job, stop: int, may_cut: bool) -> bool:
         """Take a job if there is room. For the first there always is, at the others' expense."""

@@ -81,9 +81,14 @@ class Sequences:
         self.live[new] = None
         return new
 
-    def append(self, sequence: Sequence, tokens: bytes) -> None:
-        """Record decoded tokens. Only now can a new sequence be found."""
-        self._unlist(sequence)
+    def append(self, decoded: dict[Sequence, bytes]) -> None:
+        """Record a decode's tokens. Only now can a new sequence be found."""
+        for sequence in decoded:  # or one could pass for the twin of another that has caught up
+            self._unlist(sequence)
+        for sequence, tokens in decoded.items():
+            self._append(sequence, tokens)
+
+    def _append(self, sequence: Sequence, tokens: bytes) -> None:
         count = len(tokens) // TOKEN_BYTES
         cells = self.free_cells[-count:]
         del self.free_cells[-count:]
