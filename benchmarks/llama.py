@@ -26,6 +26,7 @@ from .gguf_writer import write_gguf
 from .llama_by_hand import ByHand, distinct_tails
 from .models import Plain
 from .precision import LENGTH, PROSE
+from .report import plot_sides
 from .workloads import WORKLOADS
 
 MODEL, COMMIT = "HuggingFaceTB/SmolLM2-135M", "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
@@ -179,6 +180,8 @@ def main():
     }
     args.out.with_suffix(".json").write_text(json.dumps(record, indent=1) + "\n")
     args.out.with_suffix(".md").write_text(tables(speeds, errors))
+    if speeds:
+        plot_sides(speeds, f"{MODEL}, {record['machine']}", args.out.with_suffix(".png"))
     print(tables(speeds, errors))
     for result in speeds + errors:
         if result["weights"] == "float32" and not result["max_error"] <= 1e-3:

@@ -97,6 +97,30 @@ def plot(results, title, path):
     figure.savefig(path, dpi=110)
 
 
+def plot_sides(speeds, title, path):
+    """One panel for each kind of weights and workload of `benchmarks.llama`."""
+    groups = [
+        (key, list(group))
+        for key, group in itertools.groupby(speeds, lambda r: (r["weights"], r["workload"]))
+    ]
+    figure = Figure(figsize=(11, 2 * ((len(groups) + 1) // 2)), layout="constrained")
+    figure.suptitle(title, fontsize=10)
+    for position, ((weights, workload), sides) in enumerate(groups, 1):
+        axes = figure.add_subplot((len(groups) + 1) // 2, 2, position)
+        axes.set_title(f"{workload}, {weights}: contexts per second")
+        bars = axes.barh(
+            [r["side"].replace("`", "") for r in sides],
+            [r["contexts_per_second"] for r in sides],
+            color=["#0b6e99" if "`" in r["side"] else "#b4b9bf" for r in sides],
+        )
+        axes.bar_label(bars, fmt="%.0f", padding=3)
+        axes.set_xticks([])
+        axes.invert_yaxis()
+        axes.margins(x=0.15)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
 def write(results, args):
     """Write `args.out` with three endings, and return the table."""
     machine = environment()
