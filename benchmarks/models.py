@@ -23,6 +23,17 @@ _TWO_LAYERS = {
 RANDOM_MODELS = {
     WEIGHTLESS: _TWO_LAYERS,
     "weightless-wide": _TWO_LAYERS | {"vocab_size": 151936},
+    "dense": {  # the shape of Qwen3 0.6B
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "tie_word_embeddings": True,
+    },
     "windowed": {  # the layers of Gemma 3 270M
         "model_type": "gemma3_text",
         "vocab_size": 49152,

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks.gguf_writer import write_gguf
 
+from .hf import models
 from .support import MockOracle, Oracle, load, load_plain, save_tiny_model
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
@@ -70,15 +71,15 @@ def tiny_oracle(tiny_model):
 @pytest.fixture(scope="session")
 def shared(tiny_model):
     """`shared(backend)` is the run's one instance of the tiny model on that backend."""
-    models = {}
+    loaded = {}
 
     def get(backend):
-        if backend not in models:
-            models[backend] = load(tiny_model, backend, OPTIONS[backend])
-        return models[backend]
+        if backend not in loaded:
+            loaded[backend] = load(tiny_model, backend, OPTIONS[backend])
+        return loaded[backend]
 
     yield get
-    for model in models.values():
+    for model in loaded.values():
         model.cleanup()
 
 
@@ -109,6 +110,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if (device := config.getoption("device")) != "cpu":
         OPTIONS["hf"]["hf_opts"] = {"device_map": device, "dtype": "float32"}
+        models.DEVICE = device
 
 
 @pytest.fixture(scope="session")

@@ -112,8 +112,9 @@ class Oracle:
     @torch.no_grad()
     def rows(self, ids):
         """The row after every prefix of `ids`."""
-        logits = self.model(input_ids=torch.tensor([list(ids)])).logits[0]
-        return logits[-len(ids) :, : self.width].float().log_softmax(-1)
+        inputs = torch.tensor([list(ids)], device=next(self.model.parameters()).device)
+        logits = self.model(input_ids=inputs).logits[0]
+        return logits[-len(ids) :, : self.width].float().log_softmax(-1).cpu()
 
     def row(self, ids):
         return self.rows(ids)[-1]

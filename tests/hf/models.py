@@ -10,6 +10,7 @@ from genlm.backend.llm import AsyncTransformer
 from ..support import assert_close, assert_rows, make_tokenizer, tokens
 
 tokenizer = functools.cache(make_tokenizer)
+DEVICE = "cpu"  # as --device says
 
 SMALL = {
     "vocab_size": 512,
@@ -30,7 +31,7 @@ def build(family="llama", **config):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         config = AutoConfig.for_model(family, **SMALL | config)
-        return AutoModelForCausalLM.from_config(config).eval()
+        return AutoModelForCausalLM.from_config(config).eval().to(DEVICE)
 
 
 def serve(model, **options):

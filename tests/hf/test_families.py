@@ -1,5 +1,6 @@
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from accelerate import cpu_offload
@@ -81,6 +82,24 @@ def test_rows_match_a_plain_forward_pass(path, family, config, rng):
         exercise(lm, Oracle(model), rng)
 
 
+@pytest.mark.filterwarnings("ignore:.*slower")
+@pytest.mark.parametrize(("path", "family", "config"), FAMILIES.values(), ids=FAMILIES)
+def test_bfloat16_takes_the_same_path_and_rounds_like_a_plain_pass(path, family, config, rng):
+    exact, model = Oracle(build(family, **config)), build(family, **config).bfloat16()
+    contexts, ours, plain = [tokens(rng, 45)], [], []
+    with serve(model, prefill_step_size=32) as lm:
+        assert strategy_of(lm).name == path
+        for growth in (1, 1, 5):
+            contexts = [rng.choice(contexts) + tokens(rng, growth) for _ in range(5)]
+            rows = lm.batch_next_token_logprobs_sync(contexts)
+            assert rows.dtype == torch.float32
+            for row, context in zip(rows, contexts, strict=True):
+                ours.append((row - exact.row(context)).abs().mean())
+                plain.append((Oracle(model).row(context) - exact.row(context)).abs().mean())
+    # Mamba rounds its state at each step, as in its own cached decoding, but not within a pass.
+    assert np.median(ours) < (5 if family == "mamba" else 2) * np.median(plain)
+
+
 def test_a_model_that_is_not_causal_is_found_out_in_half_precision():
     with pytest.warns(UserWarning, match="slower recompute"):
         serve(build("bert", is_decoder=False).bfloat16()).cleanup()
@@ -156,18 +175,7 @@ async def test_a_hybrid_under_mixed_traffic(name, kv_cache_bytes, rng):
         assert lm._engine.runner.peak_kv_bytes <= (kv_cache_bytes or 1 << 31)
 
 
-def test_bfloat16_takes_the_packed_path(rng):
-    model = build().bfloat16()
-    context = tokens(rng, 30)
-    with serve(model) as lm:
-        assert strategy_of(lm).name == "packed"
-        lm.cache_kv(context[:-1])
-        row = lm.next_token_logprobs_sync(context)
-    assert row.dtype == torch.float32
-    assert_close(row, Oracle(model).row(context), tolerance=0.2)
-
-
-def test_a_model_under_accelerate_hooks(rng):
-    with serve(cpu_offload(build(), torch.device("cpu"))) as lm:
+def test_a_model_under_accelerate_hooks(rng, device):
+    with serve(cpu_offload(build(), torch.device(device))) as lm:
         assert strategy_of(lm).name == "packed"
         exercise(lm, Oracle(build()), rng)

@@ -1,0 +1,108 @@
+"""Time what a vLLM worker does with a step's logits, on any device. It needs no vLLM."""
+
+import argparse
+import statistics
+import sys
+import time
+
+import numpy as np
+import torch
+
+from genlm.backend.llm._remote.capture import GlobalLogprobsCapture
+from genlm.backend.llm._remote.shared_rows import SharedRows
+from genlm.backend.llm._remote.wire import StepPlan, Ticket
+from genlm.backend.llm._seam.jobs import Read
+from genlm.backend.llm._seam.ops import ROW, Analyze, Draw, Score, Top
+from genlm.backend.llm._seam.tokens import pack
+from genlm.backend.llm._seam.transfer import wait_for
+
+from .report import environment
+
+
+def drawing(temperature=1.0, top_p=1.0, masked=False):
+    def make(rng, width):
+        mask = rng.bytes(-(-width // 8)) if masked else None
+        return Draw(mask, None, temperature, 0, top_p, 0)
+
+    return make
+
+
+CASES = {
+    "Whole rows, to pinned shared memory": lambda rng, width: ROW,
+    "Whole rows, if pinning is refused": lambda rng, width: ROW,
+    "Scores": lambda rng, width: Score(pack([int(rng.integers(width))])),
+    "Top 10": lambda rng, width: Top(10),
+    "Entropy and rank": lambda rng, width: Analyze(pack([int(rng.integers(width))]), 0),
+    "Greedy draws": drawing(temperature=0),
+    "Draws": drawing(),
+    "Draws, each with its own bitmask": drawing(masked=True),
+    "Draws with `top_p=0.9`": drawing(top_p=0.9),
+}
+
+
+def error(op, answer, row):
+    """How far an answer is from a float64 row."""
+    match op:
+        case Draw():
+            token = int(answer[0])
+            allowed = op.mask is None or op.mask[token // 8] >> token % 8 & 1
+            return abs(answer[3] - row[token]) if allowed else np.inf
+        case Score() | Analyze():
+            return abs(answer[0] - row[np.frombuffer(op.targets, np.int32)[0]])
+        case Top():
+            return np.abs(answer[1::2] - np.sort(row)[: -op.k - 1 : -1]).max()
+    return np.abs(answer - row).max()
+
+
+def measure(label, count, width, device, repeats):
+    """The median seconds from logits on the device to answers on the host, and the worst error."""
+    callers = SharedRows.create(count, width)
+    workers = SharedRows(callers.path, count, width)  # another mapping, as in another process
+    callers.unlink()
+    if "pinned" in label:
+        workers.pin(device)
+    capture, rng = GlobalLogprobsCapture(), np.random.default_rng(0)
+    capture.start_publishing(width, workers)
+    seconds, errors = [], []
+    for _ in range(repeats + 1):  # the first warms up
+        ops = [CASES[label](rng, width) for _ in range(count)]
+        tickets = {
+            str(i): Ticket(b"", 0, 0, [Read(i, 0, op, i if op is ROW else None)], serial=i, stop=1)
+            for i, op in enumerate(ops)
+        }
+        logits = (3 * torch.randn(count, width, device=device)).bfloat16()
+        wait_for(device)
+        start = time.perf_counter()
+        capture.begin_step(StepPlan(tickets, {}, []))
+        capture.capture(logits, list(tickets))
+        last = capture.collect().parts[-1]
+        seconds.append(time.perf_counter() - start)
+        answer = callers.rows[-1].copy() if ops[-1] is ROW else last.values
+        errors.append(error(ops[-1], answer, logits[-1].cpu().double().log_softmax(0).numpy()))
+    return statistics.median(seconds[1:]), np.max(errors)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.capture", description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 32, 128, 512])
+    parser.add_argument("--width", type=int, default=151936)
+    parser.add_argument("--repeats", type=int, default=21)
+    args = parser.parse_args()
+    print(environment(), file=sys.stderr)
+    print(
+        f"| Milliseconds, by rows in the step | {' | '.join(map(str, args.rows))} | Error, nats |"
+    )
+    print(f"|---|{'--:|' * (len(args.rows) + 1)}")
+    for label in CASES:
+        seconds, errors = zip(
+            *(measure(label, n, args.width, args.device, args.repeats) for n in args.rows),
+            strict=True,
+        )
+        print(f"| {label} | {' | '.join(f'{1e3 * s:.1f}' for s in seconds)} | {max(errors):.0e} |")
+        if not np.max(errors) < 1e-3:
+            sys.exit(f"wrong answers: {label}")
+
+
+if __name__ == "__main__":
+    main()
