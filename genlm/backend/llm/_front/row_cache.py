@@ -32,8 +32,11 @@ class RowCache:
         return row
 
     def put(self, key: Hashable, row: Answer) -> None:
+        """Keep a row. If it is a view of other memory, keep a copy."""
+        if not self._capacity:
+            return
         rows = self._rows
-        rows[key] = row
+        rows[key] = row if row.flags.owndata else row.copy()
         if len(rows) > self._capacity:
             rows.popitem(last=False)
 
