@@ -11,11 +11,12 @@ SLOT = 2 * 2 * 2 * 16 * 4  # layers, keys and values, key heads, head size, floa
 both_paths = pytest.mark.parametrize("family", ["llama", "bloom"])
 
 
-def test_kv_grows_with_distinct_tokens(rng):
+def test_kv_grows_with_distinct_tokens(rng, device):
     with serve(build()) as lm:
         prompt = tokens(rng, 200)
         lm.batch_next_token_logprobs_sync([[*prompt, token] for token in range(100)])
-        assert lm._engine.runner.peak_kv_bytes == 300 * SLOT
+        ahead = 1 if device == "cpu" else 1.5  # only a CPU's untouched pages are free
+        assert lm._engine.runner.peak_kv_bytes == 300 * ahead * SLOT
 
 
 @both_paths

@@ -16,6 +16,7 @@ from genlm.backend.llm._remote.wire import KEY, StepPlan, Ticket
 from genlm.backend.llm._seam.jobs import Read
 from genlm.backend.llm._seam.ops import ROW, Chosen
 from genlm.backend.llm._seam.tokens import pack
+from genlm.backend.llm._seam.transfer import wait_for
 
 from ..support import assert_close
 from ..test_reduce import Counting
@@ -73,6 +74,19 @@ def test_whole_rows_go_to_their_slots_and_the_rest_into_parts(shared, logits, sl
     assert_close(result.parts[3].values[0], expected.cpu())
     assert not result.failed
     assert capture.collect().parts == []
+
+
+def test_pinning_ends_with_the_memory_whose_address_the_next_may_take(logits):
+    for row, pinned in enumerate([True, True, False, True]):
+        shared = SharedRows.create(8, WIDTH)
+        shared.unlink()
+        if pinned:
+            shared.pin(logits.device)
+            assert shared._pinned == logits.is_cuda
+        shared.write(logits[:, :WIDTH], {0: row})
+        wait_for(logits.device)
+        assert_close(shared.rows[0].copy(), logits[row, :WIDTH].cpu(), 0)
+        del shared
 
 
 @pytest.mark.parametrize("order", [1, -1])

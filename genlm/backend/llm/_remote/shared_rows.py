@@ -6,11 +6,13 @@ import mmap
 import os
 import secrets
 import shutil
+import weakref
 from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from .._seam.transfer import select_rows
 
@@ -88,7 +90,10 @@ class SharedRows:
         driver = torch.cuda.cudart()
         status = driver.cudaHostRegister(self.rows.ctypes.data, self.rows.nbytes, 0)
         self._pinned = status == driver.cudaError.success
-        if not self._pinned:
+        if self._pinned:
+            # Or the device would write to these pages in place of whatever is mapped here next.
+            weakref.finalize(self, _unpin, self.rows).atexit = False
+        else:
             with contextlib.suppress(RuntimeError):  # the next kernel reports and clears the error
                 torch.zeros(1, device=device).add_(1)
 
@@ -102,3 +107,7 @@ class SharedRows:
         edges = [0, *(np.flatnonzero(np.diff(slots) != 1) + 1).tolist(), len(slots)]
         for low, high in itertools.pairwise(edges):
             self.tensor(slots[low], high - low).copy_(source[low:high], non_blocking=self._pinned)
+
+
+def _unpin(rows: NDArray[np.float32]) -> None:
+    torch.cuda.cudart().cudaHostUnregister(rows.ctypes.data)
