@@ -29,6 +29,7 @@ class GlobalLogprobsCapture:
         self.batch: Sequence[Ticket | None] = ()  # of this step, in row order
         self.hidden: torch.Tensor | None = None  # of this step's tokens; the worker sets it
         self.width = 0  # stays 0 on the ranks that do not publish
+        self.alone = False  # if so, no other processor reads the logits, so they may be overwritten
         self._shared: SharedRows | None = None
         self._tickets: dict[str, Ticket] = {}
         self._masks: dict[int, bytes] = {}
@@ -88,13 +89,14 @@ class GlobalLogprobsCapture:
         return select_rows(self.hidden, (ends - 1).tolist())
 
     def _normalise_into_slots(self, logits: torch.Tensor, rows: dict[int, int]) -> torch.Tensor:
-        if self._shared is None or not rows:
-            return normalise(logits, self.width)
-        low, count = min(rows), len(logits)
-        if logits.device.type == "cpu" and rows == {low + row: row for row in range(count)}:
+        low, count = min(rows, default=0), len(logits)
+        if self._shared and logits.is_cpu and rows == {low + row: row for row in range(count)}:
             return normalise(logits, self.width, out=self._shared.tensor(low, count))  # no copy
-        logprobs = normalise(logits, self.width)
-        self._shared.write(logprobs, rows)
+        fits = logits.dtype == torch.float32 and logits.shape[1] == self.width
+        in_place = self.alone and logits.is_cpu and fits  # which spares a CPU's caches
+        logprobs = normalise(logits, self.width, out=logits if in_place else None)
+        if self._shared and rows:
+            self._shared.write(logprobs, rows)
         return logprobs
 
     def _is_in_slot(self, read: Read) -> bool:

@@ -15,6 +15,7 @@ from .._seam.reduce import Part
 KEY = "genlm"  # under which our data rides in vLLM's dictionaries
 
 MaskChanges = dict[int, bytes | None]  # by mask id; None drops the mask
+NextToken = tuple[str, int, int]  # a request id, a position, and the token that belongs there
 Ending = Literal["dropped", "nan", "not captured"]  # why a read has no answer
 
 
@@ -62,6 +63,7 @@ class StepPlan(msgspec.Struct):
     tickets: dict[str, Ticket]  # by request id
     masks: MaskChanges
     blocks_to_zero: list[int]  # before the step's copies
+    next_tokens: list[NextToken] = []  # for the requests that go on from the last step
 
 
 class StepResult(msgspec.Struct):

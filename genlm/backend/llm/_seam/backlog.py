@@ -12,7 +12,7 @@ import numpy as np
 from .jobs import Job, Read, merge_jobs
 from .ops import Answer
 from .reduce import Part
-from .tokens import pack
+from .tokens import appended
 
 _OLDEST_SHARE = 4  # the oldest job gets at least one in this many of a pass's tokens
 
@@ -159,12 +159,15 @@ class Backlog:
             entry = self._open.get(read_id)
             if entry is None or entry.job.serial != serial:
                 continue
-            if entry.values is None:
-                entry.values = np.empty(size, np.float32)
-            entry.values[offset : offset + len(values)] = values
-            entry.filled += len(values)
-            if entry.filled < size:
-                continue
+            if len(values) == size:
+                entry.values = values.copy()
+            else:
+                if entry.values is None:
+                    entry.values = np.empty(size, np.float32)
+                entry.values[offset : offset + len(values)] = values
+                entry.filled += len(values)
+                if entry.filled < size:
+                    continue
             if (step := entry.read.op.follow(entry.values, self.vocab)) is not None:
                 entry.earlier.append(entry.values)
                 following.append(_next_job(entry, *step))
@@ -184,7 +187,7 @@ class Backlog:
 def _next_job(entry: _Open, token: int, op: Any) -> Job:
     job, position = entry.job, entry.read.stop
     read = msgspec.structs.replace(entry.read, position=position, op=op)
-    tokens = job.slice(0, position) + pack([token])
+    tokens = appended(job.slice(0, position), token)
     return Job(tokens, job.adapter_id, position, [read], job.wave, age=job.age)
 
 

@@ -40,13 +40,15 @@ def draw(logprobs: torch.Tensor, rows: Sequence[int], ops: Sequence[Settings]) -
     size = max(1, _WEIGHTS_AT_ONCE // logprobs.shape[1])
     order: list[int] = []
     results = []
-    for greedy in (False, True):
+    for greedy, choose in ((False, _choose_at_random), (True, _choose_best)):
         chosen = [i for i, op in enumerate(ops) if (op.temperature == 0) == greedy]
         order += chosen
         for start in range(0, len(chosen), size):
             chunk = chosen[start : start + size]
             selected = select_rows(logprobs, [rows[i] for i in chunk])
-            results.append(_draw_chunk(selected, [ops[i] for i in chunk], greedy))
+            results.append(choose(selected, [ops[i] for i in chunk]))
+    if len(results) == 1:
+        return results[0]
     return select_rows(torch.cat(results), np.argsort(order).tolist())
 
 
@@ -60,7 +62,21 @@ def _mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> t
     return bias.view(len(masks), -1)[:, :width]
 
 
-def _draw_chunk(logprobs: torch.Tensor, ops: Sequence[Settings], greedy: bool) -> torch.Tensor:
+def _choose_best(logprobs: torch.Tensor, ops: Sequence[Settings]) -> torch.Tensor:
+    """Greedy draws. Each figure is its limit as the temperature falls to 0."""
+    if all(op.mask is None for op in ops):
+        token = _argmax(logprobs)[:, None]
+        zeros = logprobs.new_zeros(len(ops), 2)
+        return torch.cat([token.float(), zeros, logprobs.gather(1, token)], dim=1)
+    allowed = logprobs + _mask_bias([op.mask for op in ops], logprobs.shape[1], logprobs.device)
+    token = _argmax(allowed)
+    best = allowed.gather(1, token[:, None])[:, 0]
+    zeros = torch.zeros_like(best)
+    log_mass = zeros.masked_fill(best < logprobs.amax(1), -torch.inf)
+    return _table(best, token, zeros, log_mass, best)
+
+
+def _choose_at_random(logprobs: torch.Tensor, ops: Sequence[Settings]) -> torch.Tensor:
     device, width = logprobs.device, logprobs.shape[1]
     side = math.isqrt(width - 1) + 1
     is_masked = any(op.mask is not None for op in ops)
@@ -70,42 +86,38 @@ def _draw_chunk(logprobs: torch.Tensor, ops: Sequence[Settings], greedy: bool) -
         bias = _mask_bias([op.mask for op in ops], width, device)
         allowed = torch.add(logprobs, bias, out=padded[:, :width])
 
-    if greedy:  # each figure is its limit as the temperature falls to 0
-        token = _argmax(allowed)
-        best = allowed.gather(1, token[:, None])[:, 0]
-        logprob = log_mass = torch.zeros_like(best)
-        if is_masked:
-            log_mass = log_mass.masked_fill(best < logprobs.amax(1), -torch.inf)
-        own = best
-    else:
-        best = allowed.amax(1)
-        temperatures = np.array([op.temperature for op in ops])
-        tempered = bool((temperatures != 1).any())
-        temperature = upload(temperatures.clip(_TINY, 1 / _TINY).astype(np.float32), device)
-        weights = torch.sub(allowed, best[:, None], out=padded[:, :width])
-        if tempered:
-            weights.div_(temperature[:, None])
-        _exponentiate(weights)  # the likeliest allowed token has weight 1
-        padded[:, width:] = 0
+    best = allowed.amax(1)
+    temperatures = np.array([op.temperature for op in ops])
+    tempered = bool((temperatures != 1).any())
+    temperature = upload(temperatures.clip(_TINY, 1 / _TINY).astype(np.float32), device)
+    weights = torch.sub(allowed, best[:, None], out=padded[:, :width])
+    if tempered:
+        weights.div_(temperature[:, None])
+    _exponentiate(weights)  # the likeliest allowed token has weight 1
+    padded[:, width:] = 0
+    masses = padded.view(-1, side, side).sum(2)
+    log_allowed = log_kept = masses.sum(1).log()
+    if any(op.top_k or op.top_p < 1 or op.min_p for op in ops):
+        _truncate(padded, ops)
         masses = padded.view(-1, side, side).sum(2)
-        log_allowed = masses.sum(1).log()
-        if any(op.top_k or op.top_p < 1 or op.min_p for op in ops):
-            _truncate(padded, ops)
-            masses = padded.view(-1, side, side).sum(2)
-        token = _race(padded.view(-1, side, side), masses, ops)
-        token.clamp_(max=width - 1)  # a dead row may point into the padding
-        own = logprobs.gather(1, token[:, None])[:, 0]
-        logprob = (own - best) / temperature - masses.sum(1).log()
-        if not is_masked:
-            log_mass = torch.zeros_like(best)
-        elif tempered:
-            log_mass = log_allowed - _log_total(logprobs, best, temperature)
-        else:
-            log_mass = log_allowed + best
+        log_kept = masses.sum(1).log()
+    token = _race(padded.view(-1, side, side), masses, ops)
+    token.clamp_(max=width - 1)  # a dead row may point into the padding
+    own = logprobs.gather(1, token[:, None])[:, 0]
+    if not is_masked:
+        log_mass = torch.zeros_like(best)
+    elif tempered:
+        log_mass = log_allowed - _log_total(logprobs, best, temperature)
+    else:
+        log_mass = log_allowed + best
+    return _table(best, token, (own - best) / temperature - log_kept, log_mass.clamp(max=0), own)
 
+
+def _table(best: torch.Tensor, token: torch.Tensor, *logs: torch.Tensor) -> torch.Tensor:
+    """The figures side by side. Where the `best` allowed logprob is -inf, nothing was drawn."""
     dead = (best == -torch.inf)[:, None]
-    logs = torch.stack([logprob, log_mass.clamp(max=0), own], dim=1).masked_fill(dead, -torch.inf)
-    return torch.cat([token[:, None].float().masked_fill(dead, -1), logs], dim=1)
+    figures = torch.stack(logs, dim=1).masked_fill(dead, -torch.inf)
+    return torch.cat([token[:, None].float().masked_fill(dead, -1), figures], dim=1)
 
 
 def _exponentiate(values: torch.Tensor) -> None:
@@ -151,10 +163,12 @@ def _race(weights: torch.Tensor, masses: torch.Tensor, ops: Sequence[Settings]) 
     """Each row's winning flat index, from [n, side, side] weights and their [n, side] sums."""
     count, side, _ = weights.shape
     noise = np.empty((count, 2, side), dtype=np.float32)
-    unseeded = np.random.default_rng()  # new each time, so that forked processes share none
+    if unseeded := [i for i, op in enumerate(ops) if op.seed is None]:
+        # A new generator each time, so that forked processes share none.
+        noise[unseeded] = np.random.default_rng().standard_exponential((len(unseeded), 2, side))
     for i, op in enumerate(ops):
-        generator = unseeded if op.seed is None else _seeded(*op.seed)
-        noise[i] = generator.standard_exponential((2, side))
+        if op.seed is not None:
+            noise[i] = _seeded(*op.seed).standard_exponential((2, side))
     times = upload(noise.clip(min=_TINY), weights.device)
     group = (masses / times[:, 0]).argmax(1)
     members = weights[torch.arange(count, device=weights.device), group]

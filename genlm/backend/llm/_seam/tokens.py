@@ -1,5 +1,6 @@
 """Token sequences as `bytes` of native int32, which hash, compare and travel at memcpy speed."""
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,14 @@ def pack(ids: Sequence[int]) -> bytes:
 def unpack(tokens: bytes) -> NDArray[np.int32]:
     """A read-only view of packed tokens."""
     return np.frombuffer(tokens, dtype=np.int32)
+
+
+def appended(tokens: bytes, token: int) -> bytes:
+    return tokens + token.to_bytes(TOKEN_BYTES, sys.byteorder)
+
+
+def last_token(tokens: bytes) -> int:
+    return int.from_bytes(tokens[-TOKEN_BYTES:], sys.byteorder)
 
 
 def common_length(a: bytes, b: bytes) -> int:

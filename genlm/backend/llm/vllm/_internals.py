@@ -12,6 +12,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from vllm import SamplingParams
 from vllm.config import set_current_vllm_config
@@ -28,7 +29,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from .._remote.wire import KEY, StepPlan, StepResult
+from .._remote.wire import KEY, NextToken, StepPlan, StepResult
+from .._seam.transfer import upload
 
 __all__ = ["AsyncEngineArgs", "current_platform"]
 
@@ -83,6 +85,8 @@ def lora_request(adapter_id: int, path: str) -> Any:
 
 
 # For the engine core.
+
+Tables = Sequence[list[int]]  # the block ids of each group of layers
 
 _GREEDY = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
 
@@ -190,42 +194,56 @@ def truncated(request: Any, length: int) -> Any:
     return head
 
 
-def new_request_data(
-    request_id: str, tokens: bytes, computed: int, block_ids: Sequence[list[int]], lora: Any
-) -> Any:
+def step_output(copies: Sequence[tuple[int, int]], finished: set[str]) -> Any:
+    """A step with no requests yet. Each that is added is computed to its end."""
+    step = SchedulerOutput.make_empty()
+    step.finished_req_ids = finished
+    step.kv_cache_block_copies = [kv_cache_utils.KVCacheBlockCopy(*c) for c in copies] or None
+    return step
+
+
+def add_request(
+    step: Any, request_id: str, tokens: bytes, computed: int, tables: Tables, lora: Any
+) -> None:
     ids = array("i", tokens)  # the runners copy a buffer much faster than a list
-    return NewRequestData(
+    request = NewRequestData(
         req_id=request_id,
         prompt_token_ids=ids,
         prefill_token_ids=ids,
         mm_features=[],
         sampling_params=sampling_params(request_id),
         pooling_params=None,
-        block_ids=tuple(block_ids),
+        block_ids=tuple(tables),
         num_computed_tokens=computed,
         lora_request=lora,
     )
+    step.scheduled_new_reqs.append(request)
+    step.num_scheduled_tokens[request_id] = len(ids) - computed
+    step.total_num_scheduled_tokens += len(ids) - computed
 
 
-def step_output(requests: list[Any], copies: Sequence[tuple[int, int]], finished: set[str]) -> Any:
-    """A step of new requests only, each computed to its end."""
-    counts = {r.req_id: len(r.prompt_token_ids) - r.num_computed_tokens for r in requests}
-    output = SchedulerOutput.make_empty()
-    output.scheduled_new_reqs = requests
-    output.num_scheduled_tokens = counts
-    output.total_num_scheduled_tokens = sum(counts.values())
-    output.finished_req_ids = finished
-    output.kv_cache_block_copies = [kv_cache_utils.KVCacheBlockCopy(*c) for c in copies] or None
-    return output
+def extend_request(
+    step: Any, request_id: str, computed: int, sampled: int, new_blocks: Tables | None
+) -> None:
+    """Decode one token for a request of the last step, which has `sampled` after its prompt."""
+    cached = step.scheduled_cached_reqs
+    cached.req_ids.append(request_id)
+    cached.new_block_ids.append(new_blocks and tuple(new_blocks))
+    cached.num_computed_tokens.append(computed)
+    cached.num_output_tokens.append(sampled)
+    step.num_scheduled_tokens[request_id] = 1
+    step.total_num_scheduled_tokens += 1
 
 
 def why_steps_are_unusable() -> str | None:
-    """What has changed, if this vLLM cannot take the steps that `step_output` builds."""
+    """What has changed, if this vLLM cannot take the steps that we build."""
     try:
-        output = step_output([new_request_data("", b"", 0, [], None)], [(1, 2)], set())
+        step = step_output([(1, 2)], set())
+        add_request(step, "new", b"", 0, [], None)
+        extend_request(step, "old", 1, 1, None)
     except (TypeError, AttributeError) as error:
         return str(error)
-    unknown = vars(output).keys() - {field.name for field in dataclasses.fields(output)}
+    unknown = vars(step).keys() - {field.name for field in dataclasses.fields(step)}
     return f"SchedulerOutput has no {unknown.pop()}" if unknown else None
 
 
@@ -300,6 +318,21 @@ def take_block_copies(step: Any) -> list[tuple[int, int]]:
     """A step's (source, target) block copies, which the runner then leaves undone."""
     copies, step.kv_cache_block_copies = step.kv_cache_block_copies, None
     return [(source, target) for source, target in copies or ()]
+
+
+@torch.inference_mode()
+def replace_sampled_tokens(model_runner: Any, next_tokens: Sequence[NextToken]) -> None:
+    """Make it as if the last step had sampled these tokens."""
+    if (states := getattr(model_runner, "req_states", None)) is not None:  # V2
+        cells = np.array([(states.req_id_to_index[i], at, token) for i, at, token in next_tokens])
+        rows, positions, tokens = upload(cells, model_runner.device).T
+        states.last_sampled_tokens[rows, 0] = tokens
+        states.all_token_ids.gpu[rows, positions] = tokens.int()
+        return
+    batch = model_runner.input_batch
+    for request_id, position, token in next_tokens:
+        batch.token_ids_cpu[batch.req_id_to_index[request_id], position] = token
+        model_runner.requests[request_id].output_token_ids[-1] = token
 
 
 def attach_result(output: Any, result: StepResult) -> Any:

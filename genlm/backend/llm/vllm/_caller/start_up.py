@@ -102,9 +102,10 @@ class _Probe:
         length = next((n + _TAIL for n in lengths if n + _TAIL <= longest), max(longest, 1))
         parent = self._tokens(length)
         children = [[*parent, token] for token in self._alphabet[:2].tolist()]
-        self._rows([parent])
-        forked = self._rows(children)
-        recomputed = self._rows(children, isolated=True)
+        self._rows([parent[:-1] or parent])
+        extended = self._rows([parent])  # in the same request
+        forked = [*self._rows(children), *extended]
+        recomputed = self._rows([*children, parent], isolated=True)
         (other,) = self._rows([self._with_other_tail(children[0])])
         share = 0.02 if self._engine.is_precise else 0.5
         tolerance = 1e-4 + share * _distance(recomputed[0], other)

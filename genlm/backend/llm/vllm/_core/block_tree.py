@@ -165,6 +165,8 @@ class BlockTree:
         with how many tokens. Both lie next to `tail` in sorted order."""
         near, common, source, settled = None, 0, None, 0
         index = bisect_left(node.keys, tail)
+        if index and tail.startswith(key := node.keys[index - 1]):  # as in most steps of a sampler
+            return node.children[key], len(key) // TOKEN_BYTES, None, 0
         for key in node.keys[max(index - 1, 0) : index + 1]:
             child, shared = node.children[key], common_length(key, tail)
             if shared * TOKEN_BYTES == len(key):

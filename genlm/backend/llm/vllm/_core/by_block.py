@@ -39,7 +39,7 @@ class ByBlock(Mode):
         fresh = []
         if self._new_blocks:
             fresh, self._new_blocks[:] = self._new_blocks.copy(), []
-        return Scheduled(step, pieces, fresh)
+        return Scheduled(step, pieces, fresh, [])
 
     def update(self, step: Any, model_output: Any) -> dict[int, Any]:
         return dict(self._stock.update_from_output(step, model_output))

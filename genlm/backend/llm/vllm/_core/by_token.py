@@ -1,14 +1,15 @@
 """Reuses KV token by token: our planner builds each step, and vLLM's scheduler stays empty."""
 
-import itertools
 from typing import Any
 
 from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
+from ..._seam.tokens import last_token
 from .. import _internals
 from .kv_layout import KvLayout
 from .mode import Mode, Scheduled
 from .planner import Limits, Planner, RecurrentPlanner
+from .requests import Requests
 
 
 class ByToken(Mode):
@@ -16,7 +17,8 @@ class ByToken(Mode):
         self, scheduler: Any, backlog: Backlog, loras: dict[int, Any], layout: KvLayout
     ) -> None:
         super().__init__(scheduler, backlog, loras)
-        lora_config = scheduler.vllm_config.lora_config
+        config = scheduler.vllm_config
+        lora_config = config.lora_config
         limits = Limits(
             scheduler.max_num_running_reqs,
             scheduler.max_num_scheduled_tokens,
@@ -29,20 +31,29 @@ class ByToken(Mode):
             else Planner(ids, size, len(layout.recurrent), limits)
         )
         self._zeroing = bool(scheduler.needs_kv_cache_zeroing)
-        self._request_ids = map(str, itertools.count())
-        self._last_request_ids: set[str] = set()
+        # Where steps overlap, the runner passes the sampled token on by itself.
+        overlaps = (
+            config.scheduler_config.async_scheduling
+            or config.parallel_config.pipeline_parallel_size > 1
+        )
+        self._requests = Requests(not overlaps, _internals.current_platform.is_cpu())
 
     def schedule(self, *args: Any, **kwargs: Any) -> Scheduled:
         placements, fresh, copies = self._planner.plan(self._backlog)
-        pieces, requests = {}, []
-        for job, start, stop, tables in placements:
-            request_id = next(self._request_ids)
-            pieces[request_id] = job, start, stop
-            tokens, lora = job.slice(0, stop), self._loras.get(job.adapter_id)
-            requests.append(_internals.new_request_data(request_id, tokens, start, tables, lora))
-        step = _internals.step_output(requests, copies, self._last_request_ids)
-        self._last_request_ids = set(pieces)
-        return Scheduled(step, pieces, fresh if self._zeroing else [])
+        requests, ended = self._requests.assign(placements)
+        step = _internals.step_output(copies, ended)
+        pieces, next_tokens = {}, []
+        for (job, start, stop, tables), request in zip(placements, requests, strict=True):
+            pieces[request.id] = job, start, stop
+            if request.added:
+                _internals.extend_request(
+                    step, request.id, start, request.added, request.new_blocks
+                )
+                next_tokens.append((request.id, start, last_token(request.tokens)))
+            else:
+                lora = self._loras.get(job.adapter_id)
+                _internals.add_request(step, request.id, request.tokens, start, tables, lora)
+        return Scheduled(step, pieces, fresh if self._zeroing else [], next_tokens)
 
     def update(self, step: Any, model_output: Any) -> dict[int, Any]:
         return {}

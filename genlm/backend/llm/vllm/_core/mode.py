@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+from ..._remote.wire import NextToken
 from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
 
@@ -11,6 +12,7 @@ class Scheduled(NamedTuple):
     step: Any  # vLLM's `SchedulerOutput`
     pieces: dict[str, tuple[Job, int, int]]  # by request id: a job, its start and its stop
     blocks_to_zero: list[int]
+    next_tokens: list[NextToken]
 
 
 class Mode(ABC):

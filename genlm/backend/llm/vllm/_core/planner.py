@@ -1,7 +1,7 @@
 """Chooses what each step computes when KV is reused by token. Knows nothing of vLLM.
 
-To the worker every piece of a job is a new request that ends with its step. So nothing is ever
-preempted, and no request occupies a seat or a block while its caller thinks.
+A piece of a job holds its seat and its blocks for one step only. So nothing is ever preempted, and
+nothing is occupied while a caller thinks.
 """
 
 from collections.abc import Hashable, Iterable, Iterator

@@ -85,7 +85,7 @@ class _JobScheduler:
         return len(self._backlog) or int(any(self._next_step))
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        step, pieces, blocks_to_zero = self._mode.schedule(*args, **kwargs)
+        step, pieces, blocks_to_zero, next_tokens = self._mode.schedule(*args, **kwargs)
         tickets = {}
         for request_id, (job, start, stop) in pieces.items():
             tickets[request_id] = Ticket(
@@ -101,7 +101,8 @@ class _JobScheduler:
             self._next_step.jobs[job.serial] = job
             self._backlog.advance(job, stop, stop - start)
         self._backlog.work.forward_steps += bool(pieces)
-        _internals.attach_plan(step, StepPlan(tickets, self._mask_changes, blocks_to_zero))
+        plan = StepPlan(tickets, self._mask_changes, blocks_to_zero, next_tokens)
+        _internals.attach_plan(step, plan)
         self._steps_in_flight.append(self._next_step)
         self._next_step, self._mask_changes = _Step({}, {}, [], set()), {}
         return step

@@ -13,7 +13,7 @@ class Capture(GlobalLogprobsCapture, LogitsProcessor):
     def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
         GlobalLogprobsCapture.__init__(self)
         self._request_ids: dict[int, str | None] = {}  # by row
-        self._alone = len(vllm_config.model_config.logits_processors) == 1
+        self.alone = len(vllm_config.model_config.logits_processors) == 1
 
     def is_argmax_invariant(self) -> bool:
         return False  # or greedy sampling would skip `apply`
@@ -35,6 +35,6 @@ class Capture(GlobalLogprobsCapture, LogitsProcessor):
     def apply(self, logits: torch.Tensor) -> torch.Tensor:
         batch = [self._request_ids.get(row) for row in range(len(logits))]
         self.capture(logits, batch)
-        if self._alone and all(batch):
+        if self.alone and all(batch):
             return logits.new_zeros(len(logits), 1)  # nobody reads the sampled token
         return logits

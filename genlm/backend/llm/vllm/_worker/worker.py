@@ -70,6 +70,8 @@ class _CaptureWorker:
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if (plan := _internals.plan_of(scheduler_output)) is not None:
+            if plan.next_tokens:
+                _internals.replace_sampled_tokens(self.model_runner, plan.next_tokens)
             if self._genlm_blocks is not None:
                 self._genlm_blocks.prepare(scheduler_output, plan.blocks_to_zero)
             if self._genlm_capture is not None:
