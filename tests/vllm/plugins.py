@@ -72,5 +72,9 @@ class Inspector:
     def has_shared_collectives(self):
         return hasattr(torch.ops._C, "init_shm_manager")  # only in the kernels for AVX-512
 
+    def request_ids(self):
+        runner = self.model_runner
+        return list((getattr(runner, "req_states", None) or runner.input_batch).req_id_to_index)
+
     def publishes(self):
         return bool(self._genlm_capture.width)

@@ -7,9 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genlm.backend.llm._seam.backlog import Backlog, Work
-from genlm.backend.llm._seam.jobs import Job
+from genlm.backend.llm._seam.jobs import Job, Read
+from genlm.backend.llm._seam.ops import ROW
 from genlm.backend.llm._seam.tokens import pack, unpack
-from genlm.backend.llm.vllm._core.planner import Limits, Planner, RecurrentPlanner
+from genlm.backend.llm.vllm._core.planner import Limits, Placement, Planner, RecurrentPlanner
+from genlm.backend.llm.vllm._core.requests import Requests
 
 # For each group of layers, whether it is recurrent.
 PLAIN, HYBRID, RECURRENT = [False], [True, False, True], [True]
@@ -29,6 +31,7 @@ class Machine:
         )
         self.backlog = Backlog(Work())
         self.memory = {block: [None] * block_size for block in ids}
+        self.requests, self.held = Requests(True, False), {}
 
     def run(self, *jobs):
         """Jobs are (adapter, ids, first, ...). Returns each step's (tokens computed, copies)."""
@@ -40,6 +43,7 @@ class Machine:
             placements, fresh, copies = self.planner.plan(self.backlog)
             assert placements
             assert len(steps) < 2 * sum(job.length for job in jobs), "no progress"
+            self.take_in(placements)
             self.execute(placements, fresh, copies)
             for job, start, stop, _ in placements:
                 unread[job] -= set(range(start, stop))
@@ -54,6 +58,25 @@ class Machine:
 
     def tokens_for(self, *contexts):
         return sum(computed for computed, _ in self.extend(*contexts))
+
+    def take_in(self, placements):
+        """The runner holds each request's adapter, tokens, block tables and prompt length."""
+        requests, ended = self.requests.assign(placements)
+        for request_id in ended:
+            del self.held[request_id]
+        for (job, start, stop, tables), request in zip(placements, requests, strict=True):
+            ids = unpack(job.tokens)[:stop].tolist()
+            if request.added:
+                _, held_ids, held_tables, _ = self.held[request.id]
+                assert len(held_ids) == start
+                held_ids.append(ids[-1])
+                for table, blocks in zip(held_tables, request.new_blocks or (), strict=False):
+                    table += blocks
+            else:
+                assert request.id not in self.held
+                self.held[request.id] = job.adapter_id, ids, [*map(list, tables)], stop
+            assert self.held[request.id] == (job.adapter_id, ids, tables, stop - request.added)
+        assert len(self.held) == len(placements)
 
     def execute(self, placements, fresh, copies):
         assert len(placements) <= self.limits.sequences
@@ -139,6 +162,28 @@ def test_with_room_an_extension_computes_one_token(groups, generations):
         children = [[*known[-1 - parent % len(known)], token] for parent, token in generation]
         assert [computed for computed, _ in machine.extend(*children)] == [len(children)]
         known += children
+
+
+@pytest.mark.parametrize(("groups", "new"), [(PLAIN, 0), ([False, False], 0), (HYBRID, 2)])
+def test_extensions_go_on_in_their_requests_unless_their_state_is_copied(groups, new):
+    machine = Machine(200, groups=groups)
+    machine.extend([1], [2])
+    for length in range(2, 11):
+        before = set(machine.held)
+        machine.extend([2] * length, [1] * length)
+        assert len(machine.held.keys() - before) == new
+
+
+@pytest.mark.parametrize(
+    ("may_go_on", "slot", "order", "added"),
+    [(True, 0, [1, 2], 1), (True, None, [2, 1], 1), (True, 0, [2, 1], 0), (False, 0, [1, 2], 0)],
+)
+def test_requests_go_on_only_where_whole_rows_stay_in_order(may_go_on, slot, order, added):
+    requests, reads = Requests(may_go_on, True), [Read(0, 0, ROW, slot)]
+    for stop, ids in enumerate([[1, 2], order], 1):
+        jobs = {i: Job(pack([i] * stop), 0, stop - 1, reads) for i in ids}
+        assigned, _ = requests.assign([Placement(jobs[i], stop - 1, stop, [[i]]) for i in ids])
+    assert [request.added for request in assigned] == [added] * 2
 
 
 @pytest.mark.parametrize("groups", [HYBRID, RECURRENT])

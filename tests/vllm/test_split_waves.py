@@ -24,6 +24,7 @@ from .helpers import BLOCK_BYTES, start
 
 CRAMPED = {
     "worker_cls": "tests.vllm.plugins.Slowed",
+    "worker_extension_cls": "tests.vllm.plugins.Inspector",
     "max_num_seqs": 6,
     "max_num_batched_tokens": 48,
     "kv_cache_memory_bytes": 12 * BLOCK_BYTES,
@@ -69,6 +70,18 @@ async def test_a_users_processor_runs_and_changes_no_row(engines, rng):
     context = tokens(rng, 5)
     assert_close(await lm.next_token_logprobs(context), oracle.row(context))
     assert (folder / "vandal").read_text() == "512"
+
+
+@pytest.mark.equivalence
+async def test_contexts_that_grow_past_a_block_keep_their_requests(engines, rng):
+    lm, oracle, _ = engines["by token"]
+    sequences, held = [tokens(rng, 35) for _ in range(2)], []
+    for length in range(30, 36):
+        contexts = [sequence[:length] for sequence in sequences]
+        assert_rows(await lm.batch_next_token_logprobs(contexts), contexts, oracle)
+        held += lm._engine.on_workers("request_ids")
+    assert len(held[1]) == 2  # the prefill takes two steps
+    assert held[1:] == [held[1]] * 5
 
 
 async def test_two_models_keep_their_own_rows(engines, rng):
