@@ -11,7 +11,6 @@ import torch
 
 from genlm.backend.llm import BackendError, EngineDeadError, MockAsyncLM
 from genlm.backend.llm._front import pacing
-from genlm.backend.llm._front.pacing import Pacer
 from genlm.backend.llm._front.row_cache import RowCache
 from genlm.backend.llm._seam.ops import Row
 
@@ -117,16 +116,9 @@ async def test_running_out_of_memory_while_copying_a_row_fails_that_call_alone(m
         lm._batcher.audit()
 
 
-def test_running_out_of_memory_while_caching_a_row_fails_nobody(monkeypatch):
-    with MockAsyncLM(make_tokenizer()) as lm:
-        monkeypatch.setattr(RowCache, "put", raising(MemoryError()))
-        assert torch.equal(lm.next_token_logprobs_sync([1]), lm.next_token_logprobs_sync([1]))
-        assert lm.stats.forward_steps == 2
-
-
 def test_an_error_in_our_own_bookkeeping_ends_every_call(monkeypatch):
     with MockAsyncLM(make_tokenizer()) as lm:
-        monkeypatch.setattr(Pacer, "pass_ended", raising(MemoryError()))
+        monkeypatch.setattr(RowCache, "put", raising(MemoryError()))
         with pytest.raises(EngineDeadError, match="MemoryError"):
             lm.next_token_logprobs_sync([1])
 

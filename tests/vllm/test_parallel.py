@@ -4,11 +4,12 @@ import pytest
 
 from genlm.backend.llm._remote.routing import Router
 from genlm.backend.llm._remote.shared_rows import SharedRows
+from genlm.backend.llm._seam.engine import HEADROOM, max_rows
 from genlm.backend.llm._seam.jobs import Job, Read
 from genlm.backend.llm._seam.ops import ROW
 from genlm.backend.llm._seam.tokens import pack
 
-from ..support import assert_rows, counted, tokens
+from ..support import WIDTH, assert_rows, counted, tokens
 from ..traffic import run_traffic
 from .helpers import (
     alive,
@@ -25,7 +26,11 @@ def two_numa_nodes(monkeypatch):
     monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
 
 
-async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng):
+async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng, monkeypatch):
+    """Here shared memory has room for the rows in flight, but not for the row cache's too."""
+    create = SharedRows.create
+    room = max_rows(WIDTH) + HEADROOM
+    monkeypatch.setattr(SharedRows, "create", lambda n, w: create(n, w) if n <= room else None)
     opts = {"tensor_parallel_size": 2, "worker_extension_cls": "tests.vllm.plugins.Inspector"}
     with start(tiny_model, opts) as lm:
         engine, processes = lm._engine, engine_processes(lm)
@@ -33,6 +38,7 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng)
         assert engine.on_workers("publishes") == [True, False]
         await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
         lm._batcher.audit()
+        assert len(engine.shared.rows) == room
         assert engine.shared.rows.any()
         files = shared_files(processes)
         mapped = any("cpushm" in file.name for file in files)

@@ -1,4 +1,4 @@
-"""Rows arrive in slots that the engine will write to again."""
+"""The row cache keeps its rows in slots that the engine will write to again."""
 
 import itertools
 
@@ -24,17 +24,18 @@ def slots(count):
     st.integers(0, 9),
     st.lists(st.tuples(st.integers(0, IN_FLIGHT), st.integers(0, 5)), min_size=5),
 )
-def test_a_cached_row_never_changes(capacity, waves):
-    shared, cache, keys = slots(IN_FLIGHT), RowCache(capacity), itertools.count()
+def test_a_cached_row_never_changes_and_leaves_room_for_those_in_flight(capacity, waves):
+    shared, cache, keys = slots(IN_FLIGHT + capacity), RowCache(capacity), itertools.count()
     for size, favourite in waves:
         taken = shared.take(size)
         assert len(taken) == shared.taken == size
         for slot, key in zip(taken, keys, strict=False):
             shared.rows[slot] = key
-            cache.put(key, shared.rows[slot])
-            shared.release(slot)
+            cache.put(key, shared.lend(slot))
         cache.get(favourite)
         assert all(row[0] == key for key, row in cache._rows.items())
+    cache.clear()
+    assert len(shared.take(IN_FLIGHT + capacity)) == IN_FLIGHT + capacity
 
 
 def test_scattered_slots_do_when_there_is_no_run_and_too_few_when_there_are_no_more():

@@ -3,7 +3,6 @@
 A wave is the calls that arrived together. All of this runs on the engine's thread.
 """
 
-import contextlib
 from collections import deque
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -140,7 +139,7 @@ class Dispatcher:
 
     def receive(self, outcomes: Iterable[Outcome]) -> None:
         endings: list[Ending] = []
-        waves, rows = set(), []
+        waves = set()
         for read_id, answer in outcomes:
             if read_id not in self._running:
                 continue
@@ -149,7 +148,7 @@ class Dispatcher:
             if entry.key is not None:
                 del self._row_entries[entry.key]
                 if entry.key[0] == self.epoch and not isinstance(answer, Exception):
-                    rows.append((entry.key, answer))
+                    self.cache.put(entry.key, answer)
             for call, indices in waiters.items():
                 error = self._deliver(call, indices, answer)
                 if error is not None or not call.missing:
@@ -158,10 +157,6 @@ class Dispatcher:
         finished = [wave.size for wave in waves if not wave.open_calls]
         self._pacer.pass_ended(len(finished), sum(finished))
         wake(endings)
-        # Last, as this may copy them. A call that misses one now will find it when it is admitted.
-        with contextlib.suppress(MemoryError):
-            for key, row in rows:
-                self.cache.put(key, row)
 
     def audit(self) -> None:
         self.poll()

@@ -32,11 +32,8 @@ class RowCache:
         return row
 
     def put(self, key: Hashable, row: Answer) -> None:
-        """Keep a row. If it is a view of other memory, keep a copy."""
-        if not self._capacity:
-            return
         rows = self._rows
-        rows[key] = row if row.flags.owndata else row.copy()
+        rows[key] = row
         if len(rows) > self._capacity:
             rows.popitem(last=False)
 

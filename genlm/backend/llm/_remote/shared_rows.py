@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._seam.ops import Answer
 from .._seam.transfer import select_rows
 
 _DIRECTORY = "/dev/shm"
@@ -33,6 +34,7 @@ class SharedRows:
             memory = mmap.mmap(file.fileno(), 4 * count * width, flags=_MAP_FLAGS)
         self.rows = np.frombuffer(memory, np.float32).reshape(count, width)
         self._free = bytearray(b"\1" * count)
+        self._lent: dict[int, weakref.ref[Answer]] = {}
         self._pinned = False
 
     # For the caller.
@@ -63,7 +65,8 @@ class SharedRows:
 
     @property
     def taken(self) -> int:
-        return self._free.count(0)
+        """How many slots belong to reads, as opposed to being free or lent."""
+        return self._free.count(0) - len(self._lent)
 
     def take(self, count: int) -> Sequence[int]:
         """Up to `count` slots. They are consecutive where possible, to be written in one go."""
@@ -80,6 +83,21 @@ class SharedRows:
 
     def release(self, slot: int) -> None:
         self._free[slot] = True
+
+    def lend(self, slot: int) -> Answer:
+        """The row in a slot, not copied. The slot is free again once the array is dropped.
+
+        So the row cache can keep it. A view of the array would not hold the slot.
+        """
+        row: Answer = self.rows[slot]
+        free, lent = self._free, self._lent
+
+        def give_back(_: object) -> None:
+            del lent[slot]
+            free[slot] = True
+
+        lent[slot] = weakref.ref(row, give_back)
+        return row
 
     # For a worker.
 

@@ -21,7 +21,7 @@ from .ops import Answer
 
 T = TypeVar("T")
 
-Outcome = tuple[int, Answer | Exception]  # by read id
+Outcome = tuple[int, Answer | Exception]  # by read id. Nothing writes to the array again.
 
 MAX_QUERIES = 4096
 HEADROOM = 32  # queries beyond the limits, for short calls that find the engine full
@@ -50,10 +50,7 @@ class Client(Protocol):
         """Submit and drop what is due. Returns the seconds after which to be polled again."""
 
     def receive(self, outcomes: Iterable[Outcome]) -> None:
-        """Take the outcomes of one forward pass.
-
-        An array that does not own its memory may be overwritten once this returns.
-        """
+        """Take the outcomes of one forward pass."""
 
 
 class Failable(Protocol):

@@ -57,6 +57,7 @@ class VllmEngine(Engine):
         self._sent: dict[int, _Sent] = {}  # by read id
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
+        self._lends_slots = False
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -64,11 +65,18 @@ class VllmEngine(Engine):
         # At exit multiprocessing waits for its children for ever. This runs just before that.
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=10)
 
-    def connect(self, shared_memory: bool) -> None:
-        """Start listening, and give the workers shared memory for whole rows if there is room."""
+    def connect(self, shared_memory: bool, cached_rows: int | None) -> None:
+        """Start listening, and give the workers shared memory for whole rows if there is room.
+
+        If it also holds the row cache's `cached_rows`, those are left there rather than copied.
+        """
         self.call(lambda: self.launch.llm.listen(self._on_reply, self._on_death))
-        if shared_memory:
-            self.shared = SharedRows.create(max_rows(self._width) + HEADROOM, self._width)
+        in_flight = max_rows(self._width) + HEADROOM
+        if shared_memory and cached_rows is not None:
+            self.shared = SharedRows.create(in_flight + cached_rows, self._width)
+            self._lends_slots = self.shared is not None
+        if shared_memory and self.shared is None:
+            self.shared = SharedRows.create(in_flight, self._width)
         shared = self.shared
         try:
             path, count = (shared.path, len(shared.rows)) if shared else (None, 0)
@@ -249,24 +257,27 @@ class VllmEngine(Engine):
 
     def _answer(self, read_id: int, values: bytes) -> Answer:
         slot = self._finish(read_id)
-        # A worker that cannot see the shared memory sends the row itself.
-        if values or self.shared is None or slot is None:
+        if self.shared is None or slot is None:
             return np.frombuffer(values, np.float32)
-        row: Answer = self.shared.rows[slot]  # no job can take the slot until `receive` returns
+        if self._lends_slots and not values:
+            return self.shared.lend(slot)
+        # A worker that cannot see the shared memory sends the row itself.
+        row = np.frombuffer(values, np.float32) if values else self.shared.rows[slot].copy()
+        self.shared.release(slot)
         return row
 
     def _error(self, read_id: int, ending: Ending) -> Exception:
-        self._finish(read_id)
+        slot = self._finish(read_id)
+        if self.shared is not None and slot is not None:
+            self.shared.release(slot)
         if ending == "nan":
             return self._non_finite()
         return BackendError(f"the engine ended a query without answering it: {ending}")
 
     def _finish(self, read_id: int) -> int | None:
-        """Forget a read, and free its slot, which is returned."""
+        """Forget a read, and return its slot."""
         rank, read = self._sent.pop(read_id)
         self._router.release(rank)
         if read.mask_id is not None:
             self._masks[rank].release(read.mask_id)
-        if self.shared is not None and read.slot is not None:
-            self.shared.release(read.slot)
         return read.slot

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from ..._front.batcher import Batcher
+from ..._front.row_cache import default_capacity
 from ..._seam.jobs import Query
 from ..._seam.ops import ROW, Score
 from ..._seam.tokens import pack
@@ -31,8 +32,11 @@ def start_checked_engine(
     width: int,
     why_by_block: str | None,
     shared_memory: bool,
+    cache_size: int | None,
 ) -> VllmEngine:
     """Start an engine. If reuse by token fails the check, start another that reuses by block."""
+    most = default_capacity(width)
+    cached_rows = most if cache_size is None else cache_size if cache_size <= most else None
     with contextlib.ExitStack() as on_failure:
         launch = Launch(model_name, opts, why_by_block)
         on_failure.callback(launch.close)
@@ -40,7 +44,7 @@ def start_checked_engine(
         on_failure.callback(engine.close)
         by_token = False
         try:
-            engine.connect(shared_memory)
+            engine.connect(shared_memory, cached_rows)
             by_token = engine.report.why_by_block is None
             _check(engine, width)
         except (_WrongForksError, EngineDeadError) as error:
@@ -55,7 +59,7 @@ def start_checked_engine(
             engine.restart_counts()
             on_failure.pop_all()
             return engine
-    return start_checked_engine(model_name, opts, width, why_by_block, shared_memory)
+    return start_checked_engine(model_name, opts, width, why_by_block, shared_memory, cache_size)
 
 
 def _check(engine: VllmEngine, width: int) -> None:
