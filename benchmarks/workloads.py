@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+_CHECKED = range(0, 32, 4)  # the contexts whose last draws are returned
+
 
 def whole(context, row):
     return context, None, row
@@ -117,7 +119,7 @@ class MaskedSmc(Smc):
             if survivors:
                 contexts = [contexts[i] for i in survivors]
             draws = await asyncio.gather(*map(step, contexts))
-        return [(contexts[0], [draws[0][0]], [draws[0][1]])]
+        return [(contexts[i], [draws[i][0]], [draws[i][1]]) for i in _CHECKED]
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class Grammar(Smc):
             contexts = [[*c, drawn.token_id] for c, drawn in zip(contexts, draws, strict=True)]
             contexts = [contexts[i] for i in survivors or range(self.size)]
             draws = await lm.batch_sample_next(contexts, bitmask=next(masks))
-        return [(contexts[0], [draws[0].token_id], [draws[0].model_logprob])]
+        return [(contexts[i], [draws[i].token_id], [draws[i].model_logprob]) for i in _CHECKED]
 
 
 @dataclass(frozen=True)
@@ -154,8 +156,11 @@ class Rollouts(Workload):
 
     async def run(self, lm, prompts):
         settings = {"stop_ids": [], "temperature": self.temperature, "top_p": self.top_p}
-        last = (await lm.batch_generate(prompts, self.steps, **settings))[-1]
-        return [(prompts[-1] + last.token_ids[:-1], last.token_ids[-1:], last.logprobs[-1:])]
+        made = await lm.batch_generate(prompts, self.steps, **settings)
+        return [
+            (prompts[i] + made[i].token_ids[:-1], made[i].token_ids[-1:], made[i].logprobs[-1:])
+            for i in _CHECKED
+        ]
 
 
 @dataclass(frozen=True)

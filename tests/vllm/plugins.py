@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from genlm.backend.llm.vllm import _internals
+
 if os.environ.get("TRITON_INTERPRET"):
     from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 else:
@@ -51,6 +53,12 @@ class IgnoresCopies(CPUWorker):
     def execute_model(self, scheduler_output):
         scheduler_output.kv_cache_block_copies = None
         return super().execute_model(scheduler_output)
+
+
+class KeepsSampledTokens(CPUWorker):
+    def load_model(self, *args, **kwargs):
+        _internals.replace_sampled_tokens = lambda *args: None
+        super().load_model(*args, **kwargs)
 
 
 class RefusesCopies(CPUWorker):

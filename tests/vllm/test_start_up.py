@@ -88,7 +88,11 @@ async def test_a_killed_core_fails_everyone(tiny_model, tiny_oracle, rng, leaves
 
 @pytest.mark.parametrize(
     ("worker", "reason"),
-    [("IgnoresCopies", "forked row disagreed"), ("RefusesCopies", "no block copies here")],
+    [
+        ("IgnoresCopies", "forked row disagreed"),
+        ("KeepsSampledTokens", "forked row disagreed"),
+        ("RefusesCopies", "no block copies here"),
+    ],
 )
 async def test_a_faulty_fast_path_is_caught_at_start_up(
     tiny_model, tiny_oracle, rng, leaves_nothing, worker, reason
