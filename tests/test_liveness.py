@@ -146,3 +146,14 @@ def test_the_wait_for_returning_callers_is_a_small_part_of_a_pass(monkeypatch):
         now += 0.001
         pacer.arrived(1, made_at=now)
     assert now == pytest.approx(0.12 + 0.06 / 3, abs=0.0011)
+
+
+@pytest.mark.parametrize(("waves", "awaited"), [(1, 1), (2, 32), (14, 32), (32, 32)])
+def test_a_crowd_is_awaited_in_however_many_waves_it_comes_back(monkeypatch, waves, awaited):
+    monkeypatch.setattr(pacing.time, "monotonic", lambda: 0.0)
+    pacer = pacing.Pacer()
+    pacer.pass_ended(waves, calls=32)
+    for _ in range(awaited):
+        assert pacer.delay()
+        pacer.arrived(1, made_at=0.0)
+    assert not pacer.delay()

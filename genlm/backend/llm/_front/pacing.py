@@ -15,7 +15,7 @@ class Pacer:
     def __init__(self) -> None:
         self._pass_began = self._pass_ended = self._last_return = time.monotonic()
         self._seconds = 0.0
-        self._waves_due = self._calls_due = 0
+        self._calls_due = 0
 
     def pass_began(self) -> None:
         self._pass_began = time.monotonic()
@@ -25,18 +25,18 @@ class Pacer:
         now = time.monotonic()
         self._seconds = now - self._pass_began
         self._pass_began = self._pass_ended = self._last_return = now
-        self._waves_due, self._calls_due = waves, calls
+        # One wave may be a lone caller's, which is back with its first call, however many follow.
+        self._calls_due = calls if waves > 1 else waves
 
     def arrived(self, calls: int, made_at: float) -> None:
         """Count a new wave as callers coming back, unless it is older than their answers."""
         if made_at >= self._pass_ended:
             self._last_return = time.monotonic()
-            self._waves_due -= 1
             self._calls_due -= calls
 
     def delay(self) -> float:
-        """The seconds left to wait. Callers may regroup, so either count is enough."""
-        if self._waves_due <= 0 or self._calls_due <= 0:
+        """The seconds left to wait."""
+        if self._calls_due <= 0:
             return 0
         silence, total = (
             min(max(s * self._seconds, low), high) for s, low, high in (_SILENCE, _TOTAL)
