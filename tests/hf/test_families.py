@@ -94,8 +94,9 @@ def test_bfloat16_takes_the_same_path_and_rounds_like_a_plain_pass(path, family,
             rows = lm.batch_next_token_logprobs_sync(contexts)
             assert rows.dtype == torch.float32
             for row, context in zip(rows, contexts, strict=True):
-                ours.append((row - exact.row(context)).abs().mean())
-                plain.append((Oracle(model).row(context) - exact.row(context)).abs().mean())
+                truth = exact.row(context)
+                ours.append((row - truth).abs().mean())
+                plain.append((Oracle(model).row(context) - truth).abs().mean())
     # Mamba rounds its state at each step, as in its own cached decoding, but not within a pass.
     assert np.median(ours) < (5 if family == "mamba" else 2) * np.median(plain)
 

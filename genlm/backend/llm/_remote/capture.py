@@ -69,7 +69,7 @@ class GlobalLogprobsCapture:
         with self._lock:
             picks = [self._with_mask(*found) for found in find_picks(spans)]
             rows = {read.slot: p.row for _, read, p in picks if read.slot is not None}
-            logprobs = self._normalise_into_slots(logits, rows if self._shared else {})
+            logprobs = self._normalise_into_slots(logits, rows)
             self._reductions.append(Reduction(Rows(logprobs, hidden), picks, self._is_in_slot))
 
     def collect(self) -> StepResult:

@@ -12,7 +12,6 @@ from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from .._seam.ops import Answer
 from .._seam.transfer import select_rows
@@ -127,5 +126,5 @@ class SharedRows:
             self.tensor(slots[low], high - low).copy_(source[low:high], non_blocking=self._pinned)
 
 
-def _unpin(rows: NDArray[np.float32]) -> None:
+def _unpin(rows: Answer) -> None:
     torch.cuda.cudart().cudaHostUnregister(rows.ctypes.data)

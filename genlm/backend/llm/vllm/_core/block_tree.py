@@ -165,12 +165,11 @@ class BlockTree:
         with how many tokens. Both lie next to `tail` in sorted order."""
         near, common, source, settled = None, 0, None, 0
         index = bisect_left(node.keys, tail)
-        if index and tail.startswith(key := node.keys[index - 1]):  # as in most steps of a sampler
-            return node.children[key], len(key) // TOKEN_BYTES, None, 0
         for key in node.keys[max(index - 1, 0) : index + 1]:
-            child, shared = node.children[key], common_length(key, tail)
-            if shared * TOKEN_BYTES == len(key):
-                return child, shared, None, 0
+            child = node.children[key]
+            if tail.startswith(key):
+                return child, len(key) // TOKEN_BYTES, None, 0
+            shared = common_length(key, tail)
             if shared > common:
                 near, common = child, shared
             usable = min(shared, child.settled) if child.step == self._pool.step else shared

@@ -9,7 +9,6 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..._seam.tokens import TOKEN_BYTES
 from .planner import Placement
 
 
@@ -57,7 +56,7 @@ class Requests:
         job, start, stop, tables = placement
         if stop != start + 1 or not self._may_go_on:
             return None
-        key = job.adapter_id, job.tokens[: start * TOKEN_BYTES]
+        key = job.adapter_id, job.slice(0, start)
         before = self._by_tokens.get(key)
         if before is None or (
             tables != before.tables
