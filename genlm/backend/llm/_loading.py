@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ._front.checkpoint import load_tokenizer
+from ._front.gguf_files import is_gguf
 from .base import AsyncLM
 from .hf import AsyncTransformer
 from .llama_cpp import AsyncLlamaCppLM
@@ -33,37 +35,68 @@ def load_model_by_name(
     Args:
         name: The model's name or path.
         backend: `"vllm"`, `"hf"`, `"mlx"`, `"llama_cpp"` or `"mock"`. By default llama.cpp for a
-            name that ends in `.gguf` or with the option `gguf_file`, vLLM where it is installed
-            and there is an accelerator for it, and transformers otherwise.
+            GGUF file, a folder with no other weights, or with the option `gguf_file`; vLLM where
+            it is installed and there is an accelerator for it; and transformers otherwise.
         llm_opts: Keyword arguments for that backend's `from_name`.
     """
     if backend is None:
-        is_gguf = os.fspath(name).lower().endswith(".gguf") or "gguf_file" in (llm_opts or {})
-        backend = "llama_cpp" if is_gguf else _default_backend()
+        backend = _choose_backend(name, llm_opts or {})
     if backend not in _LOADERS:
         raise ValueError(f"unknown backend {backend!r}; choose one of {', '.join(_LOADERS)}")
     return _LOADERS[backend](name, **(llm_opts or {}))
 
 
+def _choose_backend(name: str | os.PathLike[str], opts: Mapping[str, Any]) -> str:
+    if "gguf_file" in (opts.get("hf_opts") or ()):
+        return "hf"
+    return "llama_cpp" if "gguf_file" in opts or is_gguf(name) else _default_backend()
+
+
 def _default_backend() -> str:
-    # torch names the accelerator that it was built for, present or not. vLLM cannot use MPS.
-    accelerator = torch.accelerator.current_accelerator()
-    usable = accelerator and accelerator.type != "mps" and torch.accelerator.is_available()
+    # Without an accelerator, torch names the one that it was built for, and torch 2.6 raises.
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    usable = accelerator and accelerator.type != "mps"  # which vLLM cannot use
     return "vllm" if usable and importlib.util.find_spec("vllm") else "hf"
 
 
 def load_with_common_options(
-    name: str, backend: str | None, options: Mapping[str, Any], lora: bool
+    name: str | os.PathLike[str], backend: str | None, options: Mapping[str, Any], lora: bool
 ) -> AsyncLM:
     """`load_model_by_name`, with `dtype`, `revision` and `trust_remote_code` put where they go."""
     opts = dict(options)
     common: dict[str, Any] = {
         key: opts.pop(key) for key in ("dtype", "revision", "trust_remote_code") if key in opts
     }
-    if backend is None and not name.endswith(".gguf") and "gguf_file" not in opts:
-        backend = _default_backend()
+    if backend is None:
+        backend = _choose_backend(name, opts)
     if backend == "vllm" and lora:
         common["enable_lora"] = True
-    group = {"vllm": "engine_opts", "hf": "hf_opts", "mlx": "mlx_opts"}.get(backend or "")
-    opts |= {group: common | opts.get(group, {})} if group else common
+    if backend == "hf" and "gguf_file" in opts:
+        common["gguf_file"] = opts.pop("gguf_file")
+    if backend == "llama_cpp":
+        opts |= _for_llama_cpp(opts, **common)
+    elif group := {"vllm": "engine_opts", "hf": "hf_opts", "mlx": "mlx_opts"}.get(backend):
+        opts[group] = common | opts.get(group, {})
+    else:
+        opts |= common
     return load_model_by_name(name, backend, opts)
+
+
+def _for_llama_cpp(
+    opts: Mapping[str, Any],
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool | None = None,
+) -> dict[str, Any]:
+    """The options that stand for the common ones. A GGUF file has no code, but a tokenizer may."""
+    if dtype not in (None, "auto"):
+        raise ValueError(
+            f"backend='llama_cpp' keeps a GGUF file's weights as they are, and not as {dtype}: "
+            "leave dtype out, or convert them with backend='hf'"
+        )
+    added: dict[str, Any] = {}
+    if revision is not None:
+        added["hub_opts"] = {"revision": revision, **(opts.get("hub_opts") or {})}
+    if trust_remote_code and isinstance(tokenizer := opts.get("tokenizer"), str | os.PathLike):
+        added["tokenizer"] = load_tokenizer(tokenizer, trust_remote_code=True)
+    return added

@@ -4,13 +4,12 @@ import functools
 import importlib.util
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from .._front.process_state import preserved_state
 from .._local.engine import ThreadEngine
 from ..base import AsyncLM
-from ._files import check_file, find_file
+from ._files import find_file
 from ._settings import Settings, parse_settings
 
 
@@ -18,7 +17,7 @@ class AsyncLlamaCppLM(AsyncLM):
     """A GGUF model on llama.cpp, with automatic batching and KV reuse. Weights stay quantised.
 
     Args:
-        model_path: A GGUF file, or the first of a split model's files.
+        model_path: A GGUF file, any of a split model's files, or a folder with one GGUF model.
         tokenizer: A Hugging Face tokenizer, or the name or folder of one. By default it is built
             from the file.
         **options: `n_gpu_layers`, `n_threads`, `n_ctx`, `n_seq_max`, `kv_dtype`,
@@ -37,8 +36,7 @@ class AsyncLlamaCppLM(AsyncLM):
         name: str = options.pop("_name", None) or os.fspath(model_path)
         settings: Settings = options.pop("_settings", None) or parse_settings(**options)
         _require_llama_cpp()
-        path = Path(model_path).expanduser()
-        check_file(path)
+        path = find_file(os.fspath(model_path), None, {})
         with preserved_state():
             from ._log import captured_log
             from ._runner import LlamaCppRunner
@@ -63,7 +61,8 @@ class AsyncLlamaCppLM(AsyncLM):
         """Load a GGUF file from disk or from the Hugging Face hub.
 
         Args:
-            model_name: The file's path, or the hub repository or folder that holds `gguf_file`.
+            model_name: A path as for the constructor, or the hub repository or folder that holds
+                `gguf_file`.
             gguf_file: The file's name in that repository or folder.
             tokenizer: As for the constructor.
             hub_opts: Arguments for `hf_hub_download`, such as `revision` or `token`.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import llama_cpp
 
+from .._front.gguf_files import shard_names
 from ._log import take_errors
 from ._settings import Settings
 
@@ -27,7 +28,9 @@ class Weights:
         params = llama_cpp.llama_model_default_params()
         params.n_gpu_layers = settings.n_gpu_layers
         params.use_extra_bufts = settings.prepack_weights
-        self.handle = model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+        files = [os.fsencode(path.with_name(name)) for name in shard_names(path.name)]
+        paths = (ctypes.c_char_p * len(files))(*files)
+        self.handle = model = llama_cpp.llama_model_load_from_splits(paths, len(files), params)
         if not model:
             raise ValueError(
                 f"llama.cpp could not load {str(path)!r}, which may be truncated, damaged, too "
