@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import math
 import pickle
 
@@ -13,6 +14,8 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from genlm.backend.llm import AsyncLM, CustomLM, SampledToken
+from genlm.backend.llm._seam.draw import draw
+from genlm.backend.llm._seam.ops import Draw
 
 from .conftest import with_kv
 from .support import (
@@ -103,6 +106,49 @@ async def test_truncated_draws_follow_transformers(lm, oracle, rng, settings):
     assert_close(torch.tensor([drawn.logprob for drawn in draws]), expected[ids])
     assert_close(torch.tensor([drawn.model_logprob for drawn in draws]), row[ids])
     assert_close(draws[0].log_mass, (row / 0.8).log_softmax(0)[allowed].logsumexp(0))
+
+
+async def test_cuts_hold_at_a_temperature_that_makes_tokens_equally_likely(lm, oracle, rng):
+    context = tokens(rng, 6)
+    best = oracle.row(context).topk(5).indices.tolist()
+    for settings in ({"top_k": 5}, {"top_p": 4.5 / WIDTH}):
+        draws = await lm.batch_sample_next([context] * 100, None, 1e10, seed=0, **settings)
+        assert {drawn.token_id for drawn in draws} == set(best)
+        assert_close(draws[0].logprob, -math.log(5))
+
+
+def exact_draw(row, allowed, temperature, top_k, top_p, min_p):
+    """Each token's logprob of being drawn, in float64, with the cuts made by rank."""
+    order = [i for i in row.argsort(descending=True).tolist() if allowed[i]][: top_k or None]
+    scores = (row[order].double() - row[order[0]]) / temperature
+    shares = scores.softmax(0)
+    kept = shares.cumsum(0) - shares < top_p
+    kept &= scores >= (math.log(min_p) if min_p else -math.inf)
+    logprobs = torch.full((len(row),), -math.inf, dtype=torch.float64)
+    logprobs[torch.tensor(order)[kept]] = scores[kept].log_softmax(0)
+    return logprobs
+
+
+@pytest.mark.parametrize("spread", [1, 1000])
+def test_draws_are_exact_at_any_temperature_and_under_any_mask(device, spread):
+    """All settings share one batch. With the wide spread, most probabilities underflow."""
+    row = (spread * torch.randn(203, generator=torch.Generator().manual_seed(0))).log_softmax(0)
+    cuts = [(0, 1, 0), (5, 1, 0), (0, 0.31, 0), (0, 1, 0.2), (0, 1, 1), (20, 0.52, 0.01)]
+    masks = [np.ones(203, bool), (row < row.median()).numpy()]
+    cases = list(itertools.product(masks, [1e-300, 1e-6, 0.5, 1, 1e3, 1e8, 1e30, 1e300], cuts))
+    ops = [
+        Draw(np.packbits(mask, bitorder="little").tobytes(), (n, 0, 0), temperature, *cut)
+        for n, (mask, temperature, cut) in enumerate(cases)
+    ]
+    together = draw(row[None].to(device), [0] * len(ops), ops).cpu()
+    for op, figures, (mask, temperature, cut) in zip(ops, together, cases, strict=True):
+        assert_close(draw(row[None].to(device), [0], [op])[0, :2].cpu(), figures[:2])
+        token, logprob, log_mass, model_logprob = figures.tolist()
+        expected = exact_draw(row, mask, temperature, *cut)[int(token)].item()
+        assert (logprob, model_logprob) == (pytest.approx(expected, abs=1e-4), row[int(token)])
+        if temperature > 1e-30:  # below that, a float32 can't hold it
+            mass = (row.double() / temperature).log_softmax(0)[mask].logsumexp(0).item()
+            assert log_mass == pytest.approx(mass, rel=1e-5, abs=1e-4)
 
 
 @pytest.mark.equivalence

@@ -6,6 +6,7 @@ the CDF would need one, but the rounding noise between batch shapes would then o
 draw to the neighbouring token; a race changes only on a near tie.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Protocol
@@ -87,20 +88,20 @@ def _choose_at_random(logprobs: torch.Tensor, ops: Sequence[Settings]) -> torch.
         allowed = torch.add(logprobs, bias, out=padded[:, :width])
 
     best = allowed.amax(1)
-    temperatures = np.array([op.temperature for op in ops])
+    temperatures = np.array([op.temperature for op in ops]).clip(_TINY, 1 / _TINY)
     tempered = bool((temperatures != 1).any())
-    temperature = upload(temperatures.clip(_TINY, 1 / _TINY).astype(np.float32), device)
-    weights = torch.sub(allowed, best[:, None], out=padded[:, :width])
-    if tempered:
-        weights.div_(temperature[:, None])
-    _exponentiate(weights)  # the likeliest allowed token has weight 1
+    temperature = upload(temperatures.astype(np.float32), device)
+    divisor = temperature[:, None] if tempered else None
+    least = _least_kept(allowed, best[:, None], divisor, ops)  # before `allowed` is overwritten
+    weights = _weigh(torch.sub(allowed, best[:, None], out=padded[:, :width]), divisor)
     padded[:, width:] = 0
+    log_allowed = None
+    if least is not None:
+        log_allowed = weights.sum(1).log() if is_masked else None
+        weights.masked_fill_(logprobs < least, 0)
     masses = padded.view(-1, side, side).sum(2)
-    log_allowed = log_kept = masses.sum(1).log()
-    if any(op.top_k or op.top_p < 1 or op.min_p for op in ops):
-        _truncate(padded, ops)
-        masses = padded.view(-1, side, side).sum(2)
-        log_kept = masses.sum(1).log()
+    log_kept = masses.sum(1).log()
+    log_allowed = log_kept if log_allowed is None else log_allowed
     token = _race(padded.view(-1, side, side), masses, ops)
     token.clamp_(max=width - 1)  # a dead row may point into the padding
     own = logprobs.gather(1, token[:, None])[:, 0]
@@ -120,9 +121,15 @@ def _table(best: torch.Tensor, token: torch.Tensor, *logs: torch.Tensor) -> torc
     return torch.cat([token[:, None].float().masked_fill(dead, -1), figures], dim=1)
 
 
-def _exponentiate(values: torch.Tensor) -> None:
-    """`exp_`, with 0 for results too small to be normal floats, which slow a CPU many times."""
-    torch.threshold_(values.clamp_(min=_LOG_NEGLIGIBLE - 1).exp_(), math.exp(_LOG_NEGLIGIBLE), 0)
+def _weigh(gaps: torch.Tensor, temperature: torch.Tensor | None) -> torch.Tensor:
+    """Turn logprobs less the best one into tempered weights, in place. The best has weight 1.
+
+    Weights too small to be normal floats, which slow a CPU many times, become 0.
+    """
+    if temperature is not None:
+        gaps.div_(temperature)
+    weights = gaps.clamp_(min=_LOG_NEGLIGIBLE - 1).exp_()
+    return torch.threshold_(weights, math.exp(_LOG_NEGLIGIBLE), 0)
 
 
 def _argmax(rows: torch.Tensor) -> torch.Tensor:
@@ -137,25 +144,41 @@ def _sorted(rows: torch.Tensor) -> torch.Tensor:
     return rows.sort(1).values
 
 
-def _truncate(weights: torch.Tensor, ops: Sequence[Settings]) -> None:
-    """Zero the weights that `top_k`, `top_p` and `min_p` rule out. Ties at an edge all stay."""
-    device, size = weights.device, weights.shape[1]
-    least = upload(np.array([[op.min_p] for op in ops], dtype=np.float32), device)
-    if any(op.top_k or op.top_p < 1 for op in ops):
-        rising = _sorted(weights)
-        kth = rising.gather(1, upload(np.array([[-op.top_k % size] for op in ops]), device))
-        below = rising.masked_fill(rising < kth, 0) if any(op.top_k for op in ops) else rising
-        below = below.cumsum(1)
+def _least_kept(
+    allowed: torch.Tensor,
+    best: torch.Tensor,
+    temperature: torch.Tensor | None,
+    ops: Sequence[Settings],
+) -> torch.Tensor | None:
+    """[rows, 1]: the lowest logprob that `top_k`, `top_p` and `min_p` keep, or None without them.
+
+    The edge is a logprob because at a high temperature different tokens' weights round to one.
+    """
+    device, width = allowed.device, allowed.shape[1]
+    has_top_k, has_top_p = any(op.top_k for op in ops), any(op.top_p < 1 for op in ops)
+    edges = []
+    if any(op.min_p for op in ops):
+        logs = [[math.log(op.min_p) if op.min_p else -math.inf] for op in ops]
+        gap = upload(np.array(logs, dtype=np.float32), device)
+        edges.append(best + (gap if temperature is None else gap * temperature))
+    if has_top_k or has_top_p:
+        rising = _sorted(allowed)
+    if has_top_k:
+        kth = rising.gather(1, upload(np.array([[-op.top_k % width] for op in ops]), device))
+        edges.append(kth)
+    if has_top_p:
+        weights = _weigh(rising - best, temperature)
+        below = (weights.masked_fill_(rising < kth, 0) if has_top_k else weights).cumsum_(1)
         rest = upload(np.array([[1 - op.top_p] for op in ops], dtype=np.float32), device)
-        edge = torch.searchsorted(below, below[:, -1:] * rest, right=True).clamp_(max=size - 1)
-        least = torch.maximum(least, rising.gather(1, edge))
-    weights.masked_fill_(weights < least, 0)
+        edge = torch.searchsorted(below, below[:, -1:] * rest, right=True).clamp_(max=width - 1)
+        edges.append(rising.gather(1, edge))
+    return functools.reduce(torch.maximum, edges) if edges else None
 
 
 def _log_total(rows: torch.Tensor, origin: torch.Tensor, temperature: torch.Tensor) -> torch.Tensor:
     """log of the sum of exp((row - origin) / temperature)."""
     top = rows.amax(1)
-    total = (rows - top[:, None]).div_(temperature[:, None]).exp_().sum(1)
+    total = _weigh(rows - top[:, None], temperature[:, None]).sum(1)
     return (top - origin) / temperature + total.log()
 
 
