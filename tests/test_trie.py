@@ -158,6 +158,19 @@ def test_kinds_of_weights(cls):
 
 
 @every_trie
+@pytest.mark.parametrize("buffer", [np.zeros(4), torch.zeros(4, dtype=torch.float64)])
+def test_generators_may_refill_one_buffer(cls, buffer):
+    def rows():
+        for scale in (1, 2):
+            np.asarray(buffer)[:] = WS * scale
+            yield buffer
+
+    trie = cls(iter(VOCAB))
+    assert trie.batch_weight_sum(rows()).tolist() == [SUMS.tolist(), (2 * SUMS).tolist()]
+    assert trie.batch_weight_max(rows()).tolist() == [MAXES.tolist(), (2 * MAXES).tolist()]
+
+
+@every_trie
 def test_bad_weights(cls):
     trie = cls(VOCAB)
     for ws in (WS[:3], WS[None], 1.0, torch.ones(1)):

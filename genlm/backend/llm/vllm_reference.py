@@ -62,13 +62,14 @@ class ReferenceVirtualLM:
 
     def next_token_logprobs_sync(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """`next_token_logprobs`, blocking."""
-        return self._rows([list(token_ids)]).reshape(-1)
+        return self._rows([list(map(int, token_ids))]).reshape(-1)
 
     async def batch_next_token_logprobs(
         self, token_ids_list: Iterable[Sequence[int]]
     ) -> NDArray[np.float32]:
         """One row per context, in order."""
-        return await asyncio.to_thread(self._rows, [list(ids) for ids in token_ids_list])
+        contexts = [list(map(int, ids)) for ids in token_ids_list]
+        return await asyncio.to_thread(self._rows, contexts)
 
     def cleanup(self) -> None:
         """Stop the engine."""
@@ -85,7 +86,7 @@ class ReferenceVirtualLM:
         params = SamplingParams(
             max_tokens=1, temperature=0, logprobs=-1, flat_logprobs=True, detokenize=False
         )
-        prompts = [{"prompt_token_ids": [int(i) for i in ids]} for ids in contexts]
+        prompts = [{"prompt_token_ids": ids} for ids in contexts]
         with self._lock:
             if self._llm is None:
                 raise ModelClosedError("the model has been cleaned up")

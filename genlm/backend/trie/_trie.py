@@ -1,18 +1,19 @@
 """The trie's structure and its reductions."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from ..tokenization import Token
 from ._build import build_nodes
 from ._draw import draw
 from ._reduce import DeviceReducer, HostReducer, Op, Plan, make_plan
-from ._weights import Weights, as_row, to_numpy
+from ._weights import Row, Weights, as_row, snapshot, to_numpy
 
 
 class TokenCharacterTrie:
@@ -42,6 +43,8 @@ class TokenCharacterTrie:
     device = "cpu"
 
     def __init__(self, decode: Sequence[Iterable[Hashable]]) -> None:
+        if isinstance(decode, Iterator):
+            decode = list(decode)
         if any(map(Token.is_plain_bytes, decode)):
             warnings.warn(
                 "Passing plain bytes to a trie is deprecated; pass the Tokens from decode_vocab.",
@@ -138,4 +141,9 @@ class TokenCharacterTrie:
         return HostReducer(plan, np.float64)
 
     def _reduce(self, batch: Iterable[Weights], op: Op) -> NDArray[np.floating]:
-        return self._reducer([as_row(ws, len(self.idx_to_leaf)) for ws in batch], op)
+        rows: Iterable[Row] = (as_row(ws, len(self.idx_to_leaf)) for ws in batch)
+        if not isinstance(
+            batch, list | tuple | np.ndarray | torch.Tensor
+        ):  # a generator may refill one buffer
+            rows = (snapshot(row, self.device) for row in rows)
+        return self._reducer(list(rows), op)

@@ -14,7 +14,8 @@ from .._seam.jobs import Query
 from .._seam.ops import Answer, Draw, Generate
 from .._seam.tokens import TOKEN_BYTES, pack, unpack
 from ..results import SampledToken
-from .validation import BOOLS, as_sequence, check_int, pack_id_set
+from .mask_shapes import refuse_packed_mask
+from .validation import BOOLS, as_sequence, check_int, is_lazy, iterate, pack_id_set
 
 Allowed = Iterable[int] | NDArray[Any] | torch.Tensor
 Bitmask = NDArray[np.int32] | torch.Tensor
@@ -127,12 +128,11 @@ class DrawBuilder:
         """One for each context, from arguments that give one for all or one for each."""
         rows: NDArray[np.uint8] | None = None
         if allowed is not None:
-            allowed = as_sequence(allowed, "allowed")
-            each = self._one_or_each(
-                allowed if _is_nested(allowed) else [allowed], count, "allowed"
-            )
+            # Each is packed before the next is read, since a generator may refill one buffer.
+            each = itertools.islice(_each_mask(allowed, count), max(count, 1) + 1)
             packed = [np.packbits(self._booleans(one), bitorder="little") for one in each]
-            rows = np.array(packed, np.uint8).reshape(len(each), -(-self._width // 8))
+            rows = np.array(packed, np.uint8).reshape(len(packed), -(-self._width // 8))
+            rows = self._one_or_each(rows, count, "allowed")
         if bitmask is not None:
             words = self._one_or_each(self._bitmask_bytes(bitmask), count, "bitmask")
             rows = words if rows is None else rows & words
@@ -153,7 +153,8 @@ class DrawBuilder:
 
     def _one_or_each(self, rows: Any, count: int, name: str) -> Any:
         if len(rows) not in (1, count):
-            raise ValueError(f"{name} has {len(rows)} rows for {count} contexts; give 1 or {count}")
+            found = f"{'at least ' if len(rows) > count else ''}{len(rows)} rows"
+            raise ValueError(f"{name} has {found} for {count} contexts; give 1 or {count}")
         return rows
 
     def _booleans(self, allowed: Any) -> NDArray[np.bool_]:
@@ -173,6 +174,7 @@ class DrawBuilder:
                     f"but allowed has shape {allowed.shape}"
                 )
             return allowed
+        refuse_packed_mask(allowed, self._width, max(self._width, self._embeddings))
         mask = np.zeros(self._width, dtype=np.bool_)
         mask[unpack(pack_id_set(allowed, "allowed", self._width, self._embeddings))] = True
         return mask
@@ -202,12 +204,21 @@ class DrawBuilder:
         return rows if rows.shape[1] == size else np.pad(rows, [(0, 0), (0, size - rows.shape[1])])
 
 
-def _is_nested(allowed: Any) -> bool:
-    """Whether `allowed` has an entry for each context, rather than for each token."""
+def _each_mask(allowed: Any, count: int) -> Iterable[Any]:
+    """The masks in `allowed`, which is one mask or has an entry for each of `count` contexts."""
     if isinstance(allowed, np.ndarray | torch.Tensor):
-        return allowed.ndim == 2
-    if not isinstance(allowed, list | tuple):
-        return False
-    first = next((item for item in allowed if item is not None), None)
-    is_text = isinstance(first, str | bytes)
-    return isinstance(first, Iterable) and not is_text and getattr(first, "ndim", 1) > 0
+        return allowed if allowed.ndim == 2 else [allowed]
+    if not is_lazy(allowed) and not isinstance(allowed, list | tuple):
+        return [allowed]
+    rest, head = iterate(allowed, "allowed"), []
+    for item in rest:
+        head.append(item)
+        if item is not None:
+            is_text = isinstance(item, str | bytes)
+            is_nested = isinstance(item, Iterable) and not is_text and getattr(item, "ndim", 1) > 0
+            break
+    else:
+        # Another number of Nones is likelier the ids of tokens that the tokenizer lacks.
+        is_nested = len(head) == count
+    items = itertools.chain(head, rest) if is_lazy(allowed) else allowed
+    return items if is_nested else [items]

@@ -1,51 +1,86 @@
-"""Tells a mask of integers from a list of token ids, as which it would be read wrongly."""
+"""Refuses a mask of integers where token ids are expected, as which it would be read wrongly.
 
-import math
+Ids may repeat and may be padded, so only what has both a mask's size and its values is refused.
+"""
+
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+_WORD_BITS = 32
+# The fewest tokens of a real model. A list that could be a mask for as many is hardly one of ids.
+_REAL_VOCABULARY = 16_000
 
-def refuse_integer_mask(ids: Any, name: str, width: int, padded_width: int, max_size: int) -> None:
-    """Raise if `ids` is shaped like a 0/1 or bit-packed mask over about `width` tokens."""
-    smallest = int(0.98 * width)  # a mask may leave out the added tokens
-    is_array = isinstance(ids, np.ndarray | torch.Tensor)
-    if not is_array and not isinstance(ids, list | tuple):
+
+def refuse_integer_mask(ids: Any, name: str, width: int, padded_width: int) -> None:
+    """Raise if `ids` has a 0 or a 1 for each of about `width` tokens."""
+    size = _length(ids)
+    if not (_covers(size, width, padded_width) or _REAL_VOCABULARY <= size <= 2 * padded_width):
         return
-    if not max(3, smallest // 32) <= (math.prod(ids.shape) if is_array else len(ids)) <= max_size:
+    values = _integers(ids)
+    if values is None or values.min() < 0:
         return
+    if values.max() <= 1 or (values.itemsize == 1 and len(np.unique(values)) <= 2):
+        raise _error(name)
+
+
+def refuse_packed_mask(allowed: Any, width: int, padded_width: int) -> None:
+    """Raise if `allowed` has a bit for each of about `width` tokens, in bytes or 32-bit words."""
+    size, item_size = _length(allowed), getattr(allowed, "itemsize", None)
+    bits = 8 if item_size == 1 else _WORD_BITS
+    if not _covers(size * bits, width, padded_width) or (values := _integers(allowed)) is None:
+        return
+    if values.min() < 0 or values.max() >= width:
+        is_mask = True  # no ids in any case
+    elif bits == 8:
+        is_mask = len(np.unique(values)) < size
+    else:
+        is_mask = (item_size == 4 or width >= _REAL_VOCABULARY) and _is_sparse_mask(values)
+    if is_mask:
+        raise _error("allowed")
+
+
+def _is_sparse_mask(words: NDArray[np.integer[Any]]) -> bool:
+    """Whether these are mostly zeros, and not in the way of ids with padding at one end."""
+    used = np.flatnonzero(words)
+    if not 0 < 2 * len(used) < len(words):
+        return False
+    is_padded = used[-1] == len(used) - 1 or used[0] == len(words) - len(used)
+    has_single_bits = not (words[used] & (words[used] - 1)).any()
+    return has_single_bits or not is_padded
+
+
+def _covers(size: int, width: int, padded_width: int) -> bool:
+    """Whether a mask may have this size. It may leave out added tokens, or include padding."""
+    return 0.9 * width <= size <= 1.25 * padded_width
+
+
+def _length(ids: Any) -> int:
+    is_flat = isinstance(ids, list | tuple) or getattr(ids, "ndim", None) == 1
+    return len(ids) if is_flat else 0
+
+
+def _integers(ids: Any) -> NDArray[np.integer[Any]] | None:
+    """The values as an array, or None if they are no integers or plainly no mask."""
     if isinstance(ids, torch.Tensor):
-        if ids.is_floating_point():
-            return
-        ids = ids.cpu().numpy()
-    elif not is_array:
+        ids = None if ids.is_floating_point() else ids.cpu().numpy()
+    elif isinstance(ids, list | tuple):
         if isinstance(ids[0], torch.Tensor):
             ids = [item.tolist() if isinstance(item, torch.Tensor) else item for item in ids]
-        if not (isinstance(ids[0], int | np.integer) and _may_be_mask(ids)):
-            return
-    values = np.asarray(ids).ravel()
-    if values.dtype.kind in "iu" and _is_mask(values, smallest, padded_width + 128):
-        raise ValueError(
-            f"{name} looks like a mask of integers, which would be read as token ids. Give the "
-            "ids, each once, or for allowed a boolean mask (`mask != 0`). A packed int32 mask, as "
-            "from llguidance or xgrammar, goes in bitmask="
-        )
+        start = ids[:64]
+        if not all(isinstance(item, int | np.integer) for item in start):
+            return None
+        if len(set(start)) == len(start):  # spares most lists of ids the conversion
+            return None
+    values = np.asarray(ids)
+    return values if values.dtype.kind in "iu" else None
 
 
-def _may_be_mask(ids: Any) -> bool:
-    """Spares most lists of ids the conversion to an array."""
-    return ids.count(0) > 1 or ids.count(1) > 1 or -1 in ids
-
-
-def _is_mask(values: NDArray[Any], smallest: int, largest: int) -> bool:
-    zeros = len(values) - np.count_nonzero(values)
-    lowest = values.min()
-    if 2 * zeros > len(values) or (lowest >= 0 and values.max() <= 1):
-        return True
-    bits = min(8 * values.itemsize, 32)
-    if not smallest - bits < len(values) * bits <= largest:
-        return False
-    repeats = values.itemsize <= 4 and len(np.unique(values)) < len(values)
-    return bool(repeats or zeros > 1 or lowest < 0)
+def _error(name: str) -> ValueError:
+    return ValueError(
+        f"{name} looks like a mask of integers, which would be read as token ids. Give the "
+        "ids, each once, or for allowed a boolean mask (`mask != 0`). A packed int32 mask, as "
+        "from llguidance or xgrammar, goes in bitmask="
+    )

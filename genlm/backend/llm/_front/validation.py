@@ -27,6 +27,7 @@ MAX_IDS = 1 << 22  # in `allowed`, `candidates` or `eos_token_ids`
 
 BOOLS = (bool, np.bool_)
 _TEXT = (str, bytes, bytearray)
+_HELD = (list, tuple, set, frozenset, range, np.ndarray, torch.Tensor, *_TEXT)
 
 
 def check_int(value: Any, name: str, low: int | None = None, high: int | None = None) -> int:
@@ -132,21 +133,48 @@ def _check_each(ids: Iterable[Any], name: str, limit: int) -> None:
 
 
 def pack_id_set(ids: Any, name: str, limit: int, padded_limit: int = 0) -> bytes:
-    """`pack_ids` for any iterable, where order means nothing. A mask of integers is refused.
+    """`pack_ids` for any iterable, where order means nothing. A mask of 0s and 1s is refused.
 
     `padded_limit` is the model's vocabulary size, for which a mask may have been made.
     """
     ids = as_sequence(ids, name)
-    refuse_integer_mask(ids, name, limit, max(limit, padded_limit), MAX_IDS)
+    refuse_integer_mask(ids, name, limit, max(limit, padded_limit))
     return pack_ids(ids, name, limit)
 
 
-def as_sequence(items: Any, name: str) -> Any:
-    if isinstance(items, Sequence | np.ndarray | torch.Tensor) or not isinstance(items, Iterable):
-        return items
+def is_lazy(items: Any) -> bool:
+    """Whether this is an iterable whose items may change or vanish once the next one is read."""
+    return isinstance(items, Iterable) and not isinstance(items, _HELD)
+
+
+def iterate(items: Iterable[T], name: str) -> Iterator[T]:
+    """An iterator over ids, booleans or masks, which ends soon after `MAX_IDS` of them."""
     if isinstance(items, Mapping) and any(isinstance(item, BOOLS) for item in items.values()):
         raise TypeError(f"{name} must not map ids to booleans; give the ids alone")
-    return list(itertools.islice(items, MAX_IDS + 1))
+    return itertools.islice(items, MAX_IDS + 1)
+
+
+def as_sequence(items: Any, name: str) -> Any:
+    """A set or a lazy iterable of ids or booleans as a list, and anything else as it is."""
+    if isinstance(items, set | frozenset):
+        return list(items)
+    if not is_lazy(items):
+        return items
+    values = []
+    for item in iterate(items, name):
+        if not isinstance(item, int):
+            item = _value(item)  # now, since a generator may yield one tensor again and again
+        values.append(item)
+        if not isinstance(item, int):
+            break  # it will be refused, and more like it could fill the memory
+    return values
+
+
+def _value(item: Any) -> Any:
+    """The int or bool that a scalar of any library holds. Anything else is returned as it is."""
+    if isinstance(item, np.ndarray | np.generic | torch.Tensor):
+        return item if item.ndim else item.item()
+    return operator.index(item) if hasattr(item, "__index__") else item
 
 
 class QueryBuilder:
