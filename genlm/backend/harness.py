@@ -1,8 +1,13 @@
 """Our models in lm-evaluation-harness. Importing this registers the model `genlm` there."""
 
 import asyncio
+import contextlib
 import itertools
+import os
 import random
+import warnings
+import weakref
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,30 +26,43 @@ from lm_eval.models.utils import (
     handle_stop_sequences,
     normalize_gen_kwargs,
     postprocess_generated_text,
+    resolve_max_length,
 )
 from tqdm.auto import tqdm
 
-from .llm import AsyncLM, Generation
-from .llm._loading import load_with_common_options
+from .llm import AsyncLM, BackendError, CustomLM, MockAsyncLM
+from .llm._front.checkpoint import load_tokenizer
+from .llm._loading import _choose_backend, load_with_common_options
+from .llm._seam.positions import UNLIMITED
 
 __all__ = ["HarnessLM"]
 
 _MAX_GEN_TOKS = 256
-_ADAPTER = "lm-eval"
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1}  # settings that change nothing at these values
+_adapter_numbers = itertools.count(1)
 
 
 @register_model("genlm")
 class HarnessLM(TemplateLM):
     """A model of this library, for `lm_eval.simple_evaluate` or `--model genlm`.
 
+    An option that lm-eval's `hf` model has too gives the same token ids as it does there.
+
     Args:
-        pretrained: A loaded model, or a name or folder to load.
+        pretrained: A loaded model, or a name, folder or GGUF file to load.
         backend: As for `load_model_by_name`.
+        tokenizer: A tokenizer or its name, to use in place of the model's own. Unless vLLM or
+            llama.cpp loads the model here, it must have the same vocabulary.
         peft: A LoRA adapter's folder, to evaluate the model with.
         max_length: A lower limit than the model's on a context. Longer ones lose their start.
-        add_bos_token: Whether to add special tokens to a text. By default the tokenizer decides.
+        add_bos_token: Whether a text gets a BOS token. By default the tokenizer decides. A
+            `tokenizer` that is given as an object never gets more than it adds by itself.
         prefix_token_id: What stands for an empty context. By default BOS, or else EOS.
+        think_end_token: The text or token id that ends a model's reasoning. Only what is generated
+            after the last one is returned.
+        enable_thinking: Passed to the chat template. `True` needs a `think_end_token`, and rules
+            out log-likelihood tasks.
+        chat_template_args: Further variables for the chat template.
         batch_size: Ignored: the engine batches all requests.
         max_batch_size: Ignored.
         device: Ignored: the backend places the model.
@@ -56,30 +74,53 @@ class HarnessLM(TemplateLM):
 
     def __init__(
         self,
-        pretrained: AsyncLM | str,
+        pretrained: AsyncLM | str | os.PathLike[str],
         backend: str | None = None,
         *,
-        peft: str | None = None,
+        tokenizer: Any = None,
+        peft: str | os.PathLike[str] | None = None,
         max_length: int | None = None,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         device: str | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking=True needs think_end_token, such as '</think>'")
+        if isinstance(think_end_token, str) and think_end_token.isdigit():
+            think_end_token = int(think_end_token)
+        self._think_end_token, self._enable_thinking = think_end_token, enable_thinking
+        self._template_args = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_args["enable_thinking"] = enable_thinking
+
         if not isinstance(pretrained, AsyncLM):
-            pretrained = load_with_common_options(pretrained, backend, options, lora=bool(peft))
+            self.lm, self.tokenizer = _load(pretrained, backend, tokenizer, options, bool(peft))
         elif backend or options:
             raise TypeError(f"a loaded model takes no {(backend and 'backend') or min(options)!r}")
-        self.lm, self.tokenizer = pretrained, pretrained.tokenizer
-        self.max_length = min(max_length or self.lm.max_context_length, self.lm.max_context_length)
-        self._add_bos_token = add_bos_token
+        else:
+            self.lm, self.tokenizer = pretrained, _choose_tokenizer(pretrained, tokenizer, {})
+        self.max_length = _choose_max_length(self.lm, self.tokenizer, max_length)
         self._prefix_token_id = prefix_token_id
-        self._lora_name = _ADAPTER if peft else None
+        self._add_bos_token = add_bos_token
+        # The `hf` model has transformers load the tokenizer with `add_bos_token`, which then
+        # replaces whatever special tokens it would add.
+        self._replaces_special_tokens = (
+            add_bos_token is not None
+            and (tokenizer is None or isinstance(tokenizer, str | os.PathLike))
+            and hasattr(self.tokenizer, "add_bos_token")
+        )
+        self._lora_name = None
         if peft:
-            self.lm.add_new_lora(peft, _ADAPTER)
+            self._lora_name = f"lm-eval-{next(_adapter_numbers)}"  # others may share the model
+            self.lm.add_new_lora(peft, self._lora_name)
+            weakref.finalize(self, _remove_adapter, self.lm, self._lora_name).atexit = False
 
     @property
     def eot_token_id(self) -> int:
@@ -95,26 +136,44 @@ class HarnessLM(TemplateLM):
         return str(self.tokenizer.name_or_path).replace("/", "__")
 
     def tok_encode(
-        self, string: str, add_special_tokens: bool | None = None, **_: Any
+        self,
+        string: str,
+        add_special_tokens: bool | None = None,
+        left_truncate_len: int | None = None,
+        **_: Any,
     ) -> list[int]:
         if add_special_tokens is None:
-            has_one = string.startswith(self.tokenizer.decode(self.prefix_token_id))
-            add_special_tokens = not has_one and self._add_bos_token is not False
-        return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
+            prefix = self.tokenizer.decode(self.prefix_token_id)
+            add_special_tokens = self._needs_special_tokens(string, prefix)
+        start = []
+        if add_special_tokens and self._replaces_special_tokens:
+            add_special_tokens, bos = False, self.tokenizer.bos_token_id
+            start = [bos] if self._add_bos_token and bos is not None else []
+        ids = [*start, *self.tokenizer.encode(string, add_special_tokens=add_special_tokens)]
+        return ids[-left_truncate_len:] if left_truncate_len else ids
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         def render(messages: list[dict[str, str]]) -> str:
-            ending = {
-                "add_generation_prompt" if add_generation_prompt else "continue_final_message": True
-            }
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **ending))
+            ending = "add_generation_prompt" if add_generation_prompt else "continue_final_message"
+            settings = {ending: True, **self._template_args}
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **settings))
 
         try:
             return render(chat_history)
         except jinja2.TemplateError:  # some templates refuse a system message
             return render([message for message in chat_history if message["role"] != "system"])
+
+    def loglikelihood(
+        self, requests: list[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        if self._enable_thinking:
+            raise ValueError(
+                "with enable_thinking=True an answer would be scored where the model's reasoning "
+                "belongs; use tasks that generate"
+            )
+        return list(super().loglikelihood(requests, disable_tqdm))
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         texts = [request.args[0] for request in requests]
@@ -171,23 +230,103 @@ class HarnessLM(TemplateLM):
         until = handle_stop_sequences(settings.pop("until"), self.tokenizer.eos_token)
         count, samples = settings.pop("max_gen_toks"), settings.pop("do_sample")
         temperature = float(settings.pop("temperature", 1))
-        truncation = {
-            name: value
-            for name in ("top_k", "top_p", "min_p")
-            if (value := settings.pop(name, None))
-        }
+        top_k, top_p, min_p = (settings.pop(name, None) for name in ("top_k", "top_p", "min_p"))
         if unknown := [name for name, value in settings.items() if _NEUTRAL.get(name) != value]:
             raise ValueError(f"the generation setting {unknown[0]!r} is not supported")
         if count >= self.max_length:
             raise ValueError(f"max_gen_toks must be below max_length ({self.max_length})")
-        generation: Generation = await self.lm.generate(
-            self.tok_encode(context)[count - self.max_length :] or [self.prefix_token_id],
-            count,
-            stop=[stop for stop in until if stop],
-            temperature=temperature if samples else 0,
-            seed=seed,
-            lora_name=self._lora_name,
-            **truncation,
+        draws: dict[str, Any] = {"temperature": 0}
+        if samples and top_p != 0:  # for transformers, a top_p of 0 keeps the likeliest token
+            top_k = None if top_k in (0, -1) else top_k  # "off", for transformers and for vLLM
+            draws = dict(temperature=temperature, top_k=top_k, top_p=top_p or 1, min_p=min_p or 0)
+        # Here the `hf` model looks for BOS, and not for the prefix token.
+        needs_special_tokens = self._needs_special_tokens(context, self.tokenizer.bos_token)
+        prompt = self.tok_encode(context, needs_special_tokens, self.max_length - count)
+        stops = [stop for stop in until if stop]
+        ids = await self._continue(prompt or [self.prefix_token_id], count, stops, seed, draws)
+        return self._answer(ids, until)
+
+    async def _continue(
+        self, prompt: list[int], count: int, stops: list[str], seed: int, draws: dict[str, Any]
+    ) -> list[int]:
+        """Generate up to `count` tokens, until an end token or until their text has a stop."""
+        ids: list[int] = []
+        while True:
+            generation = await self.lm.generate(
+                prompt + ids,
+                count - len(ids),
+                stop=stops,
+                seed=seed + len(ids),
+                lora_name=self._lora_name,
+                **draws,
+            )
+            ids += generation.token_ids
+            # The engine matches bytes, but decoding may drop some, such as the first token's space.
+            said = b"".join(self.lm.byte_vocab[token] for token in generation.token_ids)
+            text = self.tokenizer.decode(ids)
+            if any(stop in text for stop in stops) or not any(s.encode() in said for s in stops):
+                return ids
+
+    def _answer(self, ids: list[int], until: list[str]) -> str:
+        """The text of generated tokens, after any reasoning and before any stop."""
+        end = self._think_end_token
+        if isinstance(end, int):
+            start = max((i for i, token in enumerate(ids, 1) if token == end), default=0)
+            text, end = self.tokenizer.decode(ids[start:], skip_special_tokens=True).lstrip(), None
+        else:
+            text = self.tokenizer.decode(ids, skip_special_tokens=True)
+        return str(postprocess_generated_text(text, until, end))
+
+    def _needs_special_tokens(self, text: str, start: str | None) -> bool:
+        return self._add_bos_token is not False and (start is None or not text.startswith(start))
+
+
+def _load(
+    name: str | os.PathLike[str],
+    backend: str | None,
+    tokenizer: Any,
+    options: dict[str, Any],
+    lora: bool,
+) -> tuple[AsyncLM, Any]:
+    """The model, and the tokenizer to use with it."""
+    if options.get("revision") is not None:
+        options["revision"] = str(options["revision"])  # the command line reads digits as a number
+    backend = backend or _choose_backend(name, options)
+    if backend == "llama_cpp":
+        options["tokenizer"], tokenizer = tokenizer, None
+    elif backend == "vllm" and isinstance(tokenizer, str | os.PathLike):
+        options["engine_opts"] = {"tokenizer": tokenizer, **options.get("engine_opts", {})}
+        tokenizer = None
+    lm = load_with_common_options(name, backend, options, lora)
+    where = {key: options[key] for key in ("revision", "trust_remote_code") if key in options}
+    return lm, _choose_tokenizer(lm, tokenizer, where)
+
+
+def _choose_tokenizer(lm: AsyncLM, given: Any, where: Mapping[str, Any]) -> Any:
+    if given is None:
+        return lm.tokenizer
+    tokenizer = load_tokenizer(given, **where) if isinstance(given, str | os.PathLike) else given
+    if tokenizer.get_vocab() != lm.tokenizer.get_vocab():
+        raise ValueError(
+            "tokenizer has another vocabulary than the one that the model was loaded with; "
+            "save it in the model's folder, with its save_pretrained"
         )
-        text = self.tokenizer.decode(generation.token_ids, skip_special_tokens=True)
-        return str(postprocess_generated_text(text, until, None))
+    return tokenizer
+
+
+def _choose_max_length(lm: AsyncLM, tokenizer: Any, given: int | None) -> int:
+    """By default the `hf` model's, which is finite even for a model that states no limit."""
+    limit = lm.max_context_length
+    if given and given > limit:
+        warnings.warn(f"max_length is cut from {given} to the model's {limit}", stacklevel=3)
+    if given or isinstance(lm, CustomLM | MockAsyncLM):
+        return min(given or limit, limit)
+    config = getattr(getattr(lm, "model", None), "config", None)  # only transformers has one
+    if config is None and limit < UNLIMITED:
+        return limit
+    return min(int(resolve_max_length(config, tokenizer)), limit)
+
+
+def _remove_adapter(lm: AsyncLM, name: str) -> None:
+    with contextlib.suppress(BackendError):  # the model has been closed
+        lm.remove_lora(name)

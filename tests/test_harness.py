@@ -1,0 +1,224 @@
+"""Under each option, `HarnessLM` gives its model the token ids that lm-eval's `hf` model does."""
+
+import functools
+import gc
+import shutil
+import string
+from pathlib import Path
+
+import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import (
+    AutoTokenizer,
+    BloomConfig,
+    BloomForCausalLM,
+    PreTrainedTokenizerFast,
+)
+
+from genlm.backend import load_model_by_name
+from genlm.backend.harness import HarnessLM
+
+from .support import TOLERANCE, save_adapter, save_tiny_model
+
+PIECES = ["</s>", "<s>", "<turn>", "▁", "\n", *string.ascii_lowercase, *"<>/:"]
+PIECES += [f"▁{letter}" for letter in string.ascii_lowercase]
+TEMPLATE = (
+    "{{ bos_token or '' }}{% for m in messages %}"
+    "{{ raise_exception('no') if m.role == 'system' }}<turn>{{ m.role }}: {{ m.content }}"
+    "{% endfor %}{{ '<turn>' if add_generation_prompt }}"
+    "{{ 'think' if enable_thinking }}{{ 'quick' if enable_thinking is false }}{{ effort }}"
+)
+# What each kind of tokenizer puts around a text, and its BOS token.
+KINDS = {
+    "adds BOS": ("<s> $A", "<s>"),
+    "has BOS": ("$A", "<s>"),
+    "lacks BOS": ("$A", None),
+    "adds both": ("<s> $A </s>", "<s>"),
+}
+LONG = "the quick brown fox jumps over the lazy dog " * 2
+TEXTS = ["a cat", "<s>a cat", "</s>a cat", "<turn>a cat", "a cat ", LONG]
+CHAT = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hi"}]
+
+
+def spaced_tokenizer(kind):
+    """Like SentencePiece's, it drops the first token's space when it decodes."""
+    around, bos = KINDS[kind]
+    merges = [("▁", letter) for letter in string.ascii_lowercase]
+    inner = Tokenizer(models.BPE({piece: i for i, piece in enumerate(PIECES)}, merges))
+    inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    inner.decoder = decoders.Metaspace(prepend_scheme="first")
+    inner.add_special_tokens(PIECES[:3])
+    inner.post_processor = processors.TemplateProcessing(
+        single=around, special_tokens=[("</s>", 0), ("<s>", 1)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token=bos, eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """`saved(kind)` is a folder with that kind of tokenizer, and its model as loaded by us."""
+    loaded = []
+
+    @functools.cache
+    def get(kind):
+        path = tmp_path_factory.mktemp("harness")
+        folder = save_tiny_model(path, vocab_size=len(PIECES), max_position_embeddings=64)
+        spaced_tokenizer(kind).save_pretrained(folder)
+        loaded.append(load_model_by_name(folder, "hf"))
+        return folder, loaded[-1]
+
+    yield get
+    for lm in loaded:
+        lm.cleanup()
+
+
+def ask(model, kind, *arguments):
+    return getattr(model, kind)([Instance(kind, {}, each, 0) for each in arguments], True)
+
+
+def generate(model, *prompts, **settings):
+    settings = {"until": ["\n"], "max_gen_toks": 6} | settings
+    return ask(model, "generate_until", *[(prompt, settings) for prompt in prompts])
+
+
+def compare(ours, theirs, monkeypatch):
+    """Each kind of request must give both models the same inputs, and get the same results."""
+    our_inputs, their_inputs = set(), set()
+
+    def record(owner, name, inputs, read):
+        method = getattr(owner, name)
+
+        def recorded(*args, **kwargs):
+            inputs.update(map(tuple, read(*args, **kwargs)))
+            return method(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, recorded)
+
+    record(ours.lm, "batch_analyze_sync", our_inputs, lambda p, **_: [a + b[:-1] for a, b in p])
+    record(ours.lm, "generate", our_inputs, lambda prompt, *_, **__: [prompt])
+    record(theirs, "_model_call", their_inputs, lambda ids: ids.tolist())
+    record(theirs, "_model_generate", their_inputs, lambda context, **_: context.tolist())
+
+    chats = [[m.apply_chat_template(CHAT, more) for more in (True, False)] for m in (ours, theirs)]
+    assert chats[0] == chats[1]
+    texts = TEXTS + chats[0]
+    pairs = [(text, " sat") for text in texts] + [("", text) for text in TEXTS[:4]]
+
+    def scores(model):
+        return [float(x) for result in ask(model, "loglikelihood", *pairs) for x in result]
+
+    def rolling(model):
+        return ask(model, "loglikelihood_rolling", *[(text,) for text in texts])
+
+    for run in (scores, rolling, lambda model: generate(model, *texts)):
+        actual, expected = run(ours), run(theirs)
+        assert our_inputs == their_inputs != set()
+        assert actual == pytest.approx(expected, abs=TOLERANCE)
+        our_inputs.clear()
+        their_inputs.clear()
+    for arguments in ((True,), (False,), (None, 2)):
+        assert ours.tok_encode("a cat", *arguments) == theirs.tok_encode("a cat", *arguments)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"add_bos_token": True, "max_length": 16},
+        {"add_bos_token": False, "enable_thinking": False},
+        {"prefix_token_id": 2, "chat_template_args": {"effort": "low"}},
+        {"prefix_token_id": 0, "add_bos_token": True},
+    ],
+    ids=str,
+)
+def test_ids_and_results(saved, kind, options, monkeypatch):
+    folder, lm = saved(kind)
+    compare(HarnessLM(lm, **options), HFLM(folder, device="cpu", **options), monkeypatch)
+
+
+@pytest.mark.parametrize("form", [str, AutoTokenizer.from_pretrained])
+def test_another_tokenizer(saved, form, monkeypatch):
+    (folder, _), (other, _) = saved("adds both"), saved("has BOS")
+    options = {"tokenizer": form(other), "add_bos_token": True}
+    ours = HarnessLM(Path(folder), "hf", **options)
+    with ours.lm:
+        compare(ours, HFLM(folder, device="cpu", **options), monkeypatch)
+
+
+def test_a_tokenizer_with_other_tokens_is_refused(saved, tiny_model):
+    with pytest.raises(ValueError, match="another vocabulary"):
+        HarnessLM(saved("has BOS")[1], tokenizer=tiny_model)
+
+
+def test_a_gguf_file_takes_a_path_and_a_tokenizer(tiny_model, tmp_path):
+    file = Path(shutil.copy(Path(tiny_model, "model.gguf"), tmp_path))
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    with HarnessLM(file, tokenizer=tokenizer).lm as lm:
+        assert lm.tokenizer is tokenizer
+
+
+def test_adapters_that_share_a_model(saved, tmp_path, monkeypatch):
+    folder, lm = saved("adds BOS")
+    for seed in (0, 1):
+        save_adapter(folder, tmp_path / str(seed), seed)
+    first, second = (HarnessLM(lm, peft=tmp_path / name) for name in "01")
+    compare(first, HFLM(folder, device="cpu", peft=str(tmp_path / "0")), monkeypatch)
+    del second
+    gc.collect()
+    assert len(lm._build.adapters) == 1
+
+
+def test_lengths(saved, tmp_path):
+    with pytest.warns(UserWarning, match="from 100 to the model's 64"):
+        assert HarnessLM(saved("has BOS")[1], max_length=100).max_length == 64
+    BloomForCausalLM(BloomConfig(vocab_size=len(PIECES), n_head=2)).save_pretrained(tmp_path)
+    spaced_tokenizer("has BOS").save_pretrained(tmp_path)
+    ours = HarnessLM(tmp_path, "hf")  # it states no limit
+    with ours.lm:
+        assert ours.max_length == HFLM(str(tmp_path), device="cpu").max_length == 2048
+
+
+PROMPTS = [f"{letter} cat" for letter in "abcdefgh"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"until": [" "]},
+        {"until": ["<turn>", "e"], "max_gen_toks": 12},
+        {"top_k": -1, "top_p": 1.0, "repetition_penalty": 1.0},
+        {"do_sample": True, "temperature": 2.0, "top_k": 1},
+        {"do_sample": True, "temperature": 2.0, "top_k": 0, "top_p": 0.0},
+        {"temperature": 2.0, "min_p": 1.0},
+    ],
+    ids=str,
+)
+def test_generation_settings(saved, settings):
+    folder, lm = saved("adds BOS")
+    expected = generate(HFLM(folder, device="cpu"), *PROMPTS, **settings)
+    assert generate(HarnessLM(lm), *PROMPTS, **settings) == expected
+
+
+def test_sampling_takes_vllms_top_k_for_no_cut(saved):
+    texts = generate(HarnessLM(saved("adds BOS")[1]), *["a"] * 9, temperature=2.0, top_k=-1)
+    assert len(set(texts)) > 1
+
+
+def test_reasoning_is_left_out(saved):
+    folder, lm = saved("adds BOS")
+    whole = generate(HarnessLM(lm), *PROMPTS)
+    token = lm.generate_sync(lm.tokenizer.encode(PROMPTS[0]), 2, temperature=0).token_ids[1]
+    for end in (PIECES[token][-1], token, str(token)):
+        options = {"think_end_token": end, "enable_thinking": True}
+        ours, theirs = HarnessLM(lm, **options), HFLM(folder, device="cpu", **options)
+        assert generate(ours, *PROMPTS) == generate(theirs, *PROMPTS) != whole
+    assert ours.apply_chat_template(CHAT) == theirs.apply_chat_template(CHAT)
+    with pytest.raises(ValueError, match="tasks that generate"):
+        ask(ours, "loglikelihood", ("a", " cat"))
+    with pytest.raises(ValueError, match="needs think_end_token"):
+        HarnessLM(lm, enable_thinking=True)
