@@ -22,7 +22,7 @@ async def smc(lm, prompt, allowed, particles=16, steps=12):
             context if draw.token_id is None else [*context, draw.token_id]
             for context, draw in zip(contexts, draws, strict=True)
         ]
-        log_weights += torch.tensor([draw.log_mass for draw in draws])
+        log_weights += torch.tensor([draw.log_weight for draw in draws])
         weights = log_weights.softmax(0)
         if 1 / weights.square().sum() < particles / 2:  # the effective sample size
             contexts = [contexts[i] for i in weights.multinomial(particles, replacement=True)]
@@ -39,4 +39,5 @@ async def main(backend=None):
             print(f"{weights[i]:.2f} {lm.tokenizer.decode(continuations[i])!r}")
 
 
-asyncio.run(main(*sys.argv[1:]))
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -11,14 +11,21 @@ from genlm.control import AWRS, BoolFSA, PromptedLLM
 from genlm.backend import load_model_by_name
 
 
+async def smc(lm, prompt, pattern, count=8):
+    """Returns each text that `count` particles found, with its estimated probability."""
+    llm = PromptedLLM(lm)
+    llm.set_prompt_from_str(prompt)
+    constraint = BoolFSA.from_regex(pattern).coerce(llm, f=b"".join)
+    sequences = await AWRS(llm, constraint).smc(n_particles=count, ess_threshold=0.5, max_tokens=8)
+    return sequences.decoded_posterior
+
+
 async def main(backend=None):
     async with load_model_by_name("openai-community/gpt2", backend) as lm:
-        llm = PromptedLLM(lm)
-        llm.set_prompt_from_str("The first people walked on the Moon in")
-        year = BoolFSA.from_regex(r" (19|20)[0-9][0-9]\.").coerce(llm, f=b"".join)
-        sequences = await AWRS(llm, year).smc(n_particles=8, ess_threshold=0.5, max_tokens=8)
-        for text, probability in sequences.decoded_posterior.items():
+        years = await smc(lm, "The first people walked on the Moon in", r" (19|20)[0-9][0-9]\.")
+        for text, probability in years.items():
             print(f"{probability:.2f} {text!r}")
 
 
-asyncio.run(main(*sys.argv[1:]))
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:]))

@@ -87,6 +87,7 @@ async def test_sample_next_reports_its_probabilities(lm, oracle, rng, temperatur
         assert drawn.token_id in ids
         assert_close(drawn.log_mass, tempered[ids].logsumexp(0))
         assert_close(drawn.logprob, tempered[drawn.token_id] - tempered[ids].logsumexp(0))
+        assert_close(drawn.log_weight, oracle.row(context)[drawn.token_id] - drawn.logprob)
     free = await lm.sample_next(context, temperature=temperature)
     assert free.log_mass == 0
     assert_close(free.logprob, tempered[free.token_id])
@@ -112,6 +113,7 @@ async def test_a_dead_particle_stops_nobody(lm, rng):
         lm.sample_next(context, [9]),
     )
     assert dead == [(None, -math.inf, -math.inf)] * 3
+    assert [drawn.log_weight for drawn in dead] == [-math.inf] * 3
     assert (alive.token_id, alive.logprob) == (9, 0)
 
 

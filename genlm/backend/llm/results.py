@@ -35,7 +35,8 @@ class SampledToken(_Sampled):
     Attributes:
         token_id: The token, or `None` if no allowed token has any probability.
         logprob: Its logprob under the distribution drawn from: restricted, truncated, renormalised.
-        log_mass: The log of the allowed tokens' total tempered probability: SMC's weight update.
+        log_mass: The log of the allowed tokens' total tempered probability, before any cut. It
+            equals `log_weight` only at temperature 1, without `top_k`, `top_p` and `min_p`.
         model_logprob: The model's own logprob of the token, at temperature 1.
     """
 
@@ -47,6 +48,16 @@ class SampledToken(_Sampled):
         self = super().__new__(cls, token_id, logprob, log_mass)
         self.model_logprob = model_logprob
         return self
+
+    @property
+    def log_weight(self) -> float:
+        """The draw's log importance weight, `model_logprob - logprob`, or `-inf` with no token.
+
+        It corrects for the mask and the temperature, so that weighted draws follow the model's own
+        probabilities of the allowed tokens. No weight brings back a token that `top_k`, `top_p`,
+        `min_p` or temperature 0 has cut.
+        """
+        return -math.inf if self.token_id is None else self.model_logprob - self.logprob
 
     def __repr__(self) -> str:
         return f"{super().__repr__()[:-1]}, model_logprob={self.model_logprob!r})"
