@@ -92,13 +92,15 @@ def _choose_at_random(logprobs: torch.Tensor, ops: Sequence[Settings]) -> torch.
     tempered = bool((temperatures != 1).any())
     temperature = upload(temperatures.astype(np.float32), device)
     divisor = temperature[:, None] if tempered else None
-    least = _least_kept(allowed, best[:, None], divisor, ops)  # before `allowed` is overwritten
-    weights = _weigh(torch.sub(allowed, best[:, None], out=padded[:, :width]), divisor)
+    origin = best[:, None]
+    least = _least_kept(allowed, origin, divisor, ops)  # before `allowed` is overwritten
+    weights = _weigh(torch.sub(allowed, origin, out=padded[:, :width]), divisor)
     padded[:, width:] = 0
     log_allowed = None
     if least is not None:
         log_allowed = weights.sum(1).log() if is_masked else None
-        weights.masked_fill_(logprobs < least, 0)
+        # On a CPU, a product with floats is several times as fast as `masked_fill_`.
+        weights.mul_(torch.ge(logprobs, least, out=torch.empty_like(logprobs)))
     masses = padded.view(-1, side, side).sum(2)
     log_kept = masses.sum(1).log()
     log_allowed = log_kept if log_allowed is None else log_allowed
@@ -178,7 +180,7 @@ def _least_kept(
 def _log_total(rows: torch.Tensor, origin: torch.Tensor, temperature: torch.Tensor) -> torch.Tensor:
     """log of the sum of exp((row - origin) / temperature)."""
     top = rows.amax(1)
-    total = _weigh(rows - top[:, None], temperature[:, None]).sum(1)
+    total = (rows - top[:, None]).div_(temperature[:, None]).exp_().sum(1)
     return (top - origin) / temperature + total.log()
 
 
