@@ -39,6 +39,7 @@ __all__ = ["HarnessLM"]
 
 _MAX_GEN_TOKS = 256
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1}  # settings that change nothing at these values
+_TOKENIZER_OPTIONS = ("revision", "trust_remote_code")
 _adapter_numbers = itertools.count(1)
 
 
@@ -298,7 +299,7 @@ def _load(
         options["engine_opts"] = {"tokenizer": tokenizer, **options.get("engine_opts", {})}
         tokenizer = None
     lm = load_with_common_options(name, backend, options, lora)
-    where = {key: options[key] for key in ("revision", "trust_remote_code") if key in options}
+    where = {key: value for key, value in options.items() if key in _TOKENIZER_OPTIONS}
     return lm, _choose_tokenizer(lm, tokenizer, where)
 
 
