@@ -1,5 +1,6 @@
 """What a user might plug into the engine. Imported by the engine's processes."""
 
+import math
 import os
 import time
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from genlm.backend.llm.vllm import _internals
+from genlm.backend.llm.vllm._worker import kv_blocks
 
 if os.environ.get("TRITON_INTERPRET"):
     from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
@@ -49,10 +51,27 @@ class ZeroesEarlyStates(CPUWorker):
         return super().sample_tokens(grammar_output)
 
 
+class CopiesAsOnAGpu(CPUWorker):
+    """Gathers blocks of any size through a temporary, in several parts."""
+
+    def load_model(self, *args, **kwargs):
+        kv_blocks._LARGE_PAGE, kv_blocks._TEMPORARY_BYTES = math.inf, 1 << 20
+        super().load_model(*args, **kwargs)
+
+
 class IgnoresCopies(CPUWorker):
-    def execute_model(self, scheduler_output):
-        scheduler_output.kv_cache_block_copies = None
-        return super().execute_model(scheduler_output)
+    def load_model(self, *args, **kwargs):
+        kv_blocks.PageTable.copy = lambda *args: None
+        super().load_model(*args, **kwargs)
+
+
+class LosesTheEndOfBlocks(CPUWorker):
+    """As vLLM 0.32's own copy does to a hybrid. Here, two positions' values of the last head."""
+
+    def load_model(self, *args, **kwargs):
+        pages = kv_blocks._pages
+        kv_blocks._pages = lambda *args: [(*page[:2], page[2] - 3 * 64) for page in pages(*args)]
+        super().load_model(*args, **kwargs)
 
 
 class KeepsSampledTokens(CPUWorker):
@@ -62,10 +81,12 @@ class KeepsSampledTokens(CPUWorker):
 
 
 class RefusesCopies(CPUWorker):
-    def execute_model(self, scheduler_output):
-        if scheduler_output.kv_cache_block_copies:
+    def load_model(self, *args, **kwargs):
+        def refuse(*args):
             raise NotImplementedError("no block copies here")
-        return super().execute_model(scheduler_output)
+
+        kv_blocks.PageTable.copy = refuse
+        super().load_model(*args, **kwargs)
 
 
 class SkipsProcessors(CPUWorker):
@@ -83,6 +104,18 @@ class Inspector:
     def request_ids(self):
         runner = self.model_runner
         return list((getattr(runner, "req_states", None) or runner.input_batch).req_id_to_index)
+
+    def windows(self):
+        """For each group of layers that shares its attention metadata, the layers' windows."""
+        layers = self.vllm_config.compilation_config.static_forward_context
+        return [
+            [getattr(layers[name], "sliding_window", None) for name in group.layer_names]
+            for groups in self.model_runner.attn_groups
+            for group in groups
+        ]
+
+    def environment(self, name):
+        return os.environ.get(name)
 
     def publishes(self):
         return bool(self._genlm_capture.width)

@@ -317,7 +317,11 @@ def plan_of(step: Any) -> StepPlan | None:
 def take_block_copies(step: Any) -> list[tuple[int, int]]:
     """A step's (source, target) block copies, which the runner then leaves undone."""
     copies, step.kv_cache_block_copies = step.kv_cache_block_copies, None
-    return [(source, target) for source, target in copies or ()]
+    pairs = [(source, target) for source, target in copies or ()]
+    if pairs and step.new_block_ids_to_zero:  # the runner would zero them after our copy
+        targets = {target for _, target in pairs}
+        step.new_block_ids_to_zero = [i for i in step.new_block_ids_to_zero if i not in targets]
+    return pairs
 
 
 @torch.inference_mode()
@@ -379,22 +383,17 @@ def map_adapters(model_runner: Any, adapter_ids: tuple[int, ...], loras: set[Any
     model_runner._set_active_loras(adapter_ids, adapter_ids, loras)
 
 
-def kv_blocks(model_runner: Any) -> list[torch.Tensor]:
-    """All KV memory, as integer tensors whose first index is the block id."""
-    count = model_runner.kv_cache_config.num_blocks
-    views = {}
-    for cache in model_runner.kv_caches:
-        storage, parts = cache.untyped_storage(), len(cache) // count
-        if storage.nbytes() == count * parts * cache.stride(0) * cache.element_size():
-            whole = cache.new_empty(0, dtype=torch.uint8).set_(storage)  # layers may share it
-            blocks = whole.view(count, -1)
-            views[storage.data_ptr(), ()] = (
-                blocks if blocks.shape[1] % 8 else blocks.view(torch.int64)
-            )
-        else:
-            blocks = cache.unflatten(0, (count, parts))[..., None].view(torch.uint8)
-            views[cache.data_ptr(), blocks.shape] = blocks
-    return list(views.values())
+def kv_caches(model_runner: Any) -> tuple[list[torch.Tensor], int]:
+    """Each layer's view of the KV memory, and how many blocks that holds."""
+    return list(model_runner.kv_caches), model_runner.kv_cache_config.num_blocks
+
+
+def should_copy_blocks_itself(model_runner: Any) -> bool:
+    """Whether the runner has one kernel for all copies (from 0.35), or state outside its blocks."""
+    from vllm.v1.worker import utils
+
+    has_kernel = model_runner.device.type == "cuda" and hasattr(utils, "_copy_runs_kernel")
+    return has_kernel or bool(getattr(model_runner, "replayssm_block_copy_tensors", None))
 
 
 def flatten_rotary_inputs(model: Any) -> None:
