@@ -6,9 +6,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from transformers import MixtralConfig, MixtralForCausalLM
 
+from benchmarks.gguf_writer import write_gguf
 from benchmarks.harness import evaluate, write_tasks
 from genlm.backend.__main__ import main
 from genlm.backend.harness import HarnessLM
@@ -16,7 +19,7 @@ from genlm.backend.llm._check import check
 from genlm.backend.llm._local.kv.packed import PackedStrategy
 
 from .conftest import with_weights
-from .support import TOLERANCE, make_tokenizer, save_adapter, save_tiny_model
+from .support import PYTHIA, TOLERANCE, load, make_tokenizer, pinned, save_adapter, save_tiny_model
 
 TASKS = ["choice", "perplexity", "completion"]
 TEMPLATE = "{% for m in messages %}<{{m.role}}>{{m.content}}\n{% endfor %}<assistant>"
@@ -113,5 +116,40 @@ def test_the_check_fails_on_a_fault_that_starting_up_does_not_reach(
 
     monkeypatch.setattr(PackedStrategy, "_pack", misplace_late_steps)
     assert main(arguments) == 1
-    assert capsys.readouterr().out.count("  WRONG") == 4
+    assert capsys.readouterr().out.count("  WRONG") == 2 * 4  # it is tried again on other text
     assert main(["check", "./nowhere"]) == 2
+
+
+@pytest.fixture(scope="module")
+def touchy_model(tmp_path_factory):
+    """A wrong context moves its rows by several nats, as it does a real model's."""
+    return save_tiny_model(tmp_path_factory.mktemp("touchy"), initializer_range=0.6)
+
+
+@pytest.mark.parametrize("also_recomputed", [False, True])
+def test_the_check_fails_on_a_small_fault_in_float32(touchy_model, monkeypatch, also_recomputed):
+    """Noise in the reference too must not pass for the model's own rounding."""
+    with load(touchy_model, "hf", {}) as lm:
+        assert check(lm, 40, print)
+        forward, generator = lm._engine.runner.forward, torch.Generator().manual_seed(0)
+
+        def add_noise(jobs, pieces):
+            size = 0.01 * (also_recomputed or not jobs[0].isolated)
+            for logits, *rest in forward(jobs, pieces):
+                yield logits + size * torch.randn(logits.shape, generator=generator), *rest
+
+        monkeypatch.setattr(lm._engine.runner, "forward", add_noise)
+        assert not check(lm, 40, print)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "experts", "Q4_0", "pythia"])
+def test_the_check_raises_no_false_alarm_where_a_model_rounds_more(kind, tiny_model, tmp_path):
+    name, backend, options = tiny_model, "hf", {"hf_opts": {"dtype": "bfloat16"}}
+    if kind == "experts":
+        name = save_tiny_model(tmp_path, MixtralForCausalLM, MixtralConfig)
+    elif kind == "Q4_0":
+        name, backend, options = str(write_gguf(name, tmp_path / "q.gguf", kind)), "llama_cpp", {}
+    elif kind == "pythia":  # in float32, with logits near 1,000
+        name, options = pinned(PYTHIA), {}
+    with load(name, backend, options) as lm:
+        assert check(lm, 100, print)

@@ -30,10 +30,17 @@ SMALL = {
     "pad_token_id": 0,
 }
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
-WINDOW = {"sliding_window": 24, "layer_types": [SLIDING, SLIDING, FULL]}
+
+
+def layers(*types):
+    """Give two full layers: with one, each block is in one piece, which hides wrong copies."""
+    return {"layer_types": list(types), "num_hidden_layers": len(types)}
+
+
+WINDOW = {"sliding_window": 24, **layers(SLIDING, SLIDING, FULL, SLIDING, FULL)}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 GATED_DELTA = {
-    "layer_types": [LINEAR, LINEAR, FULL],
+    **layers(LINEAR, FULL, LINEAR, FULL),
     "initializer_range": 0.05,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 16,
@@ -42,7 +49,7 @@ GATED_DELTA = {
     "head_dim": 64,
 }
 GRANITE = {
-    "layer_types": ["mamba", "mamba", "attention"],
+    **layers("mamba", "attention", "mamba", "mamba", "attention"),
     "hidden_size": 256,
     "head_dim": 128,
     "initializer_range": 0.05,
@@ -53,8 +60,8 @@ GRANITE = {
     "shared_intermediate_size": 128,
 }
 NEMOTRON = {
-    "hybrid_override_pattern": "M-M*",
-    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "M*-M*",
+    "num_hidden_layers": 5,
     "mamba_num_heads": 8,
     "mamba_head_dim": 64,
     "ssm_state_size": 128,
@@ -100,7 +107,7 @@ FAMILIES = {
         "shared_expert_intermediate_size": 64,
     },
     "nemotron_h": NEMOTRON,
-    "lfm2": {"layer_types": ["conv", "conv", FULL], "conv_dim": 64, "block_dim": 64},
+    "lfm2": layers("conv", FULL, "conv", FULL) | {"conv_dim": 64, "block_dim": 64},
     "mamba2": MAMBA_2 | {"initializer_range": 0.05, "intermediate_size": 512},
 }
 IN_CI = ("gemma3_text", "granitemoehybrid", "lfm2")
@@ -108,6 +115,10 @@ STARVED = {
     "num_gpu_blocks_override": 48,
     "max_num_batched_tokens": 64,
     "kv_cache_memory_bytes": 1 << 28,
+}
+PLUGINS = {
+    "worker_cls": "tests.vllm.plugins.CopiesAsOnAGpu",
+    "worker_extension_cls": "tests.vllm.plugins.Inspector",
 }
 
 
@@ -159,16 +170,32 @@ async def assert_one_token_per_context(lm, oracles, rng):
         assert_close(scores[0], oracle.score(*pairs[0]), oracle.tolerance)
 
 
+async def assert_forks_at_the_end_of_a_block(lm, oracle, rng):
+    parent = tokens(rng, min(lm._engine.report.block_size, lm.max_context_length - 1) - 3)
+    for _ in range(4):
+        lm.cache_kv(parent)
+        children = [[*parent, token] for token in range(3)]
+        with counted(lm) as used:
+            rows = await lm.batch_next_token_logprobs(children)
+        assert used.tokens_computed == len(children)
+        for row, child in zip(rows, children, strict=True):
+            assert_close(row, oracle.row(child), oracle.tolerance)
+        parent = children[-1]
+
+
 @pytest.mark.equivalence
 async def test_a_family_on_vllm(family, tmp_path, rng):
     oracle = save(family, tmp_path)
-    with start(tmp_path, STARVED) as lm:
+    with start(tmp_path, STARVED | PLUGINS) as lm:
+        (groups,) = lm._engine.on_workers("windows")
+        assert all(len(set(windows)) == 1 for windows in groups)  # or FlashInfer would refuse it
         if "bfloat16" in repr(lm):
             oracle.tolerance = 0.1
             context = tokens(rng, 20)  # a state that is one token stale must be past that
             stale = oracle.row(context[:-2] + context[-1:])
             assert (oracle.row(context) - stale).abs().max() > 3 * oracle.tolerance
         await assert_one_token_per_context(lm, {None: oracle}, rng)
+        await assert_forks_at_the_end_of_a_block(lm, oracle, rng)
         await run_traffic(lm, {None: oracle}, rng, rounds=6, size=14)
         lm._batcher.audit()
 

@@ -60,6 +60,7 @@ def test_the_engines_are_the_intended_ones(engines):
     assert vllm.__version__.startswith(version)
     for name, (lm, _, _) in engines.items():
         assert f"capture_{runner}" in lm._engine.launch.llm.model_config.logits_processors[0]
+        assert lm._engine.on_workers("environment", "TRITON_F32_DEFAULT") == ["ieee"]
         assert lm.token_exact_kv == (lm._engine.shared is not None) == (name == "by token")
 
 

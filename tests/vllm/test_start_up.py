@@ -12,7 +12,7 @@ from genlm.backend import AsyncVirtualLM
 from genlm.backend.llm import EngineDeadError, EngineStartError, ReferenceVirtualLM
 
 from .. import nan
-from ..support import assert_close, tokens
+from ..support import TOLERANCE, assert_close, tokens
 from ..traffic import run_traffic
 from .helpers import assert_answered_or_dead, engine_processes, once_the_engine_is_busy, start
 
@@ -87,24 +87,26 @@ async def test_a_killed_core_fails_everyone(tiny_model, tiny_oracle, rng, leaves
 
 
 @pytest.mark.parametrize(
-    ("worker", "reason"),
+    ("worker", "dtype", "reason"),
     [
-        ("IgnoresCopies", "forked row disagreed"),
-        ("KeepsSampledTokens", "forked row disagreed"),
-        ("RefusesCopies", "no block copies here"),
+        ("IgnoresCopies", "float32", "forked row disagreed"),
+        ("KeepsSampledTokens", "float32", "forked row disagreed"),
+        ("RefusesCopies", "float32", "no block copies here"),
+        ("LosesTheEndOfBlocks", "bfloat16", "at the end of a block"),
     ],
 )
 async def test_a_faulty_fast_path_is_caught_at_start_up(
-    tiny_model, tiny_oracle, rng, leaves_nothing, worker, reason
+    tiny_model, tiny_oracle, rng, leaves_nothing, worker, dtype, reason
 ):
     with pytest.warns(UserWarning, match=f"whole blocks only.*{reason}"):
-        lm = start(tiny_model, {"worker_cls": f"tests.vllm.plugins.{worker}"})
+        lm = start(tiny_model, {"worker_cls": f"tests.vllm.plugins.{worker}", "dtype": dtype})
     with lm:
         assert reason in lm._engine.describe().why
         parent = tokens(rng, 40)
         lm.cache_kv(parent)
         for context in ([*parent, 1], [*parent, 2]):
-            assert_close(await lm.next_token_logprobs(context), tiny_oracle.row(context))
+            row = await lm.next_token_logprobs(context)
+            assert_close(row, tiny_oracle.row(context), TOLERANCE if dtype == "float32" else 0.2)
 
 
 @pytest.mark.parametrize(

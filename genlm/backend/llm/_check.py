@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import itertools
 import platform
 import random
 import time
@@ -9,10 +10,13 @@ from collections.abc import Callable
 
 import torch
 
+from ._front.rounding import Precision, distance, passes, rounding_limit
 from ._seam.jobs import Query
 from ._seam.ops import ROW
 from ._seam.tokens import pack
 from .base import AsyncLM
+from .vllm._caller.engine import VllmEngine
+from .vllm._caller.model_options import precision_of
 
 _PACKAGES = (
     "genlm-backend",
@@ -43,15 +47,35 @@ def check(lm: AsyncLM, length: int, say: Callable[[str], object]) -> bool:
     if length <= 2 * _TAIL:
         raise ValueError(f"the check needs contexts of more than {2 * _TAIL} tokens")
     words = lm.tokenizer.encode(_TEXT, add_special_tokens=False)
-    prompt = [*lm.tokenizer.encode(""), *words * (length // len(words) + 1)][:length]
-    right = _check_rows(lm, prompt, sorted(set(words)), about.dtype == "float32", say)
-    _time_steps(lm, prompt, sorted(set(words)), say)
+    ids, precision, turns = sorted(set(words)), _precision(lm), itertools.count()
+
+    def next_prompt() -> list[int]:
+        text = itertools.islice(itertools.cycle(words), 7 * next(turns), None)
+        return [*lm.tokenizer.encode(""), *itertools.islice(text, length)][:length]
+
+    right = passes(lambda: _check_rows(lm, next_prompt(), ids, precision, say))
+    _time_steps(lm, next_prompt(), ids, say)
     say(f"result     {'all rows are right' if right else 'SOME ROWS ARE WRONG'}")
     return right
 
 
+def _precision(lm: AsyncLM) -> Precision:
+    engine, about = lm._engine, lm._engine.describe()
+    if isinstance(engine, VllmEngine):
+        return precision_of(engine.launch.llm.vllm_config)
+    network = getattr(getattr(engine, "runner", None), "network", None)  # transformers and MLX
+    if about.dtype != "float32" or (network and network.is_low_precision):
+        return Precision.LOW
+    # An accelerator may use TF32, and llama.cpp has tables and caches in float16.
+    return Precision.FLOAT32 if network and network.on_cpu else Precision.MIXED
+
+
 def _check_rows(
-    lm: AsyncLM, prompt: list[int], ids: list[int], precise: bool, say: Callable[[str], object]
+    lm: AsyncLM,
+    prompt: list[int],
+    ids: list[int],
+    precision: Precision,
+    say: Callable[[str], object],
 ) -> bool:
     def recomputed(*contexts: list[int]) -> list[torch.Tensor]:
         lm.clear_cache()
@@ -72,13 +96,13 @@ def _check_rows(
     expected = recomputed(*forks, *(backtrack + tail[:n] for n in range(_TAIL)))
     (alone,) = recomputed(forks[0])
     (other,) = recomputed([*backtrack, *tail[1:], tail[0], ids[0]])
-    noise, contrast = _distance(alone, expected[0]), _distance(other, expected[0])
-    limit = 1e-4 + min(max(8 * noise, (0.02 if precise else 0.5) * contrast), 0.75 * contrast)
+    noise, contrast = distance(alone, expected[0]), distance(other, expected[0])
+    limit = rounding_limit(expected[0], precision, noise, contrast)
     errors = {
-        "forks": max(map(_distance, fork_rows, expected[:2])),
-        "backtracks": _distance(backtrack_row, expected[2]),
-        "scores": _distance(scores, torch.stack(expected[2:])[range(_TAIL), tail]),
-        "draws": _distance(
+        "forks": max(map(distance, fork_rows, expected[:2])),
+        "backtracks": distance(backtrack_row, expected[2]),
+        "scores": distance(scores, torch.stack(expected[2:])[range(_TAIL), tail]),
+        "draws": distance(
             torch.tensor([drawn.model_logprob for drawn in draws]),
             expected[0][[drawn.token_id or 0 for drawn in draws]],
         ),
@@ -86,8 +110,8 @@ def _check_rows(
     say(f"mean error against recomputation, in nats, after {len(prompt)} tokens:")
     for name, error in errors.items():
         say(f"  {name:<11}{error:.1e}{'' if error <= limit else '  WRONG'}")
-    say(f"  the model's own rounding is {noise:.1e}, a wrong context gives {contrast:.1e}")
-    say(f"  the limit is {limit:.1e}")
+    say(f"  another batch shape gives {noise:.1e}, a wrong context {contrast:.1e}")
+    say(f"  the model's own rounding explains up to {limit:.1e}")
     return all(error <= limit for error in errors.values())
 
 
@@ -106,10 +130,6 @@ def _time_steps(
     passes = (after.forward_steps - before.forward_steps) / _STEPS
     say(f"SMC step   {tokens:.2f} tokens per distinct context, in {passes:.2f} passes")
     say(f"speed      {distinct / seconds:,.0f} rows per second, with {_PARTICLES} particles")
-
-
-def _distance(a: torch.Tensor, b: torch.Tensor) -> float:
-    return float((a.cpu().nan_to_num(neginf=0) - b.nan_to_num(neginf=0)).abs().mean())
 
 
 def _versions() -> str:

@@ -15,6 +15,7 @@ from ..tokenization import decode_vocab
 from ._front.checkpoint import locate
 from .errors import ModelClosedError
 from .vllm._caller.hosting import hosting_vllm, quiet_vllm, require_vllm
+from .vllm._caller.model_options import float32_environment
 from .vllm._caller.rope import table_length
 
 
@@ -44,7 +45,7 @@ class ReferenceVirtualLM:
         """Start a stock engine. `llm_opts` are arguments for `vllm.LLM`."""
         require_vllm()
         env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
-        with hosting_vllm(env):
+        with hosting_vllm(env | float32_environment(llm_opts or {})):
             from vllm import LLM
             from vllm.platforms import current_platform
 

@@ -9,7 +9,7 @@ from ..._front.options import warn_ignored
 from ..._remote.wire import KEY
 from ...errors import EngineStartError
 from .._mixins import PACKAGE, mixed_name
-from .model_options import cpu_kv_bytes, options_for_model
+from .model_options import cpu_kv_bytes, float32_environment, options_for_model
 from .rope import limit_positions
 
 _REMOVED_FROM_VLLM = ("disable_log_requests", "disable_async_output_proc")
@@ -60,7 +60,7 @@ def on_one_host(opts: Mapping[str, Any]) -> bool:
 
 
 def default_environment(opts: Mapping[str, Any]) -> dict[str, str]:
-    env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", **float32_environment(opts)}
     if on_one_host(opts):
         env["VLLM_HOST_IP"] = "127.0.0.1"
         if sys.platform == "linux":

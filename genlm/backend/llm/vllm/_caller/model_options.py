@@ -1,5 +1,6 @@
 """The defaults for vLLM that depend on the model: its dtype, its KV layout and its cache's size."""
 
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +8,13 @@ from typing import Any
 import torch
 
 from ..._front.precision import use_float32_on_cpu
+from ..._front.rounding import Precision
 from .rope import yarn_overrides
 
 _GIB = 1 << 30
 _CPU_KV_TOKENS = 1 << 16
 _MAX_RECURRENT_SEQUENCES = 256  # vLLM captures no CUDA graphs unless each has a block of state
+_NO_TF32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
 
 
 def options_for_model(
@@ -34,8 +37,10 @@ def options_for_model(
     options = {name: value for name, value in options.items() if name not in users}
     if by_token and _is_recurrent(model):
         options["enable_prefix_caching"] = False  # so that each sequence's state is in one block
-    elif by_token and "disable_hybrid_kv_cache_manager" not in users:
-        options["disable_hybrid_kv_cache_manager"] = True  # windowed layers keep every token too
+    elif by_token and _pages_differ(model, args) and "disable_hybrid_kv_cache_manager" not in users:
+        # The manager would even them out with blocks of different lengths. Other models keep it,
+        # since without it windowed and full layers form one group, which FlashInfer refuses.
+        options["disable_hybrid_kv_cache_manager"] = True
     if overrides := yarn_overrides(model, args.get("hf_overrides")):
         options["hf_overrides"] = overrides
     return options
@@ -52,11 +57,54 @@ def cpu_kv_bytes(config: Any, max_model_len: int | None) -> int:
     if _is_recurrent(model):
         wanted = 4 * _GIB  # every context has a state of its own, and keeps its parent's
     needed = per_token * ((max_model_len or 0) + 2 * config.cache_config.block_size)
+    if model.get_sliding_window():
+        needed *= 1.5  # at most, as vLLM pads its groups of layers to one size
     return int(max(min(wanted, psutil.virtual_memory().available // 4), needed))
+
+
+def precision_of(config: Any) -> Precision:
+    """How coarse the arithmetic of an engine with this config is."""
+    model, cache = config.model_config, config.cache_config
+    stored = {cache.cache_dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype}
+    if model.dtype.itemsize < 4 or model.quantization or stored - {"auto", "float32"}:
+        return Precision.LOW
+    on_cpu = config.device_config.device_type == "cpu"
+    return Precision.FLOAT32 if on_cpu or not _asks_for_tf32() else Precision.MIXED
+
+
+def float32_environment(opts: Mapping[str, Any]) -> dict[str, str]:
+    """Keep a GPU from multiplying a float32 model's numbers in TF32, which has 10 of their 23 bits.
+
+    vLLM sees to torch's products. These are for Triton's kernels and NVIDIA's libraries.
+    Half-precision models are spared them, as they would only be slower.
+    """
+    if opts.get("dtype") not in ("float32", "float", torch.float32) or _asks_for_tf32():
+        return {}
+    return _NO_TF32 | {"VLLM_RAY_EXTRA_ENV_VARS_TO_COPY": ",".join(_NO_TF32)}
+
+
+def _asks_for_tf32() -> bool:
+    exact = _NO_TF32 | {"VLLM_FLOAT32_MATMUL_PRECISION": "highest"}
+    return any(os.environ.get(name, value) != value for name, value in exact.items())
 
 
 def _is_recurrent(model: Any) -> bool:
     return bool(model.is_hybrid or model.is_attention_free)
+
+
+def _pages_differ(model: Any, args: Mapping[str, Any]) -> bool:
+    """Whether a token's KV takes more bytes in some layers than in others, as in Gemma 4."""
+    layers = [model.model_arch_config[i] for i in range(model.get_total_num_hidden_layers())]
+    config = model.hf_text_config
+    return (
+        len({layer.head_size * layer.total_num_kv_heads for layer in layers}) > 1
+        or bool(args.get("kv_cache_dtype_skip_layers"))
+        or any(  # as in MiMo-V2
+            getattr(config, f"swa_{name}") not in (None, getattr(config, name, None))
+            for name in ("num_key_value_heads", "head_dim", "v_head_dim")
+            if hasattr(config, f"swa_{name}")
+        )
+    )
 
 
 def _cpu_dtype(model: Any) -> str:

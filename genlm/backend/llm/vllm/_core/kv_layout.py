@@ -53,15 +53,15 @@ class KvLayout:
             if name not in (*_ATTENTION_MANAGERS, _RECURRENT_MANAGER):
                 return f"the model keeps state of another kind ({type(specs[0]).__name__})"
         for spec in self._attention:
-            if getattr(spec, "tokens_per_state", None) != 1 or getattr(spec, "non_causal", False):
-                return "the model's attention is compressed or not causal"
+            if getattr(spec, "tokens_per_state", None) != 1:
+                return "the model's attention is compressed"
             if spec.block_size != self.block_size:
                 return "the model's layers have blocks of different sizes"
         if any(self.recurrent) and config.cache_config.enable_prefix_caching:
             return "vLLM's own caching of recurrent states is on (enable_prefix_caching)"
         if config.parallel_config.decode_context_parallel_size > 1:
             return "KV blocks are sharded over devices"
-        if not config.scheduler_config.enable_chunked_prefill:
+        if not config.scheduler_config.enable_chunked_prefill:  # also if attention is not causal
             return "chunked prefill is off"
         if scheduler.connector is not None:
             return "a KV connector manages the cache"
