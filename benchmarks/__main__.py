@@ -12,7 +12,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from tqdm import tqdm
+
+from genlm.backend.llm.vllm._caller.config import default_options
+from genlm.backend.llm.vllm._caller.model_options import float32_environment
 
 from . import report
 from .models import WEIGHTLESS, Plain, located
@@ -53,6 +57,27 @@ CONTENDERS = {
 }
 
 
+def entered_for(workload, args):
+    """The contenders that run a workload, by label."""
+    return {
+        label: contender
+        for label, contender in CONTENDERS.items()
+        if workload in contender.workloads
+        and args.backend in contender.backends
+        and (contender.host != "incumbent" or args.incumbent)
+        and label not in args.without
+    }
+
+
+def engine_options(args, on_gpu):
+    """Each host's vLLM options. All their engines are alive at once, so they share a GPU evenly."""
+    if args.backend != "vllm" or not on_gpu:
+        return {}
+    hosts = {each.host for name in args.workloads for each in entered_for(name, args).values()}
+    whole = default_options(on_cpu=False)["gpu_memory_utilization"]
+    return {"gpu_memory_utilization": whole / len(hosts)}
+
+
 class Host:
     """A process of `contenders.serve`. It is idle whenever another is being timed."""
 
@@ -60,6 +85,7 @@ class Host:
         env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         if name == "stock":
             env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
+            env |= float32_environment({"dtype": args.dtype})
         # The repository comes last on the path, so that it cannot hide the incumbent.
         code = f"import sys; sys.path.append({str(ROOT)!r}); import benchmarks.contenders as c"
         self.process = subprocess.Popen(
@@ -72,7 +98,8 @@ class Host:
             stdout=subprocess.PIPE,
             env=env | os.environ,
         )
-        self.version = self.call((name, path, args.backend, args.dtype))
+        engine_opts = engine_options(args, torch.cuda.is_available() or torch.xpu.is_available())
+        self.version = self.call((name, path, args.backend, args.dtype, engine_opts))
 
     def call(self, request):
         self.process.stdin.write(pickle.dumps(request))
@@ -92,14 +119,7 @@ def measure(model, args, seeds):
             if WORKLOADS[name].longest >= plain.positions:
                 tqdm.write(f"{name} does not fit the context of {model}")
                 continue
-            entered = {
-                label: contender
-                for label, contender in CONTENDERS.items()
-                if name in contender.workloads
-                and args.backend in contender.backends
-                and (contender.host != "incumbent" or args.incumbent)
-                and label not in args.without
-            }
+            entered = entered_for(name, args)
             turns = [
                 (repeat, label)
                 for repeat in range(args.repeats + 1)  # the first warms up

@@ -23,10 +23,10 @@ INCUMBENT_BATCH_SIZE = 32
 class Library:
     """Ours. In another environment, whichever genlm-backend is installed there."""
 
-    def __init__(self, path, backend, dtype, **extra):
+    def __init__(self, path, backend, dtype, engine_opts, **extra):
         from genlm.backend import load_model_by_name
 
-        self.lm = load_model_by_name(path, backend, options(backend, dtype) | extra)
+        self.lm = load_model_by_name(path, backend, options(backend, dtype, **engine_opts) | extra)
         self.loop = asyncio.new_event_loop()
 
     def ask(self, workload, *traffic, **how):
@@ -44,12 +44,12 @@ class Library:
 
 
 class Incumbent(Library):
-    def __init__(self, path, backend, dtype):
+    def __init__(self, path, backend, dtype, engine_opts):
         import genlm.backend
 
         if hasattr(genlm.backend.llm, "EngineDeadError"):
             raise SystemExit("--incumbent must name an environment with genlm-backend from PyPI")
-        super().__init__(path, "hf", dtype, hf_opts={"torch_dtype": dtype})
+        super().__init__(path, "hf", dtype, {}, hf_opts={"torch_dtype": dtype})
         self.lm.batch_size = INCUMBENT_BATCH_SIZE
 
     def ask(self, workload, *traffic):
@@ -64,14 +64,15 @@ class Incumbent(Library):
 class Stock:
     """vLLM as it comes, with our engine's options, and in this process, where it is fastest."""
 
-    def __init__(self, path, backend, dtype):
+    def __init__(self, path, backend, dtype, engine_opts):
         from vllm import LLM
         from vllm.platforms import current_platform
 
         from genlm.backend.llm import ReferenceVirtualLM
         from genlm.backend.llm.vllm._caller.config import default_options
 
-        opts = default_options(current_platform.is_cpu()) | {"dtype": dtype, "max_logprobs": -1}
+        opts = default_options(current_platform.is_cpu()) | engine_opts
+        opts |= {"dtype": dtype, "max_logprobs": -1}
         del opts["async_scheduling"]  # it may overlap steps where its platform allows
         if current_platform.is_cpu():
             opts["kv_cache_memory_bytes"] = 4 << 30
@@ -138,7 +139,7 @@ class Stock:
 
 
 class Transformers:
-    def __init__(self, path, backend, dtype):
+    def __init__(self, path, backend, dtype, engine_opts):
         self.model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, device_map="auto")
 
     def lockstep(self, workload, *traffic):

@@ -1,19 +1,25 @@
-"""What vLLM is told about a checkpoint. Only the last test starts an engine."""
+"""What vLLM is told about a checkpoint. Only one test starts an engine."""
+
+from argparse import Namespace
 
 import pytest
 import torch
 from transformers import LlamaConfig, Olmo3Config
 
+from benchmarks.__main__ import engine_options
+from genlm.backend.llm._front.rounding import Precision
 from genlm.backend.llm.vllm._caller.config import (
     check_engine_opts,
     default_environment,
     make_config,
 )
 from genlm.backend.llm.vllm._caller.hosting import hosting_vllm
+from genlm.backend.llm.vllm._caller.model_options import precision_of
 from genlm.backend.llm.vllm._caller.rope import table_length
 
 from ..support import Oracle, assert_close, load_plain, save_tiny_model, tokens
 from .helpers import start
+from .test_families import save
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -84,6 +90,38 @@ def test_steps_get_the_limits_of_vllms_own_llm_class(tiny_model):
     """Without a usage context they would be 128 sequences and 2,048 tokens, on any device."""
     limits = configure(tiny_model, max_num_seqs=None).scheduler_config
     assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (256, 4096)
+
+
+def test_a_model_with_two_head_sizes_goes_without_the_hybrid_manager(tmp_path):
+    save("gemma4_text", tmp_path)
+    assert configure(tmp_path).scheduler_config.disable_hybrid_kv_cache_manager
+
+
+def test_only_float32_is_kept_from_tf32_and_only_unless_that_is_asked_for(monkeypatch):
+    for dtype in ("float32", torch.float32):
+        assert default_environment({"dtype": dtype})["TRITON_F32_DEFAULT"] == "ieee"
+    assert "TRITON_F32_DEFAULT" not in default_environment({"dtype": "bfloat16"})
+    monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "high")
+    assert "NVIDIA_TF32_OVERRIDE" not in default_environment({"dtype": "float32"})
+
+
+@pytest.mark.parametrize("name", ["cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype"])
+def test_a_narrow_cache_makes_a_float32_model_imprecise(tiny_model, name):
+    config = configure(tiny_model)
+    assert precision_of(config) is Precision.FLOAT32
+    setattr(config.cache_config, name, "fp8" if name == "cache_dtype" else "float16")
+    assert precision_of(config) is Precision.LOW
+
+
+def test_the_benchmarks_engines_fit_on_one_gpu():
+    def share(on_gpu=True, **changes):
+        args = {"backend": "vllm", "workloads": ["smc"], "without": [], "incumbent": None}
+        return engine_options(Namespace(**args | changes), on_gpu).get("gpu_memory_utilization")
+
+    assert share() == pytest.approx(0.3)
+    assert share(without=["plain capture"]) == pytest.approx(0.45)
+    assert share(workloads=["control"]) == pytest.approx(0.9)
+    assert share(on_gpu=False) is None
 
 
 def test_one_host_stays_on_loopback_and_a_placement_group_does_not():
