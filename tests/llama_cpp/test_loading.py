@@ -1,4 +1,4 @@
-"""Files, tokenizers and options as people give them, and the clients."""
+"""Files and options as people give them, and the clients."""
 
 import logging
 import shutil
@@ -11,14 +11,13 @@ import pytest
 import torch
 from genlm.bytes import BeamParams, ByteBeamState
 from genlm.control import AWRS, BoolFSA, PromptedLLM
-from transformers import AutoTokenizer
 
 from benchmarks.gguf_writer import write_gguf
 from genlm.backend import load_model_by_name
-from genlm.backend.llm import AsyncLlamaCppLM
+from genlm.backend.llm import AsyncLlamaCppLM, MockAsyncLM, _loading
 
-from ..support import GPT2, WIDTH, assert_close, pinned, save_adapter, tokens
-from .models import serve
+from ..support import assert_close, save_adapter, tokens
+from .models import serve, write_byte_level
 
 
 @pytest.fixture
@@ -43,6 +42,74 @@ def test_a_split_model_in_a_hub_repository(tiny_model, tiny_oracle, tmp_path):
     options = {"gguf_file": "tiny-00001-of-00002.gguf", "hub_opts": hub_opts}
     with load_model_by_name("someone/tiny", llm_opts=options) as lm:
         assert_close(lm.next_token_logprobs_sync([1, 2]), tiny_oracle.row([1, 2]))
+    options["revision"] = hub_opts.pop("revision")
+    _loading.load_with_common_options("someone/tiny", None, options, lora=False).cleanup()
+
+
+@pytest.mark.parametrize("kind", [str, Path])
+@pytest.mark.parametrize("name", ["sha256-0a1b", "M.GGUF", "model.bin"])
+def test_a_file_by_any_name_or_by_its_folder(file, tiny_oracle, tmp_path, name, kind):
+    shutil.copy(file, tmp_path / name)
+    shutil.copy(file.with_name("config.json"), tmp_path)
+    for given in (tmp_path / name, tmp_path):
+        with load_model_by_name(kind(given)) as lm:
+            assert type(lm) is AsyncLlamaCppLM
+            assert_close(lm.next_token_logprobs_sync([1, 2]), tiny_oracle.row([1, 2]))
+
+
+def test_a_folder_means_its_one_model(tiny_model, tiny_oracle, tmp_path):
+    write_gguf(tiny_model, tmp_path / "m.gguf", split_max_tensors=12)
+    first, second = (part.rename(part.with_suffix(".GGUF")) for part in sorted(tmp_path.iterdir()))
+    write_byte_level(tmp_path / "mmproj-f16.gguf")
+    (tmp_path / "._m.gguf").touch()
+    for kind in ("adapter", "imatrix"):
+        write_byte_level(tmp_path / f"{kind}.gguf", edit=lambda w, k=kind: state_type(w, k))
+    for name, options in ((tmp_path, {}), (second, {}), (tmp_path, {"gguf_file": second.name})):
+        with load_model_by_name(name, llm_opts=options) as lm:
+            assert_close(lm.next_token_logprobs_sync([1, 2]), tiny_oracle.row([1, 2]))
+    with pytest.raises(ValueError, match="holds an adapter"):
+        load_model_by_name(tmp_path / "adapter.gguf")
+    renamed = shutil.copy(first, tmp_path / "other.gguf")
+    with pytest.raises(ValueError, match=rf"gguf_file: {first.name}, other\.gguf$"):
+        load_model_by_name(tmp_path)
+    with pytest.raises(ValueError, match="found by name"):
+        load_model_by_name(renamed)
+    second.unlink()
+    with pytest.raises(FileNotFoundError, match=second.name):
+        load_model_by_name(first)
+    serve(write_byte_level(first)).cleanup()  # merged under its old name
+
+
+def state_type(writer, kind):
+    entries = writer.kv_data[0]
+    writer.add_type(kind)
+    writer.kv_data[0] = {"general.type": entries["general.type"]} | entries
+
+
+def test_a_checkpoint_is_preferred_to_a_file_beside_it(tiny_model, file, tmp_path, monkeypatch):
+    monkeypatch.setattr(_loading, "_default_backend", lambda: "mock")
+    with load_model_by_name(tiny_model) as lm:
+        assert type(lm) is MockAsyncLM
+    shutil.copy(file, tmp_path)
+    assert _loading._choose_backend(tmp_path, {"hf_opts": {"subfolder": "weights"}}) == "mock"
+    assert _loading._choose_backend(tmp_path, {"hf_opts": {"gguf_file": file.name}}) == "hf"
+
+
+def test_the_common_options(file, tiny_model, tmp_path):
+    options = {"dtype": "auto", "trust_remote_code": True, "revision": "main", "n_ctx": 32}
+    blob = shutil.copy(file, tmp_path / "blob")
+    for name, more in ((blob, {}), (tiny_model, {"gguf_file": file.name, "tokenizer": tiny_model})):
+        with _loading.load_with_common_options(name, None, options | more, lora=False) as lm:
+            assert (type(lm), lm.max_context_length) == (AsyncLlamaCppLM, 32)
+    with pytest.raises(ValueError, match="leave dtype out"):
+        _loading.load_with_common_options(blob, None, {"dtype": "float16"}, lora=False)
+
+
+def test_the_default_backend_asks_for_no_absent_accelerator(monkeypatch):
+    """torch 2.6 raises then."""
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+    monkeypatch.delattr(torch.accelerator, "current_accelerator")
+    assert _loading._default_backend() == "hf"
 
 
 @pytest.mark.parametrize(
@@ -106,49 +173,32 @@ def test_longrope_is_held_to_its_short_length(tiny_model, tmp_path):
         assert lm.max_context_length == 300
 
 
-def test_the_tokenizer_comes_from_the_file_alone(tiny_model, tmp_path):
+def with_tensors(tensor, *names):
     def edit(writer):
-        writer.add_add_bos_token(True)
-        writer.add_chat_template("{{ messages[0].content }}!")
-        writer.add_eot_token_id(7)
+        for name in names:
+            del writer.tensors[0][f"blk.0.{name}.weight"]
+            writer.add_tensor(f"blk.0.{name}.weight", tensor.numpy())
 
-    shutil.copy(Path(pinned(GPT2), "tokenizer.json"), tmp_path)
-    original, text = AutoTokenizer.from_pretrained(tiny_model), "the  tide's out, café<|end|>"
-    with serve(write_gguf(tiny_model, tmp_path / "m.gguf", edit=edit)) as lm:
-        built = lm.tokenizer
-        assert sorted(lm._engine.end_ids) == [0, 7]
-    assert len(built) == WIDTH
-    assert built.encode(text) == [0, *original.encode(text)]
-    assert built.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "a!"
+    return {"edit": edit}
 
 
-def test_a_special_token_outside_the_byte_alphabet_keeps_its_id(tiny_model, tmp_path):
-    def edit(writer):
-        writer.kv_data[0]["tokenizer.ggml.tokens"].value[0] = "<▁end▁>"
-
-    with serve(write_gguf(tiny_model, tmp_path / "m.gguf", edit=edit)) as lm:
-        assert (lm.tokenizer.eos_token_id, len(lm.byte_vocab)) == (0, WIDTH)
-        assert lm.byte_vocab[0] == "<▁end▁>".encode()
-
-
-def test_a_tokenizer_that_splits_otherwise_than_llama_cpp_is_warned_of(tiny_model, tmp_path):
-    def edit(writer):
-        writer.kv_data[0]["tokenizer.ggml.pre"].value = "smollm"  # which keeps digits apart
-        writer.kv_data[0]["tokenizer.ggml.tokens"].value[WIDTH - 1] = "20"
-        writer.kv_data[0]["tokenizer.ggml.merges"].value[-1] = "2 0"
-
-    with pytest.warns(UserWarning, match="splits some text otherwise"):
-        serve(write_gguf(tiny_model, tmp_path / "m.gguf", edit=edit)).cleanup()
-
-
-def test_a_named_tokenizer_must_be_the_models(file, tiny_model):
-    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-    with serve(file, tokenizer=tokenizer) as lm:
-        assert lm.tokenizer is tokenizer
-    with serve(file, tokenizer=tiny_model) as lm:
-        assert lm.tokenizer.name_or_path == tiny_model
-    with pytest.raises(ValueError, match="does not belong"):
-        serve(file, tokenizer=pinned(GPT2))
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"edit": lambda writer: writer.add_string("llama.rope.scaling.type", "ntk")}, "rope_scal"),
+        ({"expert_count": 4}, "n_expert_used"),
+        ({"block_count": 1000}, "n_layer"),
+        ({"rope_dimension_count": 16}, "n_rot"),
+        (with_tensors(torch.ones(32).half(), "attn_norm"), "unsupported types.*f16"),
+        (with_tensors(torch.ones(32, 32).double(), "attn_q"), "attn_q.weight is float64"),
+    ],
+)
+def test_a_file_that_fails_an_assertion_raises(tmp_path, metadata, cause, capfd):
+    with pytest.raises(ValueError, match=rf"m\.gguf.*{cause}"):
+        serve(write_byte_level(tmp_path / "m.gguf", **metadata), n_threads=2)
+    assert capfd.readouterr() == ("", "")
+    with serve(write_byte_level(tmp_path / "good.gguf")) as lm:
+        assert lm.next_token_logprobs_sync([1, 2]).isfinite().all()
 
 
 def test_adapters_and_new_weights_are_refused(shared, tiny_model, tmp_path):

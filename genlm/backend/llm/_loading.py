@@ -49,6 +49,8 @@ def load_model_by_name(
 def _choose_backend(name: str | os.PathLike[str], opts: Mapping[str, Any]) -> str:
     if "gguf_file" in (opts.get("hf_opts") or ()):
         return "hf"
+    if opts.keys() & {"hf_opts", "engine_opts"} and os.path.isdir(os.path.expanduser(name)):
+        return _default_backend()  # its checkpoint may be in a subfolder
     return "llama_cpp" if "gguf_file" in opts or is_gguf(name) else _default_backend()
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 _SPACE_MARK = "\u2581"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_ALIAS_MARK = "\ufdd0"  # Unicode keeps it for a program's own use
+ALIAS_PATTERN = f"{_ALIAS_MARK}[0-9]+$"
 
 
 class SpellingError(ValueError):
@@ -50,6 +52,18 @@ def mistral_tokenizer(tokenizer: Any) -> Any:
 def byte_level_piece(content: bytes) -> str:
     """How a byte-level tokenizer spells these bytes."""
     return content.decode("latin-1").translate(_FROM_LATIN1)
+
+
+def alias_piece(piece: str, token_id: int) -> str:
+    """Another piece with the same bytes, since BPE can give a piece only one id.
+
+    The tokenizer's decoder must remove `ALIAS_PATTERN`.
+    """
+    return f"{piece}{_ALIAS_MARK}{token_id}"
+
+
+def without_alias(piece: str) -> str:
+    return re.sub(ALIAS_PATTERN, "", piece) if _ALIAS_MARK in piece else piece
 
 
 def _step_names(decoder: dict[str, Any]) -> Iterator[str]:

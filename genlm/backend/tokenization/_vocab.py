@@ -10,6 +10,7 @@ from ._spelling import (
     byte_level_piece,
     find_spellings,
     mistral_tokenizer,
+    without_alias,
 )
 from ._token import Token
 
@@ -138,7 +139,7 @@ def _read_pieces(tokenizer: Any) -> tuple[list[str], set[int]]:
         return (backend is not None and backend.id_to_token(i)) or f"<|unused_{i}|>"
 
     size = max(len(tokenizer), max(by_id, default=-1) + 1)
-    return [by_id.get(i) or unlisted(i) for i in range(size)], set(added)
+    return [without_alias(by_id.get(i) or unlisted(i)) for i in range(size)], set(added)
 
 
 def _check_round_trip(tokenizer: Any, contents: list[bytes], text: str) -> None:

@@ -1,8 +1,13 @@
 """Finds the GGUF file that a name means on this machine, and the other files of a split model."""
 
+import contextlib
+import itertools
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
+
+from .gguf_header import Entry, read_entries
 
 _SHARD = re.compile(r"(.*)-\d{5}(-of-(\d{5})(?:\.gguf)?)", re.IGNORECASE)
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".npz")
@@ -34,17 +39,26 @@ def find_gguf(name: str | os.PathLike[str], gguf_file: str | None = None) -> Pat
         files = [path / gguf_file] if os.path.isdir(path) else []
     if not files:
         return None
-    models = sorted({file.with_name(shard_names(file.name)[0]) for file in files})
+    models = sorted(set(map(_first_shard, files)))
     if len(models) > 1:
         raise ValueError(
             f"{str(path)!r} holds several GGUF models; name one, as a path or with the option "
             f"gguf_file: {', '.join(model.name for model in models)}"
         )
-    first = models[0]
-    for shard in shard_names(first.name):
-        if not _starts_as_gguf(file := first.with_name(shard)):
-            raise ValueError(f"{str(file)!r} is not a GGUF file: it does not start with 'GGUF'")
+    if not _starts_as_gguf(first := models[0]):
+        raise ValueError(f"{str(first)!r} is not a GGUF file: it does not start with 'GGUF'")
     return first
+
+
+def describe_non_model(entries: Iterable[tuple[str, Entry]]) -> str | None:
+    """What a GGUF file holds, if its metadata says that this is not a model."""
+    general = itertools.takewhile(lambda item: item[0].startswith("general."), entries)
+    values = {key: entry.value for key, entry in general}
+    if values.get("general.architecture") == b"clip":
+        return "a multimodal projector (mmproj)"
+    if values.get("general.type") == b"adapter":
+        return "an adapter"
+    return "an importance matrix" if values.get("general.type") == b"imatrix" else None
 
 
 def shard_names(file: str) -> list[str]:
@@ -67,7 +81,18 @@ def _candidates(path: Path) -> list[Path]:
         return []
     files = [file for file in files if file.suffix.lower() == ".gguf"] or files
     files = [file for file in files if _is_gguf_file(file)]
-    return [file for file in files if "mmproj" not in file.name.lower()] or files
+    return [file for file in files if not _is_companion(file)] or files
+
+
+def _is_companion(path: Path) -> bool:
+    """Whether a file is one of those that are published beside a model."""
+    with contextlib.suppress(ValueError):  # loading will say that it is damaged
+        return "mmproj" in path.name.lower() or bool(describe_non_model(read_entries(path)))
+    return False
+
+
+def _first_shard(path: Path) -> Path:
+    return path.with_name(shard_names(path.name)[0])
 
 
 def _is_gguf_file(path: Path) -> bool:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import BackendError, EngineStartError
+from ._assertions import without_aborting
 from ._log import take_errors
 from ._settings import KV_TYPES, MAX_SEQUENCES, Settings
 from ._weights import Weights
@@ -31,19 +32,15 @@ class Context:
         self._vocab_size = weights.vocab_size
         self._hidden_size = weights.hidden_size
         self._keeps_hidden = False
-        self._handle = llama_cpp.llama_init_from_model(
-            weights.handle, self._params(weights, settings)
-        )
-        if not self._handle:
-            raise EngineStartError(
-                f"llama.cpp could not make a context ({take_errors()}); if memory is short, "
-                "lower n_ctx, n_seq_max or n_gpu_layers"
-            )
+        params = self._params(weights, settings)
+        self._handle = without_aborting(lambda: _open(weights, params), weights.path)
         self._memory = llama_cpp.llama_get_memory(self._handle)
         self._ids = np.arange(self.sequences, dtype=np.int32)
         try:
             if not self._memory:
                 raise ValueError(f"a {weights.architecture} model is not a causal language model")
+            if weights.has_narrow_vectors:
+                without_aborting(lambda: self._try_one_thread(settings.n_threads), weights.path)
             self.can_rewind = not weights.is_recurrent and self._try_rewinding()
         except BaseException:
             self.close()
@@ -130,6 +127,14 @@ class Context:
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
         return params
 
+    def _try_one_thread(self, threads: int) -> None:
+        """Decode a token on this thread alone, which is then the one to fail any assertion."""
+        llama_cpp.llama_set_n_threads(self._handle, 1, 1)
+        zeros = np.zeros(1, dtype=np.int32)
+        self.decode(zeros, zeros, zeros, np.array([True]))
+        self.clear()
+        llama_cpp.llama_set_n_threads(self._handle, threads, threads)
+
     def _try_rewinding(self) -> bool:
         """Whether a sequence can lose its last token. Some caches keep a summary of their past."""
         zeros = np.zeros(2, dtype=np.int32)
@@ -138,6 +143,15 @@ class Context:
         rewinds = keeps_all and llama_cpp.llama_memory_seq_rm(self._memory, 0, 1, -1)
         self.clear()
         return bool(rewinds)
+
+
+def _open(weights: Weights, params: Any) -> Any:
+    if not (handle := llama_cpp.llama_init_from_model(weights.handle, params)):
+        raise EngineStartError(
+            f"llama.cpp could not make a context ({take_errors()}); if memory is short, "
+            "lower n_ctx, n_seq_max or n_gpu_layers"
+        )
+    return handle
 
 
 def _view(floats: Any, rows: int, width: int) -> torch.Tensor:

@@ -47,7 +47,8 @@ class AsyncLlamaCppLM(AsyncLM):
                 weights = Weights(path, settings)
                 runner = functools.partial(LlamaCppRunner, name, weights, settings)
                 engine = functools.partial(ThreadEngine, runner, on_thread=captured_log())
-                super().__init__(get_tokenizer(path, weights, tokenizer), engine, settings.common)
+                tokenizer = get_tokenizer(path, weights.tokenizer, tokenizer)
+                super().__init__(tokenizer, engine, settings.common)
 
     @classmethod
     def from_name(

@@ -1,14 +1,16 @@
 """A GGUF file that llama.cpp has loaded: its weights, vocabulary and metadata."""
 
 import ctypes
-import os
-import weakref
+from collections.abc import Mapping
 from pathlib import Path
 
 import llama_cpp
 
-from .._front.gguf_files import shard_names
-from ._log import take_errors
+from .._front.gguf_files import describe_non_model, shard_names
+from .._front.gguf_header import Entry, TensorInfo, read_entries, read_tensor_infos
+from .._front.gguf_vocabulary import read_vocabulary
+from ._model_handle import ModelHandle
+from ._own_tokenizer import OwnTokenizer
 from ._settings import Settings
 
 _DTYPES = {
@@ -20,25 +22,31 @@ _DTYPES = {
     llama_cpp.LLAMA_FTYPE_MOSTLY_F16: "float16",
     llama_cpp.LLAMA_FTYPE_MOSTLY_BF16: "bfloat16",
 }
+_FLOAT32 = 0
+_UNUSABLE_TYPES = {24: "int8", 25: "int16", 28: "float64"}  # on which ggml crashes
 
 
 class Weights:
     def __init__(self, path: Path, settings: Settings) -> None:
-        llama_cpp.llama_backend_init()
-        params = llama_cpp.llama_model_default_params()
-        params.n_gpu_layers = settings.n_gpu_layers
-        params.use_extra_bufts = settings.prepack_weights
-        files = [os.fsencode(path.with_name(name)) for name in shard_names(path.name)]
-        paths = (ctypes.c_char_p * len(files))(*files)
-        self.handle = model = llama_cpp.llama_model_load_from_splits(paths, len(files), params)
-        if not model:
-            raise ValueError(
-                f"llama.cpp could not load {str(path)!r}, which may be truncated, damaged, too "
-                f"large or of a kind that it does not know: {take_errors()}"
-            )
-        # If loading fails later, the weights go with this object. At exit an engine may be running.
-        self.close = weakref.finalize(self, llama_cpp.llama_model_free, model)
-        self.close.atexit = False
+        self.path = path
+        entries = dict(read_entries(path))
+        if content := describe_non_model(entries.items()):
+            raise ValueError(f"{str(path)!r} holds {content}, and not a language model")
+        stated = read_vocabulary(entries, path)
+        has_hidden = bool(stated.hidden_ids())
+        files = _all_files(path, entries)
+        tensors = _read_tensors(files, entries)
+        # llama.cpp's converter keeps norms and biases in float32, and some devices need that.
+        self.has_narrow_vectors = any(t.dimensions == 1 and t.kind != _FLOAT32 for t in tensors)
+        self._model = ModelHandle(
+            files,
+            path,
+            _without_vocabulary(entries, len(stated.tokens)) if has_hidden else {},
+            n_gpu_layers=settings.n_gpu_layers,
+            use_extra_bufts=settings.prepack_weights,
+        )
+        self.handle = model = self._model.pointer
+        self.close = self._model.close
         self.architecture = self._metadata("general.architecture")
         if not self._is_causal():
             self.close()
@@ -46,8 +54,13 @@ class Weights:
                 f"{str(path)!r} is a {self.architecture} model that does not predict the next "
                 "token; only causal, decoder-only language models are supported"
             )
-        self._vocab = llama_cpp.llama_model_get_vocab(model)
-        self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(self._vocab)
+        if has_hidden:
+            self.tokenizer = OwnTokenizer.from_copy(entries, stated, path)
+        else:
+            self.tokenizer = OwnTokenizer(self._model, stated)
+        self.vocab_size: int = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(model)
+        )
         self.hidden_size: int = llama_cpp.llama_model_n_embd_out(model)
         # llama.cpp gives LFM2's hidden states only in place of its logits.
         self.gives_hidden_states = not self.architecture.startswith("lfm2")
@@ -69,50 +82,9 @@ class Weights:
         is_longrope = self._metadata(f"{prefix}.type") in ("", "longrope")
         return length if is_longrope and 0 < length < self.trained_length else None
 
-    @property
-    def has_vocabulary(self) -> bool:
-        return bool(llama_cpp.llama_vocab_type(self._vocab) != llama_cpp.LLAMA_VOCAB_TYPE_NONE)
-
-    @property
-    def adds_bos(self) -> bool:
-        return bool(llama_cpp.llama_vocab_get_add_bos(self._vocab))
-
     def end_ids(self) -> list[int]:
         """The tokens that end a generation."""
-        return [i for i in range(self.vocab_size) if llama_cpp.llama_vocab_is_eog(self._vocab, i)]
-
-    def pieces(self) -> list[str]:
-        """Each token, as the file spells it."""
-        texts = (llama_cpp.llama_vocab_get_text(self._vocab, i) for i in range(self.vocab_size))
-        return [text.decode(errors="replace") for text in texts]
-
-    def added_tokens(self) -> dict[int, bool]:
-        """The ids that are matched whole in a text, and whether each is special."""
-        special = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
-        whole = special | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
-        kinds = enumerate(map(self._kind, range(self.vocab_size)))
-        return {i: bool(kind & special) for i, kind in kinds if kind & whole}
-
-    def unpadded_size(self) -> int:
-        """`vocab_size` without the tokens that a converter adds to fill the embedding matrix."""
-        size = self.vocab_size
-        while size and self._is_padding(size - 1):
-            size -= 1
-        return size
-
-    def encode(self, text: str) -> list[int]:
-        """llama.cpp's own tokens for a text, with no special token added."""
-        data = text.encode()
-        ids = (llama_cpp.llama_token * (4 * len(data)))()
-        count = llama_cpp.llama_tokenize(self._vocab, data, len(data), ids, len(ids), False, False)
-        return list(ids[:count])
-
-    def _kind(self, token: int) -> int:
-        return int(llama_cpp.llama_vocab_get_attr(self._vocab, token))
-
-    def _is_padding(self, token: int) -> bool:
-        is_unused = bool(self._kind(token) & llama_cpp.LLAMA_TOKEN_ATTR_UNUSED)
-        return is_unused and llama_cpp.llama_vocab_get_text(self._vocab, token).startswith(b"[PAD")
+        return self.tokenizer.end_ids
 
     def _is_causal(self) -> bool:
         return not (
@@ -126,3 +98,40 @@ class Weights:
         buffer = ctypes.create_string_buffer(256)
         llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace")
+
+
+def _all_files(path: Path, entries: Mapping[str, Entry]) -> list[Path]:
+    if "split.count" not in entries or entries["split.count"].value in (0, 1):
+        return [path]
+    files = [path.with_name(name) for name in shard_names(path.name)]
+    if len(files) != (count := entries["split.count"].value):
+        raise ValueError(
+            f"{str(path)!r} is one of a model's {count} files, and the others are found by name: "
+            "keep names that end as in -00001-of-00002.gguf"
+        )
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise FileNotFoundError(f"{str(path)!r} is part of a split model that lacks {missing[0]}")
+    return files
+
+
+def _read_tensors(files: list[Path], entries: Mapping[str, Entry]) -> list[TensorInfo]:
+    """List and check a model's tensors. `entries` are the first file's."""
+    tensors = read_tensor_infos(files[0], entries)
+    for file in files[1:]:
+        tensors += read_tensor_infos(file, dict(read_entries(file)))
+    for name, _, kind in tensors:
+        if kind in _UNUSABLE_TYPES:
+            raise ValueError(
+                f"llama.cpp cannot run {str(files[0])!r}, whose {name} is {_UNUSABLE_TYPES[kind]}"
+            )
+    return tensors
+
+
+def _without_vocabulary(entries: Mapping[str, Entry], size: int) -> dict[str, int | str]:
+    """Overrides that hide a file's tokens, since llama.cpp aborts on repeated ones.
+
+    Logits depend only on their count.
+    """
+    architecture = entries.get("general.architecture")
+    name = architecture.value.decode() if architecture else ""
+    return {"tokenizer.ggml.model": "none", f"{name}.vocab_size": size}

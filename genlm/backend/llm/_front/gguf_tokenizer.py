@@ -1,0 +1,196 @@
+"""Builds a Hugging Face tokenizer that encodes text as llama.cpp does for a GGUF file.
+
+The one that transformers builds knows few pre-tokenizers, and changes or drops some tokens.
+"""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from ...tokenization._spelling import ALIAS_PATTERN, alias_piece
+from .gguf_header import read_entries
+from .gguf_splitting import SPLITTINGS
+from .gguf_vocabulary import MATCHED_WHOLE, SPECIAL, TokenKind, Vocabulary, read_vocabulary
+
+_SPACE = "\u2581"
+
+
+def load_gguf_tokenizer(path: Path, remedy: str) -> Any:
+    """`build_tokenizer` for a file, without llama.cpp."""
+    return build_tokenizer(read_vocabulary(dict(read_entries(path)), path), path, remedy)
+
+
+def build_tokenizer(vocabulary: Vocabulary, path: Path, remedy: str) -> Any:
+    """A tokenizer with exactly the file's tokens, less any padding at the end.
+
+    Raises:
+        ValueError: If none can be built. It ends with `remedy`, as the warnings do.
+    """
+    try:
+        pieces = _pieces(vocabulary)
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=_backend(vocabulary, pieces))
+        _name_special_tokens(tokenizer, vocabulary, pieces)
+    except Exception as error:  # the tokenizers library raises plain `Exception`
+        raise ValueError(
+            f"could not build a tokenizer from {str(path)!r} ({error}); {remedy}"
+        ) from error
+    tokenizer.name_or_path = str(path)  # the constructor might look it up on the hub
+    templates = vocabulary.templates
+    tokenizer.chat_template = (
+        templates if set(templates) - {"default"} else templates.get("default")
+    )
+    for doubt in _doubts(vocabulary):
+        warnings.warn(
+            f"the tokenizer built from {str(path)!r} may not be the model's own: {doubt}; {remedy}",
+            stacklevel=5,
+        )
+    return tokenizer
+
+
+def _pieces(vocabulary: Vocabulary) -> list[str]:
+    """A distinct text for each id."""
+    pieces = [text.decode() for text in vocabulary.tokens[: vocabulary.unpadded_size()]]
+    for token in vocabulary.hidden_ids():
+        if token < len(pieces):
+            pieces[token] = alias_piece(pieces[token], token)
+    return pieces
+
+
+def _backend(vocabulary: Vocabulary, pieces: list[str]) -> Tokenizer:
+    if not pieces:
+        raise ValueError("it has no vocabulary")
+    builders = {"gpt2": _bpe, "gemma4": _bpe, "llama": _sentencepiece, "t5": _unigram}
+    if vocabulary.model not in builders:
+        raise ValueError(f"its tokenizer is of the kind {vocabulary.model!r}")
+    backend = builders[vocabulary.model](vocabulary, {piece: i for i, piece in enumerate(pieces)})
+    if vocabulary.hidden_ids():
+        unalias = decoders.Replace(Regex(ALIAS_PATTERN), "")
+        backend.decoder = decoders.Sequence([unalias, backend.decoder])
+    backend.add_tokens(
+        [
+            AddedToken(
+                piece, special=kind in SPECIAL, normalized=False, rstrip=i in vocabulary.strips
+            )
+            for i, (piece, kind) in enumerate(zip(pieces, vocabulary.kinds, strict=False))
+            if kind in MATCHED_WHOLE
+        ]
+    )
+    return backend
+
+
+def _bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
+    splitting = vocabulary.splitting
+    merges = []
+    for merge in map(bytes.decode, dict.fromkeys(vocabulary.settings.get("merges", ()))):
+        cut = merge.find(" ", 1)
+        left, right = merge[:cut], merge[cut + 1 :]
+        if cut > 0 and left in ids and right in ids and left + right in ids:
+            merges.append((left, right))
+    options = {"ignore_merges": splitting.whole_words, "byte_fallback": not splitting.byte_level}
+    backend = Tokenizer(models.BPE(ids, merges, **options))
+    steps: list[Any] = [pre_tokenizers.Split(Regex(p), "isolated") for p in splitting.patterns]
+    if splitting.byte_level:
+        steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+        # Both libraries drop a byte that has no token, but only llama.cpp does not merge across it.
+        if missing := sorted(set(pre_tokenizers.ByteLevel.alphabet()) - ids.keys()):
+            escaped = "".join(rf"\u{ord(char):04x}" for char in missing)
+            steps.append(pre_tokenizers.Split(Regex(f"[{escaped}]"), "removed"))
+        backend.decoder = decoders.ByteLevel()
+    else:
+        prefix = vocabulary.settings.get("metaspace.prepend_scheme") == b"first"
+        steps.insert(0, pre_tokenizers.Metaspace(_SPACE, "first" if prefix else "never", False))
+        backend.decoder = _space_decoder(prefix)
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return backend
+
+
+def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
+    """SentencePiece joins the neighbours that make the best token, and the leftmost in a tie."""
+    scores = vocabulary.settings.get("scores") or [0.0] * len(ids)
+    ranked = [
+        # Runs of spaces often share a score. Growing the longest run first imitates "leftmost".
+        (-scores[i], 0 if piece.strip(_SPACE) else -cut, i, -cut, piece[:cut], piece[cut:])
+        for piece, i in ids.items()
+        for cut in range(1, len(piece))
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]
+    merges = [merge[-2:] for merge in sorted(ranked)]
+    unknown = list(ids)[vocabulary.roles["unk"]]
+    backend = Tokenizer(
+        models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    prefix = vocabulary.settings.get("add_space_prefix", True)
+    steps: list[Any] = [normalizers.Prepend(_SPACE)] if prefix else []
+    backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+    backend.decoder = _space_decoder(prefix)
+    return backend
+
+
+def _unigram(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
+    settings = vocabulary.settings
+    scored = list(zip(ids, map(float, settings["scores"]), strict=False))
+    backend = Tokenizer(models.Unigram(scored, vocabulary.roles["unk"]))
+    steps: list[Any] = [normalizers.NFC()] if settings.get("normalizer.nfc") else []
+    if table := settings.get("precompiled_charsmap"):
+        steps.append(normalizers.Precompiled(bytes(number & 0xFF for number in table)))
+    if settings.get("remove_extra_whitespaces"):
+        steps.append(normalizers.Replace(Regex(r" +(?= |\z)"), ""))
+    prefix = settings.get("add_space_prefix", False)
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "always" if prefix else "never", False)
+    backend.decoder = _space_decoder(prefix)
+    return backend
+
+
+def _space_decoder(has_prefix: bool) -> Any:
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if has_prefix else steps)
+
+
+def _name_special_tokens(tokenizer: Any, vocabulary: Vocabulary, pieces: list[str]) -> None:
+    """Set the roles. The constructor would also match each whole in a text, whatever its kind."""
+    roles = dict(vocabulary.roles)
+    if _is_guessed(vocabulary, "bos") and not vocabulary.adds_bos:
+        del roles["bos"]  # the model has none
+    named = {f"{role}_token": pieces[token] for role, token in roles.items()}
+    tokenizer.SPECIAL_TOKENS_ATTRIBUTES = [
+        *dict.fromkeys([*tokenizer.SPECIAL_TOKENS_ATTRIBUTES, *named])
+    ]
+    for name, piece in named.items():
+        setattr(tokenizer, name, piece)
+    kinds = zip(pieces, vocabulary.kinds, strict=False)
+    special = (piece for piece, kind in kinds if kind in SPECIAL)
+    tokenizer.extra_special_tokens = [piece for piece in special if piece not in named.values()]
+    tokenizer.add_bos_token, tokenizer.add_eos_token = vocabulary.adds_bos, vocabulary.adds_eos
+
+
+def _is_guessed(vocabulary: Vocabulary, role: str) -> bool:
+    """Whether a role has llama.cpp's default for BPE, and that is an ordinary token."""
+    return (
+        vocabulary.model == "gpt2"
+        and role in vocabulary.roles
+        and not vocabulary.states(role)
+        and vocabulary.kinds[vocabulary.roles[role]] not in SPECIAL
+    )
+
+
+def _doubts(vocabulary: Vocabulary) -> Iterator[str]:
+    if vocabulary.model == "gpt2" and not vocabulary.settings.get("pre"):
+        yield "the file names no pre-tokenizer, so it splits text by llama.cpp's default"
+    if vocabulary.model == "gpt2" and vocabulary.pre not in SPLITTINGS:
+        yield f"its pre-tokenizer, {vocabulary.pre!r}, is not one that this library knows"
+    for role in ("bos", "eos") if vocabulary.adds_bos else ("eos",):
+        if _is_guessed(vocabulary, role):
+            token = vocabulary.roles[role]
+            yield f"the file states no {role.upper()} token, and llama.cpp takes id {token} for it"
+    repeats = vocabulary.repeats()
+    if ordinary := [token for token in repeats if vocabulary.kinds[token] != TokenKind.UNUSED]:
+        token, text = ordinary[0], vocabulary.tokens[ordinary[0]].decode(errors="replace")
+        yield (
+            f"the file has repeated tokens, such as {text!r}, which is encoded as id "
+            f"{repeats[token]} and never as {token}"
+        )
