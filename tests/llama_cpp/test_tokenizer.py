@@ -149,6 +149,11 @@ def test_all_special_tokens_and_chat_templates_are_kept(tmp_path):
         assert tokenizer.apply_chat_template(chat, [{"name": "f"}], tokenize=False) == "f"
 
 
+def test_an_end_token_that_is_marked_as_ordinary_is_matched_whole(tmp_path):
+    path = write_byte_level(tmp_path / "m.gguf", [("<|im_end|>", NORMAL)], eos_token_id=257)
+    assert_same_ids(load_gguf_tokenizer(path, ""), path, ["a<|im_end|>"])
+
+
 def test_a_model_without_bos_is_not_given_llama_cpps_default(tmp_path):
     with serve(write_byte_level(tmp_path / "m.gguf", bos_token_id=None)) as lm:
         assert lm.tokenizer.bos_token is None

@@ -3,6 +3,7 @@
 The one that transformers builds knows few pre-tokenizers, and changes or drops some tokens.
 """
 
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +22,12 @@ _SPACE = "\u2581"
 
 def load_gguf_tokenizer(path: Path, remedy: str) -> Any:
     """`build_tokenizer` for a file, without llama.cpp."""
-    return build_tokenizer(read_vocabulary(dict(read_entries(path)), path), path, remedy)
+    vocabulary = read_vocabulary(dict(read_entries(path)), path)
+    # Some files mark an end token as ordinary. llama.cpp mends that from a list of their texts.
+    for token in map(vocabulary.roles.get, ("eos", "eot", "eom")):
+        if token is not None and re.fullmatch(rb"<.+>", vocabulary.tokens[token]):
+            vocabulary.kinds[token] = TokenKind.CONTROL
+    return build_tokenizer(vocabulary, path, remedy)
 
 
 def build_tokenizer(vocabulary: Vocabulary, path: Path, remedy: str) -> Any:

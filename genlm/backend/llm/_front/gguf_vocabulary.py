@@ -12,10 +12,10 @@ from .gguf_splitting import SPLITTINGS, Splitting
 
 TOKENS_KEY = "tokenizer.ggml.tokens"
 _TEMPLATE_KEY = "tokenizer.chat_template"
-_FILL_IN = ("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep")
+FILL_IN_ROLES = ("fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep")
 # Each role's name in transformers, and in a file.
 _ROLES = {"unk": "unknown", "pad": "padding", "sep": "seperator"} | {
-    role: role for role in ("cls", "mask", *_FILL_IN, "eom", "eot", "bos", "eos")
+    role: role for role in ("cls", "mask", *FILL_IN_ROLES, "eom", "eot", "bos", "eos")
 }
 _DEFAULT_IDS = {
     "llama": {"unk": 0, "bos": 1, "eos": 2},

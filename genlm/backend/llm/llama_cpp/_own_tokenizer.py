@@ -9,7 +9,7 @@ from typing import Self
 import llama_cpp
 
 from .._front.gguf_header import Entry, string_array, without_tensors
-from .._front.gguf_vocabulary import TOKENS_KEY, TokenKind, Vocabulary
+from .._front.gguf_vocabulary import FILL_IN_ROLES, TOKENS_KEY, TokenKind, Vocabulary
 from ._model_handle import ModelHandle
 
 _KINDS = {
@@ -18,8 +18,7 @@ _KINDS = {
     llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED: TokenKind.USER_DEFINED,
     llama_cpp.LLAMA_TOKEN_ATTR_UNUSED: TokenKind.UNUSED,
 }
-_ROLES = ("pad", "sep", "mask", "fim_pre", "fim_suf", "fim_mid", "fim_pad", "fim_rep", "fim_sep")
-_ROLES += ("eot", "bos", "eos")
+_ROLES = ("pad", "sep", "mask", *FILL_IN_ROLES, "eot", "bos", "eos")
 
 
 class OwnTokenizer:

@@ -29,7 +29,7 @@ def get_tokenizer(path: Path, own: OwnTokenizer, given: Any) -> Any:
         warnings.warn(
             f"the tokenizer built from {str(path)!r} splits some text otherwise than llama.cpp "
             f"does, such as {text!r}; {_REMEDY}",
-            stacklevel=3,
+            stacklevel=4,
         )
     return tokenizer
 
