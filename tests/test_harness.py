@@ -183,6 +183,20 @@ def test_lengths(saved, tmp_path):
         assert ours.max_length == HFLM(str(tmp_path), device="cpu").max_length == 2048
 
 
+@pytest.mark.parametrize("backend", ["vllm"])
+def test_a_cut_at_the_backends_own_limit_is_announced(lm, recwarn):
+    text = "?" * 320  # as many tokens as the model states, and one more than vLLM takes
+    for kind, arguments in (
+        ("loglikelihood", (text, "?")),
+        ("loglikelihood_rolling", (text,)),
+        ("generate_until", (text, {"max_gen_toks": 1})),
+    ):
+        ask(HarnessLM(lm, max_length=100), kind, arguments)
+        assert not [each for each in recwarn if "is cut" in str(each.message)]
+        with pytest.warns(UserWarning, match="limit, 319 tokens"):
+            ask(HarnessLM(lm), kind, arguments)
+
+
 PROMPTS = [f"{letter} cat" for letter in "abcdefgh"]
 
 

@@ -108,6 +108,9 @@ class HarnessLM(TemplateLM):
         else:
             self.lm, self.tokenizer = pretrained, _choose_tokenizer(pretrained, tokenizer, {})
         self.max_length = _choose_max_length(self.lm, self.tokenizer, max_length)
+        self._warns_of_cuts = not max_length and self.max_length != _hf_length(
+            self.lm, self.tokenizer
+        )
         self._prefix_token_id = prefix_token_id
         self._add_bos_token = add_bos_token
         # The `hf` model has transformers load the tokenizer with `add_bos_token`, which then
@@ -187,6 +190,8 @@ class HarnessLM(TemplateLM):
             ]
             for text in texts
         ]
+        if any(len(some) > 1 for some in windows):
+            self._note_cut()
         results = iter(self._loglikelihood_tokens(list(itertools.chain(*windows)), disable_tqdm))
         totals = [sum(next(results)[0] for _ in some) for some in windows]
         for text, total in zip(texts, totals, strict=True):
@@ -216,7 +221,7 @@ class HarnessLM(TemplateLM):
                 raise ValueError(
                     f"a continuation has more than max_length ({self.max_length}) tokens"
                 )
-            pairs.append((context[-room:], continuation))
+            pairs.append((self._cut(context, room), continuation))
         analyses = self.lm.batch_analyze_sync(
             pairs, lora_name=self._lora_name, progress=not disable_tqdm
         )
@@ -242,7 +247,7 @@ class HarnessLM(TemplateLM):
             draws = dict(temperature=temperature, top_k=top_k, top_p=top_p or 1, min_p=min_p or 0)
         # Here the `hf` model looks for BOS, and not for the prefix token.
         needs_special_tokens = self._needs_special_tokens(context, self.tokenizer.bos_token)
-        prompt = self.tok_encode(context, needs_special_tokens, self.max_length - count)
+        prompt = self._cut(self.tok_encode(context, needs_special_tokens), self.max_length - count)
         stops = [stop for stop in until if stop]
         ids = await self._continue(prompt or [self.prefix_token_id], count, stops, seed, draws)
         return self._answer(ids, until)
@@ -277,6 +282,20 @@ class HarnessLM(TemplateLM):
         else:
             text = self.tokenizer.decode(ids, skip_special_tokens=True)
         return str(postprocess_generated_text(text, until, end))
+
+    def _cut(self, ids: list[int], room: int) -> list[int]:
+        if len(ids) > room:
+            self._note_cut()
+        return ids[-room:]
+
+    def _note_cut(self) -> None:
+        if self._warns_of_cuts:
+            self._warns_of_cuts = False
+            warnings.warn(
+                f"a text is cut at this backend's limit, {self.max_length} tokens, and lm-eval's "
+                "hf model may cut it elsewhere; to compare them, give both the same max_length",
+                stacklevel=2,
+            )
 
     def _needs_special_tokens(self, text: str, start: str | None) -> bool:
         return self._add_bos_token is not False and (start is None or not text.startswith(start))
@@ -316,16 +335,20 @@ def _choose_tokenizer(lm: AsyncLM, given: Any, where: Mapping[str, Any]) -> Any:
 
 
 def _choose_max_length(lm: AsyncLM, tokenizer: Any, given: int | None) -> int:
-    """By default the `hf` model's, which is finite even for a model that states no limit."""
     limit = lm.max_context_length
     if given and given > limit:
         warnings.warn(f"max_length is cut from {given} to the model's {limit}", stacklevel=3)
-    if given or isinstance(lm, CustomLM | MockAsyncLM):
-        return min(given or limit, limit)
+    return min(given or _hf_length(lm, tokenizer) or limit, limit)
+
+
+def _hf_length(lm: AsyncLM, tokenizer: Any) -> int | None:
+    """The `hf` model's default `max_length`, where we can tell it. It is always finite."""
+    if isinstance(lm, CustomLM | MockAsyncLM):
+        return lm.max_context_length
     config = getattr(getattr(lm, "model", None), "config", None)  # only transformers has one
-    if config is None and limit < UNLIMITED:
-        return limit
-    return min(int(resolve_max_length(config, tokenizer)), limit)
+    if config is None and lm.max_context_length < UNLIMITED:
+        return None
+    return int(resolve_max_length(config, tokenizer))
 
 
 def _remove_adapter(lm: AsyncLM, name: str) -> None:
