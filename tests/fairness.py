@@ -26,6 +26,11 @@ async def under_way(lm, *calls):
         await asyncio.wait(tasks)
 
 
+async def end_of_wave():
+    for _ in range(6):
+        await asyncio.sleep(0)
+
+
 async def passes_for_a_short_call(lm, rng):
     with counted(lm) as used:
         await lm.next_token_logprobs(tokens(rng, 5))
@@ -46,6 +51,17 @@ async def a_short_call_passes_many_long_prompts(lm, rng):
         assert not tasks[-1].done()
 
 
+async def a_short_call_passes_rollouts_that_came_one_by_one(lm, rng):
+    tasks = []
+    for n in range(60):  # more than a pass has tokens
+        tasks.append(asyncio.ensure_future(lm.generate([n], 100, stop_ids=[])))
+        await end_of_wave()
+    async with under_way(lm, *tasks):
+        await asyncio.sleep(2 * PASS_SECONDS)
+        assert max([await passes_for_a_short_call(lm, rng) for _ in range(3)]) <= 3
+        assert not any(task.done() for task in tasks)
+
+
 async def an_answer_does_not_wait_for_its_wave(lm, rng):
     long, cut = [0, *tokens(rng, 300)], 10
     with counted(lm) as used:
@@ -64,7 +80,9 @@ async def long_work_advances_under_a_stream_of_short_calls(lm, rng):
     async with under_way(lm, *[pester() for _ in range(20)]):
         with counted(lm) as used:
             await lm.next_token_logprobs(tokens(rng, 120))
-    assert used.forward_steps <= 20 + 120 // 12 + 3  # each earlier call, then a quarter of a pass
+    assert (
+        used.forward_steps <= 20 + 120 // 12 + 3
+    )  # each earlier call, then a quarter of the tokens
 
 
 async def abandoned_work_is_dropped(lm, rng):
@@ -78,6 +96,7 @@ async def abandoned_work_is_dropped(lm, rng):
 CHECKS = [
     a_short_call_passes_a_large_batch,
     a_short_call_passes_many_long_prompts,
+    a_short_call_passes_rollouts_that_came_one_by_one,
     an_answer_does_not_wait_for_its_wave,
     long_work_advances_under_a_stream_of_short_calls,
     abandoned_work_is_dropped,

@@ -2,13 +2,15 @@
 
 import asyncio
 import threading
+import tracemalloc
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from genlm.control import AWRS, BoolFSA, PromptedLLM
 
-from genlm.backend.llm import BackendError, CustomLM, MockAsyncLM, ModelClosedError
+from genlm.backend.llm import BackendError, CustomLM, MockAsyncLM, ModelClosedError, NonFiniteError
 
 from .hf.models import build, serve, tokenizer
 from .support import WIDTH, Oracle, assert_close, counted
@@ -83,6 +85,83 @@ def test_each_distinct_context_is_asked_once_in_batches_of_bounded_size():
         with pytest.raises(ValueError, match=r"max_context_length \(3000\)"):
             lm.next_token_logprobs_sync([1] * 3001)
     assert sizes == [6, 1056, 1056, 388]
+
+
+def test_a_long_score_is_not_given_all_its_contexts_at_once():
+    with Made(lambda contexts: torch.zeros(len(contexts), WIDTH)) as lm:
+        tracemalloc.start()
+        try:
+            scores = lm.score_sync([WIDTH - 1] * 30_000, [WIDTH - 1] * 800)
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert_close(scores, torch.full([800], 1 / WIDTH).log())
+    assert peak < 120 << 20  # all the lists would take 190 MB, and 950 with an int for each token
+
+
+def test_the_method_may_change_its_contexts_and_reuse_what_it_returned():
+    buffer = np.zeros((2, WIDTH), np.float32)
+
+    def compute(contexts):
+        buffer[:] = 0
+        buffer[range(len(contexts)), [context.pop() for context in contexts]] = 30
+        contexts.clear()
+        return buffer
+
+    with Made(compute) as lm:
+        first = lm.batch_next_token_logprobs_sync([[1], [2]])
+        assert lm.batch_sample_sync([[3], [4]], 2, [], temperature=0) == [[3, 3], [4, 4]]
+        assert torch.equal(lm.batch_next_token_logprobs_sync([[1], [2]]), first)
+    assert first.argmax(1).tolist() == [1, 2]
+
+
+def count_to_three(context):
+    """Token n is followed by n + 1, and 3 by nothing. 8 gives NaN, and 9 gives +inf."""
+    row = torch.full([WIDTH], -torch.inf)
+    row[context[-1] + 1] = {3: -torch.inf, 8: torch.nan, 9: torch.inf}.get(context[-1], 0)
+    return row
+
+
+class CountingMock(MockAsyncLM):
+    _get_logprobs = staticmethod(count_to_three)
+
+
+@pytest.fixture(params=["compute_logits", "_get_logprobs"])
+def counting(request):
+    is_mock = request.param == "_get_logprobs"
+    with CountingMock(tokenizer()) if is_mock else Made(lambda c: [*map(count_to_three, c)]) as lm:
+        yield lm, request.param
+
+
+def test_a_row_of_minus_infinity_is_a_dead_end(counting):
+    lm, never = counting[0], -torch.inf
+    rows = lm.batch_next_token_logprobs_sync([[2], [3]])
+    assert torch.equal(rows, torch.stack([count_to_three([2]), count_to_three([3])]))
+    assert lm.score_sync([1], [2, 3, 4, 5]).tolist() == [0, 0, never, 0]
+    assert lm.token_logprobs_sync([3], [0, 4]).tolist() == [never] * 2
+    assert lm.top_logprobs_sync([3], 2).logprobs.tolist() == [never] * 2
+    analysis = lm.analyze_sync([2], [3, 4], top_k=1)
+    assert analysis.logprobs.tolist() == analysis.top_logprobs[:, 0].tolist() == [0, never]
+    assert analysis.entropy.tolist() == analysis.rank.tolist() == [0, 0]
+    shapings = [{}, {"temperature": 0}, {"temperature": 2, "top_k": 2, "top_p": 0.5, "min_p": 0.1}]
+    for options in [*shapings, *({"allowed": [2, 3, 4]} | each for each in shapings)]:
+        alive, dead = lm.batch_sample_next_sync([[2], [3]], **options)
+        assert (alive, dead, dead.model_logprob) == ((3, 0, 0), (None, never, never), never)
+        generation = lm.generate_sync([1], 9, **options)
+        assert (generation.token_ids, generation.finish_reason) == ([2, 3], "dead")
+        steps = [(step.token_id, step.finish_reason) for step in lm.stream_sync([2], 9, **options)]
+        assert steps == [(3, None), (None, "dead")]
+    lm._batcher.audit()
+
+
+async def test_nan_and_infinity_are_blamed_on_the_method(counting):
+    lm, method = counting
+    calls = map(lm.next_token_logprobs, [[3], [8], [9]])
+    dead, *errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert dead.isneginf().all()
+    for error in errors:
+        assert isinstance(error, NonFiniteError)
+        assert str(error).startswith(f"{method} gave NaN or +inf")
 
 
 async def test_cleanup_ends_a_method_that_never_returns_and_calling_itself_is_an_error():

@@ -3,17 +3,19 @@
 import asyncio
 import copy
 import gc
+import queue
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from genlm.backend.llm import BackendError, EngineDeadError, MockAsyncLM
+from genlm.backend.llm import BackendError, CustomLM, EngineDeadError, MockAsyncLM
 from genlm.backend.llm._front import pacing
 from genlm.backend.llm._front.row_cache import RowCache
 from genlm.backend.llm._seam.ops import Row
 
+from .hf.models import build, running, serve, tokenizer
 from .support import WIDTH, make_tokenizer
 
 LOAD = """
@@ -93,16 +95,85 @@ def raising(error):
     return function
 
 
-@pytest.mark.parametrize("error", [SystemExit(), KeyboardInterrupt(), asyncio.CancelledError()])
-async def test_a_base_exception_in_the_model_ends_every_call(error):
-    with MockAsyncLM(make_tokenizer()) as lm:
-        lm._get_logprobs = raising(error)
-        calls = map(lm.next_token_logprobs, [[1], [2]])
-        for outcome in await asyncio.gather(*calls, return_exceptions=True):
-            assert isinstance(outcome, EngineDeadError)
-            assert outcome.__cause__ is error
-        with pytest.raises(EngineDeadError, match=type(error).__name__):
-            lm.next_token_logprobs_sync([3])
+class Uncopyable(BackendError):
+    def __init__(self, *, code):
+        super().__init__(f"code {code}")
+
+
+SIGNALS = [
+    asyncio.CancelledError(),
+    GeneratorExit(),
+    KeyboardInterrupt(),
+    StopAsyncIteration(),
+    StopIteration(),
+    SystemExit(),
+]
+ERRORS = [queue.Empty(), TimeoutError(), Uncopyable(code=1)]
+
+
+class Faulty(CustomLM):
+    def compute_logits(self, contexts):
+        if any(13 in context for context in contexts):
+            raise self.error
+        return torch.zeros(len(contexts), WIDTH)
+
+
+class AsyncFaulty(Faulty):
+    async def compute_logits(self, contexts):
+        await asyncio.sleep(0)
+        return super().compute_logits(contexts)
+
+
+class FaultyMock(MockAsyncLM):
+    def _get_logprobs(self, token_ids):
+        return Faulty.compute_logits(self, [token_ids])[0]
+
+
+def hooked(**options):
+    def hook(module, args):
+        if 13 in args[0]:
+            raise lm.error
+
+    lm = serve(build(), **options)
+    running(lm).get_input_embeddings().register_forward_pre_hook(hook)
+    return lm
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Faulty(tokenizer()),
+        lambda: AsyncFaulty(tokenizer()),
+        lambda: FaultyMock(tokenizer()),
+        hooked,
+        lambda: hooked(kv_cache_bytes=0),
+    ],
+    ids=["custom", "async custom", "mock", "packed", "recompute"],
+)
+async def test_any_exception_of_the_models_code_fails_its_own_caller_alone(make):
+    async def streamed(context):
+        return [step async for step in lm.stream(context, 2)]
+
+    with make() as lm:
+        for n, error in enumerate(SIGNALS + ERRORS, 20):
+            lm.error = error
+            calls = [
+                lm.next_token_logprobs([n]),
+                lm.next_token_logprobs([13]),
+                streamed([n, 13]),
+                asyncio.to_thread(lm.next_token_logprobs_sync, [13, n]),
+                asyncio.to_thread(lm.batch_score_sync, [([13], [n])], progress=True),
+            ]
+            async with asyncio.timeout(30):
+                row, *failures = await asyncio.gather(*calls, return_exceptions=True)
+            assert row.shape == (WIDTH,)
+            for failure in failures:
+                if error in ERRORS:
+                    assert type(failure) is type(error)
+                else:
+                    assert isinstance(failure, RuntimeError)
+                    assert type(error).__name__ in str(failure)
+        lm._batcher.audit()
 
 
 async def test_running_out_of_memory_while_copying_a_row_fails_that_call_alone(monkeypatch):

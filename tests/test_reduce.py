@@ -14,11 +14,14 @@ WIDTH = 203
 
 
 class Counting(TorchDispatchMode):
-    count = 0
+    count = largest = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.count += 1
-        return function(*args, **kwargs or {})
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.largest = max(self.largest, result.numel())
+        return result
 
 
 def every_kind(n):
@@ -38,8 +41,9 @@ def every_kind(n):
 
 
 def reduce(logprobs, ops):
+    """Op `i` reads row `i`, or the last row if there are fewer."""
     jobs = [make_job(i, Query(pack([0]), None, op)) for i, op in enumerate(ops)]
-    spans = [Span(job, 0, 1, row) for row, job in enumerate(jobs)]
+    spans = [Span(job, 0, 1, min(i, len(logprobs) - 1)) for i, job in enumerate(jobs)]
     parts, _ = gather_parts([Reduction(Rows(logprobs, logprobs.exp), find_picks(spans))])
     return [part.values for part in sorted(parts, key=lambda part: part.read_id)]
 
@@ -65,3 +69,19 @@ def test_tensor_operations_do_not_grow_with_the_number_of_queries(device):
             reduce(logprobs, ops)
         counts.append(mode.count)
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("make", [Top, lambda k: Analyze(pack([7]), k)], ids=["top", "analyze"])
+def test_a_large_k_costs_the_other_queries_nothing(make, device):
+    logprobs, ks = random_rows(1, device), [1] * 100 + [WIDTH, 15, 16, 31, 32]
+    ops = list(map(make, ks))
+    with Counting() as mode:
+        answers = reduce(logprobs, ops)
+    assert mode.largest <= len(ks) * WIDTH
+    for k, answer in zip(ks, answers, strict=True):
+        assert answer[-2 * k :: 2].tolist() == logprobs[0].topk(k).indices.tolist()
+
+
+def test_one_whole_row_does_not_keep_all_the_rows_of_its_chunk():
+    row, *_ = reduce(random_rows(50, "cpu"), [ROW] + [Top(1)] * 49)
+    assert row.base.base.untyped_storage().nbytes() == 4 * WIDTH

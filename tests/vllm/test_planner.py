@@ -2,13 +2,15 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genlm.backend.llm._seam.backlog import Backlog, Work
-from genlm.backend.llm._seam.jobs import Job, Read
-from genlm.backend.llm._seam.ops import ROW
+from genlm.backend.llm._seam.jobs import Adapter, Job, Query, Read, make_job
+from genlm.backend.llm._seam.ops import ROW, Generate
+from genlm.backend.llm._seam.reduce import Part
 from genlm.backend.llm._seam.tokens import pack, unpack
 from genlm.backend.llm.vllm._core.planner import Limits, Placement, Planner, RecurrentPlanner
 from genlm.backend.llm.vllm._core.requests import Requests
@@ -32,6 +34,7 @@ class Machine:
         self.backlog = Backlog(Work())
         self.memory = {block: [None] * block_size for block in ids}
         self.requests, self.held = Requests(True, False), {}
+        self.ids, self.answered = itertools.count(), set()
 
     def run(self, *jobs):
         """Jobs are (adapter, ids, first, ...). Returns each step's (tokens computed, copies)."""
@@ -40,18 +43,35 @@ class Machine:
         self.backlog.add(jobs)
         steps = []
         while self.backlog:
-            placements, fresh, copies = self.planner.plan(self.backlog)
-            assert placements
             assert len(steps) < 2 * sum(job.length for job in jobs), "no progress"
-            self.take_in(placements)
-            self.execute(placements, fresh, copies)
+            placements, copies = self.step()
             for job, start, stop, _ in placements:
                 unread[job] -= set(range(start, stop))
-                self.backlog.advance(job, stop, stop - start)
             steps.append((sum(p.stop - p.start for p in placements), len(copies)))
-            assert self.planner.lost_blocks() == 0
         assert not any(unread.values())
         return steps
+
+    def step(self):
+        """Every read that it completes draws token 1. Those that end go to `answered`."""
+        placements, fresh, copies = self.planner.plan(self.backlog)
+        assert placements
+        self.take_in(placements)
+        self.execute(placements, fresh, copies)
+        parts = []
+        for job, start, stop, _ in placements:
+            self.backlog.advance(job, stop, stop - start)
+            if stop == job.length:
+                parts += [Part(job.serial, r.id, 0, 4, np.ones(4, np.float32)) for r in job.reads]
+        self.answered.update(read_id for read_id, _ in self.backlog.collect(parts))
+        assert self.planner.lost_blocks() == 0
+        return placements, copies
+
+    def generate(self, prompts, length, adapter):
+        """Add one wave, and return the ids of its reads."""
+        op, wave = Generate(None, None, 1, 0, 1, 0, length, b"", ()), next(self.ids)
+        queries = {next(self.ids): Query(pack(ids), Adapter(adapter), op) for ids in prompts}
+        self.backlog.add(make_job(*numbered, wave) for numbered in queries.items())
+        return set(queries)
 
     def extend(self, *contexts):
         return self.run(*[(0, ids, len(ids) - 1) for ids in contexts])
@@ -201,6 +221,52 @@ def test_scores_and_backtracks_resume_from_a_nearby_snapshot(groups):
     scores = [(0, context + [n] * 9, 899) for n in range(8)]
     assert machine.run(*scores)[0][0] == 80
     assert [machine.tokens_for(context[:n]) for n in (897, 897, 450, 450)] == [62, 1, 63, 1]
+
+
+CRAMPED = pytest.mark.parametrize(
+    "room",
+    [{"max_seqs": 1}, {"max_seqs": 4}, {"max_tokens": 8}, {"blocks": 16}, {"max_seqs": 99}],
+    ids=["one seat", "seats", "tokens", "KV", "adapter slots alone"],
+)
+
+
+@CRAMPED
+@pytest.mark.parametrize("groups", [PLAIN, HYBRID])
+@pytest.mark.parametrize("length", [1, 12, 30], ids=["a batch", "short rollouts", "long rollouts"])
+@pytest.mark.parametrize("adapter", [1, 2])
+def test_a_short_call_is_in_one_of_the_next_two_steps(room, groups, length, adapter):
+    machine = Machine(**{"blocks": 400, "groups": groups} | room)
+    if length == 1:
+        machine.generate([[n] for n in range(1000)], length, adapter=1)
+    for n in range(16 if length > 1 else 0):
+        machine.generate([[n]], length, adapter=1)
+    machine.step()
+    for n in range(100, 104):
+        short = machine.generate([[n] * 7], 1, adapter)
+        machine.step()
+        if not short <= machine.answered:
+            machine.step()
+        assert short <= machine.answered
+
+
+@CRAMPED
+@pytest.mark.parametrize("groups", [PLAIN, HYBRID])
+def test_the_oldest_job_ends_though_short_calls_keep_taking_its_room(room, groups):
+    machine = Machine(**{"blocks": 400, "groups": groups, "max_tokens": 16} | room)
+    oldest = machine.generate([[0] * 42], 2, adapter=1)
+    for step in range(40):
+        machine.step()
+        machine.generate([[step + 1, n] for n in range(20)], 1, adapter=2)
+    assert oldest <= machine.answered
+
+
+def test_an_oldest_job_that_needs_all_the_kv_is_not_evicted_for_ever():
+    machine = Machine(blocks=16, max_seqs=99, max_tokens=8)
+    oldest = machine.generate([[0] * 64], 1, adapter=0)
+    for step in range(60):
+        machine.step()
+        machine.generate([[100 + 8 * step + n] for n in range(8)], 1, adapter=0)
+    assert oldest <= machine.answered
 
 
 def test_a_discarded_sequence_is_recomputed_and_others_are_not():

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ._front.options import parse_options
 from ._front.validation import check_int
 from ._local.engine import Chunks, Piece, Runner, ThreadEngine
-from ._seam.backlog import put_oldest_first
 from ._seam.engine import HEADROOM, Description, max_rows
 from ._seam.jobs import Job
 from ._seam.positions import UNLIMITED
@@ -22,6 +22,8 @@ from ._seam.reduce import in_chunks
 from ._seam.tokens import unpack
 from .base import AsyncLM
 from .errors import ModelClosedError
+
+_MAX_TOKENS = 1 << 23  # in the contexts of one call, since each row of a score has its own list
 
 
 class CustomLM(AsyncLM, ABC):
@@ -51,14 +53,19 @@ class CustomLM(AsyncLM, ABC):
 
         It may be `async`, and may await other models. It runs on a thread and an event loop of this
         model's own, one call at a time. If it raises, the contexts are tried again in halves, so
-        that only the callers who cause the error get it.
+        that only the callers who cause the error get it. A row that is all `-inf` is a dead end:
+        no token can follow that context.
         """
 
 
 class _CustomRunner(Runner):
+    users_method = "compute_logits"
+
     def __init__(self, owner: Callable[[], CustomLM | None], width: int, limit: int) -> None:
         self.num_embeddings = width
         self.max_context_length = limit
+        self.pass_tokens = max_rows(width) + HEADROOM
+        self._ids = np.arange(width).astype(object)  # so that all contexts share their `int`s
         self._owner = owner
         self._loop = asyncio.new_event_loop()
         self._task: asyncio.Future[Any] | None = None
@@ -69,21 +76,25 @@ class _CustomRunner(Runner):
     def forward(self, jobs: list[Job], pieces: list[Piece]) -> Chunks:
         row_of: dict[bytes, int] = {}  # by context
         wanted = []
-        most = max_rows(self.num_embeddings) + HEADROOM
-        share = put_oldest_first(jobs, most)
+        tokens = 0
         for job in jobs:
-            stop = min(job.length, job.first + min(share, most - len(row_of)))
-            if stop <= job.first:
+            before, rows = len(row_of), []
+            for position in range(job.first, job.length):
+                if len(row_of) == self.pass_tokens or tokens >= _MAX_TOKENS:
+                    break
+                context = job.slice(0, position + 1)
+                if context not in row_of:
+                    row_of[context] = len(row_of)
+                    tokens += position + 1
+                rows.append(row_of[context])
+            if not rows:
                 break
-            share, before, job.done = most, len(row_of), job.first
-            rows = [
-                row_of.setdefault(job.slice(0, p + 1), len(row_of)) for p in range(job.first, stop)
-            ]
+            job.done = job.first  # the tokens before that are neither computed nor reused
             wanted.append((job, job.first, np.array(rows)))
-            pieces.append(Piece(job, stop, len(row_of) - before))
-        logits = self._compute([unpack(context).tolist() for context in row_of])
+            pieces.append(Piece(job, job.first + len(rows), len(row_of) - before))
+        logits = self._compute([self._ids[unpack(context)].tolist() for context in row_of])
         for chunk, spans in zip(*in_chunks(wanted, self.num_embeddings), strict=True):
-            yield logits[chunk], spans
+            yield torch.as_tensor(logits[chunk]).detach(), spans
 
     def interrupt(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -92,7 +103,7 @@ class _CustomRunner(Runner):
     def close(self) -> None:
         self._loop.close()
 
-    def _compute(self, contexts: list[list[int]]) -> torch.Tensor:
+    def _compute(self, contexts: list[list[int]]) -> torch.Tensor | NDArray[Any]:
         model = self._owner()
         if model is None:
             raise ModelClosedError("the model has been collected")
@@ -107,11 +118,12 @@ class _CustomRunner(Runner):
             raise ValueError(
                 f"compute_logits must return logits of shape {expected}, not {tuple(shape)}"
             )
-        return result if isinstance(result, torch.Tensor) else torch.tensor(np.asarray(result))
+        return result if isinstance(result, torch.Tensor) else np.asarray(result)
 
     def _await(self, result: Awaitable[Any]) -> Any:
         self._task = asyncio.ensure_future(result, loop=self._loop)
         try:
             return self._loop.run_until_complete(self._task)
         finally:
+            self._task.cancel()  # it is still pending if another task has stopped the loop
             self._task = None

@@ -12,7 +12,7 @@ import torch
 from ._front.checkpoint import load_tokenizer
 from ._front.options import parse_options
 from ._local.engine import Chunks, Piece, Runner, ThreadEngine
-from ._seam.engine import Description
+from ._seam.engine import HEADROOM, MAX_QUERIES, Description
 from ._seam.jobs import Job
 from ._seam.reduce import Span
 from ._seam.tokens import pack, unpack
@@ -70,6 +70,8 @@ class MockAsyncLM(AsyncLM):
 class _MockRunner(Runner):
     max_context_length = 1 << 20
     allows_empty_context = True
+    pass_tokens = MAX_QUERIES + HEADROOM
+    users_method = "_get_logprobs"
 
     def __init__(self, owner: Callable[[], MockAsyncLM | None], width: int) -> None:
         self.num_embeddings = width
@@ -82,11 +84,15 @@ class _MockRunner(Runner):
         model = self._owner()
         if model is None:
             raise ModelClosedError("the model has been collected")
+        room = self.pass_tokens
         for job in jobs:
+            if not (count := min(job.length - job.first, room)):
+                break
             job.done = job.first  # the tokens before that are neither computed nor reused
-        pieces += [Piece(job, job.length, job.length - job.first) for job in jobs]
-        for job in jobs:
+            pieces.append(Piece(job, job.first + count, count))
+            room -= count
+        for job, stop, _ in pieces:
             ids = unpack(job.tokens).tolist()
-            for position in range(job.first, job.length):
+            for position in range(job.first, stop):
                 row = torch.as_tensor(model._get_logprobs(ids[: position + 1]))
                 yield row[None], [Span(job, position, position + 1, 0)]

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import queue
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -136,7 +135,9 @@ class Batcher:
             self._engine.check_may_wait()
             if isinstance(waiter, Waiter):
                 self._send([call])
-                _block(waiter, call, bar)
+                while bar is not None and not waiter.has_ended(_BAR_SECONDS):
+                    _show_progress(call, bar)
+                waiter.wait()
                 return
             self._stage(call, waiter.get_loop())
             while bar is not None and not (await asyncio.wait([waiter], timeout=_BAR_SECONDS))[0]:
@@ -175,14 +176,6 @@ class Batcher:
 
     def _send(self, calls: list[Call]) -> None:
         self._engine.post(functools.partial(self._dispatcher.admit, calls, time.monotonic()))
-
-
-def _block(waiter: Waiter[None], call: Call, bar: Any) -> None:
-    while True:
-        try:
-            return waiter.wait(None if bar is None else _BAR_SECONDS)
-        except queue.Empty:
-            _show_progress(call, bar)
 
 
 def _show_progress(call: Call, bar: Any) -> None:

@@ -3,13 +3,15 @@
 A wave is the calls that arrived together. All of this runs on the engine's thread.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+from .._seam.backlog import USUAL_PASS_TOKENS
 from .._seam.engine import HEADROOM, MAX_QUERIES, Engine, Outcome, Waiter, max_rows
-from .._seam.jobs import Job, Query, make_job, merge_jobs
+from .._seam.jobs import FEW_STEPS, Job, Query, make_job, merge_jobs
 from .._seam.ops import ROW, Answer
+from .._seam.tokens import TOKEN_BYTES
 from .call import Call, Ending, wake
 from .pacing import Pacer
 from .row_cache import RowCache
@@ -24,7 +26,8 @@ def row_key(call: Call, query: Query[Any]) -> RowKey:
 class _Entry:
     """A distinct query, and the places in each call where its answer goes."""
 
-    __slots__ = ("isolated", "key", "query", "read_id", "waiters")
+    __slots__ = ("isolated", "key", "line", "query", "read_id", "waiters")
+    line: "_Line"  # from which the engine got it
 
     def __init__(self, key: RowKey | None, query: Query[Any], isolated: bool) -> None:
         self.key = key  # only whole rows are shared; draws must not be
@@ -35,13 +38,50 @@ class _Entry:
 
 
 class _Wave:
-    __slots__ = ("id", "open_calls", "queued", "short", "size")
+    __slots__ = ("open_calls", "size")
 
-    def __init__(self, wave_id: int) -> None:
-        self.id = wave_id
+    def __init__(self, size: int) -> None:
+        self.size = self.open_calls = size
+
+
+class _Line:
+    """The entries of a wave's calls of one kind. To the engine, each line is a wave of its own."""
+
+    __slots__ = ("id", "queued", "running")
+
+    def __init__(self, line_id: int) -> None:
+        self.id = line_id
         self.queued: deque[_Entry] = deque()
-        self.short = True  # if so, it may use the engine's headroom
-        self.size = self.open_calls = 0
+        self.running = 0
+
+
+def _next_wanted(line: _Line) -> _Entry | None:
+    """A line's first entry, after dropping those that are abandoned or already running."""
+    while line.queued:
+        entry = line.queued[0]
+        if entry.waiters and entry.read_id is None:
+            return entry
+        line.queued.popleft()
+    return None
+
+
+def _kind(call: Call) -> tuple[bool, bool, bool]:
+    """Keeps a short call from waiting behind a batch or a generation that came with it."""
+    steps = call.queries[0].op.steps
+    return len(call.queries) > HEADROOM, steps > 1, steps > FEW_STEPS
+
+
+def _headroom(line: _Line) -> int:
+    """How far a line's next entry may fill the headroom: the longer it may stay, the less far."""
+    entry = _next_wanted(line)
+    if entry is None or line.running >= HEADROOM or entry.query.op.steps > FEW_STEPS:
+        return 0
+    query = entry.query
+    if query.op.steps > 1:
+        return HEADROOM // 4
+    if len(line.queued) > HEADROOM or len(query.tokens) > USUAL_PASS_TOKENS * TOKEN_BYTES:
+        return HEADROOM * 3 // 4
+    return HEADROOM
 
 
 class Dispatcher:
@@ -55,9 +95,10 @@ class Dispatcher:
         self._pacer = Pacer()
         self._calls: dict[Call, tuple[_Wave, list[_Entry]]] = {}
         self._row_entries: dict[Hashable, _Entry] = {}
-        self._waves: deque[_Wave] = deque()  # those with queued entries, next turn first
+        self._lines: deque[_Line] = deque()  # those with queued entries, next turn first
         self._running: dict[int, _Entry] = {}  # by read id
-        self._rows_running = 0
+        self._in_headroom: set[int] = set()  # of those read ids
+        self._rows_running = 0  # outside the headroom
         self._unwanted: dict[int, _Entry] = {}  # keeps their adapters until the engine is told
         self._held: list[Call] | None = None  # during a pause
         self._drained: Waiter[None] | None = None
@@ -78,22 +119,20 @@ class Dispatcher:
         if self._held is not None:
             self._held += calls
             return
-        wave = _Wave(next(self._engine.ids))
+        wave = _Wave(len(calls))
+        lines: dict[Hashable, _Line] = defaultdict(lambda: _Line(next(self._engine.ids)))
         endings: list[Ending] = []
         for call in calls:
             if call.epoch < self._weights_epoch:
                 call.restart(self.epoch)
             self._calls[call] = wave, []
-            wave.open_calls += 1
             try:
-                self._queue(call, wave)
+                self._queue(call, lines[_kind(call)])
             except MemoryError as error:
                 self._end(call, error, endings)
             if not call.missing:
                 self._end(call, None, endings)
-        wave.size, wave.short = len(calls), len(wave.queued) <= HEADROOM
-        if wave.queued:
-            self._waves.append(wave)
+        self._lines.extend(line for line in lines.values() if line.queued)
         self._pacer.arrived(len(calls), made_at)
         wake(endings)
 
@@ -127,7 +166,7 @@ class Dispatcher:
         if self._drained is not None and not self._calls:
             self._drained.succeed(None)
             self._drained = None
-        if not self._waves or not self._engine.accepts_jobs:
+        if not self._lines or not self._engine.accepts_jobs:
             return None
         if not self._running:
             if delay := self._pacer.delay():
@@ -161,9 +200,10 @@ class Dispatcher:
     def audit(self) -> None:
         self.poll()
         assert not (self._calls or self._row_entries or self._running or self._rows_running)
-        assert not any(entry.waiters for wave in self._waves for entry in wave.queued)
+        assert not self._in_headroom
+        assert not any(entry.waiters for line in self._lines for entry in line.queued)
 
-    def _queue(self, call: Call, wave: _Wave) -> None:
+    def _queue(self, call: Call, line: _Line) -> None:
         entries = self._calls[call][1]
         for index in sorted(call.missing):
             query = call.queries[index]
@@ -179,41 +219,55 @@ class Dispatcher:
             entry.waiters.setdefault(call, []).append(index)
             entries.append(entry)
             if entry.read_id is None:
-                wave.queued.append(entry)  # also if another wave has it, far back in its queue
+                line.queued.append(entry)  # also if another line has it, far back in its queue
             else:
                 call.unsent -= 1
 
     def _take_jobs(self) -> list[Job]:
-        """Take one entry from each wave in turn, while the engine has room."""
+        """Take one entry from each line in turn while the engine has room. Then use headroom."""
         jobs = []
         blocked = []
-        while self._waves:
-            wave = self._waves.popleft()
-            entry = wave.queued[0]
-            if entry.waiters and entry.read_id is None:
-                if not self._has_room(entry, HEADROOM if wave.short else 0):
-                    blocked.append(wave)
-                    continue
-                entry.read_id = next(self._engine.ids)
-                self._running[entry.read_id] = entry
+        while self._lines:
+            line = self._lines.popleft()
+            if (entry := _next_wanted(line)) is None:
+                continue
+            if self._has_room(entry):
+                jobs.append(self._start(line))
                 self._rows_running += entry.key is not None
-                for call, indices in entry.waiters.items():
-                    call.unsent -= len(indices)
-                jobs.append(make_job(entry.read_id, entry.query, wave.id, entry.isolated))
-            wave.queued.popleft()
-            if wave.queued:
-                self._waves.append(wave)
-        self._waves.extend(blocked)
+                self._lines.append(line)
+            else:
+                blocked.append(line)
+        for line in sorted(blocked, key=lambda line: len(line.queued)):
+            if len(self._in_headroom) == HEADROOM:
+                break
+            while len(self._in_headroom) < _headroom(line):
+                jobs.append(self._start(line))
+                self._in_headroom.add(jobs[-1].reads[0].id)
+        self._lines.extend(line for line in blocked if line.queued)
         return jobs
 
-    def _has_room(self, entry: _Entry, headroom: int) -> bool:
-        return len(self._running) < MAX_QUERIES + headroom and (
-            entry.key is None or self._rows_running < self._max_rows + headroom
+    def _has_room(self, entry: _Entry) -> bool:
+        return len(self._running) - len(self._in_headroom) < MAX_QUERIES and (
+            entry.key is None or self._rows_running < self._max_rows
         )
+
+    def _start(self, line: _Line) -> Job:
+        """The job for a line's next entry, which now counts as running."""
+        entry = line.queued.popleft()
+        entry.read_id, entry.line = next(self._engine.ids), line
+        line.running += 1
+        self._running[entry.read_id] = entry
+        for call, indices in entry.waiters.items():
+            call.unsent -= len(indices)
+        return make_job(entry.read_id, entry.query, line.id, entry.isolated)
 
     def _take_running(self, read_id: int) -> _Entry:
         entry = self._running.pop(read_id)
-        self._rows_running -= entry.key is not None
+        entry.line.running -= 1
+        if read_id in self._in_headroom:
+            self._in_headroom.remove(read_id)
+        else:
+            self._rows_running -= entry.key is not None
         return entry
 
     def _deliver(

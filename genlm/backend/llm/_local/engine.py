@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._seam.backlog import Backlog, Work
+from .._seam.backlog import USUAL_PASS_TOKENS, Backlog, Work
 from .._seam.engine import Description, Engine, Outcome
 from .._seam.jobs import Job
 from .._seam.ops import Rows
-from .._seam.reduce import Reduction, Span, find_picks, gather_parts, normalise
+from .._seam.reduce import Reduction, Span, find_picks, gather_parts, normalise, with_dead_ends
 from .._seam.transfer import exclusive
+from ..errors import BackendError, NonFiniteError
 
 Chunks = Iterator[tuple[torch.Tensor, list[Span]]]  # [rows, any width] logits, and whose they are
 
@@ -38,6 +39,8 @@ class Runner(ABC):
     allows_empty_context = False
     end_ids: Collection[int] = ()  # from the model's generation config
     hidden_size: int | None = None  # None if it has no hidden states to give
+    pass_tokens = USUAL_PASS_TOKENS  # about how many a pass computes at most
+    users_method: str | None = None  # its name, if one gives the logits. It may give a row of -inf.
 
     @abstractmethod
     def describe(self) -> Description:
@@ -110,7 +113,6 @@ class ThreadEngine(Engine):
         self._halves: dict[Job, int] = {}
         self._half_ids = itertools.count()
         self._served: dict[int, int] = {}  # by wave: the last pass that it had a job in
-        self._left_out: Job | None = None  # the oldest job, if it was not in the last pass
         self.thread = threading.Thread(target=self._serve, name="genlm-engine", daemon=True)
         self.thread.start()
         try:
@@ -196,7 +198,7 @@ class ThreadEngine(Engine):
         try:
             self.runner.prepare()
             jobs = self._choose_jobs()
-            return self._run_pass(jobs, pieces)
+            return self._try_pass(jobs, pieces)
         except Exception as error:  # noqa: BLE001 - raised again in the jobs' callers
             suspects = [piece.job for piece in pieces] or jobs
             if len(suspects) == 1 and len(suspects[0].reads) > 1:
@@ -214,20 +216,29 @@ class ThreadEngine(Engine):
     def _choose_jobs(self) -> list[Job]:
         """The jobs that may share a pass with its leader, which is sure of a place in it.
 
-        The leader is the oldest job if the last pass left that out, and otherwise the next in turn
-        of the wave that has waited longest.
+        Unless the backlog names a leader, it is the next job of the wave that has waited longest.
         """
-        jobs = self._backlog.in_fair_order(self.runner.cost)
+        jobs = self._backlog.in_fair_order(self.runner.cost, self.runner.pass_tokens)
         self._served = {job.wave: self._served.get(job.wave, 0) for job in jobs}
-        oldest = self._backlog.oldest
-        leader = (
-            oldest if oldest is self._left_out else min(jobs, key=lambda j: self._served[j.wave])
-        )
-        self._left_out = oldest
+        leader = self._backlog.leader or min(jobs, key=lambda job: self._served[job.wave])
         if self.runner.first_job_shapes_pass(leader):
             jobs.insert(0, jobs.pop(jobs.index(leader)))
         kinds = {job: (self.runner.kind(job), self._halves.get(job)) for job in jobs}
         return [job for job in jobs if kinds[job] == kinds[leader]]
+
+    def _try_pass(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
+        """Run a pass, and wrap the exceptions of the model's code that a caller would misread.
+
+        As they are, they would cancel its task, end its stream or its process, or be refused by its
+        future. Signals never reach this thread, so a `KeyboardInterrupt` here is no Ctrl-C.
+        """
+        try:
+            return self._run_pass(jobs, pieces)
+        except BaseException as error:
+            is_stop = isinstance(error, StopIteration | StopAsyncIteration)
+            if isinstance(error, Exception) and not is_stop:
+                raise
+            raise BackendError(f"the model's code raised {type(error).__name__}") from error
 
     @torch.no_grad()
     def _run_pass(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
@@ -235,6 +246,8 @@ class ThreadEngine(Engine):
         for logits, spans in self.runner.forward(jobs, pieces):
             self.check_alive()
             rows = Rows(normalise(logits, self._width), self.runner.hidden_states)
+            if self.runner.users_method:
+                rows = with_dead_ends(rows, logits)
             reductions.append(Reduction(rows, find_picks(spans)))
         parts, nan_jobs = gather_parts(reductions)
         outcomes: list[Outcome] = [*self._backlog.collect(parts)]
@@ -242,11 +255,17 @@ class ThreadEngine(Engine):
         for piece in pieces:
             self._backlog.advance(*piece)
             self._served[piece.job.wave] = self._backlog.work.forward_steps
-            if piece.job is self._left_out:
-                self._left_out = None
         for job in nan_jobs:
             self.runner.discard(job)
         return outcomes + [(i, self._non_finite()) for i in self._backlog.after_nan(nan_jobs)]
+
+    def _non_finite(self) -> NonFiniteError:
+        if (method := self.runner.users_method) is None:
+            return super()._non_finite()
+        return NonFiniteError(
+            f"{method} gave NaN or +inf for this context, or a number too large for float32. "
+            "If no token can follow it, give a row of -inf: a softmax of that would be NaN"
+        )
 
     def _separate(self, job: Job) -> None:
         """Give each read of a failed job a job of its own, so that only the one at fault fails."""

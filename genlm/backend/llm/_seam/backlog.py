@@ -1,7 +1,6 @@
 """An engine's unfinished jobs: the order to serve them in, and their answers so far."""
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +10,11 @@ import numpy as np
 
 from .jobs import Job, Read, merge_jobs
 from .ops import Answer
+from .order import FairOrder
 from .reduce import Part
 from .tokens import appended
 
-_OLDEST_SHARE = 4  # the oldest job gets at least one in this many of a pass's tokens
+USUAL_PASS_TOKENS = 512
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Backlog:
         self.vocab: Sequence[bytes] = ()  # for stop strings
         self._jobs: dict[Job, None] = {}  # oldest first
         self._serials = itertools.count(1)
-        self._newest_offered = 0  # the serial of the newest job that a pass could have taken
+        self._order = FairOrder()
         self._open: dict[int, _Open] = {}  # by read id
 
     def __len__(self) -> int:
@@ -62,8 +62,9 @@ class Backlog:
         return len(self._open)
 
     @property
-    def oldest(self) -> Job:
-        return min(self._jobs, key=_age)
+    def leader(self) -> Job | None:
+        """The first job of the last `in_fair_order`, if the pass must take that one."""
+        return self._order.leader
 
     def add(self, jobs: Iterable[Job]) -> None:
         """Add jobs. A read whose id is open already starts afresh in its new job."""
@@ -104,6 +105,7 @@ class Backlog:
                 job.wave,
                 isolated,
                 age=job.age,
+                steps=_steps(e),
             )
             for e in self._open_in([job])
         )
@@ -115,32 +117,18 @@ class Backlog:
                 self.separate(job, isolated=True)
         return self.fail(jobs)
 
-    def in_fair_order(self, estimate_cost: Callable[[Job], int]) -> list[Job]:
-        """The jobs, in the order in which the next pass should take them.
+    def in_fair_order(
+        self, estimate_cost: Callable[[Job], int], budget: int = USUAL_PASS_TOKENS
+    ) -> list[Job]:
+        """The jobs, in the order in which the next pass should take them. Ask once for each pass.
 
-        Each wave offers its cheapest jobs first, and waves advance by equal numbers of tokens.
+        A job that costs more than `budget`, the tokens of a pass, is not short.
         """
-        jobs = list(self._jobs)
-        if not jobs:
-            return jobs
-        left_over = jobs[0].serial <= self._newest_offered
-        self._newest_offered = jobs[-1].serial
-        if not left_over and all(job.wave == jobs[0].wave for job in jobs):
-            return jobs  # a sampler's usual step, which needs no estimates
-        for job in jobs:
-            if job.cost is None:
-                job.cost = estimate_cost(job)
-        # Only roughly by cost, so that jobs with a common prefix stay together.
-        jobs.sort(key=lambda job: (_cost(job).bit_length(), job.age))
-        totals: Counter[int] = Counter()
-        turns = {}
-        for job in jobs:
-            totals[job.wave] += _cost(job)
-            turns[job] = totals[job.wave]
-        return sorted(jobs, key=turns.__getitem__)
+        return self._order.arrange(list(self._jobs), estimate_cost, budget) if self._jobs else []
 
     def advance(self, job: Job, stop: int, computed: int) -> None:
         """Record that a pass takes a job up to `stop`, by computing `computed` tokens."""
+        self._order.advancing(job, stop, computed)
         self.work.tokens_computed += computed
         self.work.tokens_reused += max(0, stop - job.done - computed)
         job.done = max(job.done, stop)
@@ -169,10 +157,11 @@ class Backlog:
                 if entry.filled < size:
                     continue
             if (step := entry.read.op.follow(entry.values, self.vocab)) is not None:
-                entry.earlier.append(entry.values)
                 following.append(_next_job(entry, *step))
+                entry.earlier.append(entry.values)
                 continue
             del self._open[read_id]
+            self._order.answered(entry.job)
             whole = (
                 np.concatenate([*entry.earlier, entry.values]) if entry.earlier else entry.values
             )
@@ -188,23 +177,8 @@ def _next_job(entry: _Open, token: int, op: Any) -> Job:
     job, position = entry.job, entry.read.stop
     read = msgspec.structs.replace(entry.read, position=position, op=op)
     tokens = appended(job.slice(0, position), token)
-    return Job(tokens, job.adapter_id, position, [read], job.wave, age=job.age)
+    return Job(tokens, job.adapter_id, position, [read], job.wave, age=job.age, steps=_steps(entry))
 
 
-def _age(job: Job) -> int:
-    return job.age
-
-
-def put_oldest_first(jobs: list[Job], budget: int) -> int:
-    """Move the oldest job to the front, and return how much of a pass's tokens it may take.
-
-    So a long job advances under any stream of short ones, and still leaves them room.
-    """
-    index = jobs.index(min(jobs, key=_age))
-    ahead = sum(map(_cost, jobs[:index]))
-    jobs.insert(0, jobs.pop(index))
-    return max(budget - ahead, budget // _OLDEST_SHARE, 1)
-
-
-def _cost(job: Job) -> int:
-    return job.cost or 1
+def _steps(entry: _Open) -> int:
+    return len(entry.earlier) + entry.read.op.steps

@@ -69,6 +69,14 @@ class Waiter(Generic[T]):
     def fail(self, error: Exception) -> None:
         self._box.put(error)
 
+    def has_ended(self, timeout: float) -> bool:
+        """Whether there is a result or an error to `wait` for, within `timeout` seconds."""
+        try:
+            self._box.put(self._box.get(timeout=timeout))
+        except queue.Empty:
+            return False
+        return True
+
     def wait(self, timeout: float | None = None) -> T:
         """The result, or else raise the error. Raises `queue.Empty` after `timeout` seconds."""
         outcome = self._box.get(timeout=timeout)
@@ -220,7 +228,7 @@ class Engine(ABC):
 
 def own_copy(error: Exception) -> Exception:
     """A copy of one of our errors. Raising one object in many callers would chain their frames."""
-    if not isinstance(error, BackendError):
+    if type(error).__module__ != BackendError.__module__:  # a user's subclass may not be copyable
         return error
     duplicate = copy.copy(error)
     duplicate.__cause__ = error.__cause__

@@ -12,6 +12,7 @@ from .tokens import TOKEN_BYTES
 T = TypeVar("T")
 
 BASE_MODEL = 0  # the adapter id of queries without an adapter
+FEW_STEPS = 16  # a generation of more tokens is never short
 
 
 @dataclass(eq=False)
@@ -57,11 +58,13 @@ class Job(msgspec.Struct, array_like=True, eq=False, gc=False):
     reads: list[Read]
     wave: int = 0  # jobs of different waves share the engine fairly
     isolated: bool = False  # it must share no KV, and no memory that may hold another's NaN
+    steps: int = 1  # the `Op.steps` of the quickest query that it serves
     # Kept by the engine's `Backlog`:
     serial: int = 0  # in order of arrival
     age: int = 0  # the serial of the first job that it follows from, or else its own
     done: int = 0  # the tokens that passes have covered so far
     cost: int | None = None  # an estimate of the tokens left to compute
+    hurried: bool = False  # it is short, and goes ahead of other work in this pass
 
     @property
     def length(self) -> int:
@@ -79,7 +82,8 @@ class Job(msgspec.Struct, array_like=True, eq=False, gc=False):
 def make_job(read_id: int, query: Query[Any], wave: int = 0, isolated: bool = False) -> Job:
     op: Any = query.op
     first = len(query.tokens) // TOKEN_BYTES - op.span
-    return Job(query.tokens, query.adapter_id, first, [Read(read_id, first, op)], wave, isolated)
+    reads = [Read(read_id, first, op)]
+    return Job(query.tokens, query.adapter_id, first, reads, wave, isolated, op.steps)
 
 
 def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
@@ -102,6 +106,7 @@ def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
             longer.first = min(longer.first, job.first)
             longer.wave = max(longer.wave, job.wave)
             longer.age = min(longer.age, job.age)
+            longer.steps = min(longer.steps, job.steps)
             longer.reads += job.reads
         else:
             merged.append(job)

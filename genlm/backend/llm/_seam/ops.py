@@ -5,7 +5,7 @@ last two it is a flat float32 array, so one transport serves all. Ids are exact 
 """
 
 import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
@@ -28,6 +28,7 @@ class Rows(NamedTuple):
 
     logprobs: torch.Tensor  # [positions, width]
     hidden: Callable[[], torch.Tensor]  # [positions, hidden size], fetched only if an op asks
+    dead: torch.Tensor | None = None  # [positions, 1]: where no token has any probability
 
 
 class Pick(NamedTuple):
@@ -45,6 +46,16 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True):
     @property
     def span(self) -> int:
         return 1
+
+    @property
+    def steps(self) -> int:
+        """The most ops, one after another, that its answer takes: itself and those that follow."""
+        return 1
+
+    @property
+    def kind(self) -> Hashable:
+        """Ops of one kind are computed together."""
+        return type(self)
 
     def values_per_row(self, rows: Rows) -> int:
         raise NotImplementedError
@@ -82,7 +93,9 @@ class Row(_TensorOp, frozen=True):
 
     @staticmethod
     def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
-        return select_rows(rows.logprobs, [pick.row for pick in picks]).flatten()
+        values = select_rows(rows.logprobs, [pick.row for pick in picks]).flatten()
+        is_small_part = values.is_cpu and 2 * len(picks) < len(rows.logprobs)
+        return values.clone() if is_small_part else values  # a view would keep all rows in memory
 
 
 class Score(_TensorOp, frozen=True):
@@ -116,6 +129,10 @@ class Analyze(Op[Analysis], frozen=True):
     @property
     def span(self) -> int:
         return len(self.targets) // TOKEN_BYTES
+
+    @property
+    def kind(self) -> Hashable:
+        return Analyze, _size_class(self.k)
 
     def values_per_row(self, rows: Rows) -> int:
         return 3 + 2 * self.k
@@ -179,6 +196,10 @@ class Top(Op[TopLogprobs], frozen=True):
 
     k: int
 
+    @property
+    def kind(self) -> Hashable:
+        return Top, _size_class(self.k)
+
     def values_per_row(self, rows: Rows) -> int:
         return 2 * self.k
 
@@ -207,9 +228,12 @@ class Drawing(Op[T], frozen=True):
 
     @staticmethod
     def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
-        return draw(
-            rows.logprobs, [pick.row for pick in picks], [pick.op for pick in picks]
-        ).flatten()
+        indices = [pick.row for pick in picks]
+        table = draw(rows.logprobs, indices, [pick.op for pick in picks])
+        if rows.dead is not None:
+            nothing = table.new_tensor([-1, -torch.inf, -torch.inf, -torch.inf])
+            table = torch.where(select_rows(rows.dead, indices), nothing, table)
+        return table.flatten()
 
 
 class Draw(Drawing[SampledToken], frozen=True):
@@ -231,6 +255,10 @@ class Generate(Drawing[Answer], frozen=True):
     @property
     def span(self) -> int:
         return min(self.max_tokens, 1)
+
+    @property
+    def steps(self) -> int:
+        return self.max_tokens
 
     def decode(self, answer: Answer) -> Answer:
         return answer.reshape(-1, 4).copy()
@@ -290,6 +318,11 @@ def _ints(values: Answer) -> torch.Tensor:
     return torch.from_numpy(values.astype(np.int64, order="C"))
 
 
+def _size_class(k: int) -> int:
+    """Ops computed together each cost as much as the largest `k`, so only similar ones are."""
+    return (k // 16).bit_length()
+
+
 def _top_pairs(logprobs: torch.Tensor, rows: NDArray[Any], k: int) -> torch.Tensor:
     """[rows, 2 k]: the id and the logprob of each of the likeliest tokens, best first."""
     distinct, places = np.unique(rows, return_inverse=True)
@@ -300,6 +333,8 @@ def _top_pairs(logprobs: torch.Tensor, rows: NDArray[Any], k: int) -> torch.Tens
 
 def _take_leading(table: torch.Tensor, counts: NDArray[Any]) -> torch.Tensor:
     """The first `counts[i]` values of each row, end to end."""
+    if counts.min() == table.shape[1]:
+        return table.flatten()
     return _take(table, [np.flatnonzero(np.arange(table.shape[1]) < counts[:, None])])
 
 

@@ -1,15 +1,15 @@
-"""From logits to answers. Runs where the logits are, and never waits for their device."""
+"""From logits to answers. Runs where the logits are, and waits for their device once a pass."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from .jobs import Job, Read
-from .ops import Answer, Op, Pick, Rows
+from .ops import Answer, Pick, Rows
 from .transfer import start_download, wait_for
 
 # Engines compute at most this many logits at once for positions inside a sequence.
@@ -70,6 +70,17 @@ def normalise(logits: torch.Tensor, width: int, out: torch.Tensor | None = None)
     return torch.log_softmax(logits, dim=-1, out=out)
 
 
+def with_dead_ends(rows: Rows, logits: torch.Tensor) -> Rows:
+    """Put -inf in place of the NaN that `normalise` makes of logits that are all -inf.
+
+    This does wait for the device.
+    """
+    if not rows.logprobs[:, 0].isnan().any():
+        return rows
+    dead = (logits[:, : rows.logprobs.shape[1]].float() == -torch.inf).all(1, keepdim=True)
+    return rows._replace(logprobs=rows.logprobs.masked_fill_(dead, -torch.inf), dead=dead)
+
+
 def find_picks(spans: Iterable[Span]) -> Iterator[tuple[Job, Read, Pick]]:
     """Each read that has rows among the spans, with those rows."""
     for job, start, stop, row in spans:
@@ -93,15 +104,15 @@ class Reduction:
     ) -> None:
         self.device = rows.logprobs.device
         rows = rows._replace(hidden=functools.cache(rows.hidden))
-        self._by_kind: dict[type[Op[Any]] | None, list[tuple[Job, Read, Pick, int]]] = {}
+        self._by_kind: dict[Hashable, list[tuple[Job, Read, Pick, int]]] = {}
         for job, read, pick in picks:
-            kind = None if sent(read) else type(read.op)
+            kind = None if sent(read) else read.op.kind
             each = 0 if kind is None else read.op.values_per_row(rows)
             self._by_kind.setdefault(kind, []).append((job, read, pick, each))
         # A log-softmax turns any NaN or overflow into a whole row of NaN, so one column tells.
         self._first_column = start_download(rows.logprobs[:, 0].clone())
         self._values = {
-            kind: start_download(kind.compute(rows, [pick for _, _, pick, _ in members]))
+            kind: start_download(_compute(rows, [pick for _, _, pick, _ in members]))
             for kind, members in self._by_kind.items()
             if kind is not None
         }
@@ -125,6 +136,11 @@ class Reduction:
                     )
                     parts.append(part)
         return parts, nan_jobs
+
+
+def _compute(rows: Rows, picks: list[Pick]) -> torch.Tensor:
+    values: torch.Tensor = picks[0].op.compute(rows, picks)
+    return values
 
 
 def gather_parts(reductions: Sequence[Reduction]) -> tuple[list[Part], set[Job]]:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from .._seam.backlog import put_oldest_first
 from .._seam.jobs import Job
 from .._seam.snapshots import MIN_SAVING, Stops
 from ._context import Context
@@ -11,6 +10,7 @@ from ._sequences import Match, Sequence, Sequences
 # llama.cpp's attention goes over every cell in use, so a dead sequence slows all later passes.
 _MAX_IDLE_PASSES = 512
 _MAX_RESAMPLED_CELLS = 64
+_MAX_DISPLACED = 32  # generations that lose their sequences to short jobs in one pass
 
 
 class Extension(NamedTuple):
@@ -36,10 +36,11 @@ class Plan:
         self._reserved = 0  # cells that the chosen jobs need, up to their ends
         self._busy: set[Sequence] = set()
         self._expire()
-        self._share = put_oldest_first(jobs, context.max_tokens)
         self._matches = {job: sequences.find(job.slice(0, job.first)) for job in jobs}
         self._wanted = {match.source for match in self._matches.values()}
         self._victims: list[Sequence] | None = None
+        self._fewest_steps = jobs[0].steps  # of the hurried jobs, if there are any
+        self._displaceable = self._find_displaceable(jobs)
         stops = Stops(jobs)
         crowded_out = []
         for job in jobs:
@@ -67,24 +68,26 @@ class Plan:
             return False  # it will find another in the next pass
         is_first = not self.extensions
         needed = self._reserved + job.length - start
-        if not is_first and not self._free_cells(needed):
+        if not is_first and not self._free_cells(needed, job):
             return False
-        if (sequence := self._take_sequence(match, may_cut, is_first)) is None:
+        if (sequence := self._take_sequence(job, match, may_cut, is_first)) is None:
             return False
         self._busy.add(sequence)
         sequence.used = self._number
-        while is_first and not self._free_cells(needed):
+        while is_first and not self._free_cells(needed, job):
             self._sequences.remove(min(self._idle(), key=self._worth))
-        end = min(stop, start + min(self._share, self._tokens_left))
+        end = min(stop, start + self._tokens_left)
         sequence.is_snapshot = (
             not self._context.can_rewind and end == stop and end - start >= MIN_SAVING
         )
         self.extensions.append(Extension(job, sequence, start, end))
-        self._reserved, self._share = needed, self._context.max_tokens
+        self._reserved = needed
         self._tokens_left -= end - start
         return True
 
-    def _take_sequence(self, match: Match, may_cut: bool, is_first: bool) -> Sequence | None:
+    def _take_sequence(
+        self, job: Job, match: Match, may_cut: bool, is_first: bool
+    ) -> Sequence | None:
         """A sequence that holds just the matched tokens, and that no other job extends."""
         sequences = self._sequences
         source, length = match
@@ -93,7 +96,7 @@ class Plan:
                 self._drop_resampled(source)
             elif not (source.favoured or source.is_snapshot):
                 return source
-        if not sequences.free_ids and not self._evict():
+        if not sequences.free_ids and not self._evict(job):
             others = [each for each in self._idle() if each is not source] if is_first else []
             if others:
                 sequences.remove(min(others, key=self._worth))
@@ -120,18 +123,33 @@ class Plan:
                 self._sequences.remove(sequence)
                 return
 
-    def _free_cells(self, count: int) -> bool:
+    def _free_cells(self, count: int, job: Job) -> bool:
         while len(self._sequences.free_cells) < count:
-            if not self._evict():
+            if not self._evict(job):
                 return False
         return True
 
-    def _evict(self) -> bool:
-        """Remove the least recently used of the unwanted sequences, if there is one."""
-        if not (victims := self._unwanted()):
-            return False
-        self._sequences.remove(victims.pop())
-        return True
+    def _evict(self, job: Job) -> bool:
+        """Remove the least recently used unwanted sequence, or else one that `job` may displace."""
+        may_displace = job.hurried and job.steps == self._fewest_steps
+        victims = self._unwanted() or (self._displaceable if may_displace else [])
+        while victims:
+            victim = victims.pop()
+            if victim in self._sequences.live and victim not in self._busy:
+                self._sequences.remove(victim)
+                return True
+        return False
+
+    def _find_displaceable(self, jobs: list[Job]) -> list[Sequence]:
+        """Sequences that only longer generations than the hurried ones want, last in turn last.
+
+        A generation would keep its sequence until it ends, so short jobs can't wait for one.
+        """
+        if not jobs[0].hurried:
+            return []
+        kept = {self._matches[job].source for job in jobs if job.steps <= self._fewest_steps}
+        sources = dict.fromkeys(self._matches[job].source for job in jobs)
+        return [s for s in sources if s and s not in kept and not s.favoured][-_MAX_DISPLACED:]
 
     def _unwanted(self) -> list[Sequence]:
         """Those that are not favoured and that no waiting job starts from, newest first."""

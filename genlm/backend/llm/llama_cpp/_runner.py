@@ -35,6 +35,7 @@ class LlamaCppRunner(Runner):
         self.hidden_size = weights.hidden_size if weights.gives_hidden_states else None
         self.max_context_length = min(context.cells, weights.trained_length or context.cells)
         self.num_embeddings = weights.vocab_size
+        self.pass_tokens = context.max_tokens
         reuse = ("token", None) if context.can_rewind else ("snapshot", "it has recurrent state")
         self._description = Description("llama_cpp", name, weights.dtype, weights.device, *reuse)
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ..._seam.backlog import put_oldest_first
 from ..._seam.jobs import Job
 from ..._seam.reduce import Indices, in_chunks
 from ..._seam.tokens import unpack
@@ -56,16 +55,14 @@ class PackedStrategy(Strategy):
         tokens: list[Indices] = []
         wanted: list[tuple[Job, int, Indices]] = []
         row_of: dict[int, int] = {}  # by slot: a token that several contexts need goes in once
-        share = put_oldest_first(jobs, max_tokens)
         for job in jobs:
             end = self.end(job)
             node, path = tree.match(job.adapter_id, job.slice(0, end))
             start = min(len(path), job.first)
-            room = min(share, self.pool.token_limit(max_tokens) - len(row_of))
+            room = self.pool.token_limit(max_tokens) - len(row_of)
             stop = min(end, start + room, len(path) + tree.capacity - tree.pinned)
             if stop <= start:
                 break
-            share = max_tokens
             if stop > len(path):
                 node, slots = tree.append(node, job.slice(len(path), stop))
                 path = np.concatenate([path, slots])

@@ -3,8 +3,8 @@
 import itertools
 from typing import Any
 
-from ..._seam.backlog import Backlog, put_oldest_first
-from ..._seam.jobs import Job
+from ..._seam.backlog import Backlog
+from ..._seam.jobs import BASE_MODEL, Job
 from ..._seam.tokens import unpack
 from .. import _internals
 from .mode import Mode, Scheduled
@@ -19,6 +19,7 @@ class ByBlock(Mode):
         self._request_ids = map(str, itertools.count())
         self._requests: dict[Job, Any] = {}  # until a step has taken their last token
         self._jobs: dict[str, Job] = {}  # the same, by request id
+        self._begun: set[Job] = set()  # of those, the ones whose requests hold a seat and blocks
         self._salt = 0
         self._new_blocks: list[int] | None = None  # recorded once a job has given NaN
         self._max_chunk = scheduler.scheduler_config.long_prefill_token_threshold
@@ -35,7 +36,9 @@ class ByBlock(Mode):
             job, stop = self._jobs[request_id], start + step.num_scheduled_tokens[request_id]
             pieces[request_id] = job, start, stop
             if stop == self._requests[job].num_prompt_tokens:
-                del self._requests[job], self._jobs[request_id]
+                self._forget(job)
+            else:
+                self._begun.add(job)
         fresh = []
         if self._new_blocks:
             fresh, self._new_blocks[:] = self._new_blocks.copy(), []
@@ -63,13 +66,20 @@ class ByBlock(Mode):
 
     def _follow_backlog(self) -> None:
         """Abort the requests whose jobs have gone, and add one for each new job."""
-        gone = [i for i, job in self._jobs.items() if job not in self._backlog]
-        _internals.abort(self._scheduler, gone)
-        for request_id in gone:
-            del self._requests[self._jobs.pop(request_id)]
+        self._abort([job for job in self._requests if job not in self._backlog])
         for job in self._backlog:
             if job not in self._requests:
                 self._add_request(job)
+
+    def _abort(self, jobs: list[Job]) -> None:
+        _internals.abort(self._scheduler, [self._forget(job) for job in jobs])
+
+    def _forget(self, job: Job) -> str:
+        """Drop a job from our records, and return the id of its request."""
+        request_id: str = self._requests.pop(job).request_id
+        del self._jobs[request_id]
+        self._begun.discard(job)
+        return request_id
 
     def _add_request(self, job: Job) -> None:
         request_id = next(self._request_ids)
@@ -92,19 +102,39 @@ class ByBlock(Mode):
         """Sort the waiting requests fairly, and have long prefills leave room for short ones."""
         scheduler = self._scheduler
         budget = scheduler.max_num_scheduled_tokens
-        jobs = self._backlog.in_fair_order(self._cost)
+        jobs = self._backlog.in_fair_order(self._cost, budget)
+        if jobs and jobs[0].hurried and self._is_kept_out(jobs[0], budget):
+            prefills = [job for job in jobs if job in self._begun and not job.hurried]
+            self._abort(prefills)  # they go on from their last whole block, in the prefix cache
+            for job in prefills:
+                self._add_request(job)
         short = sum(job.cost for job in jobs if job.cost and job.cost <= budget // 4)
         long = [job for job in jobs if job.cost and job.cost > budget // 4]
         chunk = self._max_chunk
-        if short and long and scheduler.scheduler_config.enable_chunked_prefill:
-            running = sum(job.done > 0 for job in long)
+        is_held_up = self._begun or not (jobs and jobs[0].hurried)
+        if short and long and is_held_up and scheduler.scheduler_config.enable_chunked_prefill:
+            running = len(self._begun)
             chunk = min(chunk or budget, max(budget - short, budget // 4) // max(running, 1) or 1)
         scheduler.scheduler_config.long_prefill_token_threshold = chunk
         if short or long:
-            if not any(job.done for job in long):  # or one of them is advancing already
-                put_oldest_first(jobs, budget)
             rank = {job: i for i, job in enumerate(jobs)}
             _internals.sort_waiting(scheduler, lambda request_id: rank[self._jobs[request_id]])
+
+    def _is_kept_out(self, job: Job, budget: int) -> bool:
+        """Whether the prefills that have begun, which vLLM serves first, hold what a job needs."""
+        scheduler = self._scheduler
+        config = scheduler.vllm_config
+        if not self._begun or job in self._begun or not config.cache_config.enable_prefix_caching:
+            return False
+        cost = job.cost or 1
+        adapters = {each.adapter_id for each in (job, *self._begun)} - {BASE_MODEL}
+        blocks = (cost // scheduler.block_size + 2) * len(scheduler.kv_cache_config.kv_cache_groups)
+        return bool(
+            cost > budget // 4
+            or len(self._begun) >= scheduler.max_num_running_reqs
+            or (adapters and len(adapters) > config.lora_config.max_loras)
+            or blocks > scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+        )
 
     def _cost(self, job: Job) -> int:
         cached = job.done or _internals.cached_tokens(self._scheduler, self._requests[job])

@@ -7,7 +7,7 @@ nothing is occupied while a caller thinks.
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from ..._seam.backlog import Backlog, put_oldest_first
+from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
 from ..._seam.snapshots import Key, PrefixMap, Stops
 from .block_pool import BlockPool, Holder
@@ -67,17 +67,15 @@ class Planner:
         placements: list[Placement] = []
         adapters: set[int] = set()
         waiting: set[Job] = set()
-        jobs = backlog.in_fair_order(self._cost)
         budget = self._limits.tokens
-        share = put_oldest_first(jobs, budget) if jobs else 0
+        jobs = backlog.in_fair_order(self._cost, budget)
         stops = Stops(jobs)
         for job in jobs:
             if not budget or len(placements) == self._limits.sequences:
                 break
             if job.adapter_id and len({*adapters, job.adapter_id}) > self._limits.adapters:
                 continue
-            placed = self._place(job, min(share, budget), stops)
-            share = budget
+            placed = self._place(job, budget, stops)
             if placed is None:
                 waiting.add(job)
                 continue
