@@ -7,7 +7,7 @@ that a caller is woken well before the next pass ends.
 import asyncio
 import contextlib
 
-from .support import counted, tokens
+from .support import assert_close, counted, tokens
 
 PASS_SECONDS = 0.05
 
@@ -62,6 +62,17 @@ async def a_short_call_passes_rollouts_that_came_one_by_one(lm, rng):
         assert not any(task.done() for task in tasks)
 
 
+async def a_call_that_needs_most_of_a_pass_interrupts_a_long_score(lm, rng):
+    pair = [0], tokens(rng, 300)
+    async with under_way(lm, lm.score(*pair)) as (task,):
+        with counted(lm) as used:
+            await lm.next_token_logprobs([1, *tokens(rng, 39)])
+        assert used.forward_steps <= 3
+        scores = await task
+    lm.clear_cache()
+    assert_close(scores, await lm.score(*pair))
+
+
 async def an_answer_does_not_wait_for_its_wave(lm, rng):
     long, cut = [0, *tokens(rng, 300)], 10
     with counted(lm) as used:
@@ -97,6 +108,7 @@ CHECKS = [
     a_short_call_passes_a_large_batch,
     a_short_call_passes_many_long_prompts,
     a_short_call_passes_rollouts_that_came_one_by_one,
+    a_call_that_needs_most_of_a_pass_interrupts_a_long_score,
     an_answer_does_not_wait_for_its_wave,
     long_work_advances_under_a_stream_of_short_calls,
     abandoned_work_is_dropped,

@@ -113,7 +113,7 @@ class ByBlock(Mode):
         chunk = self._max_chunk
         is_held_up = self._begun or not (jobs and jobs[0].hurried)
         if short and long and is_held_up and scheduler.scheduler_config.enable_chunked_prefill:
-            running = len(self._begun)
+            running = sum(job in self._begun for job in long)
             chunk = min(chunk or budget, max(budget - short, budget // 4) // max(running, 1) or 1)
         scheduler.scheduler_config.long_prefill_token_threshold = chunk
         if short or long:
