@@ -2,6 +2,7 @@ import importlib
 import json
 import sys
 import warnings
+from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
@@ -10,15 +11,18 @@ import pytest
 import torch
 from mlx import nn
 from mlx.utils import tree_flatten
+from mlx_lm.models import llama
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from transformers import PreTrainedTokenizerBase
 
 from genlm.backend.llm import AsyncMlxLM
+from genlm.backend.llm._local import runner
 from genlm.backend.llm._seam import reduce
 
 from ..hf import models
 from ..hf.models import exercise, strategy_of, tokenizer
+from ..hf.test_patches import wrapped
 from ..support import (
     WIDTH,
     Oracle,
@@ -216,3 +220,35 @@ def test_without_mlx_lm_the_error_names_the_extra(tiny_model, monkeypatch):
     for load in (lambda: AsyncMlxLM.from_name(tiny_model), lambda: AsyncMlxLM(None, None)):
         with pytest.raises(ImportError, match=r"genlm-backend\[mlx\]"):
             load()
+
+
+def spare_first(x):
+    return mx.concatenate([x[:, :1], 2 * x[:, 1:]], 1)
+
+
+@pytest.mark.filterwarnings("ignore:this model takes the slower")
+@pytest.mark.parametrize(
+    ("owner", "name"), [(llama.MLP, "__call__"), (llama, "swiglu"), (mx.fast, "rms_norm")]
+)
+def test_a_patch_applies_until_it_is_undone(owner, name, rng):
+    def check(path):
+        lm.clear_cache()
+        lm.next_token_logprobs_sync(context[:-1])
+        assert_close(lm.next_token_logprobs_sync(context), MlxOracle(model).row(context))
+        assert strategy_of(lm).name == path
+
+    model, context = build(**WINDOW), tokens(rng, 9)
+    with serve(model) as lm:
+        with wrapped(owner, name, spare_first):
+            check("recompute")
+        with mock.patch.object(runner, "Probe", side_effect=AssertionError):
+            check("packed")
+
+
+def test_a_patch_that_knows_a_module_by_identity_is_refused():
+    def call(self, x, original=llama.MLP.__call__):
+        return original(self, x) * (1 + (self is model.layers[0].mlp))
+
+    model = build()
+    with mock.patch.object(llama.MLP, "__call__", call), pytest.raises(ValueError, match="self is"):
+        serve(model)

@@ -27,6 +27,7 @@ PROBE_ERRORS = (
     TypeError,
     ValueError,
 )
+SAMPLE_TOKENS = [list(range(3, 11))]  # on which a model is compared with its copy
 
 
 class Branch(NamedTuple):
@@ -107,8 +108,8 @@ class Network(ABC):
     split_head = True
 
     # What the self-check needs to know.
-    structure: int  # a hash of all but the weights' values
-    has_custom_code: bool
+    structure: int  # a hash of all but the weights' values, the code that it calls included
+    has_custom_code: bool  # a class, a hook or a patch from outside the known libraries
     is_low_precision: bool
     on_cpu: bool
     logits_dtype: torch.dtype | None = None  # if `reference` returns a wider one
@@ -250,6 +251,15 @@ class Network(ABC):
             return output
         self._trunk_output = output
         return self._select_hidden(output, self._select)
+
+    def _check_copy(self, logits: torch.Tensor | None, originals: torch.Tensor) -> None:
+        """Raise unless the copy's logits for `SAMPLE_TOKENS` are those of the user's object."""
+        limit = max(self.tolerance, 1e-3) * originals.std()
+        if logits is None or (logits - originals).std() > limit:
+            raise UnsupportedModelError(
+                "a patched class treats the backend's copy of the model differently, as code like "
+                "`self is layer` does; mark such a layer with an attribute, and test for that"
+            )
 
     def _hidden_of(self, trunk_output: Any) -> Any:
         return trunk_output

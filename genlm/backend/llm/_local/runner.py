@@ -193,7 +193,7 @@ class LocalRunner(Runner):
 
     def _choose(self, keep_kv: bool) -> Choice:
         network = self.network
-        # What a hook or a user's class does can change with no trace in the structure.
+        # What a hook, a patch or a user's class does can change with no trace in the structure.
         if not network.has_custom_code and network.structure in self._choices:
             network.prepack()
             return self._choices[network.structure]
@@ -201,9 +201,11 @@ class LocalRunner(Runner):
         network.prepack()  # after the probe has taken the model's own logits
         if probe.has_nan:
             return Choice(why_slower="its logits are NaN, so no other can be checked")
-        if len(self._choices) == _CHOICES_KEPT:
-            self._choices.clear()
-        choice = self._choices[network.structure] = probe.choose(keep_kv)
+        choice = probe.choose(keep_kv)
+        if not network.has_custom_code:
+            if len(self._choices) == _CHOICES_KEPT:
+                self._choices.clear()
+            self._choices[network.structure] = choice
         return choice
 
     def _apply_adapter(self, adapter_id: int, factors: dict[str, Factors]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch._C._nn import scaled_dot_product_attention  # its public name may be patched
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 

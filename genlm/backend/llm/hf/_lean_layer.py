@@ -6,12 +6,11 @@ Reading a layer's weights empties the CPU's caches, which makes each small call 
 from typing import Any
 
 import torch
-from torch import nn
-from torch.nn.functional import rms_norm, silu
-from torch.nn.modules import module as torch_module
+from torch import nn, rms_norm
+from torch._C._nn import silu  # its public name may be patched
 
 from ._attention import OpaqueMask, current_attention
-from ._traits import is_known_code
+from ._traits import has_global_hooks, is_known_code
 
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
@@ -33,7 +32,7 @@ class LeanLayer:
 
     def __call__(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         mask = kwargs.get("attention_mask")
-        if not isinstance(mask, OpaqueMask) or _has_global_hooks():
+        if not isinstance(mask, OpaqueMask) or has_global_hooks():
             out: torch.Tensor = type(self._layer).forward(self._layer, x, *args, **kwargs)
             return out
         before_attention, before_mlp, *head_norms = self._norms
@@ -125,7 +124,3 @@ def _is_stock(module: nn.Module, name: str) -> bool:
 def _only_records(hook: Any) -> bool:
     """transformers leaves these behind after a call with `output_hidden_states`."""
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
-
-
-def _has_global_hooks() -> bool:
-    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)

@@ -1,16 +1,21 @@
 """Copies a model's module tree over the same weights, so that each can change apart."""
 
+import contextlib
 import copy
 import functools
 import types
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+from torch.nn.modules import module as torch_module
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from transformers import PreTrainedConfig
 
-from ._traits import is_known_code
+from .._local.network import PROBE_ERRORS, SAMPLE_TOKENS
+from .._seam.transfer import exclusive
+from ._traits import find_language_model, has_global_hooks, has_patched_class, is_known_code
 
 # peft's record of what it has merged into the weights, which stay shared.
 _SHARED_ATTRIBUTES = ("merged_adapters",)
@@ -21,16 +26,65 @@ class ModuleCopy(NamedTuple):
 
     model: nn.Module
     configs: list[Any]  # its own copies
+    originals_logits: torch.Tensor | None  # if a patch might tell the original from the copy
 
 
 def copy_modules(model: nn.Module) -> ModuleCopy:
     if not isinstance(model, nn.Module):
         raise TypeError(f"hf_model must be a torch module, not {type(model).__name__}")
+    _decompress(model)
     copier = _Copier(model)
     for module in model.modules():
         copier.fill(module)
     configs = [each for each in copier.configs.values() if isinstance(each, PreTrainedConfig)]
-    return ModuleCopy(copier.copies[id(model)], configs)
+    compare = has_patched_class(model) and not any(module.training for module in model.modules())
+    return ModuleCopy(copier.copies[id(model)], configs, sample_logits(model) if compare else None)
+
+
+@torch.no_grad()
+def sample_logits(model: nn.Module) -> torch.Tensor | None:
+    """The logits of a few tokens, or None if the model has none to give."""
+    inner = find_language_model(model)
+    with contextlib.suppress(*PROBE_ERRORS), exclusive(inner.device):
+        tokens = torch.tensor(SAMPLE_TOKENS, device=inner.device)
+        logits: torch.Tensor = inner(input_ids=tokens, use_cache=False).logits.float().cpu()
+        return logits
+    return None
+
+
+def _decompress(model: nn.Module) -> None:
+    """Unpack compressed-tensors' weights, as a hook does at the model's first forward pass."""
+    for module in list(model.modules()):
+        if (handle := vars(module).get("ct_decompress_hook")) is not None:
+            module._forward_pre_hooks[handle.id](module, ())
+
+
+def _call_with_global_hooks(
+    original: nn.Module, copied: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Call the copy as torch does, but give global hooks the module that they know."""
+
+    def with_own(hooks: dict[int, Any], own: dict[int, Any]) -> list[tuple[int, Any]]:
+        return [
+            *((key, functools.partial(_call_hook, hook, original)) for key, hook in hooks.items()),
+            *own.items(),
+        ]
+
+    for key, hook in with_own(torch_module._global_forward_pre_hooks, copied._forward_pre_hooks):
+        if key in copied._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(copied, args, kwargs) or (args, kwargs)
+        elif (changed := hook(copied, args)) is not None:
+            args = changed if isinstance(changed, tuple) else (changed,)
+    output = copied.forward(*args, **kwargs)
+    take_kwargs = {
+        *torch_module._global_forward_hooks_with_kwargs,
+        *copied._forward_hooks_with_kwargs,
+    }
+    for key, hook in with_own(torch_module._global_forward_hooks, copied._forward_hooks):
+        inputs = (args, kwargs) if key in take_kwargs else (args,)
+        if (changed := hook(copied, *inputs, output)) is not None:
+            output = changed
+    return output
 
 
 def _call_hook(hook: Any, original: nn.Module, copied: nn.Module, *args: Any) -> Any:
@@ -53,6 +107,9 @@ class _Copier:
             for key, value in vars(module).items()
         }
         state.pop("_compiled_call_impl", None)
+        if has_global_hooks():  # torch calls this attribute in place of its own code for hooks
+            call = functools.partial(_call_with_global_hooks, module, self.copies[id(module)])
+            state["_compiled_call_impl"] = call
         state["training"] = False
         for kind in ("_forward_pre_hooks", "_forward_hooks"):
             for key, hook in vars(module)[kind].items():

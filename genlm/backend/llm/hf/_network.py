@@ -24,8 +24,8 @@ from . import _traits
 from ._attention import IMPLEMENTATION, Pool, PooledAttention, current_attention
 from ._device import without_cudnn_attention
 from ._lean_layer import make_layers_lean
-from ._module_copy import ModuleCopy
-from ._prepack import prepack
+from ._module_copy import ModuleCopy, sample_logits
+from ._prepack import linear_is_patched, prepack
 from ._recurrent_cache import RecurrentCache
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
@@ -35,7 +35,7 @@ class TorchNetwork(Network):
     array_type = torch.Tensor
 
     def __init__(self, module_copy: ModuleCopy, prepack_weights: bool) -> None:
-        model, configs = module_copy
+        model, configs, originals_logits = module_copy
         self._model: Any = model
         self._inner = _traits.find_language_model(model)
         self._embeddings = self._inner.get_input_embeddings()
@@ -45,6 +45,8 @@ class TorchNetwork(Network):
         self.adapters = Adapters()
         config = self._inner.config.get_text_config(decoder=True)
         self._read_traits(config, configs)
+        if originals_logits is not None and self._is_patched:
+            self._check_copy(sample_logits(model), originals_logits)
         self._own_attention = [(c, c._attn_implementation) for c in configs]
         self._packing = False
         # transformers' sdpa attention leaves out the cap, and rows must match the model's own.
@@ -148,8 +150,10 @@ class TorchNetwork(Network):
         return weight.to(_device_of(self._inner.get_submodule(name)))
 
     def prepack(self) -> None:
-        make_layers_lean(self._model)
-        if self._prepack_weights:
+        # Both stand in for library code, and so would skip a patch to it.
+        if not self._is_patched:
+            make_layers_lean(self._model)
+        if self._prepack_weights and not (self._is_patched and linear_is_patched()):
             prepack(self._model)
 
     def close(self) -> None:
@@ -161,6 +165,8 @@ class TorchNetwork(Network):
     def _run_on_pool(
         self, packed: Packed, contexts: int, rows: list[Indices], inputs: dict[str, Any]
     ) -> Iterator[torch.Tensor]:
+        if self._not_pooled:
+            raise UnsupportedModelError(self._not_pooled)
         self._set_packing(True)
         inputs["input_ids"] = self._tensor(packed.tokens.reshape(contexts, -1))
         if self._takes_positions:
@@ -188,8 +194,11 @@ class TorchNetwork(Network):
         self.max_context_length = positions.context_limit(config) - virtual
         self.stable_length = positions.longrope_length(config) - virtual
         self.num_embeddings = getattr(self._embeddings, "num_embeddings", None) or config.vocab_size
-        self.structure = _traits.structure(model, configs)
-        self.has_custom_code = _traits.has_custom_code(model)
+        calls = _traits.find_calls(model, configs)
+        self.has_custom_code = bool(calls.patched) or _traits.has_custom_code(model)
+        self.structure = hash((_traits.structure(model, configs), calls.fingerprint))
+        self._is_patched = bool(calls.patched)
+        self._not_pooled = _traits.why_attention_is_its_own(model, config)
         self.is_low_precision = _traits.is_low_precision(model)
         self.why_only_whole_passes = _traits.why_only_whole_passes(model)
         self.default_kv_bytes = _traits.spare_bytes(model) or self.default_kv_bytes

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from .._local.patches import Calls
+
 _MAX_BYTES = 2 << 30  # of extra memory
 _MIN_ELEMENTS = 1 << 16  # below this the call costs more than it saves
 _TYPICAL_ROWS = 32
@@ -64,6 +66,10 @@ def prepack(model: nn.Module) -> None:
         return
     for layer in layers:
         layer.forward = PrepackedLinear(layer)
+
+
+def linear_is_patched() -> bool:
+    return Calls([nn.Linear, Conv1D]).patched is not None
 
 
 def _suits(layer: nn.Module) -> bool:

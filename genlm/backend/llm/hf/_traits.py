@@ -1,19 +1,22 @@
 """What a model's config and modules say that a short probe can't show."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from torch.nn.modules import module as torch_module
+from transformers import PreTrainedModel, masking_utils, modeling_utils
 
 from .._local.network import UnsupportedModelError, plain_attributes
+from .._local.patches import Calls, own_callables
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 # Code whose handling of positions does not depend on its weights' values or on hidden switches.
 _KNOWN_CODE = (
-    *("torch.", "transformers.", "accelerate.hooks", "bitsandbytes."),
+    *("torch.", "transformers.", "accelerate.hooks", "bitsandbytes.", "compressed_tensors."),
     *("peft.peft_model", "peft.tuners.lora.", "peft.utils."),
 )
 
@@ -57,12 +60,47 @@ def why_not_packed(model: Any, config: Any) -> str | None:
     return None
 
 
+def find_calls(model: nn.Module, configs: list[Any]) -> Calls:
+    """The functions that the model's forward pass calls."""
+    modules = list(model.modules())
+    roots = [*dict.fromkeys(map(type, modules)), nn.Module._call_impl]
+    roots += [each for module in modules for each in own_callables(module)]
+    keys = ("_attn_implementation", "_experts_implementation")
+    return Calls(roots, [getattr(config, key, "") for config in configs for key in keys])
+
+
+def why_attention_is_its_own(model: nn.Module, config: Any) -> str | None:
+    """Why our attention may not replace the model's, whatever a short probe shows."""
+    name = config._attn_implementation
+    attention = modeling_utils.ALL_ATTENTION_FUNCTIONS.get(name)
+    if attention is not None and not _origin(attention).startswith("transformers."):
+        return f"its {name!r} attention is from {_origin(attention)}, and a faster path skips it"
+    mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS.get(name)
+    roots = [attention, mask, masking_utils.causal_mask_function]
+    if name == "eager":  # which each family defines for itself
+        files = [sys.modules.get(kind.__module__) for kind in set(map(type, model.modules()))]
+        stock = (file for file in files if file and file.__name__.startswith("transformers."))
+        roots += [getattr(file, "eager_attention_forward", None) for file in stock]
+    patched = Calls(filter(None, roots)).patched
+    return patched and f"its attention calls {patched}, and a faster path skips that"
+
+
 def has_custom_code(model: nn.Module) -> bool:
     """Whether it has a class, a hook or a replaced `forward` from outside the known libraries."""
-    for module in model.modules():
-        if not all(map(is_known_code, [type(module), *_added_code(module)])):
-            return True
-    return False
+    return has_global_hooks() or not all(
+        is_known_code(code)
+        for module in model.modules()
+        for code in (type(module), *_added_code(module))
+    )
+
+
+def has_patched_class(model: nn.Module) -> bool:
+    kinds = set(map(type, model.modules()))
+    return any(is_known_code(kind) and not is_known_code(kind.forward) for kind in kinds)
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
 def is_known_code(code: Any) -> bool:
@@ -71,7 +109,7 @@ def is_known_code(code: Any) -> bool:
 
 
 def structure(model: nn.Module, configs: list[Any]) -> int:
-    """A hash of all about a model but its weights' values."""
+    """A hash of a model's modules and configs, but for its weights' values."""
     modules = [
         (
             name,
@@ -98,6 +136,7 @@ def is_low_precision(model: nn.Module) -> bool:
         any(p.element_size() < 4 or type(p) is not nn.Parameter for p in model.parameters())
         or any(buffer.dtype in (torch.int8, torch.uint8) for buffer in model.buffers())
         or any(".quantized." in type(module).__module__ for module in model.modules())
+        or any(map(_rounds_activations, model.modules()))
     )
 
 
@@ -108,6 +147,12 @@ def spare_bytes(model: Any) -> int | None:
         free = [torch.get_device_module(device).mem_get_info(device)[0] for device in devices]
         return int(min(free)) // 2 if free else None
     return None
+
+
+def _rounds_activations(module: nn.Module) -> bool:
+    """compressed-tensors does so in layers whose weights it has unpacked to floats."""
+    scheme = vars(module).get("quantization_scheme")
+    return any(getattr(scheme, key, None) for key in ("input_activations", "output_activations"))
 
 
 def _peft_configs(model: nn.Module) -> Iterator[Any]:

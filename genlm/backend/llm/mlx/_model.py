@@ -122,8 +122,9 @@ class AsyncMlxLM(AsyncLM):
 
     def _copy_model(self, model: Any) -> None:
         from ._module_copy import copy_modules
+        from ._network import logits_if_patched
 
-        self._copies.append(copy_modules(model))
+        self._copies.append((copy_modules(model), logits_if_patched(model)))
 
 
 def _import_mlx_lm() -> ModuleType:

@@ -12,7 +12,15 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from .._local.lora import Adapters
-from .._local.network import Network, Packed, UnsupportedModelError, plain_attributes
+from .._local.network import (
+    PROBE_ERRORS,
+    SAMPLE_TOKENS,
+    Network,
+    Packed,
+    UnsupportedModelError,
+    plain_attributes,
+)
+from .._local.patches import Calls, own_callables
 from .._seam import positions
 from .._seam.engine import Description
 from .._seam.layer_names import LayerNames
@@ -27,7 +35,9 @@ _HALF_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
 class MlxNetwork(Network):
     array_type = mx.array
 
-    def __init__(self, module_copy: Any, end_ids: set[int]) -> None:
+    def __init__(self, copied: tuple[Any, torch.Tensor | None], end_ids: set[int]) -> None:
+        """`copied` is a copy of the module tree, and `logits_if_patched` of the original."""
+        module_copy, originals_logits = copied
         self.end_ids = end_ids
         self._model = module_copy
         self._modules: dict[str, Any] = dict(module_copy.named_modules())
@@ -35,6 +45,8 @@ class MlxNetwork(Network):
         self._pool: Pool = {}
         self.adapters = Adapters()
         self._read_traits()
+        if originals_logits is not None and self.has_custom_code:
+            self._check_copy(_sample_logits(module_copy), originals_logits)
         for name, module in self._modules.items():
             if name.rpartition(".")[2] in ("rope", "rotary_emb"):
                 intercept(module, rotate)
@@ -145,10 +157,10 @@ class MlxNetwork(Network):
         self.max_context_length = self.stable_length = next(stated, positions.UNLIMITED)
         weights = [(name, w.shape, str(w.dtype)) for name, w in tree_flatten(model.parameters())]
         layers = [(name, type(m), plain_attributes(m)) for name, m in modules.items()]
-        self.structure = hash((*weights, *layers))
-        self.has_custom_code = not all(
-            type(module).__module__.startswith(("mlx.", "mlx_lm.")) for module in modules.values()
-        )
+        kinds = dict.fromkeys(map(type, modules.values()))
+        calls = Calls([*kinds, *(each for m in modules.values() for each in own_callables(m))])
+        self.structure = hash((*weights, *layers, calls.fingerprint))
+        self.has_custom_code = bool(calls.patched) or not all(map(_is_mlx_class, kinds))
         self.is_low_precision = any(w.itemsize < 4 for _, w in tree_flatten(model.parameters()))
         self.on_cpu = mx.default_device() == mx.cpu
         embeddings = (
@@ -176,6 +188,26 @@ class MlxNetwork(Network):
 
     def _take_rows(self, batch: Any, rows: Indices) -> Any:
         return batch.flatten(0, 1)[_array(rows)]
+
+
+def logits_if_patched(model: Any) -> torch.Tensor | None:
+    """The logits of a few tokens, if a patch might tell the model from a copy of it."""
+    modules = model.modules()
+    if any(isinstance(module, nn.Dropout) and module.training for module in modules):
+        return None
+    patched = Calls(filter(_is_mlx_class, set(map(type, modules)))).patched
+    return _sample_logits(model) if patched else None
+
+
+def _sample_logits(model: Any) -> torch.Tensor | None:
+    try:
+        return _to_torch(model(mx.array(SAMPLE_TOKENS), cache=make_prompt_cache(model)))
+    except PROBE_ERRORS:
+        return None
+
+
+def _is_mlx_class(kind: type) -> bool:
+    return kind.__module__.startswith(("mlx.", "mlx_lm."))
 
 
 def _is_head(name: str) -> bool:

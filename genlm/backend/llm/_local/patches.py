@@ -1,0 +1,125 @@
+"""Finds the functions that a model's code calls, to tell whether any has been patched."""
+
+import functools
+import sys
+import types
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+# Functions in these modules are read for the names that they call. Others are taken whole.
+_READ = (
+    *("transformers.models.", "transformers.activations", "transformers.masking_utils"),
+    *("transformers.modeling_layers", "transformers.modeling_rope_utils"),
+    *("transformers.pytorch_utils", "transformers.integrations.moe"),
+    *("transformers.integrations.sdpa_attention", "torch.nn.modules.", "peft.tuners.lora."),
+    *("mlx.nn.", "mlx_lm.models."),
+)
+# What that code calls when nobody has patched it. `unittest` is here only for its mocks.
+_LIBRARIES = {
+    *(sys.stdlib_module_names - {"unittest"}),
+    *("torch", "transformers", "peft", "accelerate", "numpy", "mlx", "mlx_lm", "nanobind"),
+    *("bitsandbytes", "compressed_tensors", "torchao", "huggingface_hub", "packaging"),
+    *("kernels", "triton", "einops", "flash_attn", "fla", "mamba_ssm", "causal_conv1d"),
+    *("pybind11_builtins", "typing_extensions"),
+}
+
+
+class Calls:
+    """The callables that some code names, directly or through others, as they are bound now.
+
+    Args:
+        roots: Functions, and the classes of torch's or MLX's modules.
+        choices: The keys that the code looks up in registries, such as `"sdpa"`.
+
+    Attributes:
+        fingerprint: A hash that changes when one of the callables is replaced.
+        patched: The name of a callable that comes from no known library, if there is one.
+    """
+
+    def __init__(self, roots: Iterable[Any], choices: Collection[str] = ()) -> None:
+        self.patched: str | None = None
+        self._choices = choices
+        self._seen: dict[tuple[int, type | None], Any] = {}
+        self._found: list[Hashable] = []
+        for root in roots:
+            if isinstance(root, type):
+                self._visit(root.__call__, None)  # torch's is one for all classes
+                self._visit(getattr(root, "forward", root.__call__), root)
+            else:
+                self._visit(root, None)
+        self.fingerprint = hash(tuple(self._found))
+
+    def _visit(self, value: Any, owner: type | None) -> None:
+        """`owner` is the class of `self`, if the value is a method."""
+        if (id(value), owner) not in self._seen:
+            self._seen[id(value), owner] = value  # kept, so that its id is not used again
+            for each, its_owner in self._callees(value, owner):
+                if callable(each) or isinstance(each, property | classmethod):
+                    self._visit(each, its_owner)
+
+    def _callees(self, value: Any, owner: type | None) -> Iterator[tuple[Any, type | None]]:
+        """Record one callable, and yield what it may call."""
+        if isinstance(value, types.MethodType | staticmethod | classmethod):
+            yield value.__func__, owner
+        elif isinstance(value, property):
+            yield value.fget, owner
+        elif isinstance(value, functools.partial):
+            given = [*value.args, *value.keywords.values()]
+            self._found += (each for each in given if isinstance(each, int | float | str))
+            yield from ((each, owner) for each in (value.func, *given))
+        elif isinstance(value, type | types.BuiltinFunctionType):
+            self._found.append(value)
+        elif hasattr(value, "__globals__"):  # a function, which MLX may have compiled
+            module = value.__globals__.get("__name__", "")
+            code, is_read = value.__code__, module.startswith(_READ)
+            if is_read and code.co_filename.startswith("<"):  # edited, and run again by `exec`
+                module = code.co_filename
+            self._record(code, module, code.co_qualname)
+            yield from ((each, owner) for each in _enclosed(value))
+            if is_read:
+                yield from self._named_by(value, owner)
+        else:
+            kind = type(value)
+            self._record(kind, kind.__module__, kind.__name__)
+            yield getattr(value, "__wrapped__", None), owner
+            yield kind.__call__, kind
+
+    def _record(self, identity: Hashable, module: str, name: str) -> None:
+        self._found.append(identity)
+        if self.patched is None and module.partition(".")[0] not in _LIBRARIES:
+            self.patched = f"{module}.{name}"
+
+    def _named_by(self, function: Any, owner: type | None) -> Iterator[tuple[Any, type | None]]:
+        """What each name in a function may mean: a method, a global or a module's attribute."""
+        names = _names(function.__code__)
+        for methods in map(vars, owner.__mro__ if owner else ()):
+            yield from ((methods[name], owner) for name in names if name in methods)
+        scopes = [function.__globals__]
+        for scope in scopes:
+            for value in [scope[name] for name in names if name in scope]:
+                if isinstance(value, types.ModuleType):
+                    if not any(vars(value) is each for each in scopes):
+                        scopes.append(vars(value))
+                elif isinstance(value, Mapping):
+                    yield from ((value.get(key), None) for key in self._choices)
+                else:
+                    yield value, None
+
+
+def own_callables(module: Any) -> list[Any]:
+    """The functions that are set on one torch or MLX module, and not on its class."""
+    return [value for value in vars(module).values() if callable(value)]
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+def _enclosed(function: Any) -> Iterator[Any]:
+    """What its closure holds, as a decorator's holds the function that it wraps."""
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # a variable that has no value yet
+            continue
