@@ -20,7 +20,7 @@ _LIBRARIES = {
     *("torch", "transformers", "peft", "accelerate", "numpy", "mlx", "mlx_lm", "nanobind"),
     *("bitsandbytes", "compressed_tensors", "torchao", "huggingface_hub", "packaging"),
     *("kernels", "triton", "einops", "flash_attn", "fla", "mamba_ssm", "causal_conv1d"),
-    *("pybind11_builtins", "typing_extensions"),
+    *("pybind11_builtins", "typing_extensions", "genlm"),
 }
 
 

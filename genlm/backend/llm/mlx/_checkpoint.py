@@ -1,19 +1,21 @@
 """Loads an mlx-lm model by name, with the dtype and the positions that transformers gives it."""
 
 import os
-import types
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import mlx_lm
 from mlx.utils import tree_flatten
 from mlx_lm.models.rope_utils import SuScaledRoPE
+from transformers.utils import cached_file
 
 from .._front.checkpoint import check_model, end_ids, load_tokenizer, locate
 from .._front.precision import use_float32_on_cpu
-from .._seam import positions
+from ._config import Config, apply_window, differences, restated, untied
+from ._layouts import accepting_saved_layout
 from ._module_copy import evaluate
 
 
@@ -23,14 +25,20 @@ def load_model(
     """The model, its tokenizer and its end tokens. `opts` are for `mlx_lm.load`."""
     name = locate(model_name)
     where = {key: opts[key] for key in ("revision", "trust_remote_code") if key in opts}
-    overrides = dict(opts.get("model_config") or {})
-    config = check_model(name, **where) | overrides
+    saved = check_model(name, **where)
+    config = saved | dict(opts.get("model_config") or {})
     tokenizer = load_tokenizer(name, **where | (opts.get("tokenizer_config") or {}))
-    overrides |= _older_rope_keys(config)
-    if text_config := config.get("text_config"):
-        overrides["text_config"] = text_config | _older_rope_keys(text_config)
-    _warn_of_yarn(text_config or config)
-    model, wrapper, *_ = mlx_lm.load(name, **{**opts, "model_config": overrides})
+    model, wrapper = _load(name, opts, saved, config)
+    if _dropped_its_head(model, name, opts.get("revision")):
+        model, wrapper = _load(name, opts, saved, untied(config))
+    text = config.get("text_config") or config
+    apply_window(model, text)
+    if ignored := list(differences(model, text)):
+        warnings.warn(
+            f"mlx-lm ignores {', and '.join(ignored)}, so this model's rows may differ from those "
+            "of transformers; use backend='hf' for those",
+            stacklevel=2,
+        )
     _widen_on_cpu(model)
     evaluate(model)
     return model, tokenizer, end_ids(wrapper)
@@ -46,31 +54,41 @@ def warn_of_longrope(model: Any) -> None:
         )
 
 
-def _older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """`rope_parameters` under the older names. Most of mlx-lm reads only those."""
-    given = config.get("rope_parameters") or {}
-    rope = given.get("full_attention") or given
-    kind = positions.rope_type(rope)
-    keys = {
-        "rope_theta": rope.get("rope_theta"),
-        "rope_local_base_freq": (given.get("sliding_attention") or {}).get("rope_theta"),
-        "partial_rotary_factor": rope.get("partial_rotary_factor"),
-        "rope_scaling": None if kind == "default" else rope | {"type": kind},
-    }
-    if config.get("model_type") == "gpt_neox":
-        keys |= {"rotary_emb_base": keys["rope_theta"], "rotary_pct": keys["partial_rotary_factor"]}
-    return {key: value for key, value in keys.items() if value and config.get(key) is None}
+def _load(name: str, opts: Mapping[str, Any], saved: Config, config: Config) -> tuple[Any, Any]:
+    """mlx-lm's model and tokenizer, for `config` in place of the one that is `saved`."""
+    wanted = restated(config)
+    changes = {key: value for key, value in wanted.items() if saved.get(key, ...) != value}
+    try:
+        with accepting_saved_layout(wanted.get("model_type", "")):
+            model, wrapper, *_ = mlx_lm.load(name, **{**opts, "model_config": changes})
+    except FileNotFoundError as error:
+        if "safetensors" not in str(error):
+            raise
+        raise FileNotFoundError(
+            f"{name!r} has no model*.safetensors, and mlx-lm reads no other weights, such as a "
+            "pickled pytorch_model.bin; save it again with save_pretrained, or use backend='hf'"
+        ) from error
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"mlx-lm could not load {name!r}, a {config.get('model_type')!r} model: {error}\n"
+            "If transformers loads it, use backend='hf'"
+        ) from error
+    return model, wrapper
 
 
-def _warn_of_yarn(config: dict[str, Any]) -> None:
-    for rope in positions.rope_settings(types.SimpleNamespace(**config)):
-        differs = rope.get("attention_factor") is not None or rope.get("truncate") is False
-        if differs and positions.rope_type(rope) == "yarn":
-            warnings.warn(
-                "mlx-lm ignores YaRN's attention_factor and truncate, so this model's rows may "
-                "differ from those of transformers; backend='hf' applies them",
-                stacklevel=2,
-            )
+def _dropped_its_head(model: Any, name: str, revision: str | None) -> bool:
+    """Whether mlx-lm tied a head that was trained apart. transformers keeps such a head."""
+    if any(own.endswith("lm_head") for own, _ in model.named_modules()):
+        return False
+    folder = Path(cached_file(name, "config.json", revision=revision)).parent
+    files: list[Any] = [mx.load(str(file)) for file in folder.glob("model*.safetensors")]
+    head, embedding = (
+        next((arrays[key] for arrays in files for key in arrays if key.endswith(ending)), None)
+        for ending in ("lm_head.weight", "embed_tokens.weight")
+    )
+    if head is None or embedding is None or head.shape != embedding.shape:
+        return False
+    return mx.issubdtype(head.dtype, mx.floating) and not mx.array_equal(head, embedding)
 
 
 def _widen_on_cpu(model: Any) -> None:
