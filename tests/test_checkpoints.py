@@ -1,11 +1,13 @@
 """Folders, paths and options as people give them, on every backend with weights."""
 
+import copy
 import json
 import random
 import shutil
 import threading
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -15,8 +17,16 @@ from genlm.backend import load_model_by_name
 from genlm.backend.llm import EngineStartError
 
 from .conftest import OPTIONS, with_weights
-from .hf.models import build
-from .support import Oracle, assert_close, load_plain, save_adapter, save_tiny_model, tokens
+from .hf.models import SMALL, build, exercise
+from .support import (
+    Oracle,
+    assert_close,
+    load_plain,
+    make_tokenizer,
+    save_adapter,
+    save_tiny_model,
+    tokens,
+)
 
 in_process = pytest.mark.parametrize("backend", ["hf", "mlx"])
 
@@ -45,15 +55,74 @@ def test_weights_that_do_not_match_are_refused(backend, tmp_path):
 def test_what_is_not_a_models_folder_is_named(backend, tiny_model, tmp_path):
     save_adapter(tiny_model, tmp_path / "lora", seed=0)
     transformers.T5Config().save_pretrained(tmp_path / "t5")
-    (tmp_path / "m.gguf").touch()
+    transformers.ViTConfig().save_pretrained(tmp_path / "vit")
+    transformers.CLIPConfig().save_pretrained(tmp_path / "clip")
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    peft.get_peft_model(load_plain(tiny_model), prompt).save_pretrained(tmp_path / "prompt")
+    make_tokenizer().save_pretrained(tmp_path / "prompt")
+    shutil.copytree(tiny_model, tmp_path / "pickled", ignore=shutil.ignore_patterns("model.*"))
+    for file in ("model.pt", "pickled/pytorch_model.bin"):
+        torch.save(build(), tmp_path / file)
     for name, message in {
         "mistyped": "does not exist",
         "lora": "add_new_lora",
         "t5": "encoder-decoder",
-        "m.gguf": "llama_cpp",
+        "vit": "does not predict the next token",
+        "clip": "does not predict the next token",
+        "prompt": "PROMPT_TUNING.*AutoPeftModelForCausalLM",
+        "model.pt": "pickled.*save_pretrained",
+        "pickled": "pickled.*save_pretrained",
     }.items():
         with pytest.raises((ValueError, OSError, EngineStartError), match=message):
             load_model_by_name(tmp_path / name, backend)
+
+
+@pytest.mark.parametrize("backend", ["mlx", "mock", "vllm"])
+def test_a_gguf_file_is_told_its_backends(backend, tiny_model):
+    with pytest.raises(ValueError, match=r"'hf' and .*'llama_cpp'"):
+        load_model_by_name(f"{tiny_model}/model.gguf", backend)
+
+
+def test_pickled_weights_load_on_transformers_and_are_named_on_mlx(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "m", ignore=shutil.ignore_patterns("model.*"))
+    torch.save(load_plain(tiny_model).state_dict(), folder / "pytorch_model.bin")
+    load_model_by_name(folder, "hf").cleanup()
+    with pytest.raises(FileNotFoundError, match=r"pickled.*backend='hf'"):
+        load_model_by_name(folder, "mlx")
+
+
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+SMALL_VIT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "depth": 1}
+SMALL_VIT |= {"num_attention_heads": 2, "num_heads": 2, "out_hidden_size": 64}
+
+
+@in_process
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("llava", {"model_type": "llama"}),
+        ("qwen2_5_vl", {"rope_parameters": MROPE}),
+        ("qwen3_vl", {"rope_parameters": MROPE, "head_dim": 16}),
+    ],
+)
+def test_a_vision_language_model_gives_its_rows_for_text(backend, family, text, tmp_path, rng):
+    parts = copy.deepcopy({"text_config": SMALL | text, "vision_config": SMALL_VIT})
+    config = transformers.AutoConfig.for_model(family, **parts)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.save_pretrained(tmp_path)
+    make_tokenizer().save_pretrained(tmp_path)
+    with load_model_by_name(tmp_path, backend) as lm:
+        exercise(lm, Oracle(model, len(lm.byte_vocab)), rng)
+
+
+@in_process
+def test_a_head_that_was_trained_apart_is_kept_though_the_config_ties_it(backend, tmp_path, rng):
+    model, context = load_plain(save_tiny_model(tmp_path)), tokens(rng, 9)
+    model.config.tie_word_embeddings = True
+    model.config.save_pretrained(tmp_path)
+    with load_model_by_name(tmp_path, backend) as lm:
+        assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
 
 
 @with_weights

@@ -9,7 +9,18 @@ import pytest
 from genlm.bytes import BeamParams, ByteBeamState
 from genlm.control import AWRS, BoolFSA, JsonSchema, PromptedLLM, eager_token_sampler
 
-from .support import COMMITS, GPT2, Oracle, assert_close, counted, load_plain, pinned
+from genlm.backend import load_model_by_name
+
+from .support import (
+    COMMITS,
+    GPT2,
+    Oracle,
+    assert_close,
+    counted,
+    load_plain,
+    make_tokenizer,
+    pinned,
+)
 
 
 @pytest.fixture(scope="module", params=["vllm", "hf"])
@@ -111,6 +122,28 @@ async def test_llamppl_with_masks_and_resampling(prompted, gpt2):
             row = await prompted.model.next_token_logprobs(context.tokens)
         assert (used.cache_hits, used.tokens_computed) == (hits, computed)
         assert_close(row, gpt2.row(context.tokens))
+
+
+async def test_each_client_loads_a_gguf_file_on_transformers(tiny_model, tiny_oracle):
+    file = f"{tiny_model}/model.gguf"
+    control = PromptedLLM.from_name(file, backend="hf")
+    ppl = llamppl.CachedCausalLM.from_pretrained(file, backend="hf")
+    with control.model, ppl.model, load_model_by_name(file, backend="hf") as lm:
+        control.set_prompt_from_str("the")
+        sequence = control.tokenize(" rain in the hills")
+        ids = [token.token_id for token in sequence]
+        assert ids == make_tokenizer().encode(" rain in the hills")
+        expected = tiny_oracle.score(control.prompt_ids, ids).sum()
+        assert_close(float(await control.log_probability(sequence)), expected)
+        context = llamppl.LMContext(ppl, "the rain")
+        assert_close(np.float32(context.next_token_logprobs), tiny_oracle.row(context.tokens))
+        beam = await ByteBeamState.initial(lm, BeamParams(K=3))
+        try:
+            starts = [i for i, token in enumerate(lm.byte_vocab) if token.startswith(b"e")]
+            expected = tiny_oracle.row([0])[starts].logsumexp(0)
+            assert_close(float((await beam.logp_next())[ord("e")]), expected)
+        finally:
+            await beam.cleanup()
 
 
 async def test_byte_beam(prompted):

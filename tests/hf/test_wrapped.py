@@ -188,8 +188,10 @@ def test_a_change_that_cannot_be_served_fails_queries_until_it_is_undone(rng):
 
 def test_what_is_not_a_causal_language_model_is_refused():
     t5 = transformers.T5Config(d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2, vocab_size=512)
+    vit = transformers.ViTConfig(hidden_size=12, intermediate_size=8, num_hidden_layers=1)
     for model, error, message in (
         (transformers.T5ForConditionalGeneration(t5), ValueError, "encoder-decoder"),
+        (transformers.ViTModel(vit), ValueError, "pixel_values, not tokens"),
         (build().model, ValueError, "return logits"),
         (nn.Linear(2, 2), TypeError, "not a transformers model"),
         ("gpt2", TypeError, "torch module"),

@@ -18,8 +18,10 @@ def parse_hf_opts(hf_opts: Mapping[str, Any] | None) -> dict[str, Any]:
     return opts | ({"dtype": dtypes.pop()} if dtypes else {})
 
 
-def load_model(name: str, opts: dict[str, Any]) -> Any:
-    model = _load_whole(name, {"dtype": "auto"} | opts)
+def load_model(name: str, opts: dict[str, Any], config: dict[str, Any]) -> Any:
+    """`opts` are for `from_pretrained`, and `config` is the model's as saved."""
+    loader = _auto_class(name, config)
+    model = _load_whole(loader, name, {"dtype": "auto"} | opts)
     if (
         "dtype" not in opts
         and model.dtype.itemsize < 4
@@ -30,17 +32,32 @@ def load_model(name: str, opts: dict[str, Any]) -> Any:
         )
     ):
         del model  # not cast, since the files may hold more bits than the config's dtype kept
-        return _load_whole(name, opts | {"dtype": torch.float32})
+        return _load_whole(loader, name, opts | {"dtype": torch.float32})
     return model
 
 
-def _load_whole(name: str, opts: dict[str, Any]) -> Any:
-    """transformers gives random values to the weights that it does not find."""
-    from transformers import AutoModelForCausalLM
+def _auto_class(name: str, config: dict[str, Any]) -> Any:
+    """transformers lists most vision-language models apart from its causal language models."""
+    from transformers.models.auto import CONFIG_MAPPING, modeling_auto
 
-    model, report = AutoModelForCausalLM.from_pretrained(
-        name, **opts | {"output_loading_info": True}
+    family = config.get("model_type")
+    if (
+        family not in CONFIG_MAPPING
+        or family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        or "AutoModelForCausalLM" in config.get("auto_map", ())
+    ):
+        return modeling_auto.AutoModelForCausalLM
+    if family in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return modeling_auto.AutoModelForImageTextToText
+    raise ValueError(
+        f"{name!r} is a {family!r} model, which transformers does not load as a causal language "
+        "model; if it holds one, load it yourself and pass that part to AsyncTransformer"
     )
+
+
+def _load_whole(loader: Any, name: str, opts: dict[str, Any]) -> Any:
+    """transformers gives random values to the weights that it does not find."""
+    model, report = loader.from_pretrained(name, **opts | {"output_loading_info": True})
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if missing := [key for key in absent if not is_for_other_media(key)]:
         unused = report["unexpected_keys"]

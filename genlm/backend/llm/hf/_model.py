@@ -18,6 +18,7 @@ from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
+from ._gguf import find_file, load_gguf_model
 
 _SHARED_WITH_TOKENIZER = (
     "revision",
@@ -26,8 +27,8 @@ _SHARED_WITH_TOKENIZER = (
     "cache_dir",
     "local_files_only",
     "subfolder",
-    "gguf_file",
 )
+_TOKENIZER_REMEDY = "give the original model's name or tokenizer as the option tokenizer"
 
 
 class AsyncTransformer(AsyncLM):
@@ -87,9 +88,12 @@ class AsyncTransformer(AsyncLM):
         model_id: str | os.PathLike[str],
         bitsandbytes_opts: Mapping[str, Any] | None = None,
         hf_opts: Mapping[str, Any] | None = None,
+        *,
+        gguf_file: str | None = None,
+        tokenizer: Any = None,
         **options: Any,
     ) -> Self:
-        """Load a model from the Hugging Face hub or a folder.
+        """Load a model from the Hugging Face hub, a folder or a GGUF file.
 
         Args:
             model_id: The model's name or path.
@@ -98,6 +102,8 @@ class AsyncTransformer(AsyncLM):
                 to `"auto"`. `dtype` (or `torch_dtype`) defaults to the checkpoint's, but on a CPU
                 to float32, up to about 2 billion parameters. Those that say where the files are,
                 such as `revision`, `token` and `trust_remote_code`, go to the tokenizer too.
+            gguf_file: The GGUF file to load from that repository or folder.
+            tokenizer: A tokenizer, or the name of one, in place of the model's own.
             **options: As for the constructor.
         """
         prepack_weights = options.pop("prepack_weights", True)
@@ -106,14 +112,24 @@ class AsyncTransformer(AsyncLM):
         with preserved_state():
             from transformers import BitsAndBytesConfig
 
+            from .._front.gguf_tokenizer import load_gguf_tokenizer
+
             if bitsandbytes_opts:
                 if given.get("quantization_config") is not None:
                     raise ValueError("give bitsandbytes_opts or a quantization_config, not both")
                 given["quantization_config"] = BitsAndBytesConfig(**bitsandbytes_opts)
             shared = {key: given[key] for key in _SHARED_WITH_TOKENIZER if key in given}
-            check_model(name, applies_adapter=True, **shared)
-            tokenizer = load_tokenizer(name, **shared)
-            model = load_model(name, given)
+            if isinstance(tokenizer, str | os.PathLike):
+                tokenizer = load_tokenizer(tokenizer)
+            if path := find_file(name, given | ({"gguf_file": gguf_file} if gguf_file else {})):
+                if tokenizer is None:
+                    tokenizer = load_gguf_tokenizer(path, _TOKENIZER_REMEDY)
+                model = load_gguf_model(path, given)
+            else:
+                config = check_model(name, applies_adapter=True, **shared)
+                if tokenizer is None:
+                    tokenizer = load_tokenizer(name, **shared)
+                model = load_model(name, given, config)
         retired = {key: options[key] for key in ("batch_size", "timeout") if key in options}
         return cls(model, tokenizer, **retired, prepack_weights=prepack_weights, _settings=settings)
 

@@ -36,6 +36,12 @@ def find_language_model(model: nn.Module) -> Any:
             f"{type(inner).__name__} is an encoder-decoder model; "
             "only causal, decoder-only language models are supported"
         )
+    has_vocabulary = hasattr(inner.config.get_text_config(decoder=True), "vocab_size")
+    if inner.main_input_name != "input_ids" and not has_vocabulary:
+        raise UnsupportedModelError(
+            f"{type(inner).__name__} takes {inner.main_input_name}, not tokens; "
+            "only causal, decoder-only language models are supported"
+        )
     return inner
 
 
