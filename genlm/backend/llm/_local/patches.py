@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 # Functions in these modules are read for the names that they call. Others are taken whole.
@@ -40,7 +40,7 @@ class Calls:
         self.patched: str | None = None
         self._choices = choices
         self._seen: dict[tuple[int, type | None], Any] = {}
-        self._found: list[Hashable] = []
+        self._found: list[object] = []
         for root in roots:
             if isinstance(root, type):
                 self._visit(root.__call__, None)  # torch's is one for all classes
@@ -84,7 +84,7 @@ class Calls:
             yield getattr(value, "__wrapped__", None), owner
             yield kind.__call__, kind
 
-    def _record(self, identity: Hashable, module: str, name: str) -> None:
+    def _record(self, identity: object, module: str, name: str) -> None:
         self._found.append(identity)
         if self.patched is None and module.partition(".")[0] not in _LIBRARIES:
             self.patched = f"{module}.{name}"

@@ -101,7 +101,7 @@ def has_custom_code(model: nn.Module) -> bool:
 
 
 def has_patched_class(model: nn.Module) -> bool:
-    kinds = set(map(type, model.modules()))
+    kinds = {type(module) for module in model.modules()}
     return any(is_known_code(kind) and not is_known_code(kind.forward) for kind in kinds)
 
 
