@@ -142,17 +142,22 @@ def test_ids_and_results(saved, kind, options, monkeypatch):
 
 
 @pytest.mark.parametrize("form", [str, AutoTokenizer.from_pretrained])
-def test_another_tokenizer(saved, form, monkeypatch):
-    (folder, _), (other, _) = saved("adds both"), saved("has BOS")
-    options = {"tokenizer": form(other), "add_bos_token": True}
-    ours = HarnessLM(Path(folder), "hf", **options)
+def test_a_folder_without_a_tokenizer(saved, form, tmp_path, monkeypatch):
+    source, _ = saved("has BOS")
+    folder = shutil.copytree(source, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    options = {"tokenizer": form(source), "add_bos_token": True}
+    ours = HarnessLM(folder, "hf", **options)
     with ours.lm:
-        compare(ours, HFLM(folder, device="cpu", **options), monkeypatch)
+        compare(ours, HFLM(str(folder), device="cpu", **options), monkeypatch)
 
 
-def test_a_tokenizer_with_other_tokens_is_refused(saved, tiny_model):
+def test_a_loaded_model_takes_a_tokenizer_with_the_same_tokens(saved, tiny_model, monkeypatch):
+    (folder, lm), (other, _) = saved("has BOS"), saved("adds both")
+    compare(
+        HarnessLM(lm, tokenizer=other), HFLM(folder, device="cpu", tokenizer=other), monkeypatch
+    )
     with pytest.raises(ValueError, match="another vocabulary"):
-        HarnessLM(saved("has BOS")[1], tokenizer=tiny_model)
+        HarnessLM(lm, tokenizer=tiny_model)
 
 
 def test_a_gguf_file_takes_a_path_and_a_tokenizer(tiny_model, tmp_path):

@@ -52,8 +52,8 @@ class HarnessLM(TemplateLM):
     Args:
         pretrained: A loaded model, or a name, folder or GGUF file to load.
         backend: As for `load_model_by_name`.
-        tokenizer: A tokenizer or its name, to use in place of the model's own. Unless vLLM or
-            llama.cpp loads the model here, it must have the same vocabulary.
+        tokenizer: A tokenizer or its name, to use in place of the model's own. For a loaded
+            model, on MLX, or as an object on vLLM, it must have the same vocabulary.
         peft: A LoRA adapter's folder, to evaluate the model with.
         max_length: A lower limit than the model's on a context. Longer ones lose their start.
         add_bos_token: Whether a text gets a BOS token. By default the tokenizer decides. A
@@ -312,14 +312,20 @@ def _load(
     if options.get("revision") is not None:
         options["revision"] = str(options["revision"])  # the command line reads digits as a number
     backend = backend or _choose_backend(name, options)
-    if backend == "llama_cpp":
-        options["tokenizer"], tokenizer = tokenizer, None
-    elif backend == "vllm" and isinstance(tokenizer, str | os.PathLike):
-        options["engine_opts"] = {"tokenizer": tokenizer, **options.get("engine_opts", {})}
-        tokenizer = None
-    lm = load_with_common_options(name, backend, options, lora)
+    is_named = isinstance(tokenizer, str | os.PathLike)
     where = {key: value for key, value in options.items() if key in _TOKENIZER_OPTIONS}
-    return lm, _choose_tokenizer(lm, tokenizer, where)
+    # Where the backend takes a tokenizer, the model's folder needs none.
+    if backend == "vllm" and is_named:
+        options["engine_opts"] = {"tokenizer": tokenizer, **options.get("engine_opts", {})}
+    elif backend == "hf" and is_named:
+        options["tokenizer"] = load_tokenizer(tokenizer, **where)
+    elif backend in ("hf", "llama_cpp") and tokenizer is not None:
+        options["tokenizer"] = tokenizer
+    else:
+        lm = load_with_common_options(name, backend, options, lora)
+        return lm, _choose_tokenizer(lm, tokenizer, where)
+    lm = load_with_common_options(name, backend, options, lora)
+    return lm, lm.tokenizer
 
 
 def _choose_tokenizer(lm: AsyncLM, given: Any, where: Mapping[str, Any]) -> Any:
