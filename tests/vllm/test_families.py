@@ -171,7 +171,8 @@ async def assert_one_token_per_context(lm, oracles, rng):
 
 
 async def assert_forks_at_the_end_of_a_block(lm, oracle, rng):
-    parent = tokens(rng, min(lm._engine.report.block_size, lm.max_context_length - 1) - 3)
+    block = max(lm._engine.report.block_size, 32)  # it is 1 where no layer attends
+    parent = tokens(rng, min(block, lm.max_context_length - 1) - 3)
     for _ in range(4):
         lm.cache_kv(parent)
         children = [[*parent, token] for token in range(3)]
