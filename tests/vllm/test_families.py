@@ -14,6 +14,7 @@ from genlm.backend import AsyncVirtualLM
 
 from ..support import Oracle, assert_close, counted, make_tokenizer, save_adapter, tokens
 from ..traffic import run_traffic
+from ..updates import exercise_updates
 
 SMALL = {
     "vocab_size": 512,
@@ -199,6 +200,7 @@ async def test_a_family_on_vllm(family, tmp_path, rng):
         await assert_forks_at_the_end_of_a_block(lm, oracle, rng)
         await run_traffic(lm, {None: oracle}, rng, rounds=6, size=14)
         lm._batcher.audit()
+        exercise_updates(lm, oracle, tmp_path, tmp_path / "updates", rng, singles=4)
 
 
 async def test_a_hybrid_with_an_adapter_on_two_workers(tmp_path, rng, monkeypatch):

@@ -4,10 +4,8 @@ import dataclasses
 import functools
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
@@ -22,7 +20,8 @@ from ._front.generation import Stream, make_generation
 from ._front.options import Options
 from ._front.row_cache import default_capacity
 from ._front.validation import QueryBuilder, TokenIds, check_int, pack_ids
-from ._front.weights import Weights, WeightSource, read_source
+from ._front.weights.commit import Committer, Write
+from ._front.weights.pairs import WeightSource
 from ._seam.engine import Engine
 from ._seam.jobs import Adapter, Query
 from ._seam.ops import ROW, Analyze, Answer, Chosen, Hidden, Score, Top, Warm
@@ -72,7 +71,7 @@ class AsyncLM:
             self._width, engine.num_embeddings, engine.max_context_length, ends
         )
         engine.vocab = self._vocab = tuple(self.byte_vocab)
-        self._updating = threading.Lock()
+        self._committer = Committer(engine, self._batcher)
         self._adapter_ids = itertools.count(1)
 
     async def next_token_logprobs(
@@ -407,22 +406,17 @@ class AsyncLM:
         """Replace some or all of the model's weights, blocking until that is done.
 
         Calls made before this get the old weights, and calls made after it the new. Weights that do
-        not fit raise `ValueError` before anything changes. On transformers and MLX they are written
-        into `lm.model`, which is your own object if you passed one in.
+        not fit raise `ValueError` before anything changes. After any other error or an interrupt,
+        the model is wholly the old one or wholly the new, or else every call raises
+        `EngineDeadError`. On transformers and MLX the weights are written into `lm.model`, which is
+        your own object if you passed one in.
 
         Args:
-            source: A checkpoint folder, or `(name, tensor)` pairs under transformers' names.
+            source: A checkpoint folder, or `(name, tensor)` pairs, named as in a transformers model
+                or its checkpoint. Each tensor is copied before the next is asked for.
         """
         self._engine.check_may_wait()
-        with (
-            self._updating,
-            self._prepare_update(read_source(source)) as write,
-            self._batcher.paused(),
-        ):
-            try:
-                write()
-            finally:
-                self.clear_cache()
+        self._committer.commit(self._prepare_update(source), self.clear_cache)
 
     def cleanup(self) -> None:
         """Stop the engine and free its memory. Pending and later calls raise `ModelClosedError`."""
@@ -475,8 +469,8 @@ class AsyncLM:
             raise ValueError(f"this {type(self).__name__} has no hidden states to give")
         return self._engine.hidden_size
 
-    def _prepare_update(self, source: Path | Weights) -> AbstractContextManager[Callable[[], None]]:
-        """Check new weights, and give the function that puts them in place."""
+    def _prepare_update(self, source: WeightSource) -> Write:
+        """Check new weights, and return the function that puts them in place."""
         raise ValueError(f"{type(self).__name__} has no weights that can be updated")
 
     async def _analyze(

@@ -170,7 +170,7 @@ class ThreadEngine(Engine):
                 while self.failure is None:
                     self._serve_once()
             except BaseException as error:  # noqa: BLE001 - raised again in every caller
-                self._die(f"the engine's thread has died ({error!r})", error)
+                self.die(f"the engine's thread has died ({error!r})", error)
             self.client = None
             if hasattr(self, "runner"):
                 self.runner.close()

@@ -22,7 +22,6 @@ Ending = Literal["dropped", "nan", "not captured"]  # why a read has no answer
 class Message(msgspec.Struct, array_like=True, gc=False):
     jobs: list[Job] = []
     masks: MaskChanges = {}
-    adapter_paths: dict[int, str] = {}  # of the jobs' adapters
     vocab: list[bytes] = []  # sent once, with the first job that has a stop string
     drop: list[int] = []  # read ids
     clear_kv: bool = False

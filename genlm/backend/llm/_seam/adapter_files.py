@@ -11,7 +11,6 @@ import torch
 from .adapter_config import AdapterError
 from .layer_names import is_for_other_media
 
-PARAMETERS_FILE = "parameters.safetensors"  # where a copy for vLLM keeps the whole parameters
 _PEFT_PREFIX = "base_model.model."
 _PEFT_KEY = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _MLX_KEY = re.compile(r"(.+)\.lora_([ab])")
@@ -34,8 +33,12 @@ class SavedWeights(NamedTuple):
 
 
 def read_weights(path: Path) -> SavedWeights:
+    return sort_weights(_read_tensors(path))
+
+
+def sort_weights(tensors: dict[str, torch.Tensor]) -> SavedWeights:
     weights = SavedWeights({}, {})
-    for key, tensor in _read_tensors(path).items():
+    for key, tensor in tensors.items():
         if is_for_other_media(key):
             continue
         if ".lora_" in key:

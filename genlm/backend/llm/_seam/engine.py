@@ -214,7 +214,8 @@ class Engine(ABC):
             "If the query has a lora_name, try it without"
         )
 
-    def _die(self, message: str, cause: BaseException | None) -> None:
+    def die(self, message: str, cause: BaseException | None) -> None:
+        """Make pending and later calls raise `EngineDeadError`. Any thread may call this."""
         if self.failure is None:
             error = EngineDeadError(f"{message}; load the model again")
             error.__cause__ = cause

@@ -1,18 +1,17 @@
 """The public class of the transformers backend."""
 
-import contextlib
 import functools
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 
 from .._front.checkpoint import check_model, load_tokenizer, locate
 from .._front.process_state import preserved_state
-from .._front.weights import Weights
+from .._front.weights.commit import Write
+from .._front.weights.pairs import WeightSource
 from .._local.engine import ThreadEngine
 from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
@@ -68,6 +67,7 @@ class AsyncTransformer(AsyncLM):
         options |= {name: value for name, value in retired.items() if value is not None}
         settings: Settings = options.pop("_settings", None) or parse_settings(**options)
         self.model = hf_model
+        self._as_saved: dict[str, Any] = {}  # the config, if the model was loaded by name
         self._copies: deque[Any] = deque(maxlen=1)
         self.batch_size = 20 if batch_size is None else batch_size
         self.timeout = 0.02 if timeout is None else timeout
@@ -124,14 +124,16 @@ class AsyncTransformer(AsyncLM):
             if path := find_file(name, given | ({"gguf_file": gguf_file} if gguf_file else {})):
                 if tokenizer is None:
                     tokenizer = load_gguf_tokenizer(path, _TOKENIZER_REMEDY)
-                model = load_gguf_model(path, given)
+                model, config = load_gguf_model(path, given), {}
             else:
                 config = check_model(name, applies_adapter=True, **shared)
                 if tokenizer is None:
                     tokenizer = load_tokenizer(name, **shared)
                 model = load_model(name, given, config)
         retired = {key: options[key] for key in ("batch_size", "timeout") if key in options}
-        return cls(model, tokenizer, **retired, prepack_weights=prepack_weights, _settings=settings)
+        lm = cls(model, tokenizer, **retired, prepack_weights=prepack_weights, _settings=settings)
+        lm._as_saved = config
+        return lm
 
     def clear_kv_cache(self) -> None:
         """Drop all KV state, and compute later rows with the model as it is now."""
@@ -144,11 +146,11 @@ class AsyncTransformer(AsyncLM):
         super().cleanup()
         self.model = None
 
-    @contextlib.contextmanager
-    def _prepare_update(self, source: Path | Weights) -> Iterator[Callable[[], None]]:
+    def _prepare_update(self, source: WeightSource) -> Write:
         from ._weights import prepare_update
 
-        yield functools.partial(self._engine.call, prepare_update(self.model, source))
+        write = prepare_update(self.model, source, self._as_saved)
+        return functools.partial(self._engine.call, write)
 
     def _copy_model(self, model: Any) -> None:
         from ._module_copy import copy_modules

@@ -1,33 +1,27 @@
 """Writes new weights into a transformers model."""
 
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._front.weights import Weights, load_checkpoint, match_weights, own_weights
+from .._front.weights.commit import Write
+from .._front.weights.folder import Settings
+from .._front.weights.layout import Layout
+from .._front.weights.pairs import WeightSource
 from . import _traits
 
 
-def prepare_update(model: Any, source: Path | Weights) -> Callable[[], None]:
+def prepare_update(model: Any, source: WeightSource, as_saved: Settings) -> Write:
     """Check the weights, and return the function that writes them."""
     inner = _traits.find_language_model(model)
     if not _traits.is_plain(inner):
         raise ValueError("a quantised or offloaded model's weights can't be updated; load it again")
-    if isinstance(source, Path):
-        source = own_weights(load_checkpoint(source, type(inner), inner.config, dtype=inner.dtype))
-    own = own_weights(inner)
-    matched = match_weights(own, source)
-    # One weight's new value may be another's old one.
-    in_use = {weight.data_ptr() for weight in own.values()}
-    for name, tensor in matched.items():
-        if tensor.data_ptr() in in_use and tensor.data_ptr() != own[name].data_ptr():
-            matched[name] = tensor.clone()
+    layout = Layout(inner, inner.dtype, as_saved)
+    weights = layout.read(source, _traits.spare_bytes(inner) or 0)
 
-    @torch.no_grad()
+    @torch.inference_mode()  # the model may have been made in that mode
     def write() -> None:
-        for name, tensor in matched.items():
-            own[name].copy_(tensor)
+        for name, tensor in weights:
+            layout.own[name].copy_(tensor)
 
     return write

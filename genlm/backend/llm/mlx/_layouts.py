@@ -18,17 +18,22 @@ _lock = threading.Lock()
 @contextlib.contextmanager
 def accepting_saved_layout(family: str) -> Iterator[None]:
     """Rearrange a family's weights while it loads. `mlx_lm.load` has no argument for that."""
-    if (rearrange := _REARRANGE.get(family)) is None:
+    if family not in _REARRANGE:
         yield
         return
     model_class = importlib.import_module(f"mlx_lm.models.{family}").Model
     with _lock:
         sanitize = model_class.sanitize
-        model_class.sanitize = lambda model, weights: sanitize(model, rearrange(weights))
+        model_class.sanitize = lambda model, weights: sanitize(model, rearranged(family, weights))
         try:
             yield
         finally:
             model_class.sanitize = sanitize
+
+
+def rearranged(family: str, weights: Arrays) -> Arrays:
+    """A checkpoint's weights, in the layout that mlx-lm's `sanitize` expects of this family."""
+    return _REARRANGE[family](weights) if family in _REARRANGE else weights
 
 
 def _without_prefix(weights: Arrays) -> Arrays:

@@ -1,18 +1,17 @@
 """The public class of the MLX backend."""
 
-import contextlib
 import functools
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
 from .._front.checkpoint import end_ids
 from .._front.process_state import preserved_state
-from .._front.weights import Weights
+from .._front.weights.commit import Write
+from .._front.weights.pairs import WeightSource
 from .._local.engine import ThreadEngine
 from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
@@ -62,6 +61,7 @@ class AsyncMlxLM(AsyncLM):
         ends = options.pop("_end_ids", None) or end_ids(tokenizer)
         settings: Settings = options.pop("_settings", None) or parse_settings(**options)
         self.model = mlx_lm_model
+        self._as_saved: dict[str, Any] = {}  # the config, if the model was loaded by name
         self._copies: deque[Any] = deque(maxlen=1)
         with preserved_state():
             mlx_lm = _import_mlx_lm()
@@ -100,8 +100,11 @@ class AsyncMlxLM(AsyncLM):
             from ._checkpoint import load_model
 
             load = using_mlx()(load_model)
-            model, tokenizer, ends = thread.submit(load, model_name, mlx_opts or {}).result()
-        return cls(model, tokenizer, _settings=settings, _end_ids=ends)
+            loading = thread.submit(load, model_name, mlx_opts or {})
+            model, tokenizer, ends, config = loading.result()
+        lm = cls(model, tokenizer, _settings=settings, _end_ids=ends)
+        lm._as_saved = config
+        return lm
 
     def clear_kv_cache(self) -> None:
         """Drop all KV state, and compute later rows with the model as it is now."""
@@ -114,11 +117,11 @@ class AsyncMlxLM(AsyncLM):
         super().cleanup()
         self.model = None
 
-    @contextlib.contextmanager
-    def _prepare_update(self, source: Path | Weights) -> Iterator[Callable[[], None]]:
+    def _prepare_update(self, source: WeightSource) -> Write:
         from ._weights import prepare_update
 
-        yield prepare_update(self.model, source)
+        write = prepare_update(self.model, source, self._as_saved)
+        return functools.partial(self._engine.call, write)
 
     def _copy_model(self, model: Any) -> None:
         from ._module_copy import copy_modules

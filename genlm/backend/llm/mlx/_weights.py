@@ -1,38 +1,153 @@
-"""Writes new weights into an mlx-lm model."""
+"""Writes new weights into an mlx-lm model.
 
-from collections.abc import Callable
-from pathlib import Path
+A model's `sanitize` gives a checkpoint's tensors their names and layouts in mlx-lm. It needs the
+whole checkpoint and may change the model, so it is run on a copy, with stand-ins for the tensors
+that were not given.
+"""
+
+import copy
+import dataclasses
+import os
 from typing import Any
 
 import mlx.core as mx
+import torch
 from mlx.utils import tree_flatten
 
-from .._front.weights import Weights, check_weight
+from .._front.weights.commit import Write
+from .._front.weights.folder import Folder, Settings
+from .._front.weights.layout import Layout, check_shape, check_values, empty_model
+from .._front.weights.names import is_unused
+from .._front.weights.pairs import WeightSource
+from ._config import restated
+from ._layouts import rearranged
+from ._module_copy import copy_modules
+
+Arrays = dict[str, mx.array]
+
+_HEADS = ("lm_head.weight", "embed_out.weight")
+_TORCH_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
 
 
-def prepare_update(model: Any, source: Path | Weights) -> Callable[[], None]:
+def prepare_update(model: Any, source: WeightSource, as_saved: Settings) -> Write:
     """Check the weights, and return the function that writes them."""
     own = dict(tree_flatten(model.parameters()))
     if any(name.endswith(".scales") for name in own):
         raise ValueError("a quantised model's weights can't be updated; load it again")
-    if isinstance(source, Path):
-        files: list[Any] = [mx.load(str(file)) for file in source.glob("model*.safetensors")]
-        given = {name: array for arrays in files for name, array in arrays.items()}
+    if isinstance(source, str | os.PathLike):
+        new = _read_folder(model, own, Folder(source), as_saved)
     else:
-        given = {name: mx.array(tensor.float().cpu().numpy()) for name, tensor in source.items()}
-    # This gives them mlx-lm's names and layouts, and drops a tied head.
-    weights = model.sanitize(dict(given)) if hasattr(model, "sanitize") else given
-    for name, array in weights.items():
-        check_weight(name, array, own[name].shape if name in own else None)
-    if isinstance(source, Path) and (missing := own.keys() - weights.keys()):
-        raise ValueError(f"in the checkpoint {str(source)!r}, {min(missing)!r} is missing")
-    head = given.get("lm_head.weight")
-    if head is not None and not any(name.endswith("lm_head.weight") for name in own):
-        same_shape = (array for array in weights.values() if array.shape == head.shape)
-        if not any(mx.array_equal(array, head) for array in same_shape):
-            raise ValueError(
-                "the model ties 'lm_head.weight' to its embedding; give that the value"
-            )
-    pairs = [(name, array.astype(own[name].dtype)) for name, array in weights.items()]
+        new = _read_pairs(model, own, source, as_saved)
+    pairs = [(name, array.astype(own[name].dtype)) for name, array in new.items()]
     mx.eval([array for _, array in pairs])
     return lambda: model.load_weights(pairs, strict=False)
+
+
+def _read_folder(model: Any, own: Arrays, folder: Folder, as_saved: Settings) -> Arrays:
+    """The folder may be one that mlx-lm saved, so transformers' names are not asked for."""
+    tensors = {name: tensor for name, tensor in folder.tensors.items() if not is_unused(name)}
+    try:
+        for name, tensor in tensors.items():
+            kind = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            check_values(name, tensor, kind, _dtype(own))
+        arrays = {name: _to_mlx(tensor) for name, tensor in tensors.items()}
+        if not _has_head(own):
+            _drop_tied_head(arrays)
+        new = _sanitize(model, own, arrays)
+    except ValueError as error:
+        raise ValueError(f"{folder.name} does not fit: {error}") from error
+    if as_saved.get("model_type") in _transformers_types():
+        folder.check_config(_transformers_config(as_saved), {})
+    elif folder.config:
+        args = type(model.args).from_dict(restated(copy.deepcopy(folder.config)))
+        folder.check_settings(vars(args), vars(model.args), {})
+    folder.check_unchanged()
+    return new
+
+
+def _read_pairs(model: Any, own: Arrays, pairs: WeightSource, as_saved: Settings) -> Arrays:
+    config = _transformers_config(as_saved or _settings_of(model))
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = not _has_head(own)
+    layout = Layout(empty_model(config), _dtype(own), {})
+    # Stand-ins are NaN, and alone are float16, so the dtype of a result tells without computing it
+    # whether any given tensor went into it.
+    nan = mx.array(float("nan"), mx.float16)
+    saved = layout.names.as_saved({name: each.detach() for name, each in layout.distinct.items()})
+    arrays = {name: mx.broadcast_to(nan, tuple(tensor.shape)) for name, tensor in saved.items()}
+    try:
+        _sanitize(model, own, arrays)
+    except ValueError as error:
+        raise ValueError(
+            f"this model's weights are not laid out as those of transformers' "
+            f"{config.model_type!r} ({error}); give a checkpoint folder instead of pairs"
+        ) from error
+    for name, weight in layout.read(pairs):
+        for key, tensor in layout.names.as_saved({name: weight}).items():
+            if key in arrays:
+                array = _to_mlx(tensor)
+                arrays[key] = array.astype(mx.float32) if array.dtype == mx.float16 else array
+    new = {name: a for name, a in _sanitize(model, own, arrays).items() if a.dtype != mx.float16}
+    return {name: mx.where(mx.isnan(array), own[name], array) for name, array in new.items()}
+
+
+def _sanitize(model: Any, own: Arrays, arrays: Arrays) -> Arrays:
+    """A whole checkpoint as the model holds it. Raises unless that is exactly its `own` weights."""
+    arrays = rearranged(model.args.model_type, arrays)
+    if hasattr(model, "sanitize"):
+        try:
+            arrays = copy_modules(model).sanitize(dict(arrays))
+        except KeyError as error:
+            raise ValueError(f"{error} is missing") from error
+    for name, array in arrays.items():
+        if name not in own:
+            raise ValueError(f"the model has no weight named {name!r}")
+        check_shape(name, array.shape, own[name].shape)
+    if missing := own.keys() - arrays.keys():
+        raise ValueError(f"{min(missing)!r} is missing")
+    return arrays
+
+
+def _has_head(own: Arrays) -> bool:
+    return any(name.endswith(_HEADS) for name in own)
+
+
+def _drop_tied_head(arrays: Arrays) -> None:
+    for name in [name for name in arrays if name.endswith(_HEADS)]:
+        head = arrays.pop(name)
+        same_shape = (array for array in arrays.values() if array.shape == head.shape)
+        if not any(mx.array_equal(array, head) for array in same_shape):
+            raise ValueError(
+                f"the model ties {name!r} to its embedding, but their new values differ; "
+                "load the checkpoint as a new model"
+            )
+
+
+def _transformers_types() -> Any:
+    from transformers import CONFIG_MAPPING
+
+    return CONFIG_MAPPING
+
+
+def _transformers_config(settings: Settings) -> Any:
+    kind = settings.get("model_type")
+    if kind not in _transformers_types():
+        raise ValueError(f"transformers has no {kind!r} model; give a checkpoint folder instead")
+    return _transformers_types()[kind].from_dict(copy.deepcopy(dict(settings)))
+
+
+def _settings_of(model: Any) -> Settings:
+    """What mlx-lm has kept of a model's config. The default padding token may be out of range."""
+    known = {k: v for k, v in dataclasses.asdict(model.args).items() if v is not None}
+    return known | {"pad_token_id": None}
+
+
+def _dtype(own: Arrays) -> torch.dtype:
+    largest = max(own.values(), key=lambda array: array.size).dtype
+    return next((theirs for ours, theirs in _TORCH_DTYPES if ours == largest), torch.float32)
+
+
+def _to_mlx(tensor: torch.Tensor) -> mx.array:
+    tensor = tensor.cpu().contiguous()
+    if tensor.dtype == torch.bfloat16:  # which NumPy lacks
+        return mx.array(tensor.view(torch.int16).numpy()).view(mx.bfloat16)
+    return mx.array(tensor.numpy())

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 from vllm import SamplingParams
-from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest
@@ -79,9 +78,11 @@ class OwnedAsyncLLM(AsyncLLM):
         return [result for results in await call for result in results]
 
 
-def lora_request(adapter_id: int, path: str) -> Any:
-    # vLLM keys cached KV by name and path, so both are unique to the registration.
-    return LoRARequest(f"genlm-{adapter_id}", adapter_id, path)
+@functools.lru_cache(maxsize=256)
+def lora_request(adapter_id: int) -> Any:
+    """How vLLM refers to an adapter, or None for id 0. Each worker puts in the path of its copy."""
+    # vLLM keys cached KV by the name, so that is unique to the registration.
+    return LoRARequest(f"genlm-{adapter_id}", adapter_id, KEY) if adapter_id else None
 
 
 # For the engine core.
@@ -345,23 +346,6 @@ def attach_result(output: Any, result: StepResult) -> Any:
     # The scheduler only looks up request ids here, so another key passes through.
     output.prompt_logprobs_dict = {**output.prompt_logprobs_dict, KEY: result}
     return output
-
-
-@torch.no_grad()
-def reload_weights(model_runner: Any, folder: str) -> None:
-    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-
-    model = model_runner.get_model()
-    with set_current_vllm_config(model_runner.vllm_config):
-        model_runner.reload_weights(weights_path=folder)
-        # On a CPU a tied head has a packed copy of the embedding, which is not reloaded.
-        for layer in model.modules():
-            if (
-                isinstance(layer, ParallelLMHead)
-                and hasattr(layer, "cpu_linear")
-                and layer.weight.numel()
-            ):
-                layer.quant_method.process_weights_after_loading(layer)
 
 
 def has_logits() -> bool:

@@ -2,15 +2,14 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Self
 
 from .._front.checkpoint import check_model, load_tokenizer, locate
 from .._front.options import parse_options
 from .._front.process_state import preserved_state
-from .._front.weights import Weights
+from .._front.weights.commit import Write
+from .._front.weights.pairs import WeightSource
 from .._seam.engine import Engine
 from ..base import AsyncLM
 from ..errors import EngineStartError
@@ -50,7 +49,7 @@ class AsyncVirtualLM(AsyncLM):
         try:
             with preserved_state():
                 name = locate(model_name)
-                tokenizer = _check_and_load_tokenizer(name, opts)
+                as_saved, tokenizer = _load_config_and_tokenizer(name, opts)
         except OSError as error:
             raise EngineStartError(f"could not load {model_name}: {error}") from error
 
@@ -59,7 +58,7 @@ class AsyncVirtualLM(AsyncLM):
             engine = start_checked_engine(
                 name, opts, width, asked, shared_memory, common.cache_size
             )
-            self._updater = WeightUpdater(engine)
+            self._updater = WeightUpdater(engine, as_saved)
             reason = engine.report.why_by_block
             self.token_exact_kv = reason is None
             if token_exact_kv and reason:
@@ -79,21 +78,22 @@ class AsyncVirtualLM(AsyncLM):
         """Start an engine for a model. The arguments are those of the class."""
         return cls(model_name, engine_opts, **options)
 
-    def _prepare_update(self, source: Path | Weights) -> AbstractContextManager[Callable[[], None]]:
+    def _prepare_update(self, source: WeightSource) -> Write:
         return self._updater.prepare(source)
 
 
-def _check_and_load_tokenizer(name: str, opts: dict[str, Any]) -> Any:
-    """Refuse what is not a model, and load its tokenizer. Clients can't use vLLM's wrapper."""
+def _load_config_and_tokenizer(name: str, opts: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """A model's config as saved, and its tokenizer. Clients can't use vLLM's wrapper of that."""
     access = {
         "token": opts.get("hf_token"),
         "trust_remote_code": opts.get("trust_remote_code", False),
     }
-    revision = opts.get("revision")
+    revision, config = opts.get("revision"), {}
     # With a tokenizer from elsewhere, the model may be a file or a URL that only vLLM can read.
     if not opts.get("tokenizer") or os.path.isdir(name):
-        check_model(name, revision=revision, **access)
+        config = check_model(name, revision=revision, **access)
     if opts.get("tokenizer"):
         name = opts["tokenizer"] = locate(opts["tokenizer"])
         revision = None
-    return load_tokenizer(name, revision=opts.get("tokenizer_revision") or revision, **access)
+    revision = opts.get("tokenizer_revision") or revision
+    return config, load_tokenizer(name, revision=revision, **access)

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..._seam.adapter_config import AdapterError, Verdict, check_peft_config, read_config
-from ..._seam.adapter_files import PARAMETERS_FILE, pair_matrices, read_weights
+from ..._seam.adapter_files import pair_matrices, read_weights
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank can take
 
 
-def copy_adapter(path: Path, copy: Path, vllm_config: Any) -> None:
-    """Check an adapter and copy it, since vLLM reads it again whenever it has dropped it."""
+def read_adapter(path: Path, vllm_config: Any) -> tuple[str, dict[str, torch.Tensor]]:
+    """Check an adapter, and return its config as JSON text and its tensors."""
     if vllm_config.lora_config is None:
         raise ValueError(
             "this engine was started without LoRA; "
             "load the model with engine_opts={'enable_lora': True}"
         )
-    from safetensors.torch import save_file
-
     config = read_config(path)
     check_peft_config(config, applied=("target_parameters",))
     weights = read_weights(path)
@@ -27,12 +27,9 @@ def copy_adapter(path: Path, copy: Path, vllm_config: Any) -> None:
     pair_matrices(config, {k: v for k, v in weights.matrices.items() if ".experts" not in k})
     config = {"r": 8, "lora_alpha": 8, "target_modules": []} | config  # peft's defaults
     _check_rank(config, vllm_config.lora_config.max_lora_rank)
-    copy.mkdir()
     # The workers check that the whole parameters are the model's, so these settings do nothing.
     config |= {"bias": "none", "modules_to_save": None, "init_lora_weights": True}
-    (copy / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
-    for name, tensors in zip(("adapter_model.safetensors", PARAMETERS_FILE), weights, strict=True):
-        save_file({key: each.contiguous().clone() for key, each in tensors.items()}, copy / name)
+    return json.dumps(config), weights.matrices | weights.parameters
 
 
 def _check_rank(config: dict[str, Any], max_rank: int) -> None:

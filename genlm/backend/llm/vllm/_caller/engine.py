@@ -4,27 +4,28 @@ import asyncio
 import contextlib
 import functools
 import multiprocessing.util
-import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import torch
 
 from ..._front.checkpoint import end_ids
 from ..._remote.masks import MaskLedger
 from ..._remote.routing import Router
 from ..._remote.shared_counts import SharedCounts
 from ..._remote.shared_rows import SharedRows
+from ..._remote.tensor_pieces import cut_into_messages
 from ..._remote.wire import Ending, Message, Report, decode_reply, encode
 from ..._seam.backlog import Work
 from ..._seam.engine import HEADROOM, Description, Engine, Outcome, Waiter, max_rows
 from ..._seam.jobs import Job, Read
 from ..._seam.ops import Answer, Drawing, Generate, Row
 from ...errors import BackendError
-from .adapters import check_verdicts, copy_adapter
+from .adapters import check_verdicts, read_adapter
 from .launch import Launch
 
 
@@ -46,14 +47,12 @@ class VllmEngine(Engine):
         self.hidden_size = (
             getattr(model.hf_text_config, "word_embed_proj_dim", None) or model.get_hidden_size()
         )
-        self.is_precise = model.dtype.itemsize >= 4 and not model.quantization
         self._width = width
         self._ranks = range(config.parallel_config.data_parallel_size)
         self._router = Router(len(self._ranks))
         self._masks = [MaskLedger() for _ in self._ranks]
         self._counts = [SharedCounts(self._counts_path(rank), create=True) for rank in self._ranks]
         self._uncounted = np.zeros(1, np.int64)  # the work of starting up
-        self._adapter_paths: dict[int, str] = {}
         self._sent: dict[int, _Sent] = {}  # by read id
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
@@ -61,7 +60,7 @@ class VllmEngine(Engine):
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
-        launch.on_stop = lambda: self._die("the engine's event loop has stopped", None)
+        launch.on_stop = lambda: self.die("the engine's event loop has stopped", None)
         # At exit multiprocessing waits for its children for ever. This runs just before that.
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=10)
 
@@ -80,7 +79,7 @@ class VllmEngine(Engine):
         shared = self.shared
         try:
             path, count = (shared.path, len(shared.rows)) if shared else (None, 0)
-            self.on_workers("genlm_connect", self._width, path, count)
+            self.on_workers("genlm_connect", self._width, path, count, str(self.launch.scratch))
         finally:
             if shared is not None:
                 shared.unlink()
@@ -113,6 +112,11 @@ class VllmEngine(Engine):
 
         return self.block(lambda waiter: self._spawn(call(waiter)))
 
+    def send_tensors(self, transfer: int, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Leave tensors in every worker's inbox, under the transfer's id."""
+        for message in cut_into_messages(tensors):
+            self.on_workers("genlm_receive", transfer, message)
+
     def reports(self) -> list[Report]:
         def ask(waiter: Waiter[Report], rank: int) -> None:
             report_id = next(self.ids)
@@ -126,12 +130,11 @@ class VllmEngine(Engine):
         assert not self.call(lambda: self._sent or (self.shared and self.shared.taken))
 
     def load_adapter(self, adapter_id: int, path: Path) -> None:
-        copy = self.launch.scratch / f"adapter-{adapter_id}"
-        copy_adapter(path, copy, self._config)
-        self._adapter_paths[adapter_id] = str(copy)
+        config, tensors = read_adapter(path, self._config)
         try:
-            check_verdicts(self.on_workers("genlm_add_adapter", adapter_id, str(copy)))
-        except ValueError:
+            self.send_tensors(adapter_id, tensors)
+            check_verdicts(self.on_workers("genlm_add_adapter", adapter_id, config))
+        except (ValueError, KeyboardInterrupt):
             self.post(lambda: self.unload_adapter(adapter_id))
             raise
 
@@ -162,9 +165,6 @@ class VllmEngine(Engine):
                 ):
                     self._has_vocab.add(rank)
                     message.vocab = [bytes(token) for token in self.vocab]
-            for job in share:
-                if job.adapter_id:
-                    message.adapter_paths[job.adapter_id] = self._adapter_paths[job.adapter_id]
             self._send(rank, message)
 
     def drop(self, read_ids: Collection[int]) -> None:
@@ -180,11 +180,7 @@ class VllmEngine(Engine):
             self._send(rank, Message(clear_kv=True))
 
     def unload_adapter(self, adapter_id: int) -> None:
-        async def unload() -> None:
-            await self.launch.llm.call_all_workers("remove_lora", (adapter_id,))
-            shutil.rmtree(self._adapter_paths.pop(adapter_id))
-
-        self._spawn(unload())
+        self._spawn(self.launch.llm.call_all_workers("genlm_remove_adapter", (adapter_id,)))
 
     def _release(self) -> None:
         self._at_exit.cancel()
@@ -218,7 +214,7 @@ class VllmEngine(Engine):
         if self.failure is None:
             ours = error is not None and not self.launch.llm.errored
             cause = self.launch.cause() or (repr(error) if ours else "its process was killed")
-            self._die(f"the vLLM engine has died ({cause})", error)
+            self.die(f"the vLLM engine has died ({cause})", error)
 
     def _on_posted(self) -> None:
         if not self._inbox.empty():

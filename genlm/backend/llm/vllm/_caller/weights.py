@@ -1,97 +1,84 @@
-"""Prepares new weights as a whole checkpoint folder, from which vLLM's workers reload."""
+"""Checks new weights for a vLLM engine, and has its workers load them a few layers at a time."""
 
-import contextlib
 import copy
 import functools
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Iterator
 
-import torch
-
-from ..._front.weights import Weights, load_checkpoint, match_weights, own_weights
+from ..._front.weights.commit import NothingWrittenError, Write
+from ..._front.weights.folder import Settings
+from ..._front.weights.layout import Layout, NewWeights, empty_model
+from ..._front.weights.pairs import Tensors, WeightSource
+from ..._remote.tensor_pieces import WEIGHTS
+from ..._seam.layer_names import is_for_other_media
 from .engine import VllmEngine
+
+_BATCH_BYTES = 256 << 20  # a worker holds this much, and the rest of a decoder layer, at once
+_DECODER_LAYER = re.compile(r".*?\.\d+\.")
+_EXPERT = re.compile(r"(.*\.experts\.)\d+\.")
 
 
 class WeightUpdater:
-    """vLLM reloads fused layers whole, so the last checkpoint completes a partial update."""
+    """`as_saved` is the config that the model was loaded from."""
 
-    def __init__(self, engine: VllmEngine) -> None:
+    def __init__(self, engine: VllmEngine, as_saved: Settings) -> None:
         self._engine = engine
+        self._as_saved = as_saved
         self._config = engine.launch.llm.vllm_config.model_config
-        self._use(self._config.model)
-        self._revision = self._config.revision
 
-    @contextlib.contextmanager
-    def prepare(self, source: Path | Weights) -> Iterator[Callable[[], None]]:
-        """Check the weights, and give the function that loads them."""
-        if getattr(self._config.hf_config, "quantization_config", None):
-            raise ValueError("a quantised checkpoint's weights can't be updated; load it again")
-        try:
-            if isinstance(source, Path):
-                self._load(source, device_map="meta")
-            else:
-                source = self._save(source)
-            yield functools.partial(self._reload, source)
-        finally:
-            for folder in self._engine.launch.scratch.glob("weights-*"):
-                if str(folder) != self._checkpoint:
-                    shutil.rmtree(folder, ignore_errors=True)
+    def prepare(self, source: WeightSource) -> Write:
+        """Check the weights, and return the function that loads them."""
+        weights = self._layout.read(source)
+        self._check_experts(weights.names)
+        return functools.partial(self._write, weights)
 
-    def _reload(self, folder: Path) -> None:
-        if not all(self._engine.on_workers("genlm_can_see", str(folder))):
-            raise ValueError(f"a worker cannot see {folder}; use a folder that all hosts share")
-        self._engine.on_workers("genlm_reload_weights", str(folder))
-        self._use(str(folder))
-        self._revision = None
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        config = self._config
+        if config.quantization or getattr(config.hf_config, "quantization_config", None):
+            raise ValueError("a quantised model's weights can't be updated; load it again")
+        reasons, ties = zip(*self._engine.on_workers("genlm_describe_weights"), strict=True)
+        if reason := next(filter(None, reasons), None):
+            raise ValueError(f"this engine's weights can't be updated: {reason}")
+        hf_config = copy.deepcopy(config.hf_config)
+        if any(ties):  # vLLM may have untied its config, and then found the two weights equal
+            hf_config.tie_word_embeddings = hf_config.get_text_config().tie_word_embeddings = True
+        model = empty_model(hf_config, config.trust_remote_code)
+        return Layout(model, config.dtype, self._as_saved)
 
-    def _use(self, checkpoint: str) -> None:
-        self._checkpoint, self._files = checkpoint, _stamps(checkpoint)
+    def _check_experts(self, names: list[str]) -> None:
+        """vLLM keeps all experts of a layer in one tensor, where some models have one for each."""
+        layers = tuple({match[1] for name in names if (match := _EXPERT.match(name))})
+        for name in sorted(self._layout.own.keys() - set(names)):
+            if name.startswith(layers):
+                raise ValueError(f"vLLM reloads a layer's experts whole, but {name!r} is missing")
 
-    def _save(self, given: Weights) -> Path:
-        with torch.device("meta"):
-            model = self._from_config()
-        own = own_weights(model)
-        weights = match_weights(own, given)
-        if len(weights) < len({id(weight) for weight in own.values()}):
-            if _stamps(self._checkpoint) != self._files:
-                raise ValueError(
-                    f"only some weights were given, and the checkpoint {self._checkpoint!r} that "
-                    "had the others has changed since it was loaded; give all of them"
-                )
-            last = self._load(
-                self._checkpoint, revision=self._revision, token=self._config.hf_token
-            )
-            weights = match_weights(own, own_weights(last)) | weights
-        folder = Path(tempfile.mkdtemp(prefix="weights-", dir=self._engine.launch.scratch))
-        # Copies, since tensors that share memory can't be saved.
-        state = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
-        model.save_pretrained(folder, state_dict=state)
-        return folder
-
-    def _from_config(self) -> Any:
-        model_class, config = self._model_class(), copy.deepcopy(self._config.hf_config)
-        if hasattr(model_class, "from_config"):
-            return model_class.from_config(config, trust_remote_code=self._config.trust_remote_code)
-        return model_class(config)
-
-    def _load(self, checkpoint: str | Path, **options: Any) -> Any:
-        options |= {
-            "trust_remote_code": self._config.trust_remote_code,
-            "dtype": self._config.dtype,
-        }
-        return load_checkpoint(checkpoint, self._model_class(), self._config.hf_config, **options)
-
-    def _model_class(self) -> Any:
-        import transformers
-
-        name = (self._config.hf_config.architectures or [""])[0]
-        return getattr(transformers, name, transformers.AutoModelForCausalLM)
+    def _write(self, weights: NewWeights) -> None:
+        changed = False
+        for batch in _batches(weights):
+            self._engine.send_tensors(WEIGHTS, self._layout.names.as_saved(batch))
+            errors, changes = zip(*self._engine.on_workers("genlm_reload_weights"), strict=True)
+            changed |= any(changes)
+            error = next(filter(None, errors), None)
+            if error is None and not any(changes):
+                error = f"its model has no place for {next(iter(batch))!r}"
+            if error is not None:
+                kind = RuntimeError if changed else NothingWrittenError
+                raise kind(f"vLLM could not load the weights: {error}")
 
 
-def _stamps(checkpoint: str) -> dict[Path, tuple[int, int]]:
-    """The size and time of each weights file. A hub name has none, and its files don't change."""
-    files = [*Path(checkpoint).glob("*.safetensors"), *Path(checkpoint).glob("*.bin")]
-    return {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in files}
+def _batches(weights: NewWeights) -> Iterator[Tensors]:
+    """The weights that text passes through, in batches that never split a decoder layer."""
+    batch: Tensors = {}
+    size, last_layer = 0, ""
+    for name, tensor in weights:
+        if is_for_other_media(name):
+            continue
+        layer = match[0] if (match := _DECODER_LAYER.match(name)) else name
+        if size >= _BATCH_BYTES and layer != last_layer:
+            yield batch
+            batch, size = {}, 0
+        batch[name] = tensor
+        size, last_layer = size + tensor.nbytes, layer
+    if batch:
+        yield batch

@@ -11,9 +11,9 @@ from .mode import Mode, Scheduled
 
 
 class ByBlock(Mode):
-    def __init__(self, scheduler: Any, backlog: Backlog, loras: dict[int, Any], stock: Any) -> None:
+    def __init__(self, scheduler: Any, backlog: Backlog, stock: Any) -> None:
         """`stock` has the scheduler's methods as they are without our mixin."""
-        super().__init__(scheduler, backlog, loras)
+        super().__init__(scheduler, backlog)
         self._stock = stock
         self._hasher = _internals.block_hasher(scheduler.vllm_config, scheduler.hash_block_size)
         self._request_ids = map(str, itertools.count())
@@ -92,7 +92,7 @@ class ByBlock(Mode):
             request_id,
             unpack(job.tokens).tolist(),
             params,
-            self._loras.get(job.adapter_id),
+            _internals.lora_request(job.adapter_id),
             salt,
             self._hasher,
         )

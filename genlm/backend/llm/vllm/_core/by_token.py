@@ -13,10 +13,8 @@ from .requests import Requests
 
 
 class ByToken(Mode):
-    def __init__(
-        self, scheduler: Any, backlog: Backlog, loras: dict[int, Any], layout: KvLayout
-    ) -> None:
-        super().__init__(scheduler, backlog, loras)
+    def __init__(self, scheduler: Any, backlog: Backlog, layout: KvLayout) -> None:
+        super().__init__(scheduler, backlog)
         config = scheduler.vllm_config
         lora_config = config.lora_config
         limits = Limits(
@@ -51,7 +49,7 @@ class ByToken(Mode):
                 )
                 next_tokens.append((request.id, start, last_token(request.tokens)))
             else:
-                lora = self._loras.get(job.adapter_id)
+                lora = _internals.lora_request(job.adapter_id)
                 _internals.add_request(step, request.id, request.tokens, start, tables, lora)
         return Scheduled(step, pieces, fresh if self._zeroing else [], next_tokens)
 

@@ -16,10 +16,9 @@ class Scheduled(NamedTuple):
 
 
 class Mode(ABC):
-    def __init__(self, scheduler: Any, backlog: Backlog, loras: dict[int, Any]) -> None:
+    def __init__(self, scheduler: Any, backlog: Backlog) -> None:
         self._scheduler = scheduler
         self._backlog = backlog
-        self._loras = loras
 
     @abstractmethod
     def schedule(self, *args: Any, **kwargs: Any) -> Scheduled:

@@ -47,7 +47,6 @@ class _JobScheduler:
         super().__init__(*args, **kwargs)
         self._stock: Any = super()
         self._backlog = Backlog(Work())
-        self._loras: dict[int, Any] = {}  # by adapter id
         self._client = self._rank = 0
         self._mask_changes: MaskChanges = {}  # not yet passed on to the workers
         self._next_step = _Step({}, {}, [], set())
@@ -58,9 +57,9 @@ class _JobScheduler:
         asked = self.vllm_config.additional_config[KEY]["why_by_block"]
         self._why_by_block: str | None = asked or self._layout.why_by_block(self.stock_class)
         self._mode: Mode = (
-            ByBlock(self, self._backlog, self._loras, self._stock)
+            ByBlock(self, self._backlog, self._stock)
             if self._why_by_block
-            else ByToken(self, self._backlog, self._loras, self._layout)
+            else ByToken(self, self._backlog, self._layout)
         )
 
     def add_request(self, request: Any) -> None:
@@ -77,8 +76,6 @@ class _JobScheduler:
             self._mode.clear()
         if message.report_id is not None:
             self._next_step.report_ids.append(message.report_id)
-        for adapter_id, path in message.adapter_paths.items():
-            self._loras[adapter_id] = _internals.lora_request(adapter_id, path)
         self._backlog.add(message.jobs)
 
     def get_num_unfinished_requests(self) -> int:
@@ -96,7 +93,7 @@ class _JobScheduler:
                 serial=job.serial,
                 start=start,
                 stop=stop,
-                lora=self._loras.get(job.adapter_id),
+                lora=_internals.lora_request(job.adapter_id),
             )
             self._next_step.jobs[job.serial] = job
             self._backlog.advance(job, stop, stop - start)
@@ -119,8 +116,6 @@ class _JobScheduler:
             self._mode.discard(job)
         self._end_reads(self._backlog.after_nan(nan_jobs), "nan")
         self._end_reads(self._backlog.fail({ended.jobs[i] for i in result.failed}), "not captured")
-        if not self._backlog.open_reads:
-            self._loras.clear()
         if self._counts is not None:
             self._counts.write(self._backlog.work)
         self._unacknowledged |= ended.messages

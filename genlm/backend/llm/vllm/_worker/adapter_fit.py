@@ -1,25 +1,31 @@
 """Whether an adapter fits the model. vLLM skips weights it cannot place, and pads small ones."""
 
-import os
 from typing import Any
 
-from safetensors.torch import load_file
+import torch
 
 from ..._seam.adapter_config import Verdict
-from ..._seam.adapter_files import PARAMETERS_FILE, why_parameter_differs
+from ..._seam.adapter_files import sort_weights, why_parameter_differs
 from ..._seam.layer_names import LayerNames
 from .. import _internals
+from .adapter_store import AdapterStore
 
 
-def add_adapter(model_runner: Any, adapter_id: int, path: str) -> Verdict:
+def add_adapter(
+    model_runner: Any,
+    store: AdapterStore,
+    adapter_id: int,
+    config: str,
+    tensors: dict[str, torch.Tensor],
+) -> Verdict:
     """Load an adapter. Errors are returned: raising would leave the other ranks' replies unread."""
-    if not os.path.isdir(path):
-        return f"a worker cannot see {path}; set TMPDIR to a folder that all hosts share", []
     try:
-        model_runner.add_lora(_internals.lora_request(adapter_id, path))
+        matrices, parameters = sort_weights(tensors)
+        store.add(adapter_id, config, matrices)
+        model_runner.add_lora(_internals.lora_request(adapter_id))
         manager = _internals.adapter_manager(model_runner)
         error, unplaced = _inspect(manager, adapter_id)
-        differs, absent = _compare_parameters(manager.model, path)
+        differs, absent = _compare_parameters(manager.model, parameters)
         return error or differs, unplaced + absent
     except Exception as error:  # noqa: BLE001 - vLLM's loaders raise all kinds
         return f"{type(error).__name__}: {error}", []
@@ -38,9 +44,8 @@ def _inspect(manager: Any, adapter_id: int) -> Verdict:
     ]
 
 
-def _compare_parameters(model: Any, path: str) -> Verdict:
+def _compare_parameters(model: Any, parameters: dict[str, torch.Tensor]) -> Verdict:
     """Check that the embedding and output layers that peft saved whole are the model's own."""
-    parameters = load_file(os.path.join(path, PARAMETERS_FILE))
     if not parameters:
         return None, []
     names = LayerNames(name for name, _ in model.named_modules(remove_duplicate=False))

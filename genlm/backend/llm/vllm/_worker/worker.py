@@ -11,15 +11,18 @@ import torch
 
 from ..._remote.capture import GlobalLogprobsCapture
 from ..._remote.shared_rows import SharedRows
+from ..._remote.tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
 from ..._remote.wire import Ticket
 from ..._seam.adapter_config import Verdict
 from ..._seam.jobs import Job
 from ..._seam.reduce import Indices, Span, in_chunks
 from ..._seam.transfer import upload
-from .. import _internals
+from .. import _internals, _reload_internals
 from .._mixins import mix
 from .adapter_fit import add_adapter
+from .adapter_store import AdapterStore
 from .kv_blocks import KvBlocks
+from .reload import Reloader
 from .weight_check import refusing_missing_weights
 
 
@@ -32,18 +35,24 @@ class _CaptureWorker:
         self._genlm_stock: Any = super()
         self._genlm_capture: GlobalLogprobsCapture | None = None  # only where logits are
         self._genlm_blocks: KvBlocks | None = None  # once the engine has started
+        self._genlm_inbox = TensorInbox()
+        self._genlm_reloader = Reloader(self)
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         lora_config, on_cpu = self.vllm_config.lora_config, _internals.current_platform.is_cpu()
         with refusing_missing_weights(), contextlib.ExitStack() as stack:
+            stack.enter_context(self._genlm_reloader.watching_first_load())
             if lora_config is not None and on_cpu:
                 stack.enter_context(_internals.spare_lora_slot(lora_config))
             self._genlm_stock.load_model(*args, **kwargs)
         if on_cpu:
             _internals.flatten_rotary_inputs(self.model_runner.get_model())
 
-    def genlm_connect(self, width: int, path: str | None, slots: int) -> None:
+    def genlm_connect(self, width: int, path: str | None, slots: int, scratch: str) -> None:
         _unlink_collective_buffers()
+        if self.vllm_config.lora_config is not None:
+            self._genlm_adapters = AdapterStore(scratch)
+            _reload_internals.redirect_adapters(self.model_runner, self._genlm_adapters.path_of)
         self._genlm_blocks = KvBlocks(self.model_runner)
         if not _internals.has_logits():
             return
@@ -59,14 +68,23 @@ class _CaptureWorker:
                     shared.pin(self.model_runner.device)
             capture.start_publishing(width, shared)
 
-    def genlm_add_adapter(self, adapter_id: int, path: str) -> Verdict:
-        return add_adapter(self.model_runner, adapter_id, path)
+    def genlm_receive(self, transfer: int, message: Sequence[TensorPiece]) -> None:
+        self._genlm_inbox.add(transfer, message)
 
-    def genlm_can_see(self, folder: str) -> bool:
-        return os.path.isdir(folder)
+    def genlm_add_adapter(self, adapter_id: int, config: str) -> Verdict:
+        tensors = self._genlm_inbox.take(adapter_id)
+        return add_adapter(self.model_runner, self._genlm_adapters, adapter_id, config, tensors)
 
-    def genlm_reload_weights(self, folder: str) -> None:
-        _internals.reload_weights(self.model_runner, folder)
+    def genlm_remove_adapter(self, adapter_id: int) -> None:
+        self._genlm_inbox.take(adapter_id)  # in case its transfer was interrupted
+        self.model_runner.remove_lora(adapter_id)
+        self._genlm_adapters.remove(adapter_id)
+
+    def genlm_describe_weights(self) -> tuple[str | None, bool]:
+        return self._genlm_reloader.describe()
+
+    def genlm_reload_weights(self) -> tuple[str | None, bool]:
+        return self._genlm_reloader.reload(self._genlm_inbox.take(WEIGHTS))
 
     def execute_model(self, scheduler_output: Any) -> Any:
         if (plan := _internals.plan_of(scheduler_output)) is not None:

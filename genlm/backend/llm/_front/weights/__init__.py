@@ -1,0 +1,1 @@
+"""New weights for a loaded model: reading them, checking them, and putting them in place."""

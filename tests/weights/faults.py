@@ -1,0 +1,32 @@
+"""Faults to plant in a running vLLM worker's reload. Imported by the engine's processes."""
+
+import contextlib
+from unittest.mock import patch
+
+from genlm.backend.llm.vllm import _reload_internals as internals
+
+
+class Faults:
+    """A `worker_extension_cls`."""
+
+    def plant(self, fault):
+        model = self.get_model()
+        load_weights = model.load_weights
+
+        def lose_a_weight(weights):
+            return {*load_weights(weights), "model.layers.1.self_attn.o_proj.weight"}
+
+        def keep_the_old_copy(layer):
+            layer.cpu_linear = copies[layer]
+
+        copies = {layer: vars(layer).get("cpu_linear") for layer in model.modules()}
+        patch.stopall()
+        patches = {
+            "stale head": patch.object(internals, "repack", keep_the_old_copy),
+            "unpacked experts": patch.object(
+                internals, "repacking_experts", contextlib.nullcontext
+            ),
+            "lost weight": patch.object(model, "load_weights", lose_a_weight),
+            "no room": patch.object(self, "reload_weights", side_effect=MemoryError("no room")),
+        }
+        patches[fault].start()
