@@ -76,6 +76,33 @@ def test_only_a_large_model_keeps_half_precision_on_a_cpu(tmp_path):
     assert configure(tmp_path).model_config.dtype == torch.float32
 
 
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
+
+
+def compressed(form, **weights):
+    groups = {"all": {"targets": ["Linear"], "weights": weights}}
+    return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "saved", "served"),
+    [
+        (GPTQ, "float32", torch.bfloat16),
+        (GPTQ, "float16", torch.float16),
+        (GPTQ | {"quant_method": "awq", "zero_point": True}, "float16", torch.float16),
+        (compressed("pack-quantized", num_bits=4, group_size=32), "bfloat16", torch.bfloat16),
+        (compressed("float-quantized", type="float"), "bfloat16", torch.float32),
+    ],
+)
+def test_a_quantised_model_gets_a_dtype_that_its_kernels_take(
+    quantization, saved, served, tmp_path
+):
+    config = LlamaConfig(architectures=["LlamaForCausalLM"], num_hidden_layers=1, dtype=saved)
+    config.quantization_config = quantization
+    config.save_pretrained(tmp_path)
+    assert configure(tmp_path).model_config.dtype == served
+
+
 def test_longrope_is_exact_unless_more_length_is_asked_for(tmp_path, rng):
     model = save_tiny_model(tmp_path, rope_parameters=dict(LONGROPE))
     with pytest.warns(UserWarning, match="up to 64 tokens are not the model's own"):

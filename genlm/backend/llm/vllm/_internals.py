@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from vllm import SamplingParams
+from vllm.config import LoadConfig
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.lora.request import LoRARequest
@@ -256,6 +257,13 @@ def model_config(args: dict[str, Any]) -> Any:
 def engine_config(args: dict[str, Any]) -> Any:
     """With the limits on a step that `vllm.LLM` gets. With no usage context they are far lower."""
     return AsyncEngineArgs(**args).create_engine_config(UsageContext.LLM_CLASS)
+
+
+def activation_dtypes(model_config: Any) -> list[torch.dtype]:
+    """The dtypes that a quantised model's method can run in."""
+    from vllm.model_executor.model_loader.weight_utils import get_quant_config
+
+    return list(get_quant_config(model_config, LoadConfig()).get_supported_act_dtypes())
 
 
 def takes_no_logits_processors() -> bool:

@@ -117,10 +117,21 @@ def _cpu_dtype(model: Any) -> str:
         )
         return "bfloat16"
     saved = config.dtype or model.hf_config.dtype
+    if model.quantization and torch.float32 not in (dtypes := _quantised_cpu_dtypes(model)):
+        return str(saved if saved in dtypes else torch.bfloat16).removeprefix("torch.")
     remedy = "pass engine_opts={'dtype': 'float32'}"
     is_half = saved in (torch.float16, torch.bfloat16)
     keep = is_half and not use_float32_on_cpu(_estimate_parameters(model), saved, remedy)
     return "auto" if keep else "float32"
+
+
+def _quantised_cpu_dtypes(model: Any) -> list[torch.dtype]:
+    from .. import _internals
+
+    settings = getattr(model.hf_config, "quantization_config", None) or {}
+    if settings.get("format") == "pack-quantized":  # it declares float32, but runs GPTQ's kernel
+        return [torch.float16, torch.bfloat16]
+    return _internals.activation_dtypes(model)
 
 
 def _estimate_parameters(model: Any) -> int:
