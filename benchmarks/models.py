@@ -1,6 +1,8 @@
 """The models that benchmarks run on, and the plain forward pass that checks their rows."""
 
+import inspect
 import tempfile
+import textwrap
 from contextlib import contextmanager
 
 import torch
@@ -10,6 +12,9 @@ from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import logging
 
+PROSE = inspect.getdoc(textwrap.TextWrapper)  # English that every Python has
+PROSE_TOKENS = 128  # how much of it is used
+SMOLLM, _SMOLLM_COMMIT = "HuggingFaceTB/SmolLM2-135M", "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
 WEIGHTLESS = "weightless"
 _TWO_LAYERS = {
     "model_type": "llama",
@@ -66,6 +71,13 @@ COMMITS = {
 }
 
 logging.disable_progress_bar()
+
+
+def download_smollm():
+    files = ["*.json", "*.txt", "*.safetensors"]
+    return snapshot_download(
+        SMOLLM, revision=_SMOLLM_COMMIT, allow_patterns=files, ignore_patterns="*/*"
+    )
 
 
 @contextmanager

@@ -98,7 +98,7 @@ def plot(results, title, path):
 
 
 def plot_sides(speeds, title, path):
-    """One panel for each kind of weights and workload of `benchmarks.llama`."""
+    """One panel for each kind of weights and workload of the `llama` command."""
     groups = [
         (key, list(group))
         for key, group in itertools.groupby(speeds, lambda r: (r["weights"], r["workload"]))

@@ -11,8 +11,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from transformers import MixtralConfig, MixtralForCausalLM
 
+from benchmarks.commands.harness import evaluate, write_tasks
 from benchmarks.gguf_writer import write_gguf
-from benchmarks.harness import evaluate, write_tasks
 from genlm.backend.__main__ import main
 from genlm.backend.harness import HarnessLM
 from genlm.backend.llm._check import check

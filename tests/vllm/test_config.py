@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import LlamaConfig, Olmo3Config
 
-from benchmarks.__main__ import engine_options
+from benchmarks.commands.speed import engine_options
 from genlm.backend.llm._front.rounding import Precision
 from genlm.backend.llm.vllm._caller.config import (
     check_engine_opts,

@@ -1,23 +1,23 @@
 """Peak KV memory of the transformers backend, beside that of one cache per context."""
 
-import argparse
 import asyncio
 import sys
 from dataclasses import replace
 
 from genlm.backend import load_model_by_name
 
-from .models import Plain, located, options
-from .workloads import WORKLOADS
+from ..models import Plain, located, options
+from ..workloads import WORKLOADS
 
 MIB = 1 << 20
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.kv_memory", description=__doc__)
+def add_arguments(parser):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--tight", type=int, default=128, help="a small budget, in MiB")
-    args = parser.parse_args()
+
+
+def main(args):
     print("| Workload | Budget, MiB | Tokens computed | Peak KV, MiB | Contexts x length, MiB |")
     print("|---|--:|--:|--:|--:|")
     with located(args.model) as path:
@@ -36,7 +36,3 @@ def main():
                     f"| {name} | {budget:,} | {lm.stats.tokens_computed:,} "
                     f"| {runner.peak_kv_bytes / MIB:,.0f} | {unshared / MIB:,.0f} |"
                 )
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
 """Memory of all the processes of a vLLM engine on the weightless model. Needs Linux."""
 
-import argparse
 import asyncio
 import itertools
 import sys
@@ -12,8 +11,8 @@ from tqdm import tqdm
 
 from genlm.backend import load_model_by_name
 
-from .models import WEIGHTLESS, Plain, located, options
-from .workloads import WORKLOADS
+from ..models import WEIGHTLESS, Plain, located, options
+from ..workloads import WORKLOADS
 
 MIB = 1 << 20
 
@@ -36,10 +35,11 @@ def peak_rise(function):
     return mebibytes("VmHWM") - before, result
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.memory", description=__doc__)
+def add_arguments(parser):
     parser.add_argument("--rows", type=int, default=100_000, help="the length of the soak")
-    args = parser.parse_args()
+
+
+def main(args):
     with located(WEIGHTLESS) as path:
         plain, seeds = Plain(path), itertools.count()
         lm = load_model_by_name(path, "vllm", options("vllm", "float32"))
@@ -78,7 +78,3 @@ def main():
         print(f"| Further peak rise during {name} | {rise:.0f} |")
     lm.cleanup()
     print(f"| Resident after `cleanup()` | {mebibytes('VmRSS'):.0f} |")
-
-
-if __name__ == "__main__":
-    main()

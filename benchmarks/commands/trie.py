@@ -1,12 +1,11 @@
 """Time building a trie over gpt2's vocabulary and reducing weights with it.
 
-    python -m benchmarks.trie --incumbent PYTHON
+    python -m benchmarks trie --incumbent PYTHON
 
 PYTHON is the interpreter of an environment that holds genlm-backend 0.3.1 from PyPI. Each
 implementation runs this file in a process of its own, on the same weights.
 """
 
-import argparse
 import json
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-REPOSITORY = Path(__file__).resolve().parents[1]
+REPOSITORY = Path(__file__).resolve().parents[2]
 BATCH = 32
 BUILDS = 3
 REDUCTIONS = 7
@@ -87,22 +86,18 @@ def measure():
 
 def run(python, *, ours):
     # -P keeps this folder and the working directory off the import path.
-    output = subprocess.check_output([python, "-P", "-W", "ignore", __file__, "--measure"])
+    output = subprocess.check_output([python, "-P", "-W", "ignore", __file__])
     report = json.loads(output.splitlines()[-1])
     if Path(report["source"]).resolve().is_relative_to(REPOSITORY / "genlm") != ours:
         sys.exit(f"{python} imported the wrong implementation: {report['source']}")
     return report["times"]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser):
     parser.add_argument("--incumbent", metavar="PYTHON", help="interpreter to compare against")
-    parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.measure:
-        print(json.dumps(measure()))
-        return
 
+
+def main(args):
     ours = run(sys.executable, ours=True)
     theirs = run(args.incumbent, ours=False) if args.incumbent else {}
     columns = {f"Ours, {variant}": ms for variant, ms in ours.items()}
@@ -123,5 +118,5 @@ def main():
         sys.exit(f"Slower than the incumbent at: {'; '.join(slower)}")
 
 
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__":  # in the process that `run` starts
+    print(json.dumps(measure()))

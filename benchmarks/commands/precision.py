@@ -1,18 +1,11 @@
 """How far a narrow dtype's rows are from those of a plain float32 forward pass."""
 
-import argparse
-import inspect
-import textwrap
-
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from genlm.backend import load_model_by_name
 
-from .models import options
-
-LENGTH = 128
-PROSE = inspect.getdoc(textwrap.TextWrapper)  # English that every Python has
+from ..models import PROSE, PROSE_TOKENS, options
 
 
 @torch.no_grad()
@@ -21,13 +14,14 @@ def plain_rows(model, dtype, ids, width):
     return logits[0, :, :width].float().log_softmax(-1)
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.precision", description=__doc__)
+def add_arguments(parser):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--dtype", default="bfloat16")
-    args = parser.parse_args()
+
+
+def main(args):
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    ids = tokenizer.encode(" ".join(PROSE.split()))[:LENGTH]
+    ids = tokenizer.encode(" ".join(PROSE.split()))[:PROSE_TOKENS]
     truth = plain_rows(args.model, "float32", ids, len(tokenizer))
     rows = {"plain forward pass": plain_rows(args.model, args.dtype, ids, len(tokenizer))}
     for backend in ("vllm", "hf"):
@@ -41,7 +35,3 @@ def main():
         error = truth - actual
         kl = (truth.exp() * error).sum(1).mean()
         print(f"| {label} | {error.abs().mean():.2f} | {error.abs().max():.1f} | {kl:.4f} |")
-
-
-if __name__ == "__main__":
-    main()

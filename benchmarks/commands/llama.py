@@ -1,6 +1,5 @@
 """Time the llama.cpp and transformers backends against llama.cpp driven by hand, on a CPU."""
 
-import argparse
 import asyncio
 import contextlib
 import importlib.metadata
@@ -16,20 +15,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from genlm.backend import load_model_by_name
 
-from .gguf_writer import write_gguf
-from .llama_by_hand import ByHand, distinct_tails
-from .models import Plain
-from .precision import LENGTH, PROSE
-from .report import plot_sides
-from .workloads import WORKLOADS
+from ..gguf_writer import write_gguf
+from ..llama_by_hand import ByHand, distinct_tails
+from ..models import PROSE, PROSE_TOKENS, SMOLLM, Plain, download_smollm
+from ..report import plot_sides
+from ..workloads import WORKLOADS
 
-MODEL, COMMIT = "HuggingFaceTB/SmolLM2-135M", "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
 KINDS = {"float32": "F32", "Q8_0": "Q8_0", "Q4_0": "Q4_0"}
 BY_HAND = "llama.cpp by hand"
 SIDES = {
@@ -47,11 +43,6 @@ class Backend:
         self.lm.clear_cache()
         self.lm.next_token_logprobs_sync([0])  # the transformers backend prepacks again here
         return lambda: asyncio.run(workload.run(self.lm, *traffic))
-
-
-def download():
-    files = ["*.json", "*.txt", "*.safetensors"]
-    return snapshot_download(MODEL, revision=COMMIT, allow_patterns=files, ignore_patterns="*/*")
 
 
 def start_side(label, weights, folder, file):
@@ -123,7 +114,7 @@ def measure_speed(weights, folder, file, plain, args):
 
 def measure_error(weights, folder, file, plain):
     """How far rows of English text are from a plain float32 forward pass in transformers."""
-    ids = AutoTokenizer.from_pretrained(folder).encode(" ".join(PROSE.split()))[:LENGTH]
+    ids = AutoTokenizer.from_pretrained(folder).encode(" ".join(PROSE.split()))[:PROSE_TOKENS]
     with load_model_by_name(file, llm_opts={"n_gpu_layers": 0}) as lm:
         rows = torch.stack([lm.next_token_logprobs_sync(ids[: n + 1]) for n in range(len(ids))])
     truth = plain_rows(plain, ids, len(ids))
@@ -155,14 +146,14 @@ def tables(speeds, errors):
     return "\n".join(lines) + "\n"
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.llama", description=__doc__)
+def add_arguments(parser):
     parser.add_argument("--weights", nargs="+", default=list(KINDS), choices=list(KINDS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("docs/results/llama-cpp"), help="a stem")
-    args = parser.parse_args()
 
-    folder, speeds, errors = download(), [], []
+
+def main(args):
+    folder, speeds, errors = download_smollm(), [], []
     plain = Plain(folder)
     for weights in args.weights:
         with tempfile.TemporaryDirectory() as scratch:
@@ -171,7 +162,7 @@ def main():
             errors.append(measure_error(weights, folder, file, plain))
     packages = ("genlm-backend", "llama-cpp-python", "torch", "transformers")
     record = {
-        "model": MODEL,
+        "model": SMOLLM,
         "machine": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
         "versions": {name: importlib.metadata.version(name) for name in packages},
@@ -181,12 +172,8 @@ def main():
     args.out.with_suffix(".json").write_text(json.dumps(record, indent=1) + "\n")
     args.out.with_suffix(".md").write_text(tables(speeds, errors))
     if speeds:
-        plot_sides(speeds, f"{MODEL}, {record['machine']}", args.out.with_suffix(".png"))
+        plot_sides(speeds, f"{SMOLLM}, {record['machine']}", args.out.with_suffix(".png"))
     print(tables(speeds, errors))
     for result in speeds + errors:
         if result["weights"] == "float32" and not result["max_error"] <= 1e-3:
             sys.exit(f"wrong rows: {result}")
-
-
-if __name__ == "__main__":
-    main()

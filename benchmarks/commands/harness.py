@@ -1,6 +1,5 @@
 """lm-eval on a multiple-choice task with a shared 5-shot prompt: our model and its `hf`."""
 
-import argparse
 import json
 import multiprocessing
 import random
@@ -10,7 +9,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from .models import located
+from ..models import located
 
 THINGS = ("apples", "old coins", "red stamps", "marbles", "paper boats", "library books")
 
@@ -96,14 +95,14 @@ def timed(path, folder, backend, batch_size):
     return time.perf_counter() - start, [value for doc in responses for value, _ in doc]
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.harness", description=__doc__)
+def add_arguments(parser):
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--backends", nargs="+", default=["hf"])
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 4, 16])
     parser.add_argument("--questions", type=int, default=16)
-    args = parser.parse_args()
 
+
+def main(args):
     def apart(*arguments):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(timed, path, Path(folder), *arguments).result()
@@ -120,7 +119,3 @@ def main():
             print(f"| Ours, `backend={backend}` | {seconds:.1f} | {speed:.1f} | {error:.0e} |")
             if not error <= 1e-2:
                 sys.exit("the log-likelihoods differ")
-
-
-if __name__ == "__main__":
-    main()

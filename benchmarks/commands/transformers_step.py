@@ -1,6 +1,5 @@
 """Where the transformers backend spends a step on a CPU, for one caller and for smc."""
 
-import argparse
 import time
 from collections import Counter
 
@@ -8,8 +7,8 @@ import torch
 
 from genlm.backend import load_model_by_name
 
-from .llama import download
-from .workloads import WORKLOADS, Workload
+from ..models import download_smollm
+from ..workloads import WORKLOADS, Workload
 
 STEPS = 12
 
@@ -31,14 +30,13 @@ def timed(function, totals, label):
     return call
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.transformers_step", description=__doc__
-    )
+def add_arguments(parser):
     parser.add_argument("--model", help="SmolLM2-135M by default")
-    args = parser.parse_args()
+
+
+def main(args):
     options = {"hf_opts": {"dtype": "float32", "device_map": "cpu"}}
-    with load_model_by_name(args.model or download(), "hf", options) as lm:
+    with load_model_by_name(args.model or download_smollm(), "hf", options) as lm:
         from genlm.backend.llm.hf._attention import PooledAttention
 
         totals, network = Counter(), lm._engine.runner.network
@@ -59,7 +57,3 @@ def main():
             totals["the rest of the model"] -= totals["linear layers"] + totals["attention"]
             for label, milliseconds in totals.items():
                 print(f"  {label:24}{milliseconds:4.0f} ms")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
 """Where the time of an smc step on vLLM goes, on a CPU, where the engine core is the worker."""
 
-import argparse
 import asyncio
 import functools
 import time
@@ -12,8 +11,8 @@ from genlm.backend.llm._front.call import Call
 from genlm.backend.llm._front.dispatcher import Dispatcher
 from genlm.backend.llm._remote.capture import GlobalLogprobsCapture
 
-from .models import WEIGHTLESS, Plain, located, options
-from .workloads import WORKLOADS
+from ..models import WEIGHTLESS, Plain, located, options
+from ..workloads import WORKLOADS
 
 SECONDS = Counter()  # of this process, by label, less what is timed inside
 _inside = [0.0]
@@ -58,13 +57,14 @@ class Timers:
         return dict(SECONDS)
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.step_profile", description=__doc__)
+def add_arguments(parser):
     parser.add_argument("--model", default=WEIGHTLESS)
     parser.add_argument("--workloads", nargs="+", default=["smc"], choices=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=30)
-    args = parser.parse_args()
-    opts = options("vllm", "float32", worker_extension_cls="benchmarks.step_profile.Timers")
+
+
+def main(args):
+    opts = options("vllm", "float32", worker_extension_cls=f"{__name__}.Timers")
     with located(args.model) as path, load_model_by_name(path, "vllm", opts) as lm:
         vocabulary, engine, loop = Plain(path).vocabulary, lm._engine, asyncio.new_event_loop()
         engine.on_workers("start_timers")
@@ -92,7 +92,3 @@ def main():
             print("| Process | Work | ms |\n|---|---|--:|")
             for label, seconds in [*parts.items(), (f"| A step of {name}", total)]:
                 print(f"| {label} | {1000 * seconds / steps:.1f} |")
-
-
-if __name__ == "__main__":
-    main()

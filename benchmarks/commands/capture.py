@@ -1,6 +1,5 @@
 """Time what a vLLM worker does with a step's logits, on any device. It needs no vLLM."""
 
-import argparse
 import statistics
 import sys
 import time
@@ -16,7 +15,7 @@ from genlm.backend.llm._seam.ops import ROW, Analyze, Draw, Score, Top
 from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm._seam.transfer import wait_for
 
-from .report import environment
+from ..report import environment
 
 
 def drawing(temperature=1.0, top_p=1.0, masked=False):
@@ -82,13 +81,14 @@ def measure(label, count, width, device, repeats):
     return statistics.median(seconds[1:]), np.max(errors)
 
 
-def main():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.capture", description=__doc__)
+def add_arguments(parser):
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rows", nargs="+", type=int, default=[1, 32, 128, 512])
     parser.add_argument("--width", type=int, default=151936)
     parser.add_argument("--repeats", type=int, default=21)
-    args = parser.parse_args()
+
+
+def main(args):
     print(environment(), file=sys.stderr)
     print(
         f"| Milliseconds, by rows in the step | {' | '.join(map(str, args.rows))} | Error, nats |"
@@ -102,7 +102,3 @@ def main():
         print(f"| {label} | {' | '.join(f'{1e3 * s:.1f}' for s in seconds)} | {max(errors):.0e} |")
         if not np.max(errors) < 1e-3:
             sys.exit(f"wrong answers: {label}")
-
-
-if __name__ == "__main__":
-    main()
