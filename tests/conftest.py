@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from benchmarks.gguf_writer import write_gguf
 
+from . import warm_start
 from .hf import models
 from .support import MockOracle, Oracle, load, load_plain, save_tiny_model
 
@@ -111,6 +112,8 @@ def pytest_configure(config):
     if (device := config.getoption("device")) != "cpu":
         OPTIONS["hf"]["hf_opts"] = {"device_map": device, "dtype": "float32"}
         models.DEVICE = device
+    else:  # a process that has imported a GPU's build of vLLM may not be safe to fork
+        warm_start.install()
 
 
 @pytest.fixture(scope="session")

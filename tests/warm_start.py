@@ -1,0 +1,62 @@
+"""Starts the tests' vLLM engines from a process that has already imported vLLM.
+
+Imports are most of an engine's start. So the engine core is forked from multiprocessing's fork
+server instead of being spawned. It is the same engine otherwise, and its workers are still spawned.
+The tests that run a script in a new process cover the way that users' engines start.
+"""
+
+import multiprocessing
+import os
+from multiprocessing import context, popen_forkserver, spawn
+from unittest.mock import patch
+
+from genlm.backend.llm.vllm._caller import launch
+from genlm.backend.llm.vllm._caller.hosting import PARENT_PID
+
+IMPORTED = [
+    "vllm.v1.engine.core",
+    "vllm.v1.engine.async_llm",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.model_executor.models.llama",
+]
+
+
+def install():
+    spawn_process, make_config = context.SpawnProcess._Popen, launch.make_config
+
+    def start(process):
+        return (
+            _fork_from_server(process) if "EngineCore" in process.name else spawn_process(process)
+        )
+
+    def make_config_here(*args):
+        """vLLM starts a process to inspect each model class that it has not met before."""
+        with patch("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run()):
+            return make_config(*args)
+
+    multiprocessing.set_forkserver_preload(IMPORTED)
+    context.SpawnProcess._Popen, launch.make_config = staticmethod(start), make_config_here
+
+
+def _fork_from_server(process):
+    data = spawn.get_preparation_data(process.name) | {"environment": _Environment()}
+    with patch.object(spawn, "get_preparation_data", return_value=data):
+        return popen_forkserver.Popen(process)
+
+
+class _Environment:
+    """Unpickling this gives the child our environment, which spawning would have done."""
+
+    def __reduce__(self):
+        return exec, (_ADOPT, {"environment": dict(os.environ), "parent": PARENT_PID})
+
+
+# As text, since the child can't import the tests yet. Without the pipe that it closes, the server
+# ends when pytest does, and the engine follows its parent.
+_ADOPT = """
+import os
+from multiprocessing import forkserver
+os.environ.clear()
+os.environ.update(environment | {parent: str(os.getppid())})
+os.close(forkserver._forkserver._forkserver_alive_fd)
+"""
