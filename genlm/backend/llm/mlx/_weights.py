@@ -94,8 +94,11 @@ def _sanitize(model: Any, own: Arrays, arrays: Arrays) -> Arrays:
     """A whole checkpoint as the model holds it. Raises unless that is exactly its `own` weights."""
     arrays = rearranged(model.args.model_type, arrays)
     if hasattr(model, "sanitize"):
+        spare = copy_modules(model)
+        for module in spare.modules():
+            vars(module)["pop"] = lambda *_: None  # Gemma's removes a head that is already gone
         try:
-            arrays = copy_modules(model).sanitize(dict(arrays))
+            arrays = spare.sanitize(dict(arrays))
         except KeyError as error:
             raise ValueError(f"{error} is missing") from error
     for name, array in arrays.items():
