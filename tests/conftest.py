@@ -6,11 +6,9 @@ import random
 import pytest
 from hypothesis import HealthCheck, settings
 
-from benchmarks.gguf_writer import write_gguf
-
-from . import warm_start
-from .hf import models
-from .support import MockOracle, Oracle, load, load_plain, save_tiny_model
+from .support import MockOracle, Oracle, load, load_plain, models, save_tiny_model, warm_start
+from .support.backends import OPTIONS
+from .support.gguf_writer import write_gguf
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
@@ -19,23 +17,6 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
-
-OPTIONS = {
-    "custom": {},
-    "mock": {},
-    "hf": {},
-    "llama_cpp": {"gguf_file": "model.gguf"},
-    "mlx": {},
-    "vllm": {
-        "engine_opts": {
-            "dtype": "float32",
-            "kv_cache_memory_bytes": 32 << 20,
-            "enable_lora": True,
-            "max_loras": 4,
-            "max_lora_rank": 8,
-        }
-    },
-}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -97,10 +78,6 @@ def lm(shared, backend):
 @pytest.fixture
 def oracle(lm, backend, tiny_oracle):
     return MockOracle(lm) if backend == "mock" else tiny_oracle
-
-
-with_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "vllm"])
-with_kv = pytest.mark.parametrize("backend", ["hf", "llama_cpp", "mlx", "vllm"])
 
 
 def pytest_addoption(parser):

@@ -11,15 +11,15 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from transformers import MixtralConfig, MixtralForCausalLM
 
-from benchmarks.commands.harness import evaluate, write_tasks
-from benchmarks.gguf_writer import write_gguf
 from genlm.backend.__main__ import main
 from genlm.backend.harness import HarnessLM
 from genlm.backend.llm._check import check
 from genlm.backend.llm._local.kv.packed import PackedStrategy
 
-from .conftest import with_weights
 from .support import PYTHIA, TOLERANCE, load, make_tokenizer, pinned, save_adapter, save_tiny_model
+from .support.backends import with_weights
+from .support.gguf_writer import write_gguf
+from .support.harness_tasks import evaluate, write_tasks
 
 TASKS = ["choice", "perplexity", "completion"]
 TEMPLATE = "{% for m in messages %}<{{m.role}}>{{m.content}}\n{% endfor %}<assistant>"

@@ -12,8 +12,8 @@ from genlm.control import AWRS, BoolFSA, PromptedLLM
 
 from genlm.backend.llm import BackendError, CustomLM, MockAsyncLM, ModelClosedError, NonFiniteError
 
-from .hf.models import build, serve, tokenizer
 from .support import WIDTH, Oracle, assert_close, counted
+from .support.models import build, serve, tokenizer
 
 
 class Product(CustomLM):

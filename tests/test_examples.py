@@ -1,22 +1,17 @@
-"""Runs the examples, the README's code and the benchmark command as a user would."""
+"""Runs the examples and the code in the docs as a user would."""
 
 import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from .support.pages import ROOT, blocks
 
 
 def python(*args):
     return subprocess.check_output([sys.executable, *args], cwd=ROOT, text=True)
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def test_next_tokens():
@@ -65,14 +60,3 @@ def test_surprisal():
 @pytest.mark.parametrize("page", ["README.md", "docs/samplers.md", "docs/research.md"])
 def test_a_pages_code_prints_what_the_page_shows(page):
     assert python("-c", "".join(blocks(page, "python"))) == "".join(blocks(page, "text")) != ""
-
-
-def test_the_benchmark_command(tiny_model, tmp_path):
-    arguments = f"--backend hf --workloads smc single cold --repeats 1 --models {tiny_model}"
-    table = python("-m", "benchmarks", *arguments.split(), "--out", tmp_path / "run")
-    assert table.count("lockstep") == 3
-    results = json.loads((tmp_path / "run.json").read_text())["results"]
-    # The baseline normalises over this model's padding columns too, which the checker must notice.
-    assert [result["max_error"] < 1e-3 for result in results] == [True, False] * 3
-    assert max(result["max_error"] for result in results) < 0.05
-    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")

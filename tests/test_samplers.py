@@ -14,7 +14,7 @@ import torch
 from genlm.backend.llm import CustomLM
 
 from .support import make_tokenizer
-from .test_examples import ROOT, blocks
+from .support.pages import ROOT, blocks
 
 # The probability of each next piece, after the piece that names the row. "$" is the end token.
 TABLE = {

@@ -19,8 +19,8 @@ from tqdm import tqdm
 from transformers import AutoTokenizer
 
 from genlm.backend import load_model_by_name
+from tests.support.gguf_writer import write_gguf
 
-from ..gguf_writer import write_gguf
 from ..llama_by_hand import ByHand, distinct_tails
 from ..models import PROSE, PROSE_TOKENS, SMOLLM, Plain, download_smollm
 from ..report import plot_sides

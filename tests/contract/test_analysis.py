@@ -5,8 +5,8 @@ import asyncio
 import pytest
 import torch
 
-from .conftest import with_kv, with_weights
-from .support import assert_close, counted, save_adapter, tokens
+from ..support import assert_close, counted, save_adapter, tokens
+from ..support.backends import with_kv, with_weights
 
 with_hidden_states = pytest.mark.parametrize("backend", ["hf", "llama_cpp", "mlx", "vllm"])
 

@@ -16,9 +16,7 @@ from safetensors.torch import load_file, save_file
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import EngineStartError
 
-from .conftest import OPTIONS, with_weights
-from .hf.models import SMALL, build, exercise
-from .support import (
+from ..support import (
     Oracle,
     assert_close,
     load_plain,
@@ -27,6 +25,8 @@ from .support import (
     save_tiny_model,
     tokens,
 )
+from ..support.backends import OPTIONS, with_weights
+from ..support.models import SMALL, build, exercise
 
 in_process = pytest.mark.parametrize("backend", ["hf", "mlx"])
 

@@ -13,8 +13,8 @@ import genlm.backend
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import BackendError, ModelClosedError, QueryResetError
 
-from .conftest import OPTIONS
-from .support import WIDTH, assert_close, assert_rows, counted, load, tokens
+from ..support import WIDTH, assert_close, assert_rows, counted, load, tokens
+from ..support.backends import OPTIONS
 
 
 @pytest.mark.equivalence

@@ -17,8 +17,7 @@ from genlm.backend.llm import AsyncLM, CustomLM, SampledToken
 from genlm.backend.llm._seam.draw import draw
 from genlm.backend.llm._seam.ops import Draw
 
-from .conftest import with_kv
-from .support import (
+from ..support import (
     WIDTH,
     assert_close,
     assert_frequencies,
@@ -26,6 +25,7 @@ from .support import (
     make_tokenizer,
     tokens,
 )
+from ..support.backends import with_kv
 
 TRUNCATIONS = [
     {"top_k": 7},

@@ -11,8 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from genlm.backend.llm import NonFiniteError
 
-from .conftest import with_weights
-from .support import (
+from ..support import (
     Oracle,
     assert_close,
     assert_rows,
@@ -23,7 +22,8 @@ from .support import (
     tokens,
     with_lora,
 )
-from .traffic import run_traffic
+from ..support.backends import with_weights
+from ..support.traffic import run_traffic
 
 pytestmark = with_weights
 

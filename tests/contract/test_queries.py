@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from .conftest import with_kv
-from .support import WIDTH, assert_close, assert_frequencies, counted, tokens
+from ..support import WIDTH, assert_close, assert_frequencies, counted, tokens
+from ..support.backends import with_kv
 
 
 @pytest.mark.equivalence

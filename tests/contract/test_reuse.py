@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from .conftest import with_kv
-from .support import WIDTH, assert_close, assert_rows, counted, tokens
-from .traffic import run_traffic
+from ..support import WIDTH, assert_close, assert_rows, counted, tokens
+from ..support.backends import with_kv
+from ..support.traffic import run_traffic
 
 pytestmark = with_kv
 

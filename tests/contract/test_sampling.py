@@ -6,7 +6,7 @@ import random
 import numpy as np
 import torch
 
-from .support import assert_frequencies, counted, tokens
+from ..support import assert_frequencies, counted, tokens
 
 
 async def test_temperature_zero_is_greedy(lm, oracle, rng):

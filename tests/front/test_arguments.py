@@ -12,7 +12,7 @@ from transformers import BatchEncoding
 from genlm.backend.llm._front import validation
 from genlm.backend.llm._front.draws import DrawBuilder
 
-from .support import WIDTH, assert_close
+from ..support import WIDTH, assert_close
 
 pytestmark = pytest.mark.parametrize("backend", ["mock"])
 

@@ -21,7 +21,7 @@ from genlm.backend.llm._seam.jobs import Adapter, Query, make_job, merge_jobs
 from genlm.backend.llm._seam.ops import ROW, Score
 from genlm.backend.llm._seam.tokens import pack
 
-from .support import WIDTH, assert_close, counted, make_tokenizer
+from ..support import WIDTH, assert_close, counted, make_tokenizer
 
 POISON = 13
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from ..support import Oracle, assert_close, counted, tokens
-from .models import SMALL, build, exercise, serve, strategy_of
+from ..support.models import SMALL, build, exercise, serve, strategy_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from genlm.backend.llm import AsyncTransformer
 
 from ..support import Oracle, tokens
-from .models import build, serve, strategy_of, tokenizer
+from ..support.models import build, serve, strategy_of, tokenizer
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.05}
 

@@ -11,7 +11,7 @@ from genlm.backend.llm._seam import reduce, transfer
 from genlm.backend.llm.hf._device import on_device
 
 from ..support import counted, tokens
-from .models import build, serve
+from ..support.models import build, serve
 
 
 class Waits(TorchFunctionMode):

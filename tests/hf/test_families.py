@@ -7,8 +7,8 @@ from accelerate import cpu_offload
 from transformers import LlamaForCausalLM
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
-from ..traffic import run_traffic
-from .models import build, exercise, serve, strategy_of
+from ..support.models import build, exercise, serve, strategy_of
+from ..support.traffic import run_traffic
 
 WINDOW = {"sliding_window": 20, "head_dim": 16}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}

@@ -6,12 +6,11 @@ import gguf
 import numpy as np
 import pytest
 
-from benchmarks import gguf_writer
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import AsyncTransformer
 
-from ..support import assert_close, tokens
-from .models import build, tokenizer
+from ..support import assert_close, gguf_writer, tokens
+from ..support.models import build, tokenizer
 
 pytestmark = pytest.mark.filterwarnings("error:transformers reads only")
 WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}

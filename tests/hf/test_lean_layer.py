@@ -4,14 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from genlm.backend.llm.hf._lean_layer import LeanLayer
-
 from ..support import Oracle, assert_close, tokens, with_lora
-from .models import build, exercise, running, serve
-
-
-def lean_layers(lm):
-    return sum(isinstance(module.forward, LeanLayer) for module in running(lm).modules())
+from ..support.internals import lean_layers
+from ..support.models import build, exercise, serve
 
 
 def uneven(family="llama", **config):

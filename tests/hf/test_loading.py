@@ -14,7 +14,7 @@ from genlm.backend.llm import AsyncTransformer
 from genlm.backend.llm._front import precision
 
 from ..support import PYTHIA, SMOLLM, Oracle, assert_close, load_plain, pinned, save_adapter, tokens
-from .models import build, exercise, serve, strategy_of, tokenizer
+from ..support.models import build, exercise, serve, strategy_of, tokenizer
 
 
 def test_importing_loads_no_model_code():

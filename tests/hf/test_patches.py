@@ -1,7 +1,6 @@
 """A patched function or class, or a global hook, counts as of the last `clear_cache()`."""
 
 import contextlib
-import functools
 import inspect
 import textwrap
 from unittest import mock
@@ -18,22 +17,12 @@ from transformers.models.llama import modeling_llama as llama
 from genlm.backend.llm._local import runner
 
 from ..support import Oracle, assert_close, tokens
-from .models import build, serve, strategy_of
-from .test_lean_layer import lean_layers
+from ..support.internals import lean_layers
+from ..support.models import build, serve, strategy_of
+from ..support.probes import wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model takes the slower")
 LONG = 100  # tokens, which is more than the self-check reads
-
-
-def wrapped(owner, name, change):
-    """Patch a function, so that its result goes through `change`."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def patched(*args, **kwargs):
-        return change(original(*args, **kwargs))
-
-    return mock.patch.object(owner, name, patched)
 
 
 def spare_first(x):

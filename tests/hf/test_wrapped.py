@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 from genlm.backend.llm._local import runner
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens, with_lora
-from .models import build, exercise, serve, strategy_of
+from ..support.models import build, exercise, serve, strategy_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model takes the slower")
 

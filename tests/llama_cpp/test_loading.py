@@ -12,12 +12,12 @@ import torch
 from genlm.bytes import BeamParams, ByteBeamState
 from genlm.control import AWRS, BoolFSA, PromptedLLM
 
-from benchmarks.gguf_writer import write_gguf
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import AsyncLlamaCppLM, MockAsyncLM, _loading
 
 from ..support import assert_close, save_adapter, tokens
-from .models import serve, write_byte_level
+from ..support.gguf_files import serve, write_byte_level
+from ..support.gguf_writer import write_gguf
 
 
 @pytest.fixture

@@ -6,17 +6,16 @@ import time
 
 import pytest
 
-from benchmarks.gguf_writer import write_gguf
 from genlm.backend.llm import BackendError
 from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm.llama_cpp import _planner
 from genlm.backend.llm.llama_cpp._sequences import Match
 
-from .. import fairness, nan
-from ..hf.models import exercise
-from ..support import Oracle, assert_close, assert_rows, counted, load_plain, tokens
-from ..traffic import run_traffic
-from .models import FAMILIES, save, serve
+from ..support import Oracle, assert_close, assert_rows, counted, fairness, load_plain, nan, tokens
+from ..support.gguf_files import FAMILIES, save, serve
+from ..support.gguf_writer import write_gguf
+from ..support.models import exercise
+from ..support.traffic import run_traffic
 
 GELU_TOLERANCE = 1e-2  # llama.cpp's CPU kernel looks GELU up in a float16 table
 

@@ -12,13 +12,12 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.gguf_writer import write_gguf
 from genlm.backend.llm._front.gguf_splitting import SPLITTINGS
 from genlm.backend.llm._front.gguf_tokenizer import load_gguf_tokenizer
 from genlm.backend.tokenization._spelling import byte_level_piece
 
 from ..support import GPT2, WIDTH, pinned
-from .models import (
+from ..support.gguf_files import (
     ALPHABET,
     CONTROL,
     NORMAL,
@@ -28,6 +27,7 @@ from .models import (
     write_byte_level,
     write_sentencepiece,
 )
+from ..support.gguf_writer import write_gguf
 
 pytestmark = pytest.mark.filterwarnings("error:the tokenizer built")
 

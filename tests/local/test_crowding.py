@@ -15,10 +15,10 @@ from genlm.backend import load_model_by_name
 from genlm.backend.llm import CustomLM, MockAsyncLM
 from genlm.backend.llm._seam.engine import HEADROOM, MAX_QUERIES
 
-from .fairness import end_of_wave
-from .hf.models import build, serve, tokenizer
-from .llama_cpp import models as gguf
-from .support import WIDTH, Oracle, assert_rows, load_plain, tokens
+from ..support import WIDTH, Oracle, assert_rows, load_plain, tokens
+from ..support import gguf_files as gguf
+from ..support.fairness import end_of_wave
+from ..support.models import build, serve, tokenizer
 
 EXPERTS = {"num_local_experts": 4, "sliding_window": 8}
 HYBRID = {"layer_types": ["conv", "full_attention"]}

@@ -5,7 +5,7 @@ import pytest
 from genlm.backend.llm._seam import reduce
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
-from .models import build, exercise, running, serve
+from ..support.models import build, exercise, running, serve
 
 SLOT = 2 * 2 * 2 * 16 * 4  # layers, keys and values, key heads, head size, float32
 both_paths = pytest.mark.parametrize("family", ["llama", "bloom"])

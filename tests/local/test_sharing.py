@@ -9,8 +9,8 @@ from transformers import BloomConfig, BloomForCausalLM, Lfm2Config, Lfm2ForCausa
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import NonFiniteError
 
-from .. import fairness, nan
-from .models import build, serve
+from ..support import fairness, nan
+from ..support.models import build, serve
 
 MODELS = {
     "packed": {},

@@ -20,20 +20,20 @@ from genlm.backend.llm import AsyncMlxLM
 from genlm.backend.llm._local import runner
 from genlm.backend.llm._seam import reduce
 
-from ..hf import models
-from ..hf.models import exercise, strategy_of, tokenizer
-from ..hf.test_patches import wrapped
 from ..support import (
     WIDTH,
     Oracle,
     assert_close,
     counted,
     load_plain,
+    models,
     save_adapter,
     save_tiny_model,
     tokens,
     with_lora,
 )
+from ..support.models import exercise, strategy_of, tokenizer
+from ..support.probes import wrapped
 
 SMALL = {
     "vocab_size": 512,

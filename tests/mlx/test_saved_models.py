@@ -6,8 +6,8 @@ import pytest
 
 from genlm.backend.llm import AsyncMlxLM
 
-from ..hf.models import build, exercise, strategy_of, tokenizer
 from ..support import Oracle, tokens
+from ..support.models import build, exercise, strategy_of, tokenizer
 
 pytestmark = pytest.mark.filterwarnings(
     "error:mlx-lm ignores", "ignore:this model takes the slower"

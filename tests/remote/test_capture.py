@@ -19,7 +19,7 @@ from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm._seam.transfer import wait_for
 
 from ..support import assert_close
-from ..test_reduce import Counting
+from ..support.probes import Counting
 
 WIDTH = 11
 

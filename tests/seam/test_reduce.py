@@ -3,25 +3,15 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from genlm.backend.llm._seam.jobs import Query, make_job
 from genlm.backend.llm._seam.ops import ROW, Analyze, Chosen, Draw, Hidden, Rows, Score, Top
 from genlm.backend.llm._seam.reduce import Reduction, Span, find_picks, gather_parts
 from genlm.backend.llm._seam.tokens import pack
 
+from ..support.probes import Counting
+
 WIDTH = 203
-
-
-class Counting(TorchDispatchMode):
-    count = largest = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += 1
-        result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor):
-            self.largest = max(self.largest, result.numel())
-        return result
 
 
 def every_kind(n):

@@ -7,7 +7,7 @@ that a caller is woken well before the next pass ends.
 import asyncio
 import contextlib
 
-from .support import assert_close, counted, tokens
+from . import assert_close, counted, tokens
 
 PASS_SECONDS = 0.05
 

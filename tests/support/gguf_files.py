@@ -5,10 +5,10 @@ import numpy as np
 import transformers
 from tokenizers import pre_tokenizers
 
-from benchmarks.gguf_writer import write_gguf
 from genlm.backend.llm import AsyncLlamaCppLM
 
-from ..support import save_tiny_model
+from . import save_tiny_model
+from .gguf_writer import write_gguf
 
 FAMILIES = {
     "llama": {"num_attention_heads": 4},

@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from genlm.backend.llm import AsyncTransformer
 
-from ..support import assert_close, assert_rows, make_tokenizer, tokens
+from . import assert_close, assert_rows, make_tokenizer, tokens
 
 tokenizer = functools.cache(make_tokenizer)
 DEVICE = "cpu"  # as --device says

@@ -7,7 +7,7 @@ import torch
 
 from genlm.backend.llm import NonFiniteError
 
-from .support import (
+from . import (
     WIDTH,
     Oracle,
     assert_close,

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import torch
 
-from .support import WIDTH, assert_close, tokens
+from . import WIDTH, assert_close, tokens
 
 MOST_GENERATED = 4  # Triton's interpreter takes a good part of a second for each step
 

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from genlm.backend.llm._seam.layer_names import is_for_other_media
 
-from .support import Oracle, assert_close, tokens
+from . import Oracle, assert_close, tokens
 
 
 def perturbed(model, seed=1):

@@ -1,12 +1,9 @@
 """What vLLM is told about a checkpoint. Only one test starts an engine."""
 
-from argparse import Namespace
-
 import pytest
 import torch
 from transformers import LlamaConfig, Olmo3Config
 
-from benchmarks.commands.speed import engine_options
 from genlm.backend.llm._front.rounding import Precision
 from genlm.backend.llm.vllm._caller.config import (
     check_engine_opts,
@@ -18,8 +15,8 @@ from genlm.backend.llm.vllm._caller.model_options import precision_of
 from genlm.backend.llm.vllm._caller.rope import table_length
 
 from ..support import Oracle, assert_close, load_plain, save_tiny_model, tokens
-from .helpers import start
-from .test_families import save
+from ..support.engines import start
+from ..support.families import save
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -138,17 +135,6 @@ def test_a_narrow_cache_makes_a_float32_model_imprecise(tiny_model, name):
     assert precision_of(config) is Precision.FLOAT32
     setattr(config.cache_config, name, "fp8" if name == "cache_dtype" else "float16")
     assert precision_of(config) is Precision.LOW
-
-
-def test_the_benchmarks_engines_fit_on_one_gpu():
-    def share(on_gpu=True, **changes):
-        args = {"backend": "vllm", "workloads": ["smc"], "without": [], "incumbent": None}
-        return engine_options(Namespace(**args | changes), on_gpu).get("gpu_memory_utilization")
-
-    assert share() == pytest.approx(0.3)
-    assert share(without=["plain capture"]) == pytest.approx(0.45)
-    assert share(workloads=["control"]) == pytest.approx(0.9)
-    assert share(on_gpu=False) is None
 
 
 def test_one_host_stays_on_loopback_and_a_placement_group_does_not():

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from ..test_liveness import INTERRUPTED, TERMINATED
-from .helpers import alive, shared_files, wait_until
+from ..support.engines import alive, shared_files, wait_until
+from ..support.scripts import INTERRUPTED, TERMINATED
 
 LOAD = """
 from genlm.backend import AsyncVirtualLM

@@ -2,16 +2,11 @@
 
 import pytest
 
-from genlm.backend.llm._remote.routing import Router
 from genlm.backend.llm._remote.shared_rows import SharedRows
 from genlm.backend.llm._seam.engine import HEADROOM, max_rows
-from genlm.backend.llm._seam.jobs import Job, Read
-from genlm.backend.llm._seam.ops import ROW
-from genlm.backend.llm._seam.tokens import pack
 
 from ..support import WIDTH, assert_rows, counted, tokens
-from ..traffic import run_traffic
-from .helpers import (
+from ..support.engines import (
     alive,
     assert_answered_or_dead,
     engine_processes,
@@ -19,6 +14,7 @@ from .helpers import (
     shared_files,
     start,
 )
+from ..support.traffic import run_traffic
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +27,7 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
     create = SharedRows.create
     room = max_rows(WIDTH) + HEADROOM
     monkeypatch.setattr(SharedRows, "create", lambda n, w: create(n, w) if n <= room else None)
-    opts = {"tensor_parallel_size": 2, "worker_extension_cls": "tests.vllm.plugins.Inspector"}
+    opts = {"tensor_parallel_size": 2, "worker_extension_cls": "tests.plugins.workers.Inspector"}
     with start(tiny_model, opts) as lm:
         engine, processes = lm._engine, engine_processes(lm)
         assert lm.token_exact_kv
@@ -82,21 +78,3 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
         assert not lm._engine.launch.llm.engine_core.reqs_in_flight
     assert len(processes) >= 4
     assert not alive(processes)
-
-
-def test_one_prompts_descendants_spread_out_and_then_stay():
-    router = Router(4)
-
-    def engines_of(contexts):
-        jobs = [Job(pack(ids), 0, len(ids) - 1, [Read(0, len(ids) - 1, ROW)]) for ids in contexts]
-        shares = router.assign(jobs)
-        for engine, share in shares.items():
-            for _ in share:
-                router.release(engine)
-        return [next(e for e, share in shares.items() if job in share) for job in jobs]
-
-    prompt = list(range(50))
-    engines_of([prompt])
-    homes = engines_of([[*prompt, n] for n in range(32)])
-    assert all(7 <= homes.count(engine) <= 11 for engine in range(4))
-    assert engines_of([[*prompt, n, 7] for n in range(32)]) == homes

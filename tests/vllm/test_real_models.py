@@ -22,7 +22,7 @@ from ..support import (
     save_tiny_model,
     tokens,
 )
-from .helpers import alive, engine_processes, start
+from ..support.engines import alive, engine_processes, start
 
 TEXT = "Sequential Monte Carlo keeps a population of candidates, and at each step " * 3
 

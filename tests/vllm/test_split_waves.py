@@ -11,20 +11,21 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from .. import fairness, nan
 from ..support import (
     WIDTH,
     assert_close,
     assert_rows,
     counted,
+    fairness,
+    nan,
     tokens,
 )
-from ..traffic import run_traffic
-from .helpers import BLOCK_BYTES, start
+from ..support.engines import BLOCK_BYTES, start
+from ..support.traffic import run_traffic
 
 CRAMPED = {
-    "worker_cls": "tests.vllm.plugins.Slowed",
-    "worker_extension_cls": "tests.vllm.plugins.Inspector",
+    "worker_cls": "tests.plugins.workers.Slowed",
+    "worker_extension_cls": "tests.plugins.workers.Inspector",
     "max_num_seqs": 6,
     "max_num_batched_tokens": 48,
     "kv_cache_memory_bytes": 12 * BLOCK_BYTES,
@@ -35,7 +36,7 @@ CRAMPED = {
 def engines(tmp_path_factory):
     """Two different models, alive at once: name -> (model, oracle, folder)."""
     setups = {
-        "by token": ({"logits_processors": ["tests.vllm.plugins:Vandal"]}, {}),
+        "by token": ({"logits_processors": ["tests.plugins.workers:Vandal"]}, {}),
         "by block": ({}, {"token_exact_kv": False, "shared_memory": False}),
     }
     with contextlib.ExitStack() as stack:

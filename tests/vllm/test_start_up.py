@@ -11,10 +11,14 @@ import pytest
 from genlm.backend import AsyncVirtualLM
 from genlm.backend.llm import EngineDeadError, EngineStartError, ReferenceVirtualLM
 
-from .. import nan
-from ..support import TOLERANCE, assert_close, tokens
-from ..traffic import run_traffic
-from .helpers import assert_answered_or_dead, engine_processes, once_the_engine_is_busy, start
+from ..support import TOLERANCE, assert_close, nan, tokens
+from ..support.engines import (
+    assert_answered_or_dead,
+    engine_processes,
+    once_the_engine_is_busy,
+    start,
+)
+from ..support.traffic import run_traffic
 
 
 def traces():
@@ -99,7 +103,7 @@ async def test_a_faulty_fast_path_is_caught_at_start_up(
     tiny_model, tiny_oracle, rng, leaves_nothing, worker, dtype, reason
 ):
     with pytest.warns(UserWarning, match=f"whole blocks only.*{reason}"):
-        lm = start(tiny_model, {"worker_cls": f"tests.vllm.plugins.{worker}", "dtype": dtype})
+        lm = start(tiny_model, {"worker_cls": f"tests.plugins.workers.{worker}", "dtype": dtype})
     with lm:
         assert reason in lm._engine.describe().why
         parent = tokens(rng, 40)
@@ -115,7 +119,7 @@ async def test_a_faulty_fast_path_is_caught_at_start_up(
 )
 def test_an_engine_with_wrong_rows_does_not_start(tiny_model, leaves_nothing, worker, reason):
     with pytest.raises(EngineStartError, match=reason):
-        start(tiny_model, {"worker_cls": f"tests.vllm.plugins.{worker}"})
+        start(tiny_model, {"worker_cls": f"tests.plugins.workers.{worker}"})
 
 
 def test_an_engine_whose_rows_are_all_nan_does_not_start(tmp_path, leaves_nothing):

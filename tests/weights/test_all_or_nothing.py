@@ -13,9 +13,9 @@ from genlm.backend import AsyncTransformer
 from genlm.backend.llm import EngineDeadError
 from genlm.backend.llm._front.weights import commit, layout
 
-from ..hf.models import build, tokenizer
 from ..support import Oracle
-from ..updates import perturbed
+from ..support.models import build, tokenizer
+from ..support.updates import perturbed
 
 CONTEXTS = [[5, 80, 17, 201, n] for n in range(4)]
 

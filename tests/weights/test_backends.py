@@ -15,13 +15,13 @@ from genlm.backend.llm import EngineDeadError
 from genlm.backend.llm._remote import tensor_pieces
 from genlm.backend.llm.vllm._caller import weights as vllm_weights
 
-from ..conftest import OPTIONS
 from ..support import Oracle, assert_close, load_plain, save_adapter, save_tiny_model, tokens
-from ..updates import exercise_updates, perturbed
+from ..support.backends import OPTIONS
+from ..support.updates import exercise_updates, perturbed
 
 Q = "model.layers.0.self_attn.q_proj.weight"
 NORM = "model.norm.weight"
-FAULTS = {"worker_extension_cls": "tests.weights.faults.Faults"}
+FAULTS = {"worker_extension_cls": "tests.plugins.reload_faults.Faults"}
 BACKENDS = ["hf", "mlx", pytest.param("vllm", marks=pytest.mark.equivalence)]
 
 

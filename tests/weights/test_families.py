@@ -6,9 +6,9 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import AsyncMlxLM
 
-from ..hf.models import SMALL, build, tokenizer
 from ..support import Oracle, assert_close, tokens
-from ..updates import exercise_updates, perturbed
+from ..support.models import SMALL, build, tokenizer
+from ..support.updates import exercise_updates, perturbed
 
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 GATED_DELTA = {

@@ -13,9 +13,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 
 from genlm.backend.llm._front.weights import pairs
 
-from ..hf.models import build, serve
 from ..support import Oracle, assert_close, with_lora
-from ..updates import perturbed
+from ..support.models import build, serve
+from ..support.updates import perturbed
 
 CONTEXT = [5, 80, 17, 201, 33, 9]
 Q = "model.layers.0.self_attn.q_proj.weight"

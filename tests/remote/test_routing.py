@@ -1,0 +1,24 @@
+"""Which of several data-parallel engines gets a job."""
+
+from genlm.backend.llm._remote.routing import Router
+from genlm.backend.llm._seam.jobs import Job, Read
+from genlm.backend.llm._seam.ops import ROW
+from genlm.backend.llm._seam.tokens import pack
+
+
+def test_one_prompts_descendants_spread_out_and_then_stay():
+    router = Router(4)
+
+    def engines_of(contexts):
+        jobs = [Job(pack(ids), 0, len(ids) - 1, [Read(0, len(ids) - 1, ROW)]) for ids in contexts]
+        shares = router.assign(jobs)
+        for engine, share in shares.items():
+            for _ in share:
+                router.release(engine)
+        return [next(e for e, share in shares.items() if job in share) for job in jobs]
+
+    prompt = list(range(50))
+    engines_of([prompt])
+    homes = engines_of([[*prompt, n] for n in range(32)])
+    assert all(7 <= homes.count(engine) <= 11 for engine in range(4))
+    assert engines_of([[*prompt, n, 7] for n in range(32)]) == homes

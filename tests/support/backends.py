@@ -1,0 +1,24 @@
+"""The backends that the contract tests run on, and how each loads the tiny model."""
+
+import pytest
+
+OPTIONS = {
+    "custom": {},
+    "mock": {},
+    "hf": {},
+    "llama_cpp": {"gguf_file": "model.gguf"},
+    "mlx": {},
+    "vllm": {
+        "engine_opts": {
+            "dtype": "float32",
+            "kv_cache_memory_bytes": 32 << 20,
+            "enable_lora": True,
+            "max_loras": 4,
+            "max_lora_rank": 8,
+        }
+    },
+}
+
+
+with_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "vllm"])
+with_kv = pytest.mark.parametrize("backend", ["hf", "llama_cpp", "mlx", "vllm"])
