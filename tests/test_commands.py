@@ -20,6 +20,7 @@ from .support import PYTHIA, TOLERANCE, load, make_tokenizer, pinned, save_adapt
 from .support.backends import with_weights
 from .support.gguf_writer import write_gguf
 from .support.harness_tasks import evaluate, write_tasks
+from .support.internals import runner_of
 
 TASKS = ["choice", "perplexity", "completion"]
 TEMPLATE = "{% for m in messages %}<{{m.role}}>{{m.content}}\n{% endfor %}<assistant>"
@@ -131,14 +132,14 @@ def test_the_check_fails_on_a_small_fault_in_float32(touchy_model, monkeypatch, 
     """Noise in the reference too must not pass for the model's own rounding."""
     with load(touchy_model, "hf", {}) as lm:
         assert check(lm, 40, print)
-        forward, generator = lm._engine.runner.forward, torch.Generator().manual_seed(0)
+        forward, generator = runner_of(lm).forward, torch.Generator().manual_seed(0)
 
         def add_noise(jobs, pieces):
             size = 0.01 * (also_recomputed or not jobs[0].isolated)
             for logits, *rest in forward(jobs, pieces):
                 yield logits + size * torch.randn(logits.shape, generator=generator), *rest
 
-        monkeypatch.setattr(lm._engine.runner, "forward", add_noise)
+        monkeypatch.setattr(runner_of(lm), "forward", add_noise)
         assert not check(lm, 40, print)
 
 

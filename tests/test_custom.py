@@ -13,6 +13,7 @@ from genlm.control import AWRS, BoolFSA, PromptedLLM
 from genlm.backend.llm import BackendError, CustomLM, MockAsyncLM, ModelClosedError, NonFiniteError
 
 from .support import WIDTH, Oracle, assert_close, counted
+from .support.internals import audit
 from .support.models import build, serve, tokenizer
 
 
@@ -72,7 +73,7 @@ async def test_a_fault_reaches_only_the_callers_concerned(result, error, message
                     await task
             else:
                 assert (await task).shape == (WIDTH,)
-        lm._batcher.audit()
+        audit(lm)
 
 
 def test_each_distinct_context_is_asked_once_in_batches_of_bounded_size():
@@ -151,7 +152,7 @@ def test_a_row_of_minus_infinity_is_a_dead_end(counting):
         assert (generation.token_ids, generation.finish_reason) == ([2, 3], "dead")
         steps = [(step.token_id, step.finish_reason) for step in lm.stream_sync([2], 9, **options)]
         assert steps == [(3, None), (None, "dead")]
-    lm._batcher.audit()
+    audit(lm)
 
 
 async def test_nan_and_infinity_are_blamed_on_the_method(counting):

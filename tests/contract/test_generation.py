@@ -26,6 +26,7 @@ from ..support import (
     tokens,
 )
 from ..support.backends import with_kv
+from ..support.internals import audit, engine_of
 
 TRUNCATIONS = [
     {"top_k": 7},
@@ -252,7 +253,7 @@ async def test_a_short_generation_returns_first_and_a_cancelled_one_stops(lm, rn
     assert not long.done()
     long.cancel()
     await asyncio.wait([long])
-    lm._batcher.audit()
+    audit(lm)
 
 
 async def test_a_stream_computes_only_what_is_read(lm, rng):
@@ -260,17 +261,17 @@ async def test_a_stream_computes_only_what_is_read(lm, rng):
         async for _ in lm.stream(tokens(rng, 3), 100):
             await lm.next_token_logprobs(tokens(rng, 3))
             break
-        lm._batcher.audit()
+        audit(lm)
     assert used.forward_steps == 2
 
 
 async def test_on_vllm_a_generation_is_one_message_each_way(shared, rng, monkeypatch):
     lm, traffic = shared("vllm"), []
-    lm._batcher.audit()
+    audit(lm)
     for name in ("_send", "_take_reply"):
-        method = getattr(lm._engine, name)
+        method = getattr(engine_of(lm), name)
         monkeypatch.setattr(
-            lm._engine, name, lambda *a, n=name, m=method: traffic.append(n) or m(*a)
+            engine_of(lm), name, lambda *a, n=name, m=method: traffic.append(n) or m(*a)
         )
     with counted(lm) as used:
         await lm.generate(tokens(rng, 5), 50, stop_ids=[], stop="never said")

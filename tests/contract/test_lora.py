@@ -23,6 +23,7 @@ from ..support import (
     with_lora,
 )
 from ..support.backends import with_weights
+from ..support.internals import audit
 from ..support.traffic import run_traffic
 
 pytestmark = with_weights
@@ -138,7 +139,7 @@ async def test_an_adapter_that_gives_nan_fails_its_own_queries_alone(
         for row, oracle in zip(rows, oracles.values(), strict=True):
             assert_close(row, oracle.row(context))
     lm.remove_lora("nan")
-    lm._batcher.audit()
+    audit(lm)
 
 
 async def test_loading_others_between_two_equal_steps(lm, oracles, adapters, rng):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from ..support import WIDTH, assert_close, assert_rows, counted, tokens
 from ..support.backends import with_kv
+from ..support.internals import audit
 from ..support.traffic import run_traffic
 
 pytestmark = with_kv
@@ -122,7 +123,7 @@ async def test_no_count_ever_falls(lm, oracle, rng):
         await asyncio.sleep(0.001)
     await traffic
     assert all(list(counts) == sorted(counts) for counts in zip(*seen, strict=True))
-    lm._batcher.audit()
+    audit(lm)
 
 
 async def test_ragged_callers(lm, oracle, rng):

@@ -22,6 +22,7 @@ from genlm.backend.llm._seam.ops import ROW, Score
 from genlm.backend.llm._seam.tokens import pack
 
 from ..support import WIDTH, assert_close, counted, make_tokenizer
+from ..support.internals import audit, engine_of
 
 POISON = 13
 
@@ -96,7 +97,7 @@ async def test_overload_waits_in_bounded_waves_and_only_whole_rows_have_the_lowe
         with counted(gated) as used:
             await asyncio.gather(*map(gated.sample_next, contexts[:count]))
         assert used.forward_steps == steps
-    gated._batcher.audit()
+    audit(gated)
 
 
 async def test_a_short_call_passes_a_batch_that_fills_the_engine(gated):
@@ -167,7 +168,7 @@ def test_a_stalled_loop_holds_up_nobody(gated):
 def test_a_forgotten_model_stops_its_engine():
     lm = MockAsyncLM(make_tokenizer())
     lm.next_token_logprobs_sync([1])
-    thread = lm._engine.thread
+    thread = engine_of(lm).thread
     del lm
     gc.collect()
     thread.join(10)

@@ -16,6 +16,7 @@ from genlm.backend.llm._front.row_cache import RowCache
 from genlm.backend.llm._seam.ops import Row
 
 from ..support import WIDTH, make_tokenizer
+from ..support.internals import audit, engine_of
 from ..support.models import build, running, serve, tokenizer
 from ..support.scripts import INTERRUPTED, TERMINATED
 
@@ -54,7 +55,7 @@ def test_a_copy_outlives_its_original():
     gc.collect()
     assert duplicate.next_token_logprobs_sync([1]).shape == (WIDTH,)
     duplicate.cleanup()
-    assert not duplicate._engine.thread.is_alive()
+    assert not engine_of(duplicate).thread.is_alive()
 
 
 def raising(error):
@@ -142,7 +143,7 @@ async def test_any_exception_of_the_models_code_fails_its_own_caller_alone(make)
                 else:
                     assert isinstance(failure, RuntimeError)
                     assert type(error).__name__ in str(failure)
-        lm._batcher.audit()
+        audit(lm)
 
 
 async def test_running_out_of_memory_while_copying_a_row_fails_that_call_alone(monkeypatch):
@@ -153,7 +154,7 @@ async def test_running_out_of_memory_while_copying_a_row_fails_that_call_alone(m
         assert isinstance(failed, MemoryError)
         monkeypatch.undo()
         assert torch.equal(await lm.next_token_logprobs([1]), rows[0])
-        lm._batcher.audit()
+        audit(lm)
 
 
 def test_an_error_in_our_own_bookkeeping_ends_every_call(monkeypatch):

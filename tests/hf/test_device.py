@@ -11,6 +11,7 @@ from genlm.backend.llm._seam import reduce, transfer
 from genlm.backend.llm.hf._device import on_device
 
 from ..support import counted, tokens
+from ..support.internals import engine_of
 from ..support.models import build, serve
 
 
@@ -44,10 +45,10 @@ def test_a_pass_waits_for_the_device_once_and_avoids_cudnn(config, rng, monkeypa
     with serve(build("mistral", **config).to(device)) as lm:
         monkeypatch.setattr(reduce, "LOGITS_PER_CHUNK", 10 * 512)
         monkeypatch.setattr(reduce, "wait_for", lambda d: waits.append(transfer.wait_for(d)))
-        lm._engine.call(mode.__enter__)
+        engine_of(lm).call(mode.__enter__)
         with counted(lm) as used:
             lm.batch_score_sync([(prompt, tokens(rng, 25)) for _ in range(3)])
-        lm._engine.call(lambda: mode.__exit__(None, None, None))
+        engine_of(lm).call(lambda: mode.__exit__(None, None, None))
     assert (used.forward_steps, len(waits), mode.waits, mode.cudnn) == (1, 1, [], {False})
     assert torch.backends.cuda.cudnn_sdp_enabled()
 

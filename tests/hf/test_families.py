@@ -7,6 +7,7 @@ from accelerate import cpu_offload
 from transformers import LlamaForCausalLM
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
+from ..support.internals import audit, runner_of
 from ..support.models import build, exercise, serve, strategy_of
 from ..support.traffic import run_traffic
 
@@ -172,8 +173,8 @@ async def test_a_hybrid_under_mixed_traffic(name, kv_cache_bytes, rng):
     model = build(family, **config)
     with serve(model, kv_cache_bytes=kv_cache_bytes, prefill_step_size=48) as lm:
         await run_traffic(lm, {None: Oracle(model)}, rng, rounds=6, size=12)
-        lm._batcher.audit()
-        assert lm._engine.runner.peak_kv_bytes <= (kv_cache_bytes or 1 << 31)
+        audit(lm)
+        assert runner_of(lm).peak_kv_bytes <= (kv_cache_bytes or 1 << 31)
 
 
 def test_a_model_under_accelerate_hooks(rng, device):

@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 from ..support import Oracle, assert_close, tokens, with_lora
-from ..support.internals import lean_layers
-from ..support.models import build, exercise, serve
+from ..support.models import build, exercise, lean_layers, serve
 
 
 def uneven(family="llama", **config):

@@ -17,8 +17,7 @@ from transformers.models.llama import modeling_llama as llama
 from genlm.backend.llm._local import runner
 
 from ..support import Oracle, assert_close, tokens
-from ..support.internals import lean_layers
-from ..support.models import build, serve, strategy_of
+from ..support.models import build, lean_layers, serve, strategy_of
 from ..support.probes import wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model takes the slower")

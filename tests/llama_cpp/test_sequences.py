@@ -14,6 +14,7 @@ from genlm.backend.llm.llama_cpp._sequences import Match
 from ..support import Oracle, assert_close, assert_rows, counted, fairness, load_plain, nan, tokens
 from ..support.gguf_files import FAMILIES, save, serve
 from ..support.gguf_writer import write_gguf
+from ..support.internals import audit, engine_of, runner_of
 from ..support.models import exercise
 from ..support.traffic import run_traffic
 
@@ -52,7 +53,7 @@ async def test_mixed_traffic(model, family, options, rng):
         assert f"kv_reuse={reuse}" in repr(lm)
         lm.cache_kv(tokens(rng, 40))
         await run_traffic(lm, {None: oracle}, rng, rounds=8, size=14)
-        lm._batcher.audit()
+        audit(lm)
 
 
 @pytest.mark.parametrize("family", ["llama", "lfm2", "mamba"])
@@ -68,7 +69,7 @@ def test_a_step_with_forks_is_one_decode_of_one_token_each(model, family, rng):
                 rows = lm.batch_next_token_logprobs_sync(population)
             assert (used.forward_steps, used.tokens_computed) == (1, 16)
         assert_rows(rows, population, oracle)
-        lm._batcher.audit()
+        audit(lm)
 
 
 def test_resampling_frees_the_cells_of_the_dead(model, rng):
@@ -78,7 +79,7 @@ def test_resampling_frees_the_cells_of_the_dead(model, rng):
         for _ in range(10):
             population = [[*c, token] for token, c in enumerate(rng.choices(population, k=16))]
             lm.batch_next_token_logprobs_sync(population)
-        assert len(lm._engine.runner._sequences.live) == 16
+        assert len(runner_of(lm)._sequences.live) == 16
 
 
 def test_only_the_contexts_beyond_the_limit_on_sequences_are_recomputed(model, rng):
@@ -94,7 +95,7 @@ def test_only_the_contexts_beyond_the_limit_on_sequences_are_recomputed(model, r
             assert used.tokens_computed <= 255 + 45 * step
             assert_rows(rows[::10], population[::10], oracle)
             population = [context + tokens(rng, 1) for context in population]
-        lm._batcher.audit()
+        audit(lm)
 
 
 def test_a_full_cache_keeps_a_cached_prompt_and_takes_the_longest_context(model, rng):
@@ -109,7 +110,7 @@ def test_a_full_cache_keeps_a_cached_prompt_and_takes_the_longest_context(model,
         assert used.tokens_computed == 1
         longest = [prompt + tokens(rng, 196), tokens(rng, 256), prompt[:30] + tokens(rng, 226)]
         assert_rows(lm.batch_next_token_logprobs_sync(longest), longest, oracle)
-        lm._batcher.audit()
+        audit(lm)
 
 
 def test_a_backtrack_to_before_an_overwritten_window_is_recomputed(model, rng):
@@ -144,12 +145,12 @@ def test_a_failed_decode_leaves_the_model_usable(model, rng):
     with serve(file) as lm:
         context = tokens(rng, 9)
         lm.next_token_logprobs_sync(context)
-        runner = lm._engine.runner
-        lm._engine.call(lambda: runner._context.truncate(0, 4))  # behind the records' back
+        runner = runner_of(lm)
+        engine_of(lm).call(lambda: runner._context.truncate(0, 4))  # behind the records' back
         with pytest.raises(BackendError, match=r"llama_decode failed.*consecutive"):
             lm.next_token_logprobs_sync([*context, 1])
         assert_close(lm.next_token_logprobs_sync([*context, 1]), oracle.row([*context, 1]))
-        lm._batcher.audit()
+        audit(lm)
 
 
 def test_lfm2_has_no_hidden_states(model):
@@ -183,16 +184,16 @@ async def test_nan(family, check, tmp_path, rng):
 @pytest.mark.parametrize("family", ["llama", "mamba"])
 async def test_fairness(model, family, check, rng):
     with serve(model(family)[0], prefill_step_size=48) as lm:
-        runner = lm._engine.runner
+        runner = runner_of(lm)
         forward = runner.forward
         runner.forward = lambda *args: time.sleep(fairness.PASS_SECONDS) or forward(*args)
         await check(lm, rng)
-        lm._batcher.audit()
+        audit(lm)
 
 
 def test_a_sequence_outlives_one_that_reaches_its_old_end_in_the_same_decode(model):
     with serve(model("lfm2")[0]) as lm:
-        sequences, nothing = lm._engine.runner._sequences, Match(None, 0)
+        sequences, nothing = runner_of(lm)._sequences, Match(None, 0)
         sequences.clear()
         ahead, behind = sequences.fork(nothing), sequences.fork(nothing)
         sequences.append({ahead: pack([1, 2])})

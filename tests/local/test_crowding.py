@@ -18,6 +18,7 @@ from genlm.backend.llm._seam.engine import HEADROOM, MAX_QUERIES
 from ..support import WIDTH, Oracle, assert_rows, load_plain, tokens
 from ..support import gguf_files as gguf
 from ..support.fairness import end_of_wave
+from ..support.internals import audit, dispatcher_of, runner_of
 from ..support.models import build, serve, tokenizer
 
 EXPERTS = {"num_local_experts": 4, "sliding_window": 8}
@@ -47,7 +48,7 @@ class Stepper:
         self._go, self._waiting, self._free = threading.Semaphore(0), threading.Event(), False
 
     async def __aenter__(self):
-        runner = self._lm._engine.runner
+        runner = runner_of(self._lm)
         forward = runner.forward
 
         def held(*args):
@@ -65,8 +66,8 @@ class Stepper:
         await asyncio.wait(self._tasks)
         self._free = True
         self._go.release()
-        self._lm._batcher.audit()
-        del self._lm._engine.runner.forward
+        audit(self._lm)
+        del runner_of(self._lm).forward
         self._lm.clear_cache()
 
     async def start(self, *calls):
@@ -181,7 +182,7 @@ def distinct(count, first=0):
 
 
 def in_engine(lm):
-    return len(lm._batcher._dispatcher._running)
+    return len(dispatcher_of(lm)._running)
 
 
 @pytest.mark.parametrize("length", [10, 100])

@@ -5,6 +5,7 @@ import pytest
 from genlm.backend.llm._seam import reduce
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
+from ..support.internals import runner_of
 from ..support.models import build, exercise, running, serve
 
 SLOT = 2 * 2 * 2 * 16 * 4  # layers, keys and values, key heads, head size, float32
@@ -16,7 +17,7 @@ def test_kv_grows_with_distinct_tokens(rng, device):
         prompt = tokens(rng, 200)
         lm.batch_next_token_logprobs_sync([[*prompt, token] for token in range(100)])
         ahead = 1 if device == "cpu" else 1.5  # only a CPU's untouched pages are free
-        assert lm._engine.runner.peak_kv_bytes == 300 * ahead * SLOT
+        assert runner_of(lm).peak_kv_bytes == 300 * ahead * SLOT
 
 
 @both_paths
@@ -25,7 +26,7 @@ def test_a_tight_budget_is_kept_and_changes_no_row(family, rng):
     with serve(model, kv_cache_bytes=130 * SLOT) as lm:
         for _ in range(2):
             exercise(lm, Oracle(model), rng)
-        runner = lm._engine.runner
+        runner = runner_of(lm)
         assert 0 < runner.peak_kv_bytes <= 130 * SLOT
         assert runner.network.pool_bytes() <= 130 * SLOT
 
@@ -40,7 +41,7 @@ def test_a_budget_of_zero_keeps_nothing(rng):
     model = build()
     with serve(model, kv_cache_bytes=0) as lm:
         exercise(lm, Oracle(model), rng)
-        assert lm._engine.runner.peak_kv_bytes == 0
+        assert runner_of(lm).peak_kv_bytes == 0
 
 
 @both_paths

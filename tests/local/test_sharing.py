@@ -10,6 +10,7 @@ from genlm.backend import load_model_by_name
 from genlm.backend.llm import NonFiniteError
 
 from ..support import fairness, nan
+from ..support.internals import audit, runner_of
 from ..support.models import build, serve
 
 MODELS = {
@@ -45,8 +46,8 @@ def test_an_overflow_in_float16_is_named():
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 async def test_fairness(family, check, rng):
     with serve(build(family), prefill_step_size=48) as lm:
-        runner = lm._engine.runner
+        runner = runner_of(lm)
         forward = runner.forward
         runner.forward = lambda *args: time.sleep(fairness.PASS_SECONDS) or forward(*args)
         await check(lm, rng)
-        lm._batcher.audit()
+        audit(lm)

@@ -32,6 +32,7 @@ from ..support import (
     tokens,
     with_lora,
 )
+from ..support.internals import runner_of
 from ..support.models import exercise, strategy_of, tokenizer
 from ..support.probes import wrapped
 
@@ -92,8 +93,8 @@ def test_a_tight_budget_is_kept_and_changes_no_row(name, rng):
     model = build(family, **config)
     with serve(model, kv_cache_bytes=1 << 16) as lm:
         exercise(lm, MlxOracle(model), rng)
-        assert 0 < lm._engine.runner.peak_kv_bytes <= 1 << 16
-        assert lm._engine.runner.network.pool_bytes() <= 1 << 16
+        assert 0 < runner_of(lm).peak_kv_bytes <= 1 << 16
+        assert runner_of(lm).network.pool_bytes() <= 1 << 16
 
 
 def test_a_score_in_several_chunks_is_one_pass(rng, monkeypatch):

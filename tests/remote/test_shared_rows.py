@@ -10,6 +10,7 @@ from genlm.backend.llm._front.row_cache import RowCache
 from genlm.backend.llm._remote.shared_rows import SharedRows
 
 from ..support import assert_rows, counted, tokens
+from ..support.internals import audit, engine_of
 
 IN_FLIGHT = 4
 
@@ -48,7 +49,7 @@ def test_scattered_slots_do_when_there_is_no_run_and_too_few_when_there_are_no_m
 async def test_a_popular_row_outlives_many_others(shared, tiny_oracle, rng):
     lm, popular = shared("vllm"), tokens(rng, 9)
     first = await lm.next_token_logprobs(popular)
-    for _ in range(len(lm._engine.shared.rows) // 200 + 3):
+    for _ in range(len(engine_of(lm).shared.rows) // 200 + 3):
         sequence = tokens(rng, 210)
         prefixes = [sequence[:n] for n in range(10, 210)]
         await lm.batch_next_token_logprobs(prefixes)
@@ -56,4 +57,4 @@ async def test_a_popular_row_outlives_many_others(shared, tiny_oracle, rng):
             assert torch.equal(await lm.next_token_logprobs(popular), first)
             assert_rows(await lm.batch_next_token_logprobs(prefixes[:2]), prefixes[:2], tiny_oracle)
         assert used.forward_steps == 0
-    lm._batcher.audit()
+    audit(lm)

@@ -10,6 +10,8 @@ import torch
 from genlm.backend import AsyncVirtualLM
 from genlm.backend.llm import EngineDeadError
 
+from .internals import engine_of
+
 BLOCK_BYTES = 32 * 2 * 2 * 64 * 4  # of the tiny model
 
 
@@ -19,7 +21,7 @@ def start(model, engine_opts=None, **options):
 
 
 def engine_processes(lm):
-    return list(lm._engine.launch.processes)
+    return list(engine_of(lm).launch.processes)
 
 
 async def once_the_engine_is_busy(lm, calls):

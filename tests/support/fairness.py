@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 
 from . import assert_close, counted, tokens
+from .internals import audit
 
 PASS_SECONDS = 0.05
 
@@ -100,7 +101,7 @@ async def abandoned_work_is_dropped(lm, rng):
     batch = lm.batch_next_token_logprobs([tokens(rng, 300) for _ in range(50)])
     async with under_way(lm, batch):
         before = lm.stats.forward_steps
-    lm._batcher.audit()
+    audit(lm)
     assert lm.stats.forward_steps - before <= 2
 
 

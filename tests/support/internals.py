@@ -1,9 +1,24 @@
-"""The tests' way into a model's private parts."""
-
-from genlm.backend.llm.hf._lean_layer import LeanLayer
-
-from .models import running
+"""The tests' way into a model's private parts, so that a rename there is one edit here."""
 
 
-def lean_layers(lm):
-    return sum(isinstance(module.forward, LeanLayer) for module in running(lm).modules())
+def audit(lm):
+    """Assert that an idle model holds nothing of any call, and that its caches add up."""
+    lm._batcher.audit()
+
+
+def dispatcher_of(lm):
+    return lm._batcher._dispatcher
+
+
+def engine_of(lm):
+    return lm._engine
+
+
+def runner_of(lm):
+    """What runs the forward passes of an in-process backend."""
+    return engine_of(lm).runner
+
+
+def on_workers(lm, method, *args):
+    """Call a method on each of vLLM's workers, and return their results."""
+    return engine_of(lm).on_workers(method, *args)

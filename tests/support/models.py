@@ -6,8 +6,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from genlm.backend.llm import AsyncTransformer
+from genlm.backend.llm.hf._lean_layer import LeanLayer
 
 from . import assert_close, assert_rows, make_tokenizer, tokens
+from .internals import runner_of
 
 tokenizer = functools.cache(make_tokenizer)
 DEVICE = "cpu"  # as --device says
@@ -39,12 +41,16 @@ def serve(model, **options):
 
 
 def strategy_of(lm):
-    return lm._engine.runner.strategy
+    return runner_of(lm).strategy
 
 
 def running(lm):
     """The backend's copy of the module tree, to hook without its knowing."""
-    return lm._engine.runner.network._model
+    return runner_of(lm).network._model
+
+
+def lean_layers(lm):
+    return sum(isinstance(module.forward, LeanLayer) for module in running(lm).modules())
 
 
 def exercise(lm, oracle, rng, lora_name=None):

@@ -18,6 +18,7 @@ from . import (
     save_tiny_model,
     tokens,
 )
+from .internals import audit
 
 BAD = WIDTH  # one past the ids that `tokens` draws
 
@@ -52,7 +53,7 @@ async def every_kind_of_query_raises(lm, oracle, rng):
     with counted(lm) as used, pytest.raises(NonFiniteError):
         lm.next_token_logprobs_sync(context)
     assert used.cache_hits == 0
-    lm._batcher.audit()
+    audit(lm)
 
 
 async def neighbours_and_later_queries_stay_exact(lm, oracle, rng):
@@ -74,7 +75,7 @@ async def neighbours_and_later_queries_stay_exact(lm, oracle, rng):
     with counted(lm) as used:
         assert_rows(await lm.batch_next_token_logprobs(later), later, oracle)
     assert used.tokens_computed == 90
-    lm._batcher.audit()
+    audit(lm)
 
 
 CHECKS = [every_kind_of_query_raises, neighbours_and_later_queries_stay_exact]

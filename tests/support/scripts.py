@@ -15,8 +15,9 @@ for n in range(1000):
     except KeyboardInterrupt:
         pass
 lm.next_token_logprobs_sync([1, 2, 3, 4])
-lm._engine.call(lm._batcher._dispatcher.audit)
-lm._engine.audit()
+from tests.support.internals import dispatcher_of, engine_of
+engine_of(lm).call(dispatcher_of(lm).audit)
+engine_of(lm).audit()
 print("whole")
 """
 

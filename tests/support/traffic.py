@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from . import WIDTH, assert_close, tokens
+from .internals import engine_of
 
 MOST_GENERATED = 4  # Triton's interpreter takes a good part of a second for each step
 
@@ -221,7 +222,7 @@ async def run_traffic(lm, oracles, rng, rounds, size, longest=150, cancel=0.15):
 
     `oracles` maps each adapter name in play, or None, to its oracle.
     """
-    offered = [call for call in CALLS if lm._engine.hidden_size or "hidden_state" not in call]
+    offered = [call for call in CALLS if engine_of(lm).hidden_size or "hidden_state" not in call]
     calls, unmade = in_turn(offered + ["next_token_logprobs"] * 4, rng), set(offered)
     known = [tokens(rng, 30)]
     while rounds > 0 or unmade:

@@ -12,6 +12,7 @@ from genlm.backend import AsyncVirtualLM
 
 from ..support import assert_close, counted, save_adapter, tokens
 from ..support.families import FAMILIES, save
+from ..support.internals import audit, engine_of, on_workers
 from ..support.traffic import run_traffic
 from ..support.updates import exercise_updates
 
@@ -63,7 +64,7 @@ async def assert_one_token_per_context(lm, oracles, rng):
 
 
 async def assert_forks_at_the_end_of_a_block(lm, oracle, rng):
-    block = max(lm._engine.report.block_size, 32)  # it is 1 where no layer attends
+    block = max(engine_of(lm).report.block_size, 32)  # it is 1 where no layer attends
     parent = tokens(rng, min(block, lm.max_context_length - 1) - 3)
     for _ in range(4):
         lm.cache_kv(parent)
@@ -80,7 +81,7 @@ async def assert_forks_at_the_end_of_a_block(lm, oracle, rng):
 async def test_a_family_on_vllm(family, tmp_path, rng):
     oracle = save(family, tmp_path)
     with start(tmp_path, STARVED | PLUGINS) as lm:
-        (groups,) = lm._engine.on_workers("windows")
+        (groups,) = on_workers(lm, "windows")
         assert all(len(set(windows)) == 1 for windows in groups)  # or FlashInfer would refuse it
         if "bfloat16" in repr(lm):
             oracle.tolerance = 0.1
@@ -90,7 +91,7 @@ async def test_a_family_on_vllm(family, tmp_path, rng):
         await assert_one_token_per_context(lm, {None: oracle}, rng)
         await assert_forks_at_the_end_of_a_block(lm, oracle, rng)
         await run_traffic(lm, {None: oracle}, rng, rounds=6, size=14)
-        lm._batcher.audit()
+        audit(lm)
         exercise_updates(lm, oracle, tmp_path, tmp_path / "updates", rng, singles=4)
 
 

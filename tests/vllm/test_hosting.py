@@ -13,6 +13,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 from ..support.engines import alive, shared_files, wait_until
+from ..support.pages import ROOT
 from ..support.scripts import INTERRUPTED, TERMINATED
 
 LOAD = """
@@ -134,8 +135,8 @@ def test_ctrl_c_spares_the_engine_until_the_program_ends(load, tmp_path):
     wait_until(lambda: not alive(children), 5)
 
 
-def test_random_interrupts_and_cleanup_from_a_signal_handler(load, tmp_path):
-    with python("-c", load + INTERRUPTED + TERMINATED, cwd=tmp_path) as process:
+def test_random_interrupts_and_cleanup_from_a_signal_handler(load):
+    with python("-c", load + INTERRUPTED + TERMINATED, cwd=ROOT) as process:
         out, err = process.communicate(timeout=300)
     assert (out, err, process.returncode) == ("whole\nclosed\n", "", 0)
 

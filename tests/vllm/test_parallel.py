@@ -14,6 +14,7 @@ from ..support.engines import (
     shared_files,
     start,
 )
+from ..support.internals import audit, engine_of, on_workers
 from ..support.traffic import run_traffic
 
 
@@ -29,11 +30,11 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
     monkeypatch.setattr(SharedRows, "create", lambda n, w: create(n, w) if n <= room else None)
     opts = {"tensor_parallel_size": 2, "worker_extension_cls": "tests.plugins.workers.Inspector"}
     with start(tiny_model, opts) as lm:
-        engine, processes = lm._engine, engine_processes(lm)
+        engine, processes = engine_of(lm), engine_processes(lm)
         assert lm.token_exact_kv
         assert engine.on_workers("publishes") == [True, False]
         await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
-        lm._batcher.audit()
+        audit(lm)
         assert len(engine.shared.rows) == room
         assert engine.shared.rows.any()
         files = shared_files(processes)
@@ -63,7 +64,7 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
     monkeypatch.setattr(SharedRows, "create", create_elsewhere)
     with start(tiny_model, {"data_parallel_size": 2}) as lm:
         processes = engine_processes(lm)
-        assert len(lm._engine.on_workers("check_health")) == 2
+        assert len(on_workers(lm, "check_health")) == 2
         contexts = [[n, *tokens(rng, 40)] for n in range(8)]
         await lm.batch_next_token_logprobs(contexts)
         for _ in range(4):
@@ -73,8 +74,8 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
                 assert_rows(await lm.batch_next_token_logprobs(contexts), contexts, tiny_oracle)
             assert (used.forward_steps, used.tokens_computed) == (2, 8)  # one step on each
         await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
-        lm._batcher.audit()
-        assert not lm._engine.shared.rows.any()
-        assert not lm._engine.launch.llm.engine_core.reqs_in_flight
+        audit(lm)
+        assert not engine_of(lm).shared.rows.any()
+        assert not engine_of(lm).launch.llm.engine_core.reqs_in_flight
     assert len(processes) >= 4
     assert not alive(processes)

@@ -23,6 +23,7 @@ from ..support import (
     tokens,
 )
 from ..support.engines import alive, engine_processes, start
+from ..support.internals import dispatcher_of, engine_of
 
 TEXT = "Sequential Monte Carlo keeps a population of candidates, and at each step " * 3
 
@@ -65,9 +66,9 @@ async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
         assert_close(scores[-1], Oracle(load_plain(pinned(GPT2)), 50257).score(*pairs[-1]))
 
         await lm.batch_next_token_logprobs([context[:n] for n in range(700, 900)])
-        processes, mapping = engine_processes(lm), lm._engine.shared.path
-        buffer = weakref.ref(lm._engine.shared.rows.base)
-        assert next(iter(lm._batcher._dispatcher.cache._rows.values())).base is buffer()
+        processes, mapping = engine_processes(lm), engine_of(lm).shared.path
+        buffer = weakref.ref(engine_of(lm).shared.rows.base)
+        assert next(iter(dispatcher_of(lm).cache._rows.values())).base is buffer()
     assert not alive(processes)
     assert buffer() is None
     assert not any(mapping in area.path for area in psutil.Process().memory_maps())

@@ -21,6 +21,7 @@ from ..support import (
     tokens,
 )
 from ..support.engines import BLOCK_BYTES, start
+from ..support.internals import audit, engine_of, on_workers
 from ..support.traffic import run_traffic
 
 CRAMPED = {
@@ -60,9 +61,9 @@ def test_the_engines_are_the_intended_ones(engines):
 
     assert vllm.__version__.startswith(version)
     for name, (lm, _, _) in engines.items():
-        assert f"capture_{runner}" in lm._engine.launch.llm.model_config.logits_processors[0]
-        assert lm._engine.on_workers("environment", "TRITON_F32_DEFAULT") == ["ieee"]
-        assert lm.token_exact_kv == (lm._engine.shared is not None) == (name == "by token")
+        assert f"capture_{runner}" in engine_of(lm).launch.llm.model_config.logits_processors[0]
+        assert on_workers(lm, "environment", "TRITON_F32_DEFAULT") == ["ieee"]
+        assert lm.token_exact_kv == (engine_of(lm).shared is not None) == (name == "by token")
 
 
 @pytest.mark.equivalence
@@ -81,7 +82,7 @@ async def test_contexts_that_grow_past_a_block_keep_their_requests(engines, rng)
     for length in range(30, 36):
         contexts = [sequence[:length] for sequence in sequences]
         assert_rows(await lm.batch_next_token_logprobs(contexts), contexts, oracle)
-        held += lm._engine.on_workers("request_ids")
+        held += on_workers(lm, "request_ids")
     assert len(held[1]) == 2  # the prefill takes two steps
     assert held[1:] == [held[1]] * 5
 
@@ -129,7 +130,7 @@ async def test_chunked_prefill_with_every_kind_of_query(engine, rng):
 def test_mixed_traffic_under_eviction(engine, seed):
     lm, oracle = engine
     asyncio.run(run_traffic(lm, {None: oracle}, random.Random(seed), rounds=5, size=14))
-    lm._batcher.audit()
+    audit(lm)
 
 
 async def test_forks_of_the_longest_context(engine, rng):
@@ -163,7 +164,7 @@ async def test_a_storm_of_cancellations_and_timeouts(engine, rng):
             if row is not None:
                 assert_close(row, oracle.row(context))
     await run_traffic(lm, {None: oracle}, rng, rounds=5, size=20, cancel=0.6)
-    lm._batcher.audit()
+    audit(lm)
 
 
 async def test_five_thousand_callers(engine, rng):
@@ -177,14 +178,16 @@ async def test_five_thousand_callers(engine, rng):
             :, -1, : oracle.width
         ]
     assert_close(torch.stack(rows), logits.log_softmax(-1))
-    lm._batcher.audit()
+    audit(lm)
 
 
 async def test_masks_are_sent_once_and_survive_turnover(engine, rng, monkeypatch):
     lm, _ = engine
-    sent, send = [], lm._engine._send
+    sent, send = [], engine_of(lm)._send
     monkeypatch.setattr(
-        lm._engine, "_send", lambda rank, message: sent.extend(message.masks) or send(rank, message)
+        engine_of(lm),
+        "_send",
+        lambda rank, message: sent.extend(message.masks) or send(rank, message),
     )
     context = tokens(rng, 4)
     for _ in range(3):
@@ -194,7 +197,7 @@ async def test_masks_are_sent_once_and_survive_turnover(engine, rng, monkeypatch
         ids = range(start_id, start_id + 100)
         draws = await asyncio.gather(*[lm.sample_next(context, [i]) for i in ids])
         assert [drawn.token_id for drawn in draws] == list(ids)
-    assert len(lm._engine._masks[0]._ids) <= 356
+    assert len(engine_of(lm)._masks[0]._ids) <= 356
 
 
 @pytest.mark.equivalence
@@ -212,7 +215,7 @@ async def test_fairness(engines, name, rng, check):
         await check(lm, rng)
     finally:
         (folder / "delay").unlink()
-    lm._batcher.audit()
+    audit(lm)
 
 
 def test_lora_needs_an_engine_with_lora(engines, tmp_path):

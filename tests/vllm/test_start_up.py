@@ -18,6 +18,7 @@ from ..support.engines import (
     once_the_engine_is_busy,
     start,
 )
+from ..support.internals import engine_of
 from ..support.traffic import run_traffic
 
 
@@ -85,7 +86,7 @@ async def test_a_killed_core_fails_everyone(tiny_model, tiny_oracle, rng, leaves
         calls = await once_the_engine_is_busy(lm, calls)
         engine_processes(lm)[0].kill()
         await assert_answered_or_dead(calls)
-        for call in (lambda: lm.next_token_logprobs_sync([1]), lm._engine.reports):
+        for call in (lambda: lm.next_token_logprobs_sync([1]), engine_of(lm).reports):
             with pytest.raises(EngineDeadError, match="engine has died"):
                 call()
 
@@ -105,7 +106,7 @@ async def test_a_faulty_fast_path_is_caught_at_start_up(
     with pytest.warns(UserWarning, match=f"whole blocks only.*{reason}"):
         lm = start(tiny_model, {"worker_cls": f"tests.plugins.workers.{worker}", "dtype": dtype})
     with lm:
-        assert reason in lm._engine.describe().why
+        assert reason in engine_of(lm).describe().why
         parent = tokens(rng, 40)
         lm.cache_kv(parent)
         for context in ([*parent, 1], [*parent, 2]):

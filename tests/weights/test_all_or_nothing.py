@@ -14,6 +14,7 @@ from genlm.backend.llm import EngineDeadError
 from genlm.backend.llm._front.weights import commit, layout
 
 from ..support import Oracle
+from ..support.internals import audit
 from ..support.models import build, tokenizer
 from ..support.updates import perturbed
 
@@ -159,4 +160,4 @@ async def test_calls_among_updates_from_two_threads_never_get_a_mix(model, versi
         which(await model.batch_next_token_logprobs(CONTEXTS), versions)
     await updates
     assert served(model, versions) in (0, 1)
-    model._batcher.audit()
+    audit(model)

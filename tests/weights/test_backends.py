@@ -17,6 +17,7 @@ from genlm.backend.llm.vllm._caller import weights as vllm_weights
 
 from ..support import Oracle, assert_close, load_plain, save_adapter, save_tiny_model, tokens
 from ..support.backends import OPTIONS
+from ..support.internals import audit, engine_of, on_workers
 from ..support.updates import exercise_updates, perturbed
 
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -86,15 +87,15 @@ def assert_refusals(lm, folder, tmp_path):
 
 def message_sizes(lm, monkeypatch):
     """Make messages to the workers small. The list gains the bytes of tensors in each."""
-    sizes, on_workers = [], lm._engine.on_workers
+    sizes, original = [], engine_of(lm).on_workers
 
     def measured(method, *args):
         if method == "genlm_receive":
             sizes.append(sum(len(piece[-1]) for piece in args[1]))
-        return on_workers(method, *args)
+        return original(method, *args)
 
     monkeypatch.setattr(tensor_pieces, "MESSAGE_BYTES", 10_000)
-    monkeypatch.setattr(lm._engine, "on_workers", measured)
+    monkeypatch.setattr(engine_of(lm), "on_workers", measured)
     return sizes
 
 
@@ -153,20 +154,20 @@ async def test_a_tied_model(name, tmp_path, rng, monkeypatch):
         new.bfloat16().save_pretrained(tmp_path / "shards", max_shard_size="50KB")
         lm.update_weights(tmp_path / "shards")
         assert_serves(lm, load_plain(tmp_path / "shards"), context)
-        lm._batcher.audit()
+        audit(lm)
         if name == "vllm":
             assert_faults_are_noticed(lm, load_plain(tmp_path / "shards"), old, context)
 
 
 def assert_faults_are_noticed(lm, served, other, context):
-    lm._engine.on_workers("plant", "no room")
+    on_workers(lm, "plant", "no room")
     with pytest.raises(ValueError, match="no room"):
         lm.update_weights(other.state_dict())
     assert_serves(lm, served, context)
-    lm._engine.on_workers("plant", "lost weight")
+    on_workers(lm, "plant", "lost weight")
     with pytest.raises(RuntimeError, match=r"o_proj\.weight' did not reach its layer"):
         lm._prepare_update({Q: served.get_parameter(Q)})()  # which spares the engine
-    lm._engine.on_workers("plant", "stale head")
+    on_workers(lm, "plant", "stale head")
     with pytest.raises(EngineDeadError, match="does not multiply by its new weights"):
         lm.update_weights(other.state_dict())
     with pytest.raises(EngineDeadError):
@@ -187,7 +188,7 @@ def test_experts_on_two_vllm_workers_in_small_pieces(tmp_path, rng, monkeypatch)
         exercise_updates(lm, oracle, folder, tmp_path, rng)
         assert max(sizes) == 10_000
 
-        lm._engine.on_workers("plant", "unpacked experts")
+        on_workers(lm, "plant", "unpacked experts")
         with pytest.raises(EngineDeadError, match="was not repacked"):
             lm.update_weights(folder)
 
