@@ -70,3 +70,16 @@ def test_a_multimodal_model_takes_text_only_names_and_the_reverse(name, tmp_path
         with load_model_by_name(save(served, tmp_path / served.config.model_type), name) as lm:
             lm.update_weights(trained.named_parameters())
             assert_close(lm.next_token_logprobs_sync(context), Oracle(trained).row(context))
+
+
+@pytest.mark.parametrize("name", ["hf", "mlx"])
+def test_a_setting_that_was_overridden_at_loading_stays(name, tmp_path, rng):
+    override, context = {"rms_norm_eps": 0.1}, tokens(rng, 5)
+    options = {"hf": {"hf_opts": override}, "mlx": {"mlx_opts": {"model_config": override}}}
+    old, new = build(**override), perturbed(build(**override))
+    with load_model_by_name(save(build(), tmp_path / "old"), name, options[name]) as lm:
+        for folder, model in ((save(new, tmp_path / "new"), new), (tmp_path / "old", old)):
+            lm.update_weights(folder)
+            assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
+        with pytest.raises(ValueError, match=r"rms_norm_eps=0\.2"):
+            lm.update_weights(save(build(rms_norm_eps=0.2), tmp_path / "other"))

@@ -22,7 +22,7 @@ from ._module_copy import evaluate
 def load_model(
     model_name: str | os.PathLike[str], opts: Mapping[str, Any]
 ) -> tuple[Any, Any, set[int], Config]:
-    """The model, its tokenizer, its end tokens and its config. `opts` are for `mlx_lm.load`."""
+    """The model, its tokenizer, its end tokens and its saved config. `opts` are mlx-lm's."""
     name = locate(model_name)
     where = {key: opts[key] for key in ("revision", "trust_remote_code") if key in opts}
     saved = check_model(name, **where)
@@ -41,7 +41,7 @@ def load_model(
         )
     _widen_on_cpu(model)
     evaluate(model)
-    return model, tokenizer, end_ids(wrapper), config
+    return model, tokenizer, end_ids(wrapper), saved
 
 
 def warn_of_longrope(model: Any) -> None:

@@ -62,6 +62,7 @@ class AsyncMlxLM(AsyncLM):
         settings: Settings = options.pop("_settings", None) or parse_settings(**options)
         self.model = mlx_lm_model
         self._as_saved: dict[str, Any] = {}  # the config, if the model was loaded by name
+        self._config: dict[str, Any] = {}  # the same, with the user's overrides
         self._copies: deque[Any] = deque(maxlen=1)
         with preserved_state():
             mlx_lm = _import_mlx_lm()
@@ -104,6 +105,7 @@ class AsyncMlxLM(AsyncLM):
             model, tokenizer, ends, config = loading.result()
         lm = cls(model, tokenizer, _settings=settings, _end_ids=ends)
         lm._as_saved = config
+        lm._config = config | dict((mlx_opts or {}).get("model_config") or {})
         return lm
 
     def clear_kv_cache(self) -> None:
@@ -120,7 +122,7 @@ class AsyncMlxLM(AsyncLM):
     def _prepare_update(self, source: WeightSource) -> Write:
         from ._weights import prepare_update
 
-        write = prepare_update(self.model, source, self._as_saved)
+        write = prepare_update(self.model, source, self._config, self._as_saved)
         return functools.partial(self._engine.call, write)
 
     def _copy_model(self, model: Any) -> None:

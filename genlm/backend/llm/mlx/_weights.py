@@ -29,21 +29,26 @@ _HEADS = ("lm_head.weight", "embed_out.weight")
 _TORCH_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
 
 
-def prepare_update(model: Any, source: WeightSource, as_saved: Settings) -> Write:
-    """Check the weights, and return the function that writes them."""
+def prepare_update(model: Any, source: WeightSource, config: Settings, as_saved: Settings) -> Write:
+    """Check the weights, and return the function that writes them.
+
+    `config` is `as_saved` with the user's overrides. Both are empty if the model was passed in.
+    """
     own = dict(tree_flatten(model.parameters()))
     if any(name.endswith(".scales") for name in own):
         raise ValueError("a quantised model's weights can't be updated; load it again")
     if isinstance(source, str | os.PathLike):
-        new = _read_folder(model, own, Folder(source), as_saved)
+        new = _read_folder(model, own, Folder(source), config, as_saved)
     else:
-        new = _read_pairs(model, own, source, as_saved)
+        new = _read_pairs(model, own, source, config)
     pairs = [(name, array.astype(own[name].dtype)) for name, array in new.items()]
     mx.eval([array for _, array in pairs])
     return lambda: model.load_weights(pairs, strict=False)
 
 
-def _read_folder(model: Any, own: Arrays, folder: Folder, as_saved: Settings) -> Arrays:
+def _read_folder(
+    model: Any, own: Arrays, folder: Folder, config: Settings, as_saved: Settings
+) -> Arrays:
     """The folder may be one that mlx-lm saved, so transformers' names are not asked for."""
     tensors = {name: tensor for name, tensor in folder.tensors.items() if not is_unused(name)}
     try:
@@ -56,17 +61,17 @@ def _read_folder(model: Any, own: Arrays, folder: Folder, as_saved: Settings) ->
         new = _sanitize(model, own, arrays)
     except ValueError as error:
         raise ValueError(f"{folder.name} does not fit: {error}") from error
-    if as_saved.get("model_type") in _transformers_types():
-        folder.check_config(_transformers_config(as_saved), {})
+    if config.get("model_type") in _transformers_types():
+        folder.check_config(_transformers_config(config), as_saved)
     elif folder.config:
         args = type(model.args).from_dict(restated(copy.deepcopy(folder.config)))
-        folder.check_settings(vars(args), vars(model.args), {})
+        folder.check_settings(vars(args), vars(model.args), as_saved)
     folder.check_unchanged()
     return new
 
 
-def _read_pairs(model: Any, own: Arrays, pairs: WeightSource, as_saved: Settings) -> Arrays:
-    config = _transformers_config(as_saved or _settings_of(model))
+def _read_pairs(model: Any, own: Arrays, pairs: WeightSource, settings: Settings) -> Arrays:
+    config = _transformers_config(settings or _settings_of(model))
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = not _has_head(own)
     layout = Layout(empty_model(config), _dtype(own), {})
     # Stand-ins are NaN, and alone are float16, so the dtype of a result tells without computing it
