@@ -9,6 +9,22 @@ from genlm.backend.llm.vllm import _reload_internals as internals
 class Faults:
     """A `worker_extension_cls`."""
 
+    def derive_a_tensor(self):
+        """As a router does on ROCm, in a layer that is written in place."""
+        layer = self.get_model().model.embed_tokens
+        layer = getattr(layer, "base_layer", layer)
+        process = layer.quant_method.process_weights_after_loading
+
+        def process_and_derive(each):
+            process(each)
+            layer.doubled = layer.weight.data * 2
+
+        layer.quant_method.process_weights_after_loading = process_and_derive
+        self.captured = layer.doubled = layer.weight.data * 2
+
+    def derived_value(self):
+        return self.captured[3, 5].item()
+
     def plant(self, fault):
         model = self.get_model()
         load_weights = model.load_weights

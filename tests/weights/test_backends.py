@@ -15,7 +15,15 @@ from genlm.backend.llm import EngineDeadError
 from genlm.backend.llm._remote import tensor_pieces
 from genlm.backend.llm.vllm._caller import weights as vllm_weights
 
-from ..support import Oracle, assert_close, load_plain, save_adapter, save_tiny_model, tokens
+from ..support import (
+    Oracle,
+    assert_close,
+    counted,
+    load_plain,
+    save_adapter,
+    save_tiny_model,
+    tokens,
+)
 from ..support.backends import OPTIONS
 from ..support.internals import audit, engine_of, on_workers
 from ..support.updates import exercise_updates, perturbed
@@ -160,10 +168,17 @@ async def test_a_tied_model(name, tmp_path, rng, monkeypatch):
 
 
 def assert_faults_are_noticed(lm, served, other, context):
+    on_workers(lm, "derive_a_tensor")
+    for model in (other, served):
+        lm.update_weights(model.state_dict())
+        assert on_workers(lm, "derived_value") == [2 * model.lm_head.weight[3, 5].item()]
+    lm.next_token_logprobs_sync(context)
     on_workers(lm, "plant", "no room")
     with pytest.raises(ValueError, match="no room"):
         lm.update_weights(other.state_dict())
-    assert_serves(lm, served, context)
+    with counted(lm) as used:
+        assert_serves(lm, served, context)
+    assert used.tokens_computed == len(context) + 2  # vLLM may have borrowed the KV's memory
     on_workers(lm, "plant", "lost weight")
     with pytest.raises(RuntimeError, match=r"o_proj\.weight' did not reach its layer"):
         lm._prepare_update({Q: served.get_parameter(Q)})()  # which spares the engine
@@ -187,6 +202,11 @@ def test_experts_on_two_vllm_workers_in_small_pieces(tmp_path, rng, monkeypatch)
         assert sizes == [64 * 4]
         exercise_updates(lm, oracle, folder, tmp_path, rng)
         assert max(sizes) == 10_000
+
+        # As in a pipeline, if a tied model's checkpoint stores its head.
+        monkeypatch.setattr(lm._updater._config, "word_embeddings_untied_by_checkpoint", True)
+        with pytest.raises(ValueError, match="give both"):
+            lm.update_weights(oracle.model.model.named_parameters("model"))
 
         on_workers(lm, "plant", "unpacked experts")
         with pytest.raises(EngineDeadError, match="was not repacked"):

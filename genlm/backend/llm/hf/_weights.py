@@ -15,7 +15,9 @@ def prepare_update(model: Any, source: WeightSource, as_saved: Settings) -> Writ
     """Check the weights, and return the function that writes them."""
     inner = _traits.find_language_model(model)
     if not _traits.is_plain(inner):
-        raise ValueError("a quantised or offloaded model's weights can't be updated; load it again")
+        raise ValueError(
+            "the weights of a quantised, offloaded or GGUF model can't be updated; load it again"
+        )
     layout = Layout(inner, inner.dtype, as_saved)
     weights = layout.read(source, _traits.spare_bytes(inner) or 0)
 

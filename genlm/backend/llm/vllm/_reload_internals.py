@@ -153,8 +153,19 @@ def has_packed_copy(layer: nn.Module) -> bool:
     return vars(layer).get("cpu_linear") is not None
 
 
+def derived_tensors(layer: nn.Module) -> dict[str, torch.Tensor]:
+    """What a layer holds beside its parameters, such as a router's split weight on ROCm."""
+    held = vars(layer) | layer._buffers if is_processed(layer) else {}
+    return {name: value for name, value in held.items() if isinstance(value, torch.Tensor)}
+
+
 def repack(layer: Any) -> None:
+    """Derive a layer's copies anew. Tensors keep their memory, which captured graphs read."""
+    before = derived_tensors(layer)
     layer.quant_method.process_weights_after_loading(layer)
+    for name, old in before.items():
+        if (new := getattr(layer, name)) is not old:
+            setattr(layer, name, old.copy_(new))
 
 
 def multiply(layer: Any, inputs: torch.Tensor) -> torch.Tensor:

@@ -53,8 +53,10 @@ class Committer:
 
     def _write_or_stop(self, write: Write, clear_cache: Callable[[], None]) -> None:
         try:
-            write()
-            self._engine.call(clear_cache)
+            try:
+                write()
+            finally:  # even a write that failed may have borrowed the KV cache's memory
+                self._engine.call(clear_cache)
         except NothingWrittenError:
             raise
         except BaseException as error:  # noqa: BLE001 - raised again in every caller

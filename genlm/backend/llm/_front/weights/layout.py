@@ -59,6 +59,12 @@ class Layout:
         """The weights that rows of text depend on, with tied ones under their first name."""
         return {n: self.own[n] for n in self._first_names.values() if not is_for_other_media(n)}
 
+    def embedding_and_head(self) -> tuple[str, str]:
+        """The names of those two weights, which are the same name if they are tied."""
+        names = {id(weight): self._first_names[name] for name, weight in self.own.items()}
+        embedding, head = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        return names[id(embedding.weight)], names[id(head.weight)]
+
     def read(self, source: WeightSource, device_bytes: int = 0) -> NewWeights:
         """Check a folder or pairs. Raises `ValueError` or `TypeError` unless they fit the model.
 

@@ -30,6 +30,7 @@ class WeightUpdater:
         """Check the weights, and return the function that loads them."""
         weights = self._layout.read(source)
         self._check_experts(weights.names)
+        self._check_head(weights.names)
         return functools.partial(self._write, weights)
 
     @functools.cached_property
@@ -52,6 +53,16 @@ class WeightUpdater:
         for name in sorted(self._layout.own.keys() - set(names)):
             if name.startswith(layers):
                 raise ValueError(f"vLLM reloads a layer's experts whole, but {name!r} is missing")
+
+    def _check_head(self, names: list[str]) -> None:
+        """vLLM unties a head that the checkpoint stores, and can't tie it again in a pipeline."""
+        if self._config.word_embeddings_untied_by_checkpoint:
+            embedding, head = self._layout.embedding_and_head()
+            if embedding in names and head not in names:
+                raise ValueError(
+                    f"the config ties {head!r} to {embedding!r}, but vLLM holds them apart, so "
+                    "give both, as model.state_dict() does"
+                )
 
     def _write(self, weights: NewWeights) -> None:
         changed = False

@@ -83,9 +83,13 @@ class Reloader:
                 raise WrongReloadError(f"{name!r} did not reach its layer")
         weights = {id(getattr(*place)) for place in written.values()}
         for name, layer in model.named_modules():
-            if internals.has_packed_copy(layer) and not self._is_repacked(layer):
-                if id(layer.weight) in weights:
-                    internals.repack(layer)
+            if self._is_repacked(layer):
+                continue
+            is_packed = internals.has_packed_copy(layer)
+            is_new = any(id(weight) in weights for weight in layer.parameters(recurse=False))
+            if is_new and (is_packed or internals.derived_tensors(layer)):
+                internals.repack(layer)
+            if is_packed:
                 _check_product(name, layer, layer.weight)
         return names
 
