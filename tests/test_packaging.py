@@ -60,3 +60,12 @@ def test_installing_the_clients_leaves_our_files_in_place(wheel, tmp_path):
         ours = {name: archive.read(name) for name in archive.namelist() if "genlm/" in name}
     installed = [path for path in (site / "genlm/backend").rglob("*") if path.is_file()]
     assert {str(path.relative_to(site)): path.read_bytes() for path in installed} == ours
+
+
+def test_importing_loads_no_model_code_and_no_engine():
+    code = (
+        "import sys, genlm.backend.llm, genlm.backend.tokenization, genlm.backend.trie;"
+        "print(*sys.modules)"
+    )
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"transformers.modeling_utils", "peft", "mlx", "vllm", "llama_cpp"} & {*imported}

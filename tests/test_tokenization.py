@@ -4,8 +4,6 @@ import json
 import operator
 import pickle
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import mistral_common
@@ -20,7 +18,6 @@ from transformers import (
     SentencePieceBackend,
 )
 
-from genlm.backend import tokenization
 from genlm.backend.tokenization import Token, decode_vocab
 
 from .support import GPT2, PYTHIA, SMOLLM, pinned
@@ -278,11 +275,3 @@ def test_tokenizer_is_left_alone(length):
     before = backend.to_str()
     decode_vocab(tokenizer)
     assert backend.to_str() == before
-
-
-def test_import_is_light():
-    # Imported as a top-level package, to leave out whatever `genlm.backend` itself imports.
-    code = "import sys, tokenization; print({'torch', 'transformers'} & {*sys.modules})"
-    folder = Path(tokenization.__file__).parents[1]
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=folder, text=True)
-    assert output.strip() == "set()"

@@ -1,8 +1,6 @@
 """Options, and what becomes of the user's model."""
 
 import gc
-import subprocess
-import sys
 import warnings
 import weakref
 
@@ -15,14 +13,6 @@ from genlm.backend.llm._front import precision
 
 from ..support import PYTHIA, SMOLLM, Oracle, assert_close, load_plain, pinned, save_adapter, tokens
 from ..support.models import build, exercise, serve, strategy_of, tokenizer
-
-
-def test_importing_loads_no_model_code():
-    code = (
-        "import sys, genlm.backend.llm;"
-        "assert not {'transformers.modeling_utils', 'peft', 'mlx'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from genlm.backend.llm import NonFiniteError
 
 from ..support import fairness, nan
 from ..support.internals import audit, runner_of
-from ..support.models import build, serve
+from ..support.models import build, serve, tokenizer
 
 MODELS = {
     "packed": {},
@@ -43,9 +43,13 @@ def test_an_overflow_in_float16_is_named():
 
 
 @pytest.mark.parametrize("check", fairness.CHECKS)
-@pytest.mark.parametrize("family", ["llama", "bloom"])
-async def test_fairness(family, check, rng):
-    with serve(build(family), prefill_step_size=48) as lm:
+@pytest.mark.parametrize(
+    ("backend", "family"), [("hf", "llama"), ("hf", "bloom"), ("mlx", "llama")]
+)
+async def test_fairness(backend, family, check, rng, tmp_path):
+    build(family).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    with load_model_by_name(tmp_path, backend, {"prefill_step_size": 48, "cache_size": 0}) as lm:
         runner = runner_of(lm)
         forward = runner.forward
         runner.forward = lambda *args: time.sleep(fairness.PASS_SECONDS) or forward(*args)

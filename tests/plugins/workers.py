@@ -1,6 +1,7 @@
 """What a user might plug into the engine. Imported by the engine's processes."""
 
 import math
+import mmap
 import os
 import time
 from pathlib import Path
@@ -42,6 +43,17 @@ class Slowed(CPUWorker):
         if scheduler_output.total_num_scheduled_tokens and file.exists():
             time.sleep(float(file.read_text()))
         return super().execute_model(scheduler_output)
+
+
+class MapsABuffer(CPUWorker):
+    """Maps a file named like those of vLLM's collectives, which exist only with AVX-512."""
+
+    def load_model(self, *args, **kwargs):
+        name = f"{os.environ['VLLM_DIST_IDENT']}-planted-cpushm_{self.rank}"
+        with open(f"/dev/shm/{name}", "w+b") as file:
+            file.truncate(1)
+            self.buffer = mmap.mmap(file.fileno(), 1)
+        super().load_model(*args, **kwargs)
 
 
 class ZeroesEarlyStates(CPUWorker):

@@ -3,7 +3,9 @@
 import os
 import resource
 import stat
+import weakref
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -87,6 +89,29 @@ def test_pinning_ends_with_the_memory_whose_address_the_next_may_take(logits):
         wait_for(logits.device)
         assert_close(shared.rows[0].copy(), logits[row, :WIDTH].cpu(), 0)
         del shared
+
+
+@pytest.mark.parametrize("granted", [True, False])
+def test_pinning_covers_all_slots_and_is_undone_while_they_are_still_mapped(granted, monkeypatch):
+    """With a stand-in for CUDA's driver, since `pin` does nothing on a CPU."""
+    shared, calls = SharedRows.create(8, WIDTH), []
+    shared.unlink()
+    address, memory = shared.rows.ctypes.data, weakref.ref(shared.rows)
+    driver = SimpleNamespace(
+        cudaError=SimpleNamespace(success=True),
+        cudaHostRegister=lambda *arguments: calls.append(arguments) or granted,
+        cudaHostUnregister=lambda address: calls.append((address, memory() is not None)),
+    )
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: driver)
+    monkeypatch.setattr(torch, "zeros", Mock(side_effect=RuntimeError))
+    shared.pin(torch.device("cuda"))
+    assert calls.pop() == (address, 8 * WIDTH * 4, 0)
+    assert shared._pinned == granted
+    assert torch.zeros.called != granted  # or the model's next kernel would report the refusal
+    assert not calls
+    del shared
+    assert calls == [(address, True)] * granted
+    assert memory() is None
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -28,7 +28,11 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
     create = SharedRows.create
     room = max_rows(WIDTH) + HEADROOM
     monkeypatch.setattr(SharedRows, "create", lambda n, w: create(n, w) if n <= room else None)
-    opts = {"tensor_parallel_size": 2, "worker_extension_cls": "tests.plugins.workers.Inspector"}
+    opts = {
+        "tensor_parallel_size": 2,
+        "worker_cls": "tests.plugins.workers.MapsABuffer",
+        "worker_extension_cls": "tests.plugins.workers.Inspector",
+    }
     with start(tiny_model, opts) as lm:
         engine, processes = engine_of(lm), engine_processes(lm)
         assert lm.token_exact_kv
@@ -37,16 +41,17 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
         audit(lm)
         assert len(engine.shared.rows) == room
         assert engine.shared.rows.any()
-        files = shared_files(processes)
-        mapped = any("cpushm" in file.name for file in files)
-        assert engine.on_workers("has_shared_collectives") == [mapped] * 2
+        files = [file for file in shared_files(processes) if "cpushm" in file.name]
+        planted = [file for file in files if "planted" in file.name]
+        assert len(planted) == 2
+        assert engine.on_workers("has_shared_collectives") == [files != planted] * 2
 
         calls = [lm.next_token_logprobs(tokens(rng, 300)) for _ in range(3000)]
         calls = await once_the_engine_is_busy(lm, calls)
         [process for process in processes if "Worker" in process.name()][-1].kill()
         await assert_answered_or_dead(calls)
     assert not alive(processes)
-    assert not any(file.exists() for file in files if "cpushm" in file.name)
+    assert not any(file.exists() for file in files)
 
 
 async def test_data_parallel_workers_that_cannot_see_our_memory(

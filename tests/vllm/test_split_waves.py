@@ -158,8 +158,10 @@ async def test_a_storm_of_cancellations_and_timeouts(engine, rng):
 
     for _ in range(5):
         contexts = [tokens(rng, rng.randint(1, 8)) for _ in range(150)]
-        rows = await asyncio.gather(*[impatient(c, rng.random() ** 4 / 10) for c in contexts])
+        limits = [rng.random() ** 4 / 10 if n % 10 else None for n in range(150)]
+        rows = await asyncio.gather(*map(impatient, contexts, limits))
         assert any(row is None for row in rows)
+        assert all(row is not None for row in rows[::10])  # those that wait for as long as it takes
         for context, row in zip(contexts, rows, strict=True):
             if row is not None:
                 assert_close(row, oracle.row(context))

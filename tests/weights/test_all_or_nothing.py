@@ -149,15 +149,26 @@ async def test_a_call_made_while_weights_are_written_gets_the_new(model, version
     await update
 
 
+@pytest.mark.timeout(120)  # it goes on until calls and updates have raced
 async def test_calls_among_updates_from_two_threads_never_get_a_mix(model, versions):
+    enough, updated = threading.Event(), []
+
     def update(index):
-        for _ in range(5):
+        while not enough.is_set():
             model.update_weights(versions[index].state_dict())
+            updated.append(index)
 
     updates = asyncio.gather(*(asyncio.to_thread(update, index) for index in (0, 1)))
-    while not updates.done():
-        await model.next_token_logprobs(CONTEXTS[0])  # so that a part of the batch is cached
-        which(await model.batch_next_token_logprobs(CONTEXTS), versions)
-    await updates
+    raced = []  # the version that each call got, if an update ended while it was pending
+    try:
+        while min(raced.count(0), raced.count(1)) < 5 and not updates.done():
+            await model.next_token_logprobs(CONTEXTS[0])  # so that a part of the batch is cached
+            before = len(updated)
+            rows = await model.batch_next_token_logprobs(CONTEXTS)
+            overlapped, version = len(updated) > before, which(rows, versions)
+            raced += [version] * overlapped
+    finally:
+        enough.set()
+        await updates
     assert served(model, versions) in (0, 1)
     audit(model)
