@@ -72,6 +72,13 @@ def test_a_large_k_costs_the_other_queries_nothing(make, device):
         assert answer[-2 * k :: 2].tolist() == logprobs[0].topk(k).indices.tolist()
 
 
+def test_many_draws_from_one_row_take_bounded_memory():
+    logprobs = torch.zeros(1, 50_000).log_softmax(-1)
+    with Counting() as mode:
+        reduce(logprobs, [Draw(None, None, 1, 0, 1, 0)] * 200)
+    assert mode.largest < 1 << 23
+
+
 def test_one_whole_row_does_not_keep_all_the_rows_of_its_chunk():
     row, *_ = reduce(random_rows(50, "cpu"), [ROW] + [Top(1)] * 49)
     assert row.base.base.untyped_storage().nbytes() == 4 * WIDTH

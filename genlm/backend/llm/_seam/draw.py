@@ -18,7 +18,8 @@ from .transfer import select_rows, upload
 
 _TINY = 1e-30  # keeps divisions finite in float32
 _LOG_NEGLIGIBLE = -80  # of a weight, where the likeliest token has 1
-_WEIGHTS_AT_ONCE = 1 << 25
+# A draw needs up to five temporaries of this size. An accelerator gains more from fewer kernels.
+_WEIGHTS_AT_ONCE, _CPU_WEIGHTS_AT_ONCE = 1 << 25, 1 << 22
 # For each byte of a packed mask, what its 8 tokens' logprobs gain: 0 or -inf.
 _BIAS_OF_BYTE = np.where(
     np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little"), 0, -np.inf
@@ -38,7 +39,8 @@ class Settings(Protocol):
 
 def draw(logprobs: torch.Tensor, rows: Sequence[int], ops: Sequence[Settings]) -> torch.Tensor:
     """[draws, 4]: a token id or -1, its logprob, the allowed log mass, and the model's logprob."""
-    size = max(1, _WEIGHTS_AT_ONCE // logprobs.shape[1])
+    at_once = _CPU_WEIGHTS_AT_ONCE if logprobs.is_cpu else _WEIGHTS_AT_ONCE
+    size = max(1, at_once // logprobs.shape[1])
     order: list[int] = []
     results = []
     for greedy, choose in ((False, _choose_at_random), (True, _choose_best)):
