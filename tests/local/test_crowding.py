@@ -144,6 +144,24 @@ async def test_many_short_calls_and_a_short_generation_pass_rollouts(cramped, rn
         assert not any(task.done() for task in rollouts)
 
 
+@pytest.mark.parametrize(("streams", "most"), [(True, 3), (False, 7)], ids=["streams", "samplers"])
+async def test_a_short_call_is_not_kept_out_by_cheaper_steps(cramped, streams, most, rng):
+    """A rollout is the oldest work throughout, and a step of one token arrives for each pass."""
+    lm, _ = cramped
+
+    def step(token):
+        return anext(lm.stream([token], 9)) if streams else lm.sample_next([token])
+
+    async with Stepper(lm) as engine:
+        await start_rollouts(engine, lm, [[0]], 38, apart=True)
+        await engine.step()
+        (task,) = await engine.start(lm.next_token_logprobs(tokens(rng, 7)))
+        for token in range(most):
+            await engine.start(step(1 + token))
+            await engine.step()
+        assert task.done()
+
+
 async def test_the_oldest_rollout_ends_rightly_under_a_stream_of_short_calls(cramped, rng):
     lm, _ = cramped
     prompt = tokens(rng, 25)

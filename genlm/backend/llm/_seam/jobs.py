@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from .ops import AnyOp, Op, Warm
+from .ops import AnyOp, Generate, Op, Warm
 from .tokens import TOKEN_BYTES
 
 T = TypeVar("T")
@@ -73,6 +73,10 @@ class Job(msgspec.Struct, array_like=True, eq=False, gc=False):
     @property
     def favoured(self) -> bool:
         return any(isinstance(read.op, Warm) for read in self.reads)
+
+    @property
+    def only_generates(self) -> bool:
+        return all(isinstance(read.op, Generate) for read in self.reads)
 
     def slice(self, start: int, stop: int) -> bytes:
         """The packed tokens at positions `start` to `stop - 1`."""

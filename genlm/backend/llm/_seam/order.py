@@ -26,6 +26,7 @@ class FairOrder:
         self._newest_offered = 0  # the serial of the newest job that a pass could have taken
         self._answered: dict[int, int] = {}  # by wave: the pass that last gave it an answer
         self._evicted: Job | None = None  # an oldest job that has had to compute tokens again
+        self._passed_over: Job | None = None  # a short job that later ones last went ahead of
         # Of the last pass:
         self._hurried: list[Job] = []
         self._oldest: Job | None = None
@@ -51,7 +52,7 @@ class FairOrder:
         # Short jobs may still evict it, but not before it has got further than it was.
         is_recovering = gain == 0 and oldest is self._oldest is self.leader
         may_hurry = not (is_recovering or (left_over and self._hurried))
-        if may_hurry and (short := self._short_jobs(jobs, budget)):
+        if may_hurry and (short := self._short_jobs(jobs, budget, oldest)):
             self._begin_pass(oldest, short[0], short)
             return short + [job for job in jobs if not job.hurried]
         self._begin_pass(oldest, oldest if is_owed else None, [])
@@ -77,21 +78,28 @@ class FairOrder:
         self._oldest, self._oldest_gain, self._tokens = oldest, None, 0
         self._passes += 1
 
-    def _short_jobs(self, jobs: list[Job], budget: int) -> list[Job]:
+    def _short_jobs(self, jobs: list[Job], budget: int, oldest: Job) -> list[Job]:
         """The jobs to hurry: those of fewest steps first, then those whose wave has waited longest.
 
         A generation is hurried only until its wave's first answer, so that waves of them do not
-        keep taking each other's KV.
+        keep taking each other's KV. A stream's step is a generation of one token, and comes after
+        other calls.
         """
         ranks = {}
         for job in jobs:
             if job.steps <= FEW_STEPS and _cost(job) <= budget:
                 answered = self._answered[job.wave]
                 if not answered or (job.steps == 1 and answered < self._passes):
-                    ranks[job] = job.steps, answered
-        if len(ranks) == len(jobs) and len(set(ranks.values())) == 1:
-            return []  # there is nobody to pass
-        return sorted(ranks, key=ranks.__getitem__)
+                    ranks[job] = job.steps, answered, job.only_generates
+        if not ranks or (len(ranks) == len(jobs) and len(set(ranks.values())) == 1):
+            return []  # there is nobody to hurry, or to pass
+        short = sorted(ranks, key=ranks.__getitem__)
+        # A sampler can bring a cheaper job for every pass, so the earliest gets a turn too.
+        earliest = min(short, key=lambda job: (ranks[job][:2], job.age))
+        if earliest is self._passed_over:
+            _with_first(earliest, short)
+        self._passed_over = None if earliest in (short[0], oldest) else earliest
+        return short
 
 
 def _by_turns(jobs: list[Job], estimate: Callable[[Job], int]) -> list[Job]:

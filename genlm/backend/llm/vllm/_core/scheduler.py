@@ -19,7 +19,6 @@ from ..._remote.wire import (
 )
 from ..._seam.backlog import Backlog, Work
 from ..._seam.jobs import Job
-from ..._seam.ops import Generate
 from .. import _internals
 from .._mixins import mix
 from .by_block import ByBlock
@@ -123,7 +122,7 @@ class _JobScheduler:
             answers
             or ended.endings
             or ended.report_ids
-            or not all(map(_only_generates, ended.jobs.values()))
+            or not all(job.only_generates for job in ended.jobs.values())
         ):
             reports = {report_id: self._report() for report_id in ended.report_ids}
             reply = Reply(answers, ended.endings, self._rank, self._backlog.work, reports)
@@ -152,10 +151,6 @@ class _JobScheduler:
             self._backlog.open_reads,
             self._mode.lost_blocks(),
         )
-
-
-def _only_generates(job: Job) -> bool:
-    return all(isinstance(read.op, Generate) for read in job.reads)
 
 
 def __getattr__(name: str) -> type:
