@@ -64,7 +64,7 @@ def _precision(lm: AsyncLM) -> Precision:
     if isinstance(engine, VllmEngine):
         return precision_of(engine.launch.llm.vllm_config)
     network = getattr(getattr(engine, "runner", None), "network", None)  # transformers and MLX
-    if about.dtype != "float32" or (network and network.is_low_precision):
+    if about.dtype not in ("float32", "float64") or (network and network.is_low_precision):
         return Precision.LOW
     # An accelerator may use TF32, and llama.cpp has tables and caches in float16.
     return Precision.FLOAT32 if network and network.on_cpu else Precision.MIXED
