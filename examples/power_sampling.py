@@ -20,7 +20,8 @@ def smc(lm, prompt, power=4, count=16, rounds=5, length=4):
         log_weights = torch.zeros(count)
         for i, rollout in zip(live, rollouts, strict=True):
             particles[i] = particles[i][0] + rollout.token_ids, rollout.finish_reason != "length"
-            log_weights[i] = (power * rollout.logprobs - rollout.proposal_logprobs).sum()
+            log_weight = (power * rollout.logprobs - rollout.proposal_logprobs).sum()
+            log_weights[i] = -torch.inf if rollout.finish_reason == "dead" else log_weight
         survivors = log_weights.softmax(0).multinomial(count, replacement=True)
         particles = [particles[i] for i in survivors]
     return [ids for ids, _ in particles]

@@ -115,6 +115,13 @@ def test_power_sampling(bigram):
     assert_follows(Counter(map(bigram.decode, found)), exact, 0.07)
 
 
+def test_power_sampling_drops_rollouts_that_meet_a_dead_end():
+    with Bigram() as lm:
+        lm.table[lm.ids["1"]] = 0
+        found = example("power_sampling")(lm, lm.encode("?"), 2, 100, rounds=1, length=2)
+        assert not any(text.startswith("1") for text in map(lm.decode, found))
+
+
 @pytest.mark.filterwarnings("ignore:Common vocabulary")
 async def test_with_genlm_control(bigram):
     found = await example("with_genlm_control")(bigram, "?", "(1|2|10)", 500)
