@@ -81,6 +81,13 @@ def test_every_contexts_mask_may_be_none(lm, count):
         lm.batch_sample_next_sync(contexts, [None] * (count + 1))
 
 
+def test_the_id_of_a_missing_token_does_not_allow_all(lm):
+    allowed = [lm.tokenizer.pad_token_id]
+    for call, *rest in ((lm.sample_next_sync,), (lm.generate_sync, 2), (lm.stream_sync, 2)):
+        with pytest.raises(TypeError, match="holds a NoneType"):
+            call([1], *rest, allowed=allowed)
+
+
 def through_one_buffer(items, make):
     """Each item in turn, written into the same list, set, array or tensor."""
     buffer = make(items[0])

@@ -210,7 +210,7 @@ class AsyncLM:
         Item `i` draws from a stream made of the seed and `i`, so equal contexts draw independently.
         """
         contexts = self._build.batch(token_ids_list, lora_name, ROW)
-        masks = self._draws.masks(len(contexts), allowed, bitmask)
+        masks = self._draws.masks(len(contexts), allowed, bitmask, is_batch=True)
         shaping = Shaping(temperature, top_k, top_p, min_p)
         return await self._batcher.ask(self._draws.draws(contexts, masks, shaping, seed))
 
@@ -271,7 +271,15 @@ class AsyncLM:
         """`generate` for each prompt. Item `i` draws from a stream made of the seed and `i`."""
         shaping = Shaping(temperature, top_k, top_p, min_p)
         queries = self._generations(
-            token_ids_list, lora_name, allowed, shaping, seed, max_tokens, stop_ids, stop
+            token_ids_list,
+            lora_name,
+            allowed,
+            shaping,
+            seed,
+            max_tokens,
+            stop_ids,
+            stop,
+            is_batch=True,
         )
         return await self._generate(queries, progress)
 
@@ -492,10 +500,11 @@ class AsyncLM:
         max_tokens: int,
         stop_ids: int | Iterable[int] | None,
         stop: str | Iterable[str],
+        is_batch: bool = False,
     ) -> list[Query[Answer]]:
         prompts = self._build.batch(token_ids_list, lora_name, ROW)
         masks, ids = (
-            self._draws.masks(len(prompts), allowed),
+            self._draws.masks(len(prompts), allowed, is_batch=is_batch),
             self._draws.stop_ids(stop_ids, "stop_ids"),
         )
         return self._draws.generations(prompts, masks, shaping, seed, max_tokens, ids, stop)

@@ -124,12 +124,14 @@ class DrawBuilder:
         ids = [ids] if isinstance(ids, numbers.Integral) else ids
         return np.unique(unpack(pack_id_set(ids, name, self._width, self._embeddings))).tobytes()
 
-    def masks(self, count: int, allowed: Any, bitmask: Any = None) -> Sequence[bytes | None]:
+    def masks(
+        self, count: int, allowed: Any, bitmask: Any = None, is_batch: bool = False
+    ) -> Sequence[bytes | None]:
         """One for each context, from arguments that give one for all or one for each."""
         rows: NDArray[np.uint8] | None = None
         if allowed is not None:
             # Each is packed before the next is read, since a generator may refill one buffer.
-            each = itertools.islice(_each_mask(allowed, count), max(count, 1) + 1)
+            each = itertools.islice(_each_mask(allowed, count, is_batch), max(count, 1) + 1)
             packed = [np.packbits(self._booleans(one), bitorder="little") for one in each]
             rows = np.array(packed, np.uint8).reshape(len(packed), -(-self._width // 8))
             rows = self._one_or_each(rows, count, "allowed")
@@ -204,7 +206,7 @@ class DrawBuilder:
         return rows if rows.shape[1] == size else np.pad(rows, [(0, 0), (0, size - rows.shape[1])])
 
 
-def _each_mask(allowed: Any, count: int) -> Iterable[Any]:
+def _each_mask(allowed: Any, count: int, is_batch: bool) -> Iterable[Any]:
     """The masks in `allowed`, which is one mask or has an entry for each of `count` contexts."""
     if isinstance(allowed, np.ndarray | torch.Tensor):
         return allowed if allowed.ndim == 2 else [allowed]
@@ -218,7 +220,7 @@ def _each_mask(allowed: Any, count: int) -> Iterable[Any]:
             is_nested = isinstance(item, Iterable) and not is_text and getattr(item, "ndim", 1) > 0
             break
     else:
-        # Another number of Nones is likelier the ids of tokens that the tokenizer lacks.
-        is_nested = len(head) == count
+        # Other Nones are likelier the ids of tokens that the tokenizer lacks.
+        is_nested = is_batch and len(head) == count
     items = itertools.chain(head, rest) if is_lazy(allowed) else allowed
     return items if is_nested else [items]
