@@ -67,6 +67,7 @@ PATCHES = {
     "linear": ("packed", lambda: wrapped(nn.Linear, "forward", torch.tanh)),
     "torch-linear": ("packed", lambda: wrapped(functional, "linear", torch.tanh)),
     "torch-silu": ("packed", lambda: wrapped(functional, "silu", torch.tanh)),
+    "tensor-method": ("packed", lambda: wrapped(torch.Tensor, "pow", torch.tanh)),
     "positional": ("recompute", lambda: wrapped(llama.LlamaMLP, "forward", spare_first)),
     "global-hook": ("recompute", lambda: torch_module.register_module_forward_hook(steer_mlps)),
     "attention": ("snapshot", lambda: registered(ALL_ATTENTION_FUNCTIONS, late(SDPA))),

@@ -6,6 +6,8 @@ import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
+
 # Functions in these modules are read for the names that they call. Others are taken whole.
 _READ = (
     *("transformers.models.", "transformers.activations", "transformers.masking_utils"),
@@ -90,11 +92,11 @@ class Calls:
             self.patched = f"{module}.{name}"
 
     def _named_by(self, function: Any, owner: type | None) -> Iterator[tuple[Any, type | None]]:
-        """What each name in a function may mean: a method, a global or a module's attribute."""
+        """What each name in a function may mean: a global, or an attribute of what it may use."""
         names = _names(function.__code__)
         for methods in map(vars, owner.__mro__ if owner else ()):
             yield from ((methods[name], owner) for name in names if name in methods)
-        scopes = [function.__globals__]
+        scopes = [function.__globals__, vars(torch.Tensor)]
         for scope in scopes:
             for value in [scope[name] for name in names if name in scope]:
                 if isinstance(value, types.ModuleType):
