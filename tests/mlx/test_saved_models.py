@@ -22,6 +22,8 @@ ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "num_key_value_heads": 4}
 DELTA = {"num_hidden_layers": 4, "head_dim": 32, "linear_num_key_heads": 2}
 DELTA |= {"linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+SECOND_FULL = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+IRREGULAR = {"num_hidden_layers": 3, "layer_types": [*MIXED["layer_types"], "full_attention"]}
 MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "mamba_chunk_size": 16}
 PER_LAYER = {"vocab_size_per_layer_input": 512, "hidden_size_per_layer_input": 16}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}
@@ -42,11 +44,16 @@ EQUAL = {
     "mixtral": LOCAL | WINDOW,
     "phi3": WINDOW,
     "qwen3_5_moe_text": QWEN | DELTA,
-    "qwen3_5_text": DELTA,
+    "qwen3_5_text": DELTA | SECOND_FULL,
+    "qwen3_next": QWEN | DELTA | SECOND_FULL,
     "qwen3_moe": QWEN,
 }
 DIFFERENT = [
     ("gemma2", HEAD | WINDOW, "sliding window, which matters past 8 tokens"),
+    ("gemma3_text", HEAD | WINDOW | IRREGULAR, "order of its layer_types"),
+    ("gemma3_text", HEAD | MIXED | {"hidden_size": 48}, "embedding's scale"),
+    ("gpt_oss", EQUAL["gpt_oss"] | {"swiglu_limit": 1.0}, "swiglu_limit"),
+    ("deepseek_v3", ROUTED | LATENT | {"rope_interleave": False}, "rope_interleave"),
     ("qwen2", MIXED | {"use_sliding_window": True}, "sliding window"),
     ("qwen3_moe", QWEN | {"rope_parameters": YARN}, "'yarn' RoPE"),
     ("qwen2_moe", QWEN | {"norm_topk_prob": True}, "norm_topk_prob"),
@@ -87,10 +94,11 @@ def test_a_window_that_mlx_lm_lacks_is_applied(budget, path, tmp_path, rng):
 def test_a_difference_is_warned_of(family, config, cause, tmp_path, rng):
     model = save(tmp_path, family, config)
     with pytest.warns(UserWarning, match=cause), AsyncMlxLM.from_name(tmp_path) as lm:
-        assert error(lm, model, tokens(rng, 30)) > 1e-2
+        assert error(lm, model, tokens(rng, 30)) > 1e-3
 
 
-def test_a_family_that_mlx_lm_lacks_is_told_its_backend(tmp_path):
-    save(tmp_path, "opt", {})
-    with pytest.raises(ValueError, match=r"(?s)'opt' model.*backend='hf'"):
+@pytest.mark.parametrize("family", ["opt", "gemma3_text"])  # which has no full layer among two
+def test_a_model_that_mlx_lm_lacks_is_told_its_backend(family, tmp_path):
+    save(tmp_path, family, HEAD)
+    with pytest.raises(ValueError, match=rf"(?s)'{family}' model.*backend='hf'"):
         AsyncMlxLM.from_name(tmp_path)

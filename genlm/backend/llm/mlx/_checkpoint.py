@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 
 from .._front.checkpoint import check_model, end_ids, load_tokenizer, locate
 from .._front.precision import use_float32_on_cpu
-from ._config import Config, apply_window, differences, restated, untied
+from ._config import Config, apply_window, check_layers, differences, restated, untied
 from ._layouts import accepting_saved_layout
 from ._module_copy import evaluate
 
@@ -33,13 +33,13 @@ def load_model(
         model, wrapper = _load(name, opts, saved, untied(config))
     text = config.get("text_config") or config
     apply_window(model, text)
+    _widen_on_cpu(model)
     if ignored := list(differences(model, text)):
         warnings.warn(
             f"mlx-lm ignores {', and '.join(ignored)}, so this model's rows may differ from those "
             "of transformers; use backend='hf' for those",
             stacklevel=2,
         )
-    _widen_on_cpu(model)
     evaluate(model)
     return model, tokenizer, end_ids(wrapper), saved
 
@@ -59,6 +59,7 @@ def _load(name: str, opts: Mapping[str, Any], saved: Config, config: Config) -> 
     wanted = restated(config)
     changes = {key: value for key, value in wanted.items() if saved.get(key, ...) != value}
     try:
+        check_layers(config.get("text_config") or config)
         with accepting_saved_layout(wanted.get("model_type", "")):
             model, wrapper, *_ = mlx_lm.load(name, **{**opts, "model_config": changes})
     except FileNotFoundError as error:

@@ -5,6 +5,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import mlx.core as mx
 from mlx import nn
 from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
 from transformers import CONFIG_MAPPING
@@ -18,10 +19,15 @@ _TIED = "tie_word_embeddings"
 _GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 # Families in which a `sliding_window` applies to every layer.
 _ALL_WINDOWED = ("mistral", "mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2")
+# Families in which mlx-lm gives every n-th layer full attention, and its name for n.
+_PERIODS = dict.fromkeys(("gemma3_text", "cohere2"), "sliding_window_pattern") | dict.fromkeys(
+    ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), "full_attention_interval"
+)
 # Settings that change rows but no weight's shape, so that loading succeeds if they are ignored.
 _SETTINGS = (
     *("hidden_act", "hidden_activation", "activation_function", "norm_topk_prob", "clip_qkv"),
     *("attn_logit_softcapping", "final_logit_softcapping", "scale_attn_by_inverse_layer_idx"),
+    *("scale_attn_weights", "swiglu_limit", "rope_interleave", "use_bidirectional_attention"),
 )
 
 
@@ -37,6 +43,8 @@ def restated(config: Config) -> Config:
             config = {a: config[b] for a, b in (names, names[::-1]) if b in config} | config
     implied = _implied_keys(family, config)
     config |= {key: value for key, value in implied.items() if config.get(key) is None}
+    if family in _PERIODS and (layers := config.get("layer_types")):
+        config[_PERIODS[family]] = _period(layers)
     if family == "granitemoehybrid" and (layers := config.get("layer_types")):
         config["layer_types"] = [_GRANITE_LAYERS.get(kind, kind) for kind in layers]
         if config.get("position_embedding_type", "") is None:
@@ -74,6 +82,10 @@ def differences(model: Any, config: Config) -> Iterator[str]:
             yield f"its {kind!r} RoPE scaling"
         elif kind == "yarn" and (rope.get("attention_factor") or rope.get("truncate") is False):
             yield "YaRN's attention_factor and truncate"
+    if family in _PERIODS and not _is_periodic(config.get("layer_types") or []):
+        yield "the order of its layer_types"
+    if family == "gemma3_text" and _rounds_embedding_scale(model):
+        yield "the digits of its embedding's scale that bfloat16 lacks"
     if family == "glm" and config.get("partial_rotary_factor", 0.5) != 1:
         yield "its partial_rotary_factor"
     if family == "jamba" and config.get("num_experts", 16) > config.get("num_experts_per_tok", 2):
@@ -81,8 +93,17 @@ def differences(model: Any, config: Config) -> Iterator[str]:
     if read and family in CONFIG_MAPPING:
         for key in _SETTINGS:
             usual = getattr(CONFIG_MAPPING[family], key, config.get(key))
-            if key not in read and _rough(config.get(key) or usual) != _rough(usual):
-                yield f"{key}={config[key]!r}"
+            given = usual if config.get(key) is None else config[key]
+            if key not in read and _rough(given) != _rough(usual):
+                yield f"{key}={given!r}"
+
+
+def check_layers(config: Config) -> None:
+    """Refuse a model that mlx-lm would load and then fail to run."""
+    family, layers = config.get("model_type", ""), config.get("layer_types")
+    needs_full = _PERIODS.get(family) == "sliding_window_pattern"
+    if needs_full and layers and "full_attention" not in layers:
+        raise ValueError("it needs a layer with full attention")
 
 
 def _only(config: Config, key: str) -> Config:
@@ -107,13 +128,11 @@ def _older_rope_keys(config: Config) -> Config:
 
 def _implied_keys(family: str, config: Config) -> Config:
     """What mlx-lm must be told, and transformers derives or takes for granted."""
-    hidden, layers = config.get("hidden_size", 0), config.get("layer_types") or []
+    hidden = config.get("hidden_size", 0)
     head = config.get("head_dim") or hidden // (config.get("num_attention_heads") or 1)
     match family:
         case "qwen3_moe" | "glm4_moe" | "exaone4":
             return {"head_dim": head}
-        case "gemma3_text" | "cohere2" if "full_attention" in layers:
-            return {"sliding_window_pattern": layers.index("full_attention") + 1}
         case "gemma4_text" if own := config.get("per_layer_config"):
             full = next(iter(own.values()))  # only full attention has sizes of its own
             return {
@@ -134,6 +153,22 @@ def _implied_keys(family: str, config: Config) -> Config:
         case "apertus":
             return {"mlp_bias": False, "post_norm": False, "qk_norm": True}
     return {}
+
+
+def _period(layers: list[str]) -> int:
+    return [*layers, "full_attention"].index("full_attention") + 1
+
+
+def _is_periodic(layers: list[str]) -> bool:
+    period = _period(layers)
+    return all((kind == "full_attention") == (n % period == 0) for n, kind in enumerate(layers, 1))
+
+
+def _rounds_embedding_scale(model: Any) -> bool:
+    """Gemma 3's is rounded to bfloat16 in any dtype, which shows only in float32."""
+    trunk = getattr(model, "language_model", model).model
+    scale = trunk.args.hidden_size**0.5
+    return trunk.norm.weight.dtype == mx.float32 and mx.array(scale, mx.bfloat16).item() != scale
 
 
 def _window(config: Config) -> int | None:
@@ -160,4 +195,4 @@ def _rough(setting: Any) -> Any:
     """The setting, with one name for activations that are the same or nearly so."""
     if isinstance(setting, str):
         return "gelu" if setting.startswith("gelu") else setting.replace("swish", "silu")
-    return setting
+    return setting or None
