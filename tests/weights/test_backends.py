@@ -230,3 +230,23 @@ def test_tensors_survive_being_cut_into_messages(size, monkeypatch):
         inbox.add(2, message)
     torch.testing.assert_close(inbox.take(1), tensors, rtol=0, atol=0)
     assert not inbox.take(1)
+
+
+def test_a_router_that_vllm_has_joined_to_another_gate_follows_an_update():
+    """vLLM does so on ROCm, in layers that can't be built here."""
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+
+    from genlm.backend.llm.vllm._reload_internals import refresh_fused_gates
+
+    if not hasattr(MoERunner, "_maybe_fuse_gate_weights"):
+        pytest.skip("this vLLM joins them again by itself")
+    runner = MoERunner.__new__(MoERunner)
+    torch.nn.Module.__init__(runner)
+    runner.gate, runner.shared_expert_gate = torch.nn.Linear(4, 3), torch.nn.Linear(4, 1)
+    runner._combined_gate_weight = None
+    with torch.inference_mode():
+        runner._maybe_fuse_gate_weights()
+    captured = runner._combined_gate_weight
+    runner.gate.weight.data += 1
+    refresh_fused_gates(runner)
+    assert torch.equal(captured[:3], runner.gate.weight)

@@ -168,6 +168,15 @@ def repack(layer: Any) -> None:
             setattr(layer, name, old.copy_(new))
 
 
+def refresh_fused_gates(model: nn.Module) -> None:
+    """vLLM 0.32 joins a router's weight to a shared expert's gate once, in the first pass."""
+    for layer in model.modules():
+        if (joined := vars(layer).get("_combined_gate_weight")) is not None:
+            runner: Any = layer
+            with torch.inference_mode():  # in which it was made
+                joined.copy_(torch.cat([runner.gate.weight, runner.shared_expert_gate.weight]))
+
+
 def multiply(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     """A linear layer's product on this rank, with no bias."""
     product: torch.Tensor = layer.quant_method.apply(layer, inputs, None)

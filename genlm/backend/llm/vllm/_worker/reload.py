@@ -91,6 +91,7 @@ class Reloader:
                 internals.repack(layer)
             if is_packed:
                 _check_product(name, layer, layer.weight)
+        internals.refresh_fused_gates(model)
         return names
 
     def _is_repacked(self, layer: nn.Module) -> bool:
