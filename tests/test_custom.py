@@ -76,6 +76,23 @@ async def test_a_fault_reaches_only_the_callers_concerned(result, error, message
         audit(lm)
 
 
+async def test_an_exit_in_a_task_of_the_method_reaches_no_later_call():
+    async def row(context):
+        for _ in range(context[-1]):
+            await asyncio.sleep(0)
+        if context[0] == 13:
+            raise SystemExit
+        return torch.zeros(WIDTH)
+
+    async def compute(contexts):
+        return await asyncio.gather(*map(row, contexts))
+
+    with Made(compute) as lm:
+        calls = map(lm.next_token_logprobs, [[1, 9], [13, 1], [13, 8], [14, 9]])
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    assert list(map(type, outcomes)) == [torch.Tensor, BackendError, BackendError, torch.Tensor]
+
+
 def test_each_distinct_context_is_asked_once_in_batches_of_bounded_size():
     sizes = []
     with Made(

@@ -121,9 +121,11 @@ class _CustomRunner(Runner):
         return result if isinstance(result, torch.Tensor) else np.asarray(result)
 
     def _await(self, result: Awaitable[Any]) -> Any:
-        self._task = asyncio.ensure_future(result, loop=self._loop)
-        try:
-            return self._loop.run_until_complete(self._task)
-        finally:
-            self._task.cancel()  # it is still pending if another task has stopped the loop
-            self._task = None
+        self._task = task = asyncio.ensure_future(result, loop=self._loop)
+        task.add_done_callback(lambda _: self._loop.stop())
+        while not task.done():
+            # Any task's exit stops the loop, even an earlier call's. Its awaiter still gets it.
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+        self._task = None
+        return task.result()
