@@ -12,6 +12,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from genlm.backend.llm import AsyncTransformer
+from genlm.backend.llm._front import gguf_markers
 from genlm.backend.llm._front.gguf_splitting import SPLITTINGS
 from genlm.backend.llm._front.gguf_tokenizer import load_gguf_tokenizer
 from genlm.backend.tokenization._spelling import byte_level_piece
@@ -150,9 +152,20 @@ def test_all_special_tokens_and_chat_templates_are_kept(tmp_path):
         assert tokenizer.apply_chat_template(chat, [{"name": "f"}], tokenize=False) == "f"
 
 
-def test_an_end_token_that_is_marked_as_ordinary_is_matched_whole(tmp_path):
-    path = write_byte_level(tmp_path / "m.gguf", [("<|im_end|>", NORMAL)], eos_token_id=257)
-    assert_same_ids(load_gguf_tokenizer(path, ""), path, ["a<|im_end|>"])
+@pytest.mark.parametrize(
+    "markers",
+    [
+        "<end_of_turn> <|end|> </s> <start_of_turn> <|fim_prefix|> <SUF> <|file_sep|> <PAD>",
+        f"{gguf_markers._ENDS} <|channel|>".replace("<|endoftext|>", ""),
+    ],
+    ids=["some", "all ends"],
+)
+def test_markers_that_the_file_calls_ordinary_are_known_on_transformers_too(tmp_path, markers):
+    path = write_byte_level(tmp_path / "m.gguf", [(text, NORMAL) for text in markers.split()])
+    with serve(path) as own, AsyncTransformer.from_name(path) as lm:
+        assert_same_ids(lm.tokenizer, path, [markers])
+        assert set(engine_of(lm).end_ids) == set(engine_of(own).end_ids)
+        assert set(lm.tokenizer.all_special_ids) == set(own.tokenizer.all_special_ids)
 
 
 def test_a_model_without_bos_is_not_given_llama_cpps_default(tmp_path):

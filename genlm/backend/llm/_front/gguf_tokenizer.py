@@ -3,7 +3,6 @@
 The one that transformers builds knows few pre-tokenizers, and changes or drops some tokens.
 """
 
-import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from ...tokenization._spelling import ALIAS_PATTERN, alias_piece
 from .gguf_header import read_entries
+from .gguf_markers import apply_markers
 from .gguf_splitting import SPLITTINGS
 from .gguf_vocabulary import MATCHED_WHOLE, SPECIAL, TokenKind, Vocabulary, read_vocabulary
 
@@ -23,10 +23,7 @@ _SPACE = "\u2581"
 def load_gguf_tokenizer(path: Path, remedy: str) -> Any:
     """`build_tokenizer` for a file, without llama.cpp."""
     vocabulary = read_vocabulary(dict(read_entries(path)), path)
-    # Some files mark an end token as ordinary. llama.cpp mends that from a list of their texts.
-    for token in map(vocabulary.roles.get, ("eos", "eot", "eom")):
-        if token is not None and re.fullmatch(rb"<.+>", vocabulary.tokens[token]):
-            vocabulary.kinds[token] = TokenKind.CONTROL
+    apply_markers(vocabulary)
     return build_tokenizer(vocabulary, path, remedy)
 
 

@@ -9,6 +9,8 @@ import torch
 from .._front import precision
 from .._front.gguf_files import find_gguf, shard_names
 from .._front.gguf_header import read_entries
+from .._front.gguf_markers import apply_markers
+from .._front.gguf_vocabulary import read_vocabulary
 from ._checkpoint import load_model
 
 _COMPARED = ("llama", "qwen2", "qwen3", "gemma3")  # with llama.cpp, by the tests
@@ -40,7 +42,8 @@ def load_gguf_model(path: Path, opts: dict[str, Any]) -> Any:
     from gguf import GGUFReader
     from transformers import AutoConfig
 
-    values = {key: entry.value for key, entry in read_entries(path)}
+    entries = dict(read_entries(path))
+    values = {key: entry.value for key, entry in entries.items()}
     family = values.get("general.architecture", b"").decode()
     settings = {key.removeprefix(f"{family}."): value for key, value in values.items()}
     opts = {k: v for k, v in opts.items() if k not in _HUB_OPTIONS} | {"gguf_file": str(path)}
@@ -62,8 +65,7 @@ def load_gguf_model(path: Path, opts: dict[str, Any]) -> Any:
     if factors is not None:
         rotary = model.get_decoder().rotary_emb
         rotary.inv_freq = rotary.inv_freq / rotary.inv_freq.new_tensor(factors.data.tolist())
-    ends = (values.get(f"tokenizer.ggml.{role}_token_id") for role in ("eos", "eot", "eom"))
-    model.generation_config.eos_token_id = [token for token in ends if token is not None]
+    model.generation_config.eos_token_id = sorted(apply_markers(read_vocabulary(entries, path)))
     model.name_or_path = str(path)
     if family not in _COMPARED or size != model.num_parameters():
         warnings.warn(
