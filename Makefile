@@ -11,19 +11,26 @@ CPU_BUILD := -r requirements/cpu.txt --override requirements/cpu-overrides.txt
 LLAMA_CPP_BUILD := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/requirements/llama-cpp.cmake
 NO_VLLM := echo "vLLM does not install here, so the example will use transformers."
 EXAMPLE_VENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,.venv)
-# Most of the time goes to starting engines, which takes one core each.
+# Two processes run tests at once, so each gets one thread.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
+TWO_WORKERS := -n 2 --dist loadgroup
 
-.PHONY: example test test-v1 test-v2 lint docs dev
+.PHONY: example test test-quick test-all test-slow test-v2 lint docs dev
 .SECONDARY:
 
 example: $(EXAMPLE_VENV)/.engine
 	$(EXAMPLE_VENV)/bin/python examples/next_tokens.py
 
-test: test-v1 test-v2
+test: dev
+	$(PYTEST) $(TWO_WORKERS) -m "not slow"
 
-test-v1: dev
-	$(PYTEST) -n 2 --dist loadgroup
+test-quick: dev
+	$(PYTEST) $(TWO_WORKERS) -m "quick and not slow"
+
+test-all: test test-slow test-v2
+
+test-slow: dev
+	$(PYTEST) $(TWO_WORKERS) -m slow
 
 test-v2: dev
 	$(MAKE) -j 2 $(V2_VERSIONS:%=test-v2-%)

@@ -10,17 +10,23 @@ import pytest
 from tests.support import save_tiny_model
 from tests.support.pages import ROOT
 
+from .__main__ import COMMANDS, main
 from .commands.speed import engine_options
 
 
-def python(*args):
-    return subprocess.check_output([sys.executable, *args], cwd=ROOT, text=True)
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_imports_and_lists_its_options(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"usage: python -m benchmarks {command} [-h]" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_benchmark_command(tmp_path):
     tiny_model = save_tiny_model(tmp_path / "model")
     arguments = f"--backend hf --workloads smc single cold --repeats 1 --models {tiny_model}"
-    table = python("-m", "benchmarks", *arguments.split(), "--out", tmp_path / "run")
+    command = [sys.executable, "-m", "benchmarks", *arguments.split(), "--out", tmp_path / "run"]
+    table = subprocess.check_output(command, cwd=ROOT, text=True)
     assert table.count("lockstep") == 3
     results = json.loads((tmp_path / "run.json").read_text())["results"]
     # The baseline normalises over this model's padding columns too, which the checker must notice.

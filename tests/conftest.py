@@ -1,5 +1,6 @@
-"""Models shared by the whole run, since an engine takes half a minute to start."""
+"""Options, the marks that are derived, and the models that a whole run shares."""
 
+import gc
 import os
 import random
 
@@ -19,17 +20,29 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+QUICK_BACKENDS = {"custom", "mock"}
+QUICK_FOLDERS = {"front", "remote", "seam"}
+COSTLY_FIXTURES = {"engines", "prompted", "wheel"}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share an engine go to one worker, so that it starts once."""
     for item in items:
-        if {"lm", "device"} & set(item.fixturenames):
-            item.add_marker(pytest.mark.contract)
+        fixtures = set(item.fixturenames)
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        if "shared" in item.fixturenames and backend in (None, "vllm"):
+        if fixtures & {"lm", "device"}:
+            item.add_marker(pytest.mark.contract)
+        if backend in QUICK_BACKENDS if backend else item.path.parent.name in QUICK_FOLDERS:
+            item.add_marker(pytest.mark.quick)
+        # Tests that share an engine go to one worker, so that it starts once.
+        if "shared" in fixtures and backend == "vllm":
             item.add_marker(pytest.mark.xdist_group("shared"))
-        elif {"engines", "prompted", "wheel"} & set(item.fixturenames):
+        elif fixtures & COSTLY_FIXTURES:
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all that has been imported
 
 
 @pytest.fixture

@@ -1,54 +1,71 @@
-"""Runs the examples and the code in the docs as a user would."""
+"""The examples and the code in the docs. To save time, only the first gets a new process."""
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 
 import pytest
 
+from genlm.backend.llm import AsyncLM
+
 from .support.pages import ROOT, blocks
 
 
-def python(*args):
-    return subprocess.check_output([sys.executable, *args], cwd=ROOT, text=True)
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """`run(script)` runs a file as `python` would, and returns what it printed."""
+
+    def run_script(script):
+        monkeypatch.chdir(ROOT)
+        monkeypatch.setattr(sys, "argv", [str(script)])
+        for value in runpy.run_path(str(script), run_name="__main__").values():
+            if isinstance(value, AsyncLM):
+                value.cleanup()
+        return capsys.readouterr().out
+
+    return run_script
 
 
 def test_next_tokens():
-    printed = python("examples/next_tokens.py")
+    """What `make example` runs."""
+    printed = subprocess.check_output(
+        [sys.executable, "examples/next_tokens.py"], cwd=ROOT, text=True
+    )
     assert "on the vllm backend" in printed
     assert re.search(r"One, two, three,\n +\d+\.\d%  ' four'", printed)
 
 
-def test_constrained_smc():
-    lines = python("examples/constrained_smc.py").splitlines()
+def test_constrained_smc(run):
+    lines = run("examples/constrained_smc.py").splitlines()
     assert len(lines) == 3
     assert all(re.fullmatch(r"[01]\.\d\d [^eE]{14,}", line) for line in lines)
 
 
-def test_with_genlm_control():
-    assert re.fullmatch(r"([01]\.\d\d ' \d{4}\.'\n)+", python("examples/with_genlm_control.py"))
+def test_with_genlm_control(run):
+    assert re.fullmatch(r"([01]\.\d\d ' \d{4}\.'\n)+", run("examples/with_genlm_control.py"))
 
 
-def test_multiple_choice():
-    assert python("examples/multiple_choice.py").splitlines()[0].endswith("honey.")
+def test_multiple_choice(run):
+    assert run("examples/multiple_choice.py").splitlines()[0].endswith("honey.")
 
 
-def test_json_smc():
-    answer = json.loads(python("examples/json_smc.py"))
+def test_json_smc(run):
+    answer = json.loads(run("examples/json_smc.py"))
     assert {key: type(value) for key, value in answer.items()} == {"city": str, "is_capital": bool}
 
 
-def test_power_sampling():
+def test_power_sampling(run):
     assert re.fullmatch(
         r"The best way to learn a language is .{5,}\n",
-        python("examples/power_sampling.py"),
+        run("examples/power_sampling.py"),
         re.DOTALL,
     )
 
 
-def test_surprisal():
-    coloured, remark = python("examples/surprisal.py").splitlines()
+def test_surprisal(run):
+    coloured, remark = run("examples/surprisal.py").splitlines()
     assert (
         re.sub(r"\033\[[\d;]+m", "", coloured)
         == "She stirred her coffee with a small silver giraffe."
@@ -58,5 +75,6 @@ def test_surprisal():
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/samplers.md", "docs/research.md"])
-def test_a_pages_code_prints_what_the_page_shows(page):
-    assert python("-c", "".join(blocks(page, "python"))) == "".join(blocks(page, "text")) != ""
+def test_a_pages_code_prints_what_the_page_shows(page, run, tmp_path):
+    (tmp_path / "page.py").write_text("".join(blocks(page, "python")))
+    assert run(tmp_path / "page.py") == "".join(blocks(page, "text")) != ""

@@ -21,6 +21,7 @@ from genlm.backend import load_model_by_name
 from genlm.backend.harness import HarnessLM
 
 from .support import TOLERANCE, save_adapter, save_tiny_model
+from .support.backends import on_vllm
 
 PIECES = ["</s>", "<s>", "<turn>", "▁", "\n", *string.ascii_lowercase, *"<>/:"]
 PIECES += [f"▁{letter}" for letter in string.ascii_lowercase]
@@ -188,7 +189,7 @@ def test_lengths(saved, tmp_path):
         assert ours.max_length == HFLM(str(tmp_path), device="cpu").max_length == 2048
 
 
-@pytest.mark.parametrize("backend", ["vllm"])
+@on_vllm
 def test_a_cut_at_the_backends_own_limit_is_announced(lm, recwarn):
     text = "?" * 320  # as many tokens as the model states, and one more than vLLM takes
     for kind, arguments in (

@@ -25,7 +25,7 @@ from ..support import (
     make_tokenizer,
     tokens,
 )
-from ..support.backends import with_kv
+from ..support.backends import on_vllm, with_kv
 from ..support.internals import audit, engine_of
 
 TRUNCATIONS = [
@@ -265,8 +265,9 @@ async def test_a_stream_computes_only_what_is_read(lm, rng):
     assert used.forward_steps == 2
 
 
-async def test_on_vllm_a_generation_is_one_message_each_way(shared, rng, monkeypatch):
-    lm, traffic = shared("vllm"), []
+@on_vllm
+async def test_on_vllm_a_generation_is_one_message_each_way(lm, rng, monkeypatch):
+    traffic = []
     audit(lm)
     for name in ("_send", "_take_reply"):
         method = getattr(engine_of(lm), name)

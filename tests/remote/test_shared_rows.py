@@ -10,6 +10,7 @@ from genlm.backend.llm._front.row_cache import RowCache
 from genlm.backend.llm._remote.shared_rows import SharedRows
 
 from ..support import assert_rows, counted, tokens
+from ..support.backends import on_vllm
 from ..support.internals import audit, engine_of
 
 IN_FLIGHT = 4
@@ -46,8 +47,9 @@ def test_scattered_slots_do_when_there_is_no_run_and_too_few_when_there_are_no_m
     assert shared.take(3) == [0, 2]
 
 
-async def test_a_popular_row_outlives_many_others(shared, tiny_oracle, rng):
-    lm, popular = shared("vllm"), tokens(rng, 9)
+@on_vllm
+async def test_a_popular_row_outlives_many_others(lm, tiny_oracle, rng):
+    popular = tokens(rng, 9)
     first = await lm.next_token_logprobs(popular)
     for _ in range(len(engine_of(lm).shared.rows) // 200 + 3):
         sequence = tokens(rng, 210)

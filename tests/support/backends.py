@@ -20,5 +20,6 @@ OPTIONS = {
 }
 
 
+on_vllm = pytest.mark.parametrize("backend", ["vllm"])
 with_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "vllm"])
 with_kv = pytest.mark.parametrize("backend", ["hf", "llama_cpp", "mlx", "vllm"])

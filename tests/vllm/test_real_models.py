@@ -22,6 +22,7 @@ from ..support import (
     save_tiny_model,
     tokens,
 )
+from ..support.backends import on_vllm
 from ..support.engines import alive, engine_processes, start
 from ..support.internals import dispatcher_of, engine_of
 
@@ -48,8 +49,9 @@ async def assert_agree_on_every_column(lm, name, prompt):
         reference.next_token_logprobs_sync(prompt)
 
 
-async def test_a_llama(shared, tiny_model, rng):
-    await assert_agree_on_every_column(shared("vllm"), tiny_model, tokens(rng, 45))
+@on_vllm
+async def test_a_llama(lm, tiny_model, rng):
+    await assert_agree_on_every_column(lm, tiny_model, tokens(rng, 45))
 
 
 async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
