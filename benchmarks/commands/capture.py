@@ -7,13 +7,13 @@ import time
 import numpy as np
 import torch
 
-from genlm.backend.llm._remote.capture import GlobalLogprobsCapture
 from genlm.backend.llm._remote.shared_rows import SharedRows
-from genlm.backend.llm._remote.wire import StepPlan, Ticket
 from genlm.backend.llm._seam.jobs import Read
 from genlm.backend.llm._seam.ops import ROW, Analyze, Draw, Score, Top
 from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm._seam.transfer import wait_for
+from genlm.backend.llm.vllm._messages import StepPlan, Ticket
+from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
 
 from ..report import environment
 

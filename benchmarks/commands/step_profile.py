@@ -9,7 +9,7 @@ from dataclasses import replace
 from genlm.backend import load_model_by_name
 from genlm.backend.llm._front.call import Call
 from genlm.backend.llm._front.dispatcher import Dispatcher
-from genlm.backend.llm._remote.capture import GlobalLogprobsCapture
+from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
 
 from ..models import WEIGHTLESS, Plain, located, options
 from ..workloads import WORKLOADS

@@ -31,9 +31,9 @@ from lm_eval.models.utils import (
 from tqdm.auto import tqdm
 
 from .llm import AsyncLM, BackendError, CustomLM, MockAsyncLM
-from .llm._front.checkpoint import load_tokenizer
+from .llm._checkpoints.locating import load_tokenizer
+from .llm._checkpoints.positions import UNLIMITED
 from .llm._loading import _choose_backend, load_with_common_options
-from .llm._seam.positions import UNLIMITED
 
 __all__ = ["HarnessLM"]
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from genlm.backend.llm import AsyncTransformer
-from genlm.backend.llm._front import precision
+from genlm.backend.llm._checkpoints import precision
 
 from ..support import PYTHIA, SMOLLM, Oracle, assert_close, load_plain, pinned, save_adapter, tokens
 from ..support.models import build, exercise, serve, strategy_of, tokenizer

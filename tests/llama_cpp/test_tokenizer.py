@@ -13,9 +13,9 @@ import torch
 from transformers import AutoTokenizer
 
 from genlm.backend.llm import AsyncTransformer
-from genlm.backend.llm._front import gguf_markers
-from genlm.backend.llm._front.gguf_splitting import SPLITTINGS
-from genlm.backend.llm._front.gguf_tokenizer import load_gguf_tokenizer
+from genlm.backend.llm._checkpoints.gguf import markers as gguf_markers
+from genlm.backend.llm._checkpoints.gguf.splitting import SPLITTINGS
+from genlm.backend.llm._checkpoints.gguf.tokenizer import load_gguf_tokenizer
 from genlm.backend.tokenization._spelling import byte_level_piece
 
 from ..support import GPT2, WIDTH, pinned

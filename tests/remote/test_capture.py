@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from genlm.backend.llm._remote import shared_rows
-from genlm.backend.llm._remote.capture import GlobalLogprobsCapture
 from genlm.backend.llm._remote.shared_rows import SharedRows
-from genlm.backend.llm._remote.wire import KEY, StepPlan, Ticket
 from genlm.backend.llm._seam.jobs import Read
 from genlm.backend.llm._seam.ops import ROW, Chosen
 from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm._seam.transfer import wait_for
+from genlm.backend.llm.vllm._messages import KEY, StepPlan, Ticket
+from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
 
 from ..support import assert_close
 from ..support.probes import Counting

@@ -5,7 +5,7 @@ import copy
 import torch
 from safetensors.torch import load_file
 
-from genlm.backend.llm._seam.layer_names import is_for_other_media
+from genlm.backend.llm._checkpoints.layer_names import is_for_other_media
 
 from . import Oracle, assert_close, tokens
 

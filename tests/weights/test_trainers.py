@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
     apply_activation_checkpointing,
 )
 
-from genlm.backend.llm._front.weights import pairs
+from genlm.backend.llm._checkpoints.weights import pairs
 
 from ..support import Oracle, assert_close, with_lora
 from ..support.models import build, serve

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ._front.checkpoint import load_tokenizer
-from ._front.gguf_files import is_gguf
+from ._checkpoints.gguf.files import is_gguf
+from ._checkpoints.locating import load_tokenizer
 from .base import AsyncLM
 from .hf import AsyncTransformer
 from .llama_cpp import AsyncLlamaCppLM

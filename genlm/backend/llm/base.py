@@ -12,16 +12,16 @@ from typing import Any, Self, TypeVar, cast
 import torch
 
 from ..tokenization import decode_vocab
+from ._checkpoints.locating import end_ids
+from ._checkpoints.weights.pairs import WeightSource
 from ._front.batcher import Batcher
 from ._front.blocking import blocking
-from ._front.checkpoint import end_ids
 from ._front.draws import Allowed, Bitmask, DrawBuilder, Shaping
 from ._front.generation import Stream, make_generation
 from ._front.options import Options
 from ._front.row_cache import default_capacity
 from ._front.validation import QueryBuilder, TokenIds, check_int, pack_ids
-from ._front.weights.commit import Committer, Write
-from ._front.weights.pairs import WeightSource
+from ._front.weight_updates import Committer, Write
 from ._seam.engine import Engine
 from ._seam.jobs import Adapter, Query
 from ._seam.ops import ROW, Analyze, Answer, Chosen, Hidden, Score, Top, Warm

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ._checkpoints.positions import UNLIMITED
 from ._front.options import parse_options
 from ._front.validation import check_int
 from ._local.engine import Chunks, Piece, Runner, ThreadEngine
 from ._seam.engine import HEADROOM, Description, max_rows
 from ._seam.jobs import Job
-from ._seam.positions import UNLIMITED
 from ._seam.reduce import in_chunks
 from ._seam.tokens import unpack
 from .base import AsyncLM

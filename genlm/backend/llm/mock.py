@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ._front.checkpoint import load_tokenizer
+from ._checkpoints.locating import load_tokenizer
 from ._front.options import parse_options
 from ._local.engine import Chunks, Piece, Runner, ThreadEngine
 from ._seam.engine import HEADROOM, MAX_QUERIES, Description

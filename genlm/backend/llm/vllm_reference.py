@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..tokenization import decode_vocab
-from ._front.checkpoint import locate
+from ._checkpoints.locating import locate
 from .errors import ModelClosedError
 from .vllm._caller.hosting import hosting_vllm, quiet_vllm, require_vllm
 from .vllm._caller.model_options import float32_environment

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from .._seam.adapter_files import Factors
+from .._checkpoints.adapter_files import Factors
 from .._seam.jobs import BASE_MODEL
 from .._seam.reduce import Indices
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._checkpoints.adapter_config import AdapterError, check_peft_config, read_config
+from .._checkpoints.adapter_files import Factors, pair_matrices, read_weights, why_parameter_differs
 from .._front.options import Options, parse_options
 from .._front.validation import check_int
-from .._seam.adapter_config import AdapterError, check_peft_config, read_config
-from .._seam.adapter_files import Factors, pair_matrices, read_weights, why_parameter_differs
 from .._seam.engine import Description
 from .._seam.jobs import BASE_MODEL, Job
 from .engine import Chunks, Piece, Runner

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, OrderedDict
 
-from .wire import MaskChanges
+MaskChanges = dict[int, bytes | None]  # new masks by id; None tells the workers to drop one
 
 _KEPT = 256  # besides those in use
 

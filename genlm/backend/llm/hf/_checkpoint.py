@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._front.precision import use_float32_on_cpu
-from .._seam.layer_names import is_for_other_media
+from .._checkpoints.layer_names import is_for_other_media
+from .._checkpoints.precision import use_float32_on_cpu
 
 
 def parse_hf_opts(hf_opts: Mapping[str, Any] | None) -> dict[str, Any]:

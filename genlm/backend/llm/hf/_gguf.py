@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from .._front import precision
-from .._front.gguf_files import find_gguf, shard_names
-from .._front.gguf_header import read_entries
-from .._front.gguf_markers import apply_markers
-from .._front.gguf_vocabulary import read_vocabulary
+from .._checkpoints import precision
+from .._checkpoints.gguf.files import find_gguf, shard_names
+from .._checkpoints.gguf.header import read_entries
+from .._checkpoints.gguf.markers import apply_markers
+from .._checkpoints.gguf.vocabulary import read_vocabulary
 from ._checkpoint import load_model
 
 _COMPARED = ("llama", "qwen2", "qwen3", "gemma3")  # with llama.cpp, by the tests

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 import torch
 
-from .._front.checkpoint import check_model, load_tokenizer, locate
-from .._front.process_state import preserved_state
-from .._front.weights.commit import Write
-from .._front.weights.pairs import WeightSource
+from .._checkpoints.locating import check_model, load_tokenizer, locate
+from .._checkpoints.process_state import preserved_state
+from .._checkpoints.weights.pairs import WeightSource
+from .._front.weight_updates import Write
 from .._local.engine import ThreadEngine
 from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM
@@ -112,7 +112,7 @@ class AsyncTransformer(AsyncLM):
         with preserved_state():
             from transformers import BitsAndBytesConfig
 
-            from .._front.gguf_tokenizer import load_gguf_tokenizer
+            from .._checkpoints.gguf.tokenizer import load_gguf_tokenizer
 
             if bitsandbytes_opts:
                 if given.get("quantization_config") is not None:

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from .._front.checkpoint import end_ids
+from .._checkpoints import positions
+from .._checkpoints.layer_names import LayerNames
+from .._checkpoints.locating import end_ids
 from .._local.lora import Adapters
 from .._local.network import PROBE_ERRORS, Network, Packed, UnsupportedModelError
-from .._seam import positions
 from .._seam.engine import Description
-from .._seam.layer_names import LayerNames
 from .._seam.reduce import Indices
 from .._seam.transfer import upload
 from . import _traits

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from .._front.weights.commit import Write
-from .._front.weights.folder import Settings
-from .._front.weights.layout import Layout
-from .._front.weights.pairs import WeightSource
+from .._checkpoints.weights.folder import Settings
+from .._checkpoints.weights.layout import Layout
+from .._checkpoints.weights.pairs import WeightSource
+from .._front.weight_updates import Write
 from . import _traits
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .._front.checkpoint import locate
-from .._front.gguf_files import find_gguf, shard_names
+from .._checkpoints.gguf.files import find_gguf, shard_names
+from .._checkpoints.locating import locate
 
 
 def find_file(name: str, gguf_file: str | None, hub_opts: Mapping[str, Any]) -> Path:

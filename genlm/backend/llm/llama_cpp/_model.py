@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from .._front.process_state import preserved_state
+from .._checkpoints.process_state import preserved_state
 from .._local.engine import ThreadEngine
 from ..base import AsyncLM
 from ._files import find_file

@@ -8,8 +8,8 @@ from typing import Self
 
 import llama_cpp
 
-from .._front.gguf_header import Entry, string_array, without_tensors
-from .._front.gguf_vocabulary import FILL_IN_ROLES, TOKENS_KEY, TokenKind, Vocabulary
+from .._checkpoints.gguf.header import Entry, string_array, without_tensors
+from .._checkpoints.gguf.vocabulary import FILL_IN_ROLES, TOKENS_KEY, TokenKind, Vocabulary
 from ._model_handle import ModelHandle
 
 _KINDS = {

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .._front.checkpoint import load_tokenizer
-from .._front.gguf_tokenizer import build_tokenizer
-from .._front.gguf_vocabulary import MATCHED_WHOLE, Vocabulary
+from .._checkpoints.gguf.tokenizer import build_tokenizer
+from .._checkpoints.gguf.vocabulary import MATCHED_WHOLE, Vocabulary
+from .._checkpoints.locating import load_tokenizer
 from ._own_tokenizer import OwnTokenizer
 from ._sample_texts import sample_texts
 

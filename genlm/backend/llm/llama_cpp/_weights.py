@@ -6,9 +6,9 @@ from pathlib import Path
 
 import llama_cpp
 
-from .._front.gguf_files import describe_non_model, shard_names
-from .._front.gguf_header import Entry, TensorInfo, read_entries, read_tensor_infos
-from .._front.gguf_vocabulary import read_vocabulary
+from .._checkpoints.gguf.files import describe_non_model, shard_names
+from .._checkpoints.gguf.header import Entry, TensorInfo, read_entries, read_tensor_infos
+from .._checkpoints.gguf.vocabulary import read_vocabulary
 from ._model_handle import ModelHandle
 from ._own_tokenizer import OwnTokenizer
 from ._settings import Settings

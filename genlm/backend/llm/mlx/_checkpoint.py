@@ -12,8 +12,8 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.rope_utils import SuScaledRoPE
 from transformers.utils import cached_file
 
-from .._front.checkpoint import check_model, end_ids, load_tokenizer, locate
-from .._front.precision import use_float32_on_cpu
+from .._checkpoints.locating import check_model, end_ids, load_tokenizer, locate
+from .._checkpoints.precision import use_float32_on_cpu
 from ._config import Config, apply_window, check_layers, differences, restated, untied
 from ._layouts import accepting_saved_layout
 from ._module_copy import evaluate

@@ -10,7 +10,7 @@ from mlx import nn
 from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
 from transformers import CONFIG_MAPPING
 
-from .._seam import positions
+from .._checkpoints import positions
 
 Config = dict[str, Any]
 

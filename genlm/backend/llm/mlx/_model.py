@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any, Self
 
-from .._front.checkpoint import end_ids
-from .._front.process_state import preserved_state
-from .._front.weights.commit import Write
-from .._front.weights.pairs import WeightSource
+from .._checkpoints.locating import end_ids
+from .._checkpoints.process_state import preserved_state
+from .._checkpoints.weights.pairs import WeightSource
+from .._front.weight_updates import Write
 from .._local.engine import ThreadEngine
 from .._local.runner import LocalRunner, Settings, parse_settings
 from ..base import AsyncLM

@@ -11,6 +11,8 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
+from .._checkpoints import positions
+from .._checkpoints.layer_names import LayerNames
 from .._local.lora import Adapters
 from .._local.network import (
     PROBE_ERRORS,
@@ -21,9 +23,7 @@ from .._local.network import (
     plain_attributes,
 )
 from .._local.patches import Calls, own_callables
-from .._seam import positions
 from .._seam.engine import Description
-from .._seam.layer_names import LayerNames
 from .._seam.reduce import Indices
 from ._module_copy import intercept
 from ._pool import PackedPass, Pool, PoolCache, rotate

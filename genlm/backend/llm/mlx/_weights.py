@@ -14,11 +14,11 @@ import mlx.core as mx
 import torch
 from mlx.utils import tree_flatten
 
-from .._front.weights.commit import Write
-from .._front.weights.folder import Folder, Settings
-from .._front.weights.layout import Layout, check_shape, check_values, empty_model
-from .._front.weights.names import is_unused
-from .._front.weights.pairs import WeightSource
+from .._checkpoints.weights.folder import Folder, Settings
+from .._checkpoints.weights.layout import Layout, check_shape, check_values, empty_model
+from .._checkpoints.weights.names import is_unused
+from .._checkpoints.weights.pairs import WeightSource
+from .._front.weight_updates import Write
 from ._config import restated
 from ._layouts import rearranged
 from ._module_copy import copy_modules

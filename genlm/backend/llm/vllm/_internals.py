@@ -29,8 +29,8 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from .._remote.wire import KEY, NextToken, StepPlan, StepResult
 from .._seam.transfer import upload
+from ._messages import KEY, NextToken, StepPlan, StepResult
 
 __all__ = ["AsyncEngineArgs", "current_platform"]
 

@@ -5,11 +5,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Self
 
-from .._front.checkpoint import check_model, load_tokenizer, locate
+from .._checkpoints.locating import check_model, load_tokenizer, locate
+from .._checkpoints.process_state import preserved_state
+from .._checkpoints.weights.pairs import WeightSource
 from .._front.options import parse_options
-from .._front.process_state import preserved_state
-from .._front.weights.commit import Write
-from .._front.weights.pairs import WeightSource
+from .._front.weight_updates import Write
 from .._seam.engine import Engine
 from ..base import AsyncLM
 from ..errors import EngineStartError

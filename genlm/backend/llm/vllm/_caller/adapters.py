@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..._seam.adapter_config import AdapterError, Verdict, check_peft_config, read_config
-from ..._seam.adapter_files import pair_matrices, read_weights
+from ..._checkpoints.adapter_config import AdapterError, Verdict, check_peft_config, read_config
+from ..._checkpoints.adapter_files import pair_matrices, read_weights
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank can take
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..._front.options import warn_ignored
-from ..._remote.wire import KEY
 from ...errors import EngineStartError
+from .._messages import KEY
 from .._mixins import PACKAGE, mixed_name
 from .model_options import cpu_kv_bytes, float32_environment, options_for_model
 from .rope import limit_positions

@@ -13,18 +13,18 @@ import msgspec
 import numpy as np
 import torch
 
-from ..._front.checkpoint import end_ids
+from ..._checkpoints.locating import end_ids
 from ..._remote.masks import MaskLedger
 from ..._remote.routing import Router
 from ..._remote.shared_counts import SharedCounts
 from ..._remote.shared_rows import SharedRows
 from ..._remote.tensor_pieces import cut_into_messages
-from ..._remote.wire import Ending, Message, Report, decode_reply, encode
 from ..._seam.backlog import Work
 from ..._seam.engine import HEADROOM, Description, Engine, Outcome, Waiter, max_rows
 from ..._seam.jobs import Job, Read
 from ..._seam.ops import Answer, Drawing, Generate, Row
 from ...errors import BackendError
+from .._messages import Ending, Message, Report, decode_reply, encode
 from .adapters import check_verdicts, read_adapter
 from .launch import Launch
 

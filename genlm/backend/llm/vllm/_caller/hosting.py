@@ -12,7 +12,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..._front.process_state import preserved_state
+from ..._checkpoints.process_state import preserved_state
 from .._mixins import PACKAGE
 
 # How a launch reaches `_child`: two environment variables and a file.

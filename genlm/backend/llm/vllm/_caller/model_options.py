@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..._front.precision import use_float32_on_cpu
+from ..._checkpoints.precision import use_float32_on_cpu
 from ..._front.rounding import Precision
 from .rope import yarn_overrides
 

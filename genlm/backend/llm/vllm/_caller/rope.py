@@ -4,7 +4,7 @@ import math
 import warnings
 from typing import Any
 
-from ..._seam import positions
+from ..._checkpoints import positions
 
 
 def table_length(config: Any) -> int:

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from ..._remote.wire import NextToken
 from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
+from .._messages import NextToken
 
 
 class Scheduled(NamedTuple):

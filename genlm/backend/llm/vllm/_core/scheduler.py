@@ -5,7 +5,11 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from ..._remote.shared_counts import SharedCounts
-from ..._remote.wire import (
+from ..._seam.backlog import Backlog, Work
+from ..._seam.jobs import Job
+from ..._seam.ops import Generate
+from .. import _internals
+from .._messages import (
     KEY,
     Ending,
     MaskChanges,
@@ -17,9 +21,6 @@ from ..._remote.wire import (
     decode_message,
     encode,
 )
-from ..._seam.backlog import Backlog, Work
-from ..._seam.jobs import Job
-from .. import _internals
 from .._mixins import mix
 from .by_block import ByBlock
 from .by_token import ByToken

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ..._seam.adapter_config import Verdict
-from ..._seam.adapter_files import sort_weights, why_parameter_differs
-from ..._seam.layer_names import LayerNames
+from ..._checkpoints.adapter_config import Verdict
+from ..._checkpoints.adapter_files import sort_weights, why_parameter_differs
+from ..._checkpoints.layer_names import LayerNames
 from .. import _internals
 from .adapter_store import AdapterStore
 

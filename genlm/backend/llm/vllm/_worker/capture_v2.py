@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
-from ..._remote.capture import GlobalLogprobsCapture
-from ..._remote.wire import request_id_of
+from .._messages import request_id_of
+from .capture import GlobalLogprobsCapture
 
 
 class Capture(GlobalLogprobsCapture, LogitsProcessor):

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..._seam.layer_names import is_for_other_media
+from ..._checkpoints.layer_names import is_for_other_media
 from .. import _internals
 
 # Models with these settings leave parts of their fused attention weights unused.

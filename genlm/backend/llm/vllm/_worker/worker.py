@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._remote.capture import GlobalLogprobsCapture
+from ..._checkpoints.adapter_config import Verdict
 from ..._remote.shared_rows import SharedRows
 from ..._remote.tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
-from ..._remote.wire import Ticket
-from ..._seam.adapter_config import Verdict
 from ..._seam.jobs import Job
 from ..._seam.reduce import Indices, Span, in_chunks
 from ..._seam.transfer import upload
 from .. import _internals, _reload_internals
+from .._messages import Ticket
 from .._mixins import mix
 from .adapter_fit import add_adapter
 from .adapter_store import AdapterStore
+from .capture import GlobalLogprobsCapture
 from .kv_blocks import KvBlocks
 from .reload import Reloader
 from .weight_check import refusing_missing_weights

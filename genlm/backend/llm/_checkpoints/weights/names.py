@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._seam.layer_names import LayerNames, is_for_other_media
+from ..layer_names import LayerNames, is_for_other_media
 from .pairs import Tensors
 
 # What DataParallel, torch.compile, FSDP, activation checkpointing, peft and TRL add to a name.

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import msgspec
 
+from .._remote.masks import MaskChanges
 from .._seam.backlog import Work
 from .._seam.jobs import Job
 from .._seam.reduce import Part
 
 KEY = "genlm"  # under which our data rides in vLLM's dictionaries
 
-MaskChanges = dict[int, bytes | None]  # by mask id; None drops the mask
 NextToken = tuple[str, int, int]  # a request id, a position, and the token that belongs there
 Ending = Literal["dropped", "nan", "not captured"]  # why a read has no answer
 

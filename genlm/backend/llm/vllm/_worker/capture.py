@@ -8,12 +8,12 @@ import msgspec
 import numpy as np
 import torch
 
-from .._seam.jobs import Job, Read
-from .._seam.ops import Pick, Rows
-from .._seam.reduce import Reduction, Span, find_picks, gather_parts, normalise
-from .._seam.transfer import select_rows
-from .shared_rows import SharedRows
-from .wire import Ending, StepPlan, StepResult, Ticket
+from ..._remote.shared_rows import SharedRows
+from ..._seam.jobs import Job, Read
+from ..._seam.ops import Pick, Rows
+from ..._seam.reduce import Reduction, Span, find_picks, gather_parts, normalise
+from ..._seam.transfer import select_rows
+from .._messages import Ending, StepPlan, StepResult, Ticket
 
 
 class GlobalLogprobsCapture:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..._seam.layer_names import is_for_other_media
 from ..._seam.transfer import exclusive
+from ..layer_names import is_for_other_media
 from .folder import Folder, Settings
 from .names import Target, WeightNames, is_adapter_weight, unwrapped
 from .pairs import Tensors, WeightSource, copy_pairs

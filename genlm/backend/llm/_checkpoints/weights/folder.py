@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..._seam import positions
+from .. import positions
 from .pairs import Tensors
 
 Settings = Mapping[str, Any]

@@ -7,8 +7,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from .gguf_header import Entry
-from .gguf_splitting import SPLITTINGS, Splitting
+from .header import Entry
+from .splitting import SPLITTINGS, Splitting
 
 TOKENS_KEY = "tokenizer.ggml.tokens"
 _TEMPLATE_KEY = "tokenizer.chat_template"

@@ -1,6 +1,6 @@
 """The special tokens that llama.cpp knows by their text, since many files do not mark them."""
 
-from .gguf_vocabulary import TokenKind, Vocabulary
+from .vocabulary import TokenKind, Vocabulary
 
 _BAR, _SPACE = "\uff5c", "\u2581"
 _ENDS = (

@@ -4,8 +4,8 @@ import queue
 import threading
 from collections.abc import Callable
 
-from ..._seam.engine import Engine
-from ..batcher import Batcher
+from .._seam.engine import Engine
+from .batcher import Batcher
 
 Write = Callable[[], None]
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from .gguf_header import Entry, read_entries
+from .header import Entry, read_entries
 
 _SHARD = re.compile(r"(.*)-\d{5}(-of-(\d{5})(?:\.gguf)?)", re.IGNORECASE)
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".npz")

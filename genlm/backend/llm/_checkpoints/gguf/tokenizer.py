@@ -11,11 +11,11 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ...tokenization._spelling import ALIAS_PATTERN, alias_piece
-from .gguf_header import read_entries
-from .gguf_markers import apply_markers
-from .gguf_splitting import SPLITTINGS
-from .gguf_vocabulary import MATCHED_WHOLE, SPECIAL, TokenKind, Vocabulary, read_vocabulary
+from ....tokenization._spelling import ALIAS_PATTERN, alias_piece
+from .header import read_entries
+from .markers import apply_markers
+from .splitting import SPLITTINGS
+from .vocabulary import MATCHED_WHOLE, SPECIAL, TokenKind, Vocabulary, read_vocabulary
 
 _SPACE = "\u2581"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .gguf_files import is_gguf
+from .gguf.files import is_gguf
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt")
 _SAVE_AGAIN = (

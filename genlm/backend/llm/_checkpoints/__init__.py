@@ -1,0 +1,1 @@
+"""Reads models, tokenizers and adapters as people save them, for every backend."""

@@ -1,0 +1,1 @@
+"""Reads new weights for a loaded model, and checks them against it."""

@@ -1,1 +1,0 @@
-"""New weights for a loaded model: reading them, checking them, and putting them in place."""
