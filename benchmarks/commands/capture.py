@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from genlm.backend.llm._remote.shared_rows import SharedRows
-from genlm.backend.llm._seam.jobs import Read
+from genlm.backend.llm._seam.jobs import Job, Piece, Read
 from genlm.backend.llm._seam.ops import ROW, Analyze, Draw, Score, Top
 from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm._seam.transfer import wait_for
-from genlm.backend.llm.vllm._messages import StepPlan, Ticket
+from genlm.backend.llm.vllm._messages import StepPlan
 from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
 
 from ..report import environment
@@ -65,15 +65,13 @@ def measure(label, count, width, device, repeats):
     seconds, errors = [], []
     for _ in range(repeats + 1):  # the first warms up
         ops = [CASES[label](rng, width) for _ in range(count)]
-        tickets = {
-            str(i): Ticket(b"", 0, 0, [Read(i, 0, op, i if op is ROW else None)], serial=i, stop=1)
-            for i, op in enumerate(ops)
-        }
+        reads = [Read(i, 0, op, i if op is ROW else None) for i, op in enumerate(ops)]
+        pieces = {str(r.id): Piece(Job(b"", 0, 0, [r], serial=r.id), 0, 1) for r in reads}
         logits = (3 * torch.randn(count, width, device=device)).bfloat16()
         wait_for(device)
         start = time.perf_counter()
-        capture.begin_step(StepPlan(tickets, {}, []))
-        capture.capture(logits, list(tickets))
+        capture.begin_step(StepPlan(pieces))
+        capture.capture(logits, list(pieces))
         last = capture.collect().parts[-1]
         seconds.append(time.perf_counter() - start)
         answer = callers.rows[-1].copy() if ops[-1] is ROW else last.values

@@ -128,7 +128,7 @@ def test_a_backtrack_to_before_an_overwritten_window_is_recomputed(model, rng):
 
 
 def test_a_sequence_that_stays_idle_is_dropped(model, rng, monkeypatch):
-    monkeypatch.setattr(_planner, "_MAX_IDLE_PASSES", 4)
+    monkeypatch.setattr(_planner, "_MAX_IDLE_STEPS", 4)
     with serve(model("llama")[0]) as lm:
         lm.cache_kv([1, 1, 1])
         lm.next_token_logprobs_sync([2, 2, 2])

@@ -135,7 +135,7 @@ def test_all_special_tokens_and_chat_templates_are_kept(tmp_path):
     listed = [{"name": name, "template": text} for name, text in templates.items()]
     path = write_byte_level(tmp_path / "m.gguf", extra, chat_template=listed, **ids)
     with serve(path) as lm:
-        assert sorted(engine_of(lm).end_ids) == [0, 259, 260, 261]
+        assert sorted(engine_of(lm).info.end_ids) == [0, 259, 260, 261]
     lm.tokenizer.save_pretrained(tmp_path / "saved")
     copies = (
         pickle.loads(pickle.dumps(lm.tokenizer)),
@@ -164,7 +164,7 @@ def test_markers_that_the_file_calls_ordinary_are_known_on_transformers_too(tmp_
     path = write_byte_level(tmp_path / "m.gguf", [(text, NORMAL) for text in markers.split()])
     with serve(path) as own, AsyncTransformer.from_name(path) as lm:
         assert_same_ids(lm.tokenizer, path, [markers])
-        assert set(engine_of(lm).end_ids) == set(engine_of(own).end_ids)
+        assert set(engine_of(lm).info.end_ids) == set(engine_of(own).info.end_ids)
         assert set(lm.tokenizer.all_special_ids) == set(own.tokenizer.all_special_ids)
 
 
@@ -208,7 +208,7 @@ def test_repeated_tokens_keep_their_ids_and_bytes(tmp_path):
         context, tokenizer = [257, 258, 259, 260, 261], lm.tokenizer
         rows = [model.next_token_logprobs_sync(context) for model in (lm, twin)]
         torch.testing.assert_close(rows[0], rows[1][:262].log_softmax(-1))
-        assert engine_of(lm).end_ids == [0, 259]
+        assert engine_of(lm).info.end_ids == [0, 259]
     text = "qzqz<|endoftext|>éqz\0"
     assert b"".join(lm.byte_vocab[i] for i in context) == text.encode()
     assert tokenizer.decode(context[:3]) == "qzqz<|endoftext|>"
@@ -246,7 +246,7 @@ def test_the_tokenizer_comes_from_the_file_alone(tiny_model, tmp_path):
     original, text = AutoTokenizer.from_pretrained(tiny_model), "the  tide's out, café<|end|>"
     with serve(write_gguf(tiny_model, tmp_path / "m.gguf", edit=edit)) as lm:
         built = lm.tokenizer
-        assert sorted(engine_of(lm).end_ids) == [0, 7]
+        assert sorted(engine_of(lm).info.end_ids) == [0, 7]
     assert len(built) == WIDTH
     assert built.encode(text) == [0, *original.encode(text)]
     assert built.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "a!"

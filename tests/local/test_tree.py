@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from genlm.backend.llm._local.kv.packed import PackedStrategy
 from genlm.backend.llm._local.network import visibility
 from genlm.backend.llm._seam.backlog import Backlog, Work
+from genlm.backend.llm._seam.engine import ModelInfo
 from genlm.backend.llm._seam.jobs import Adapter, Query, make_job, merge_jobs
 from genlm.backend.llm._seam.ops import ROW, Score, Warm
 from genlm.backend.llm._seam.tokens import pack, unpack
@@ -16,9 +17,9 @@ from genlm.backend.llm._seam.tokens import pack, unpack
 class Recorder:
     """A token's logits spell out its adapter and everything that it attends to."""
 
-    num_embeddings = 1 << 21  # so that a chunk is four rows
+    info = ModelInfo("recorder", 100, num_embeddings=1 << 21)  # so that a chunk is four rows
     lazy_bytes = 0
-    max_context_length = stable_length = 100
+    stable_length = 100
 
     def __init__(self):
         self.pool = {}
@@ -57,20 +58,21 @@ def query(context, adapter_id=0, op=ROW):
 
 
 def answer(path, queries, step_size=1000):
-    jobs = merge_jobs(make_job(i, query, wave=i % 2) for i, query in enumerate(queries))
+    jobs = merge_jobs(make_job(i, query, lane=i % 2) for i, query in enumerate(queries))
     backlog, unread = Backlog(Work()), sum(job.length - job.first for job in jobs)
     backlog.add(jobs)
     while backlog:
         pieces, order = [], backlog.in_fair_order(lambda job: job.length - path.cached(job))
-        for logits, spans in path.forward(order, pieces, step_size):
-            for job, start, stop, row in spans:
-                for position in range(start, stop):
-                    expected = padded([job.adapter_id, *unpack(job.tokens)[: position + 1]])
-                    assert logits[row + position - start].tolist() == expected
-                    unread -= 1
+        for logits, chunk in path.forward(order, pieces, step_size):
+            assert logits.tolist() == [
+                padded([job.adapter_id, *unpack(job.tokens)[: position + 1]])
+                for job, start, end, _ in chunk
+                for position in range(start, end)
+            ]
+            unread -= len(logits)
         backlog.work.forward_steps += 1
         for piece in pieces:
-            backlog.advance(*piece)
+            backlog.advance(piece)
     assert unread == 0
     path.audit()
     return backlog.work

@@ -13,11 +13,11 @@ import torch
 
 from genlm.backend.llm._remote import shared_rows
 from genlm.backend.llm._remote.shared_rows import SharedRows
-from genlm.backend.llm._seam.jobs import Read
+from genlm.backend.llm._seam.jobs import Job, Piece, Read
 from genlm.backend.llm._seam.ops import ROW, Chosen
 from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm._seam.transfer import wait_for
-from genlm.backend.llm.vllm._messages import KEY, StepPlan, Ticket
+from genlm.backend.llm.vllm._messages import KEY, StepPlan
 from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
 
 from ..support import assert_close
@@ -38,16 +38,16 @@ def logits(device):
     return torch.randn(8, WIDTH + 5, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def publishing(capture, shared, *tickets):
-    """Each ticket's request id is its serial."""
+def publishing(capture, shared, *pieces):
+    """Each piece's request id is its serial."""
     capture.start_publishing(WIDTH, shared)
-    capture.begin_step(StepPlan({str(t.serial): t for t in tickets}, {}, []))
+    capture.begin_step(StepPlan({str(t.job.serial): t for t in pieces}))
     return capture
 
 
-def ticket(serial, slot, stop=4, op=ROW):
-    """For the row after four tokens, in a step that has computed `stop` of them."""
-    return Ticket(b"", 0, 3, [Read(serial, 3, op, slot)], serial=serial, stop=stop)
+def piece(serial, buffer, end=4, op=ROW):
+    """For the row after four tokens, in a step that has computed `end` of them."""
+    return Piece(Job(b"", 0, 3, [Read(serial, 3, op, buffer)], serial=serial), 0, end)
 
 
 def params(request_id):
@@ -61,20 +61,20 @@ def assert_row(row, logits):
 
 
 @pytest.mark.parametrize("pinned", [False, True])
-@pytest.mark.parametrize("slots", [(0, 1, 2), (5, 0, 7), (2, 1, 3)])
-def test_whole_rows_go_to_their_slots_and_the_rest_into_parts(shared, logits, slots, pinned):
+@pytest.mark.parametrize("buffers", [(0, 1, 2), (5, 0, 7), (2, 1, 3)])
+def test_whole_rows_go_to_their_buffers_and_the_rest_into_parts(shared, logits, buffers, pinned):
     if pinned:
         shared.pin(logits.device)
-    tickets = [*map(ticket, (1, 2, 3), slots), ticket(4, None, op=Chosen(pack([2])))]
-    capture = publishing(GlobalLogprobsCapture(), shared, *tickets)
+    pieces = [*map(piece, (1, 2, 3), buffers), piece(4, None, op=Chosen(pack([2])))]
+    capture = publishing(GlobalLogprobsCapture(), shared, *pieces)
     capture.capture(logits[:4].bfloat16(), "1234")
     result = capture.collect()
-    for row, slot in enumerate(slots):
-        assert_row(shared.rows[slot], logits[row].bfloat16())
+    for row, buffer in enumerate(buffers):
+        assert_row(shared.rows[buffer], logits[row].bfloat16())
     assert [(part.read_id, part.size) for part in result.parts] == [(1, 0), (2, 0), (3, 0), (4, 1)]
     expected = logits[3, :WIDTH].bfloat16().float().log_softmax(0)[2]
     assert_close(result.parts[3].values[0], expected.cpu())
-    assert not result.failed
+    assert not result.failures
     assert capture.collect().parts == []
 
 
@@ -118,7 +118,7 @@ def test_pinning_covers_all_slots_and_is_undone_while_they_are_still_mapped(gran
 def test_a_step_of_whole_rows_takes_as_many_operations_for_two_as_for_eight(shared, logits, order):
     counts = []
     for size in (2, 8):
-        capture = publishing(GlobalLogprobsCapture(), shared, *(ticket(n, n) for n in range(size)))
+        capture = publishing(GlobalLogprobsCapture(), shared, *(piece(n, n) for n in range(size)))
         with Counting() as mode:
             capture.capture(logits[:size], [str(n) for n in range(size)][::order])
             capture.collect()
@@ -128,7 +128,7 @@ def test_a_step_of_whole_rows_takes_as_many_operations_for_two_as_for_eight(shar
 
 
 def test_warm_ups_and_partial_prefills_publish_nothing(shared, logits):
-    capture = publishing(GlobalLogprobsCapture(), shared, ticket(2, 0, stop=3), ticket(3, 1))
+    capture = publishing(GlobalLogprobsCapture(), shared, piece(2, 0, end=3), piece(3, 1))
     capture.capture(logits[:3], [None, "2", "3"])
     assert [part.read_id for part in capture.collect().parts] == [3]
     assert not shared.rows[0].any()
@@ -136,23 +136,23 @@ def test_warm_ups_and_partial_prefills_publish_nothing(shared, logits):
 
 
 def test_rows_that_are_nan_or_never_seen_are_reported(shared, logits):
-    capture = publishing(GlobalLogprobsCapture(), shared, *(ticket(n, n) for n in range(4)))
+    capture = publishing(GlobalLogprobsCapture(), shared, *(piece(n, n) for n in range(4)))
     logits[0, 5], logits[1, 7] = torch.nan, torch.inf
     capture.capture(logits[:3], "012")
     result = capture.collect()
     assert [part.read_id for part in result.parts] == [2]
-    assert result.failed == {0: "nan", 1: "nan", 3: "not captured"}
+    assert result.failures == {0: "nan", 1: "nan", 3: "not captured"}
 
 
 def test_a_rank_that_does_not_publish_stays_silent(logits):
     capture = GlobalLogprobsCapture()
-    capture.begin_step(StepPlan({"1": ticket(1, 0)}, {}, []))
+    capture.begin_step(StepPlan({"1": piece(1, 0)}))
     capture.capture(logits[:1], "1")
     assert capture.collect().parts == []
 
 
 def test_without_shared_memory_rows_become_parts_and_gaps_are_impossible_tokens(logits):
-    capture = publishing(GlobalLogprobsCapture(), None, ticket(1, 0))
+    capture = publishing(GlobalLogprobsCapture(), None, piece(1, 0))
     capture.capture(logits[:1, :9], "1")
     expected = torch.cat([logits[0, :9].log_softmax(0).cpu(), torch.full((2,), -torch.inf)])
     assert_close(capture.collect().parts[0].values, expected)
@@ -165,23 +165,23 @@ def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
 
     config = SimpleNamespace(model_config=SimpleNamespace(logits_processors=["ours", "theirs"]))
     capture = Capture(config, torch.device("cpu"), False)
-    publishing(capture, shared, *(ticket(n, n) for n in range(8)))
+    publishing(capture, shared, *(piece(n, n) for n in range(8)))
     capture.update_state(BatchUpdate(4, [], [(n, params(str(n)), [], []) for n in range(4)], []))
     moves = [(3, 1, MoveDirectionality.UNIDIRECTIONAL), (0, 2, MoveDirectionality.SWAP)]
     capture.update_state(BatchUpdate(3, [1], [(0, params("6"), [], [])], moves))
     capture.update_state(None)
     assert torch.equal(capture.apply(logits[:3].clone()), logits[:3])
     capture.collect()
-    for row, slot in enumerate([2, 3, 6]):
-        assert_row(shared.rows[slot], logits[row])
+    for row, buffer in enumerate([2, 3, 6]):
+        assert_row(shared.rows[buffer], logits[row])
     assert not shared.rows[:2].any()
 
 
 def test_runner_v2_rows_follow_the_index_mapping(shared, logits):
     from genlm.backend.llm.vllm._worker.capture_v2 import Capture
 
-    capture = publishing(Capture(None, None), shared, *(ticket(n, n) for n in (1, 2, 5)))
-    assert all(capture.add_request(slot, params(str(slot))) for slot in (1, 2, 5))
+    capture = publishing(Capture(None, None), shared, *(piece(n, n) for n in (1, 2, 5)))
+    assert all(capture.add_request(buffer, params(str(buffer))) for buffer in (1, 2, 5))
     assert not capture.add_request(2, params(None))
     capture.apply(logits[:3], SimpleNamespace(idx_mapping_np=np.array([5, 2, 1])))
     capture.collect()

@@ -1,7 +1,7 @@
 """Which of several data-parallel engines gets a job."""
 
 from genlm.backend.llm._remote.routing import Router
-from genlm.backend.llm._seam.jobs import Job, Read
+from genlm.backend.llm._seam.jobs import Query, make_job
 from genlm.backend.llm._seam.ops import ROW
 from genlm.backend.llm._seam.tokens import pack
 
@@ -10,11 +10,12 @@ def test_one_prompts_descendants_spread_out_and_then_stay():
     router = Router(4)
 
     def engines_of(contexts):
-        jobs = [Job(pack(ids), 0, len(ids) - 1, [Read(0, len(ids) - 1, ROW)]) for ids in contexts]
+        jobs = [make_job(i, Query(pack(ids), None, ROW)) for i, ids in enumerate(contexts)]
         shares = router.assign(jobs)
         for engine, share in shares.items():
-            for _ in share:
-                router.release(engine)
+            for job in share:
+                assert router.engine_of(job.reads[0].id) == engine
+                router.release(job.reads[0].id)
         return [next(e for e, share in shares.items() if job in share) for job in jobs]
 
     prompt = list(range(50))

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from genlm.backend.llm._seam.jobs import Query, make_job
+from genlm.backend.llm._seam.jobs import Piece, Query, make_job, merge_jobs
 from genlm.backend.llm._seam.ops import ROW, Analyze, Chosen, Draw, Hidden, Rows, Score, Top
-from genlm.backend.llm._seam.reduce import Reduction, Span, find_picks, gather_parts
+from genlm.backend.llm._seam.reduce import Reduction, find_picks, gather_parts
 from genlm.backend.llm._seam.tokens import pack
 
 from ..support.probes import Counting
@@ -33,8 +33,9 @@ def every_kind(n):
 def reduce(logprobs, ops):
     """Op `i` reads row `i`, or the last row if there are fewer."""
     jobs = [make_job(i, Query(pack([0]), None, op)) for i, op in enumerate(ops)]
-    spans = [Span(job, 0, 1, min(i, len(logprobs) - 1)) for i, job in enumerate(jobs)]
-    parts, _ = gather_parts([Reduction(Rows(logprobs, logprobs.exp), find_picks(spans))])
+    pieces = [Piece(job, 0, 1) for job in merge_jobs(jobs[len(logprobs) - 1 :])]
+    pieces[:0] = [Piece(job, 0, 1) for job in jobs[: len(logprobs) - 1]]
+    parts, _ = gather_parts([Reduction(Rows(logprobs, logprobs.exp), find_picks(pieces))])
     return [part.values for part in sorted(parts, key=lambda part: part.read_id)]
 
 

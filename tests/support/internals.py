@@ -3,11 +3,11 @@
 
 def audit(lm):
     """Assert that an idle model holds nothing of any call, and that its caches add up."""
-    lm._batcher.audit()
+    lm._front.batcher.audit()
 
 
 def dispatcher_of(lm):
-    return lm._batcher._dispatcher
+    return lm._front.batcher._dispatcher
 
 
 def engine_of(lm):
@@ -15,7 +15,7 @@ def engine_of(lm):
 
 
 def runner_of(lm):
-    """What runs the forward passes of an in-process backend."""
+    """What runs the steps of an in-process backend."""
     return engine_of(lm).runner
 
 

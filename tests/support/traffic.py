@@ -222,7 +222,9 @@ async def run_traffic(lm, oracles, rng, rounds, size, longest=150, cancel=0.15):
 
     `oracles` maps each adapter name in play, or None, to its oracle.
     """
-    offered = [call for call in CALLS if engine_of(lm).hidden_size or "hidden_state" not in call]
+    offered = [
+        call for call in CALLS if engine_of(lm).info.hidden_size or "hidden_state" not in call
+    ]
     calls, unmade = in_turn(offered + ["next_token_logprobs"] * 4, rng), set(offered)
     known = [tokens(rng, 30)]
     while rounds > 0 or unmade:

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genlm.backend.llm._seam.backlog import Backlog, Work
-from genlm.backend.llm._seam.jobs import Adapter, Job, Query, Read, make_job
+from genlm.backend.llm._seam.jobs import Adapter, Job, Piece, Query, Read, make_job
 from genlm.backend.llm._seam.ops import ROW, Generate
 from genlm.backend.llm._seam.reduce import Part
 from genlm.backend.llm._seam.tokens import pack, unpack
-from genlm.backend.llm.vllm._core.planner import Limits, Placement, Planner, RecurrentPlanner
+from genlm.backend.llm.vllm._core.planner import Limits, Planner, RecurrentPlanner
 from genlm.backend.llm.vllm._core.requests import Requests
 
 # For each group of layers, whether it is recurrent.
@@ -20,7 +20,7 @@ PLAIN, HYBRID, RECURRENT = [False], [True, False, True], [True]
 
 
 class Machine:
-    """A KV slot, or a state, holds its group, its adapter and the prefix that it is for."""
+    """A KV buffer, or a state, holds its group, its adapter and the prefix that it is for."""
 
     def __init__(self, blocks=50, block_size=4, max_seqs=8, max_tokens=100, groups=PLAIN):
         self.size, self.groups = block_size, groups
@@ -44,27 +44,27 @@ class Machine:
         steps = []
         while self.backlog:
             assert len(steps) < 2 * sum(job.length for job in jobs), "no progress"
-            placements, copies = self.step()
-            for job, start, stop, _ in placements:
-                unread[job] -= set(range(start, stop))
-            steps.append((sum(p.stop - p.start for p in placements), len(copies)))
+            pieces, copies = self.step()
+            for job, start, end, _ in pieces:
+                unread[job] -= set(range(start, end))
+            steps.append((sum(p.end - p.start for p in pieces), len(copies)))
         assert not any(unread.values())
         return steps
 
     def step(self):
         """Every read that it completes draws token 1. Those that end go to `answered`."""
-        placements, fresh, copies = self.planner.plan(self.backlog)
-        assert placements
-        self.take_in(placements)
-        self.execute(placements, fresh, copies)
+        pieces, fresh, copies = self.planner.plan(self.backlog)
+        assert pieces
+        self.take_in(pieces)
+        self.execute(pieces, fresh, copies)
         parts = []
-        for job, start, stop, _ in placements:
-            self.backlog.advance(job, stop, stop - start)
-            if stop == job.length:
+        for piece in pieces:
+            self.backlog.advance(piece)
+            if piece.end == (job := piece.job).length:
                 parts += [Part(job.serial, r.id, 0, 4, np.ones(4, np.float32)) for r in job.reads]
         self.answered.update(read_id for read_id, _ in self.backlog.collect(parts))
         assert self.planner.lost_blocks() == 0
-        return placements, copies
+        return pieces, copies
 
     def generate(self, prompts, length, adapter):
         """Add one wave, and return the ids of its reads."""
@@ -79,13 +79,13 @@ class Machine:
     def tokens_for(self, *contexts):
         return sum(computed for computed, _ in self.extend(*contexts))
 
-    def take_in(self, placements):
+    def take_in(self, pieces):
         """The runner holds each request's adapter, tokens, block tables and prompt length."""
-        requests, ended = self.requests.assign(placements)
+        requests, ended = self.requests.assign(pieces)
         for request_id in ended:
             del self.held[request_id]
-        for (job, start, stop, tables), request in zip(placements, requests, strict=True):
-            ids = unpack(job.tokens)[:stop].tolist()
+        for (job, start, end, tables), request in zip(pieces, requests, strict=True):
+            ids = unpack(job.tokens)[:end].tolist()
             if request.added:
                 _, held_ids, held_tables, _ = self.held[request.id]
                 assert len(held_ids) == start
@@ -94,14 +94,14 @@ class Machine:
                     table += blocks
             else:
                 assert request.id not in self.held
-                self.held[request.id] = job.adapter_id, ids, [*map(list, tables)], stop
-            assert self.held[request.id] == (job.adapter_id, ids, tables, stop - request.added)
-        assert len(self.held) == len(placements)
+                self.held[request.id] = job.adapter_id, ids, [*map(list, tables)], end
+            assert self.held[request.id] == (job.adapter_id, ids, tables, end - request.added)
+        assert len(self.held) == len(pieces)
 
-    def execute(self, placements, fresh, copies):
-        assert len(placements) <= self.limits.sequences
-        assert sum(p.stop - p.start for p in placements) <= self.limits.tokens
-        assert len({p.job.adapter_id for p in placements} - {0}) <= self.limits.adapters
+    def execute(self, pieces, fresh, copies):
+        assert len(pieces) <= self.limits.sequences
+        assert sum(p.end - p.start for p in pieces) <= self.limits.tokens
+        assert len({p.job.adapter_id for p in pieces} - {0}) <= self.limits.adapters
         written = [*fresh, *(target for _, target in copies)]
         assert len(set(written)) == len(written)
         assert not set(written) & {source for source, _ in copies}
@@ -109,34 +109,34 @@ class Machine:
             self.memory[block] = [None] * self.size
         for source, target in copies:
             self.memory[target] = self.memory[source].copy()
-        for job, start, stop, tables in placements:
+        for job, start, end, tables in pieces:
             for group, table in enumerate(tables):
                 if self.groups[group]:
                     (block,) = table
                     assert self.memory[block][0] == (
                         self.value(group, job, start) if start else None
                     )
-                    self.memory[block][0] = self.value(group, job, stop)
+                    self.memory[block][0] = self.value(group, job, end)
                 else:
-                    assert len(table) == -(-stop // self.size)
-        for placed in placements:
-            for position, block, value in self.slots(placed):
-                if position >= placed.start:
+                    assert len(table) == -(-end // self.size)
+        for piece in pieces:
+            for position, block, value in self.slots(piece):
+                if position >= piece.start:
                     block[position % self.size] = value
-        for placed in placements:
-            for position, block, value in self.slots(placed):
+        for piece in pieces:
+            for position, block, value in self.slots(piece):
                 assert block[position % self.size] == value
-        for a, b in itertools.permutations(placements, 2):
-            assert not (a.job.isolated and set(a.tables[0]) & set(b.tables[0]))
+        for a, b in itertools.permutations(pieces, 2):
+            assert not (a.job.isolated and set(a.kv[0]) & set(b.kv[0]))
 
     def value(self, group, job, length):
         return group, job.adapter_id, unpack(job.tokens)[:length].tolist()
 
-    def slots(self, placed):
-        for group, table in enumerate(placed.tables):
-            for position in () if self.groups[group] else range(placed.stop):
+    def slots(self, piece):
+        for group, table in enumerate(piece.kv):
+            for position in () if self.groups[group] else range(piece.end):
                 block = self.memory[table[position // self.size]]
-                yield position, block, self.value(group, placed.job, position + 1)
+                yield position, block, self.value(group, piece.job, position + 1)
 
 
 # The ids share bytes, so that a match in the middle of a token would show.
@@ -195,14 +195,14 @@ def test_extensions_go_on_in_their_requests_unless_their_state_is_copied(groups,
 
 
 @pytest.mark.parametrize(
-    ("may_go_on", "slot", "order", "added"),
+    ("may_go_on", "buffer", "order", "added"),
     [(True, 0, [1, 2], 1), (True, None, [2, 1], 1), (True, 0, [2, 1], 0), (False, 0, [1, 2], 0)],
 )
-def test_requests_go_on_only_where_whole_rows_stay_in_order(may_go_on, slot, order, added):
-    requests, reads = Requests(may_go_on, True), [Read(0, 0, ROW, slot)]
-    for stop, ids in enumerate([[1, 2], order], 1):
-        jobs = {i: Job(pack([i] * stop), 0, stop - 1, reads) for i in ids}
-        assigned, _ = requests.assign([Placement(jobs[i], stop - 1, stop, [[i]]) for i in ids])
+def test_requests_go_on_only_where_whole_rows_stay_in_order(may_go_on, buffer, order, added):
+    requests, reads = Requests(may_go_on, True), [Read(0, 0, ROW, buffer)]
+    for end, ids in enumerate([[1, 2], order], 1):
+        jobs = {i: Job(pack([i] * end), 0, end - 1, reads) for i in ids}
+        assigned, _ = requests.assign([Piece(jobs[i], end - 1, end, [[i]]) for i in ids])
     assert [request.added for request in assigned] == [added] * 2
 
 

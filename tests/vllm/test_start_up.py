@@ -106,7 +106,7 @@ async def test_a_faulty_fast_path_is_caught_at_start_up(
     with pytest.warns(UserWarning, match=f"whole blocks only.*{reason}"):
         lm = start(tiny_model, {"worker_cls": f"tests.plugins.workers.{worker}", "dtype": dtype})
     with lm:
-        assert reason in engine_of(lm).describe().why
+        assert reason in engine_of(lm).info.why_slower
         parent = tokens(rng, 40)
         lm.cache_kv(parent)
         for context in ([*parent, 1], [*parent, 2]):

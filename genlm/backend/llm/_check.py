@@ -38,11 +38,11 @@ _TAIL = 4
 
 def check(lm: AsyncLM, length: int, say: Callable[[str], object]) -> bool:
     """Write a report, line by line, and return whether every row was right."""
-    about = lm._engine.describe()
-    say(f"model      {about.model or lm.tokenizer.name_or_path}")
+    info = lm._engine.info
+    say(f"model      {info.name or lm.tokenizer.name_or_path}")
     say(f"versions   {_versions()}")
-    say(f"backend    {about.backend}, on {_device_name(about.device)}, in {about.dtype}")
-    say(f"KV reuse   {about.kv_reuse}, because {about.why or 'nothing rules it out'}")
+    say(f"backend    {info.backend}, on {_device_name(info.device)}, in {info.dtype}")
+    say(f"KV reuse   {info.kv_reuse}, because {info.why_slower or 'nothing rules it out'}")
     length = min(length, lm.max_context_length - _STEPS - 2)
     if length <= 2 * _TAIL:
         raise ValueError(f"the check needs contexts of more than {2 * _TAIL} tokens")
@@ -60,11 +60,11 @@ def check(lm: AsyncLM, length: int, say: Callable[[str], object]) -> bool:
 
 
 def _precision(lm: AsyncLM) -> Precision:
-    engine, about = lm._engine, lm._engine.describe()
+    engine, info = lm._engine, lm._engine.info
     if isinstance(engine, VllmEngine):
         return precision_of(engine.launch.llm.vllm_config)
     network = getattr(getattr(engine, "runner", None), "network", None)  # transformers and MLX
-    if about.dtype not in ("float32", "float64") or (network and network.is_low_precision):
+    if info.dtype not in ("float32", "float64") or (network and network.is_low_precision):
         return Precision.LOW
     # An accelerator may use TF32, and llama.cpp has tables and caches in float16.
     return Precision.FLOAT32 if network and network.on_cpu else Precision.MIXED
@@ -80,7 +80,7 @@ def _check_rows(
     def recomputed(*contexts: list[int]) -> list[torch.Tensor]:
         lm.clear_cache()
         queries = [Query(pack(context), None, ROW) for context in contexts]
-        return lm._batcher.ask_sync(queries, isolated=True)
+        return lm._front.batcher.ask_sync(queries, isolated=True)
 
     forks, backtrack, tail = (
         [[*prompt, token] for token in ids[:2]],

@@ -3,27 +3,21 @@
 import asyncio
 import contextlib
 import inspect
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ._checkpoints.positions import UNLIMITED
 from ._front.options import parse_options
 from ._front.validation import check_int
-from ._local.engine import Chunks, Piece, Runner, ThreadEngine
-from ._seam.engine import HEADROOM, Description, max_rows
-from ._seam.jobs import Job
-from ._seam.reduce import in_chunks
-from ._seam.tokens import unpack
+from ._local.engine import ThreadEngine
+from ._local.function_runner import FunctionRunner
+from ._seam.engine import HEADROOM, ModelInfo, max_rows
+from ._seam.reduce import Indices
 from .base import AsyncLM
-from .errors import ModelClosedError
-
-_MAX_TOKENS = 1 << 23  # in the contexts of one call, since each row of a score has its own list
 
 
 class CustomLM(AsyncLM, ABC):
@@ -40,12 +34,12 @@ class CustomLM(AsyncLM, ABC):
     ) -> None:
         limit = UNLIMITED if max_context_length is None else max_context_length
         limit = check_int(limit, "max_context_length", 1)
-        owner = weakref.ref(self)  # the engine's thread must not keep the model alive
-        super().__init__(
-            tokenizer,
-            lambda width: ThreadEngine(lambda: _CustomRunner(owner, width, limit), width),
-            parse_options(**options),
-        )
+
+        def start_engine(width: int) -> ThreadEngine:
+            runner = _CustomRunner(self, ModelInfo("custom", limit, width))
+            return ThreadEngine(lambda: runner, width)
+
+        super().__init__(tokenizer, start_engine, parse_options(**options))
 
     @abstractmethod
     def compute_logits(self, contexts: list[list[int]]) -> Any:
@@ -58,43 +52,14 @@ class CustomLM(AsyncLM, ABC):
         """
 
 
-class _CustomRunner(Runner):
+class _CustomRunner(FunctionRunner[CustomLM]):
     users_method = "compute_logits"
 
-    def __init__(self, owner: Callable[[], CustomLM | None], width: int, limit: int) -> None:
-        self.num_embeddings = width
-        self.max_context_length = limit
-        self.pass_tokens = max_rows(width) + HEADROOM
-        self._ids = np.arange(width).astype(object)  # so that all contexts share their `int`s
-        self._owner = owner
+    def __init__(self, model: CustomLM, info: ModelInfo) -> None:
+        super().__init__(model, info)
+        self.step_tokens = max_rows(info.num_embeddings) + HEADROOM
         self._loop = asyncio.new_event_loop()
-        self._task: asyncio.Future[Any] | None = None
-
-    def describe(self) -> Description:
-        return Description("custom", "", "float32", "cpu", "none")
-
-    def forward(self, jobs: list[Job], pieces: list[Piece]) -> Chunks:
-        row_of: dict[bytes, int] = {}  # by context
-        wanted = []
-        tokens = 0
-        for job in jobs:
-            before, rows = len(row_of), []
-            for position in range(job.first, job.length):
-                if len(row_of) == self.pass_tokens or tokens >= _MAX_TOKENS:
-                    break
-                context = job.slice(0, position + 1)
-                if context not in row_of:
-                    row_of[context] = len(row_of)
-                    tokens += position + 1
-                rows.append(row_of[context])
-            if not rows:
-                break
-            job.done = job.first  # the tokens before that are neither computed nor reused
-            wanted.append((job, job.first, np.array(rows)))
-            pieces.append(Piece(job, job.first + len(rows), len(row_of) - before))
-        logits = self._compute([self._ids[unpack(context)].tolist() for context in row_of])
-        for chunk, spans in zip(*in_chunks(wanted, self.num_embeddings), strict=True):
-            yield torch.as_tensor(logits[chunk]).detach(), spans
+        self._task: asyncio.Future[object] | None = None
 
     def interrupt(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -103,11 +68,10 @@ class _CustomRunner(Runner):
     def close(self) -> None:
         self._loop.close()
 
-    def _compute(self, contexts: list[list[int]]) -> torch.Tensor | NDArray[Any]:
-        model = self._owner()
-        if model is None:
-            raise ModelClosedError("the model has been collected")
-        expected = len(contexts), self.num_embeddings
+    def _compute(
+        self, model: CustomLM, contexts: list[list[int]]
+    ) -> Callable[[Indices], torch.Tensor]:
+        expected = len(contexts), self.info.num_embeddings
         result = model.compute_logits(contexts)
         if inspect.isawaitable(result):
             result = self._await(result)
@@ -118,9 +82,10 @@ class _CustomRunner(Runner):
             raise ValueError(
                 f"compute_logits must return logits of shape {expected}, not {tuple(shape)}"
             )
-        return result if isinstance(result, torch.Tensor) else np.asarray(result)
+        logits = result if isinstance(result, torch.Tensor) else np.asarray(result)
+        return lambda indices: torch.as_tensor(logits[indices]).detach()
 
-    def _await(self, result: Awaitable[Any]) -> Any:
+    def _await(self, result: Awaitable[object]) -> object:
         self._task = task = asyncio.ensure_future(result, loop=self._loop)
         task.add_done_callback(lambda _: self._loop.stop())
         while not task.done():

@@ -1,23 +1,22 @@
 """A model without weights, for testing samplers."""
 
 import warnings
-import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from ._checkpoints.locating import load_tokenizer
 from ._front.options import parse_options
-from ._local.engine import Chunks, Piece, Runner, ThreadEngine
-from ._seam.engine import HEADROOM, MAX_QUERIES, Description
-from ._seam.jobs import Job
-from ._seam.reduce import Span
-from ._seam.tokens import pack, unpack
+from ._local.engine import ThreadEngine
+from ._local.function_runner import FunctionRunner
+from ._seam.engine import HEADROOM, MAX_QUERIES, ModelInfo
+from ._seam.reduce import Indices
+from ._seam.tokens import pack
 from .base import AsyncLM
-from .errors import ModelClosedError
 
 _ROW_CALLS = [f"{a}next_token_logprobs{b}" for a in ("", "batch_") for b in ("", "_sync")]
 
@@ -37,12 +36,12 @@ class MockAsyncLM(AsyncLM):
     def __init__(self, tokenizer: Any, **options: Any) -> None:
         self._warn_of_overrides()
         self._rng = np.random.RandomState(0)
-        owner = weakref.ref(self)  # the engine's thread must not keep the model alive
-        super().__init__(
-            tokenizer,
-            lambda width: ThreadEngine(lambda: _MockRunner(owner, width), width),
-            parse_options(**options),
-        )
+
+        def start_engine(width: int) -> ThreadEngine:
+            runner = _MockRunner(self, ModelInfo("mock", 1 << 20, width, allows_empty_context=True))
+            return ThreadEngine(lambda: runner, width)
+
+        super().__init__(tokenizer, start_engine, parse_options(**options))
 
     @classmethod
     def from_name(cls, model_name: str, **options: Any) -> Self:
@@ -67,32 +66,15 @@ class MockAsyncLM(AsyncLM):
         return torch.from_numpy(logits).log_softmax(-1)
 
 
-class _MockRunner(Runner):
-    max_context_length = 1 << 20
-    allows_empty_context = True
-    pass_tokens = MAX_QUERIES + HEADROOM
+class _MockRunner(FunctionRunner[MockAsyncLM]):
+    step_tokens = MAX_QUERIES + HEADROOM
     users_method = "_get_logprobs"
 
-    def __init__(self, owner: Callable[[], MockAsyncLM | None], width: int) -> None:
-        self.num_embeddings = width
-        self._owner = owner
+    def _compute(
+        self, model: MockAsyncLM, contexts: list[list[int]]
+    ) -> Callable[[Indices], torch.Tensor]:
+        def logits(indices: Indices) -> torch.Tensor:
+            rows = [torch.as_tensor(model._get_logprobs(contexts[i])).float() for i in indices]
+            return pad_sequence(rows, batch_first=True, padding_value=-torch.inf)
 
-    def describe(self) -> Description:
-        return Description("mock", "", "float32", "cpu", "none")
-
-    def forward(self, jobs: list[Job], pieces: list[Piece]) -> Chunks:
-        model = self._owner()
-        if model is None:
-            raise ModelClosedError("the model has been collected")
-        room = self.pass_tokens
-        for job in jobs:
-            if not (count := min(job.length - job.first, room)):
-                break
-            job.done = job.first  # the tokens before that are neither computed nor reused
-            pieces.append(Piece(job, job.first + count, count))
-            room -= count
-        for job, stop, _ in pieces:
-            ids = unpack(job.tokens).tolist()
-            for position in range(job.first, stop):
-                row = torch.as_tensor(model._get_logprobs(ids[: position + 1]))
-                yield row[None], [Span(job, position, position + 1, 0)]
+        return logits

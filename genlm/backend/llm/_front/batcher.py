@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -22,16 +22,18 @@ from .dispatcher import Dispatcher, row_key
 
 T = TypeVar("T")
 
-# A loop's calls become a wave once it has gone round this often without adding one. Tasks that
-# were woken together reach us a few rounds apart when their chains of awaits differ in depth.
+# An event loop's calls are sent as one wave once their number has been the same for this many
+# iterations of the loop. Tasks that wake together arrive a few iterations apart if some await more.
 _QUIET_ROUNDS = 3
 _MAX_ROUNDS = 32
 _BAR_SECONDS = 0.1
 
 
 class Batcher:
-    """Runs on the callers' threads and takes no lock. It answers from the row cache itself, and
-    leaves the rest to its `Dispatcher`."""
+    """Answers queries from the row cache, and posts the rest to its `Dispatcher`.
+
+    It runs on the callers' threads, and takes no lock.
+    """
 
     def __init__(self, engine: Engine, width: int, cache_size: int) -> None:
         self._engine = engine
@@ -75,7 +77,7 @@ class Batcher:
         return torch.from_numpy(matrix)
 
     def clear_rows(self) -> None:
-        """Give no later call a row that is cached or being computed now."""
+        """Empty the row cache. Rows that are being computed now will not be cached either."""
         self._engine.post(self._dispatcher.cache.clear)
         self._dispatcher.epoch = next(self._epochs)
 
@@ -95,7 +97,7 @@ class Batcher:
             self._engine.post(self._dispatcher.resume)
 
     def reset(self) -> None:
-        """Fail the calls that wait for something which the engine has not been given."""
+        """Fail the calls that have a query which has not yet gone to the engine."""
         for call in self._engine.waiters.copy():
             if isinstance(call, Call) and call.unsent:
                 self._abandon(call)
@@ -106,12 +108,12 @@ class Batcher:
         self._dispatcher.cache.clear()
 
     def audit(self) -> None:
-        """Assert that, with no call pending, nothing is left of any here or in the engine."""
+        """Assert that finished calls have left nothing behind. No call may be pending."""
         self._engine.call(self._dispatcher.audit)
         self._engine.audit()
         assert not self._engine.waiters
 
-    def _new_call(self, queries: Sequence[Query[Any]], matrix: Answer | None) -> Call:
+    def _new_call(self, queries: Sequence[Query[object]], matrix: Answer | None) -> Call:
         self._engine.check_alive()
         call = Call(queries, matrix, self._dispatcher.epoch)
         for index, query in enumerate(queries):
@@ -122,7 +124,7 @@ class Batcher:
         call.unsent = len(call.missing)
         return call
 
-    async def _wait(self, call: Call, bar: Any) -> None:
+    async def _wait(self, call: Call, bar: "tqdm[NoReturn] | None") -> None:
         if not call.missing:
             if not is_blocking.get():
                 await asyncio.sleep(0)  # a loop over cached rows must not starve other tasks
@@ -147,6 +149,7 @@ class Batcher:
             self._abandon(call)
 
     def _stage(self, call: Call, loop: Loop) -> None:
+        """Add a call to its loop's next wave."""
         staged = self._staged.get(loop)
         if staged is None:
             staged = []
@@ -178,5 +181,5 @@ class Batcher:
         self._engine.post(functools.partial(self._dispatcher.admit, calls, time.monotonic()))
 
 
-def _show_progress(call: Call, bar: Any) -> None:
+def _show_progress(call: Call, bar: "tqdm[NoReturn]") -> None:
     bar.update(len(call.queries) - len(call.missing) - bar.n)

@@ -1,9 +1,9 @@
-"""Makes the blocking twin of an `async` method."""
+"""Makes the `_sync` version of an `async` method."""
 
 import contextvars
 import functools
 from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -12,8 +12,11 @@ T = TypeVar("T")
 is_blocking: contextvars.ContextVar[bool] = contextvars.ContextVar("is_blocking", default=False)
 
 
-def blocking(method: Callable[P, Coroutine[Any, Any, T]]) -> Callable[P, T]:
-    """The method, run to its end with no event loop. It must await nothing but the batcher."""
+def blocking(method: Callable[P, Coroutine[object, None, T]]) -> Callable[P, T]:
+    """Wrap a coroutine function so that it runs without an event loop.
+
+    It may await only the batcher, which then blocks the thread and never suspends the coroutine.
+    """
 
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         is_blocking.set(True)

@@ -14,15 +14,15 @@ Loop = asyncio.AbstractEventLoop
 
 
 class Call:
-    """Some queries and their results: a list of decoded answers, or the rows of `matrix`."""
+    """The queries of one method call. Their answers go into `results`, or `matrix` if given."""
 
-    def __init__(self, queries: Sequence[Query[Any]], matrix: Answer | None, epoch: int) -> None:
+    def __init__(self, queries: Sequence[Query[object]], matrix: Answer | None, epoch: int) -> None:
         self.queries = queries
         self.matrix = matrix
         self.results: list[Any] = [None] * len(queries)
         self.epoch = epoch  # how often the caches had been cleared when it was made
         self.missing = set(range(len(queries)))
-        self.unsent = len(queries)  # how many of the missing the engine has not been given
+        self.unsent = len(queries)  # how many of the missing ones the engine has not got yet
         self.waiter: asyncio.Future[None] | Waiter[None] | None = None
         self.isolated = False
         self.ended = False  # answered, failed or abandoned
@@ -35,7 +35,7 @@ class Call:
         self.missing.remove(index)
 
     def restart(self, epoch: int) -> None:
-        """Forget the answers so far, which came from the row cache."""
+        """Forget the answers taken from the row cache, because the weights have changed since."""
         self.epoch = epoch
         self.missing = {index for index, query in enumerate(self.queries) if query.op.span}
         self.unsent = len(self.missing)
@@ -44,10 +44,10 @@ class Call:
         wake([(self, error)])
 
 
-Ending = tuple[Call, Exception | None]
+CallEnd = tuple[Call, Exception | None]  # a finished call, and its error if it failed
 
 
-def wake(endings: Iterable[Ending]) -> None:
+def wake(endings: Iterable[CallEnd]) -> None:
     """End calls, from any thread. Each loop gets one callback, so its callers return together."""
     by_loop: defaultdict[Loop, list[tuple[asyncio.Future[None], Exception | None]]]
     by_loop = defaultdict(list)

@@ -1,35 +1,36 @@
-"""Merges duplicate queries, shares the engine's room among waves, and hands out the answers.
+"""Turns calls into jobs for the engine, and hands the engine's answers back to the calls.
 
-A wave is the calls that arrived together. All of this runs on the engine's thread.
+It merges equal queries, and holds queries back while the engine is full. A *wave* is the calls that
+arrived together, such as those of one `asyncio.gather`. Each wave is split into *lanes* by kind of
+call, and lanes take turns, here and in the engine. All of this runs on the engine's thread.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
-from typing import Any
 
-from .._seam.backlog import USUAL_PASS_TOKENS
+from .._seam.backlog import USUAL_STEP_TOKENS
 from .._seam.engine import HEADROOM, MAX_QUERIES, Engine, Outcome, Waiter, max_rows
 from .._seam.jobs import FEW_STEPS, Job, Query, make_job, merge_jobs
 from .._seam.ops import ROW, Answer
 from .._seam.tokens import TOKEN_BYTES
-from .call import Call, Ending, wake
+from .call import Call, CallEnd, wake
 from .pacing import Pacer
 from .row_cache import RowCache
 
-RowKey = tuple[int, int, bytes]
+RowKey = tuple[int, int, bytes]  # a cache epoch, an adapter id and a context
 
 
-def row_key(call: Call, query: Query[Any]) -> RowKey:
+def row_key(call: Call, query: Query[object]) -> RowKey:
     return call.epoch, query.adapter_id, query.tokens
 
 
 class _Entry:
     """A distinct query, and the places in each call where its answer goes."""
 
-    __slots__ = ("isolated", "key", "line", "query", "read_id", "waiters")
-    line: "_Line"  # from which the engine got it
+    __slots__ = ("isolated", "key", "lane", "query", "read_id", "waiters")
+    lane: "_Lane"  # the lane from which it went to the engine
 
-    def __init__(self, key: RowKey | None, query: Query[Any], isolated: bool) -> None:
+    def __init__(self, key: RowKey | None, query: Query[object], isolated: bool) -> None:
         self.key = key  # only whole rows are shared; draws must not be
         self.query = query
         self.waiters: dict[Call, list[int]] = {}
@@ -37,70 +38,66 @@ class _Entry:
         self.isolated = isolated
 
 
-class _Wave:
-    __slots__ = ("open_calls", "size")
+class _Lane:
+    """The calls of one kind in a wave, and those of their entries that the engine has not got."""
 
-    def __init__(self, size: int) -> None:
-        self.size = self.open_calls = size
+    __slots__ = ("calls", "id", "open_calls", "queued", "running", "wave")
 
-
-class _Line:
-    """The entries of a wave's calls of one kind. To the engine, each line is a wave of its own."""
-
-    __slots__ = ("id", "queued", "running")
-
-    def __init__(self, line_id: int) -> None:
-        self.id = line_id
+    def __init__(self, lane_id: int, wave: int) -> None:
+        self.id, self.wave = lane_id, wave
+        self.calls = self.open_calls = 0
         self.queued: deque[_Entry] = deque()
-        self.running = 0
+        self.running = 0  # how many of its entries the engine has
 
 
-def _next_wanted(line: _Line) -> _Entry | None:
-    """A line's first entry, after dropping those that are abandoned or already running."""
-    while line.queued:
-        entry = line.queued[0]
+def _next_wanted(lane: _Lane) -> _Entry | None:
+    """A lane's first entry, after dropping those that are abandoned or already running."""
+    while lane.queued:
+        entry = lane.queued[0]
         if entry.waiters and entry.read_id is None:
             return entry
-        line.queued.popleft()
+        lane.queued.popleft()
     return None
 
 
 def _kind(call: Call) -> tuple[bool, bool, bool]:
-    """Keeps a short call from waiting behind a batch or a generation that came with it."""
+    """Which lane of its wave a call takes. Large batches and generations get their own."""
     steps = call.queries[0].op.steps
     return len(call.queries) > HEADROOM, steps > 1, steps > FEW_STEPS
 
 
-def _headroom(line: _Line) -> int:
-    """How far a line's next entry may fill the headroom: the longer it may stay, the less far."""
-    entry = _next_wanted(line)
-    if entry is None or line.running >= HEADROOM or entry.query.op.steps > FEW_STEPS:
+def _headroom(lane: _Lane) -> int:
+    """How much of the headroom a lane's next entry may use. Slower queries get less of it."""
+    entry = _next_wanted(lane)
+    if entry is None or lane.running >= HEADROOM or entry.query.op.steps > FEW_STEPS:
         return 0
     query = entry.query
     if query.op.steps > 1:
         return HEADROOM // 4
-    if len(line.queued) > HEADROOM or len(query.tokens) > USUAL_PASS_TOKENS * TOKEN_BYTES:
+    if len(lane.queued) > HEADROOM or len(query.tokens) > USUAL_STEP_TOKENS * TOKEN_BYTES:
         return HEADROOM * 3 // 4
     return HEADROOM
 
 
 class Dispatcher:
+    """The engine's `Client`. Only `fill_from_cache` may be called from other threads."""
+
     def __init__(self, engine: Engine, width: int, cache_size: int) -> None:
         self.cache = RowCache(cache_size)
-        self.epoch = 0
+        self.epoch = 0  # goes up when the row cache is cleared
         self.rows_served = 0
         self.cache_hits = 0
         self._engine = engine
         self._max_rows = max_rows(width)
         self._pacer = Pacer()
-        self._calls: dict[Call, tuple[_Wave, list[_Entry]]] = {}
+        self._calls: dict[Call, tuple[_Lane, list[_Entry]]] = {}
         self._row_entries: dict[Hashable, _Entry] = {}
-        self._lines: deque[_Line] = deque()  # those with queued entries, next turn first
+        self._lanes: deque[_Lane] = deque()  # those with queued entries, next turn first
         self._running: dict[int, _Entry] = {}  # by read id
         self._in_headroom: set[int] = set()  # of those read ids
         self._rows_running = 0  # outside the headroom
-        self._unwanted: dict[int, _Entry] = {}  # keeps their adapters until the engine is told
-        self._held: list[Call] | None = None  # during a pause
+        self._unwanted: dict[int, _Entry] = {}  # to drop; they keep their adapters loaded till then
+        self._held: list[Call] | None = None  # the calls that have arrived during a pause
         self._drained: Waiter[None] | None = None
         self._weights_epoch = 0  # calls of earlier epochs may hold rows of older weights
 
@@ -119,20 +116,23 @@ class Dispatcher:
         if self._held is not None:
             self._held += calls
             return
-        wave = _Wave(len(calls))
-        lines: dict[Hashable, _Line] = defaultdict(lambda: _Line(next(self._engine.ids)))
-        endings: list[Ending] = []
+        wave = next(self._engine.ids)
+        lanes: dict[Hashable, _Lane] = defaultdict(lambda: _Lane(next(self._engine.ids), wave))
+        endings: list[CallEnd] = []
         for call in calls:
             if call.epoch < self._weights_epoch:
                 call.restart(self.epoch)
-            self._calls[call] = wave, []
+            lane = lanes[_kind(call)]
+            lane.calls += 1
+            lane.open_calls += 1
+            self._calls[call] = lane, []
             try:
-                self._queue(call, lines[_kind(call)])
+                self._queue(call)
             except MemoryError as error:
                 self._end(call, error, endings)
             if not call.missing:
                 self._end(call, None, endings)
-        self._lines.extend(line for line in lines.values() if line.queued)
+        self._lanes.extend(lane for lane in lanes.values() if lane.queued)
         self._pacer.arrived(len(calls), made_at)
         wake(endings)
 
@@ -142,17 +142,17 @@ class Dispatcher:
         self._held, self._drained = [], drained
 
     def resume(self) -> None:
-        """Go on after a pause, in which the weights may have changed."""
+        """Continue after a pause, in which the weights may have changed."""
         held, self._held, self._drained = self._held or [], None, None
         self._weights_epoch = self.epoch
         self.admit(list(dict.fromkeys(held)), 0)
 
     def withdraw(self, call: Call) -> None:
-        """Take a call off its entries, and give up those that nobody else wants."""
+        """Forget a call, and cancel those of its queries that no other call is waiting for."""
         if call not in self._calls:
             return
-        wave, entries = self._calls.pop(call)
-        wave.open_calls -= 1
+        lane, entries = self._calls.pop(call)
+        lane.open_calls -= 1
         for entry in entries:
             if entry.waiters.pop(call, None) and not entry.waiters:
                 self._row_entries.pop(entry.key, None)
@@ -166,19 +166,19 @@ class Dispatcher:
         if self._drained is not None and not self._calls:
             self._drained.succeed(None)
             self._drained = None
-        if not self._lines or not self._engine.accepts_jobs:
+        if not self._lanes or not self._engine.accepts_jobs:
             return None
         if not self._running:
             if delay := self._pacer.delay():
                 return delay
-            self._pacer.pass_began()
+            self._pacer.step_began()
         if jobs := self._take_jobs():
             self._engine.submit(merge_jobs(jobs))
         return None
 
     def receive(self, outcomes: Iterable[Outcome]) -> None:
-        endings: list[Ending] = []
-        waves = set()
+        endings: list[CallEnd] = []
+        lanes = set()
         for read_id, answer in outcomes:
             if read_id not in self._running:
                 continue
@@ -191,20 +191,21 @@ class Dispatcher:
             for call, indices in waiters.items():
                 error = self._deliver(call, indices, answer)
                 if error is not None or not call.missing:
-                    waves.add(self._calls[call][0])
+                    lanes.add(self._calls[call][0])
                     self._end(call, error, endings)
-        finished = [wave.size for wave in waves if not wave.open_calls]
-        self._pacer.pass_ended(len(finished), sum(finished))
+        finished = [lane for lane in lanes if not lane.open_calls]
+        waves = {lane.wave for lane in finished}
+        self._pacer.step_ended(len(waves), sum(lane.calls for lane in finished))
         wake(endings)
 
     def audit(self) -> None:
         self.poll()
         assert not (self._calls or self._row_entries or self._running or self._rows_running)
         assert not self._in_headroom
-        assert not any(entry.waiters for line in self._lines for entry in line.queued)
+        assert not any(entry.waiters for lane in self._lanes for entry in lane.queued)
 
-    def _queue(self, call: Call, line: _Line) -> None:
-        entries = self._calls[call][1]
+    def _queue(self, call: Call) -> None:
+        lane, entries = self._calls[call]
         for index in sorted(call.missing):
             query = call.queries[index]
             key = row_key(call, query) if query.op is ROW else None
@@ -219,31 +220,31 @@ class Dispatcher:
             entry.waiters.setdefault(call, []).append(index)
             entries.append(entry)
             if entry.read_id is None:
-                line.queued.append(entry)  # also if another line has it, far back in its queue
+                lane.queued.append(entry)  # also if another lane has it, far back in its queue
             else:
                 call.unsent -= 1
 
     def _take_jobs(self) -> list[Job]:
-        """Take one entry from each line in turn while the engine has room. Then use headroom."""
+        """Take one entry from each lane in turn while the engine has room. Then use headroom."""
         jobs = []
         blocked = []
-        while self._lines:
-            line = self._lines.popleft()
-            if (entry := _next_wanted(line)) is None:
+        while self._lanes:
+            lane = self._lanes.popleft()
+            if (entry := _next_wanted(lane)) is None:
                 continue
             if self._has_room(entry):
-                jobs.append(self._start(line))
+                jobs.append(self._start(lane))
                 self._rows_running += entry.key is not None
-                self._lines.append(line)
+                self._lanes.append(lane)
             else:
-                blocked.append(line)
-        for line in sorted(blocked, key=lambda line: len(line.queued)):
+                blocked.append(lane)
+        for lane in sorted(blocked, key=lambda lane: len(lane.queued)):
             if len(self._in_headroom) == HEADROOM:
                 break
-            while len(self._in_headroom) < _headroom(line):
-                jobs.append(self._start(line))
+            while len(self._in_headroom) < _headroom(lane):
+                jobs.append(self._start(lane))
                 self._in_headroom.add(jobs[-1].reads[0].id)
-        self._lines.extend(line for line in blocked if line.queued)
+        self._lanes.extend(lane for lane in blocked if lane.queued)
         return jobs
 
     def _has_room(self, entry: _Entry) -> bool:
@@ -251,19 +252,19 @@ class Dispatcher:
             entry.key is None or self._rows_running < self._max_rows
         )
 
-    def _start(self, line: _Line) -> Job:
-        """The job for a line's next entry, which now counts as running."""
-        entry = line.queued.popleft()
-        entry.read_id, entry.line = next(self._engine.ids), line
-        line.running += 1
+    def _start(self, lane: _Lane) -> Job:
+        """The job for a lane's next entry, which now counts as running."""
+        entry = lane.queued.popleft()
+        entry.read_id, entry.lane = next(self._engine.ids), lane
+        lane.running += 1
         self._running[entry.read_id] = entry
         for call, indices in entry.waiters.items():
             call.unsent -= len(indices)
-        return make_job(entry.read_id, entry.query, line.id, entry.isolated)
+        return make_job(entry.read_id, entry.query, lane.id, entry.isolated)
 
     def _take_running(self, read_id: int) -> _Entry:
         entry = self._running.pop(read_id)
-        entry.line.running -= 1
+        entry.lane.running -= 1
         if read_id in self._in_headroom:
             self._in_headroom.remove(read_id)
         else:
@@ -283,7 +284,7 @@ class Dispatcher:
         self.rows_served += len(indices) * call.queries[indices[0]].op.rows_read(answer)
         return None
 
-    def _end(self, call: Call, error: Exception | None, endings: list[Ending]) -> None:
+    def _end(self, call: Call, error: Exception | None, endings: list[CallEnd]) -> None:
         self.withdraw(call)
         if not call.ended:  # a reset has already failed it otherwise
             call.ended = True

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._seam.engine import ModelInfo
 from .._seam.jobs import Query
 from .._seam.ops import Answer, Draw, Generate
 from .._seam.tokens import TOKEN_BYTES, pack, unpack
@@ -73,17 +74,15 @@ def _seeds(seed: int | None, items: Iterable[int]) -> list[tuple[int, int, int] 
 class DrawBuilder:
     """One model's limits. A mask becomes bytes in which token `t` is bit `t % 8` of `t // 8`."""
 
-    def __init__(
-        self, width: int, embeddings: int, max_length: int, end_ids: Iterable[int]
-    ) -> None:
+    def __init__(self, width: int, info: ModelInfo, end_ids: Iterable[int]) -> None:
         self._width = width
-        self._embeddings = embeddings
-        self._max_length = max_length
-        self._end_ids = pack(sorted({i for i in end_ids if 0 <= i < width}))
+        self._embeddings = info.num_embeddings
+        self._max_length = info.max_context_length
+        self._end_ids = pack(sorted({i for i in (*info.end_ids, *end_ids) if 0 <= i < width}))
 
     def draws(
         self,
-        contexts: Sequence[Query[Any]],
+        contexts: Sequence[Query[object]],
         masks: Sequence[bytes | None],
         shaping: Shaping,
         seed: int | None,
@@ -96,7 +95,7 @@ class DrawBuilder:
 
     def generations(
         self,
-        prompts: Sequence[Query[Any]],
+        prompts: Sequence[Query[object]],
         masks: Sequence[bytes | None],
         shaping: Shaping,
         seed: int | None,

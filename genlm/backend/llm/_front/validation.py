@@ -11,14 +11,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._seam.jobs import Adapter, Query
+from .._seam.engine import ModelInfo
+from .._seam.jobs import Query
 from .._seam.ops import ROW, Op
 from .._seam.tokens import TOKEN_BYTES
+from .adapters import AdapterRegistry
 from .mask_shapes import refuse_integer_mask
 
 T = TypeVar("T")
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+Pairs = Iterable[tuple[TokenIds, TokenIds]]
 
 # Far above real use. They are there so that an endless generator is refused.
 MAX_BATCH_SIZE = 1 << 20
@@ -178,26 +181,13 @@ def _value(item: Any) -> Any:
 
 
 class QueryBuilder:
-    """One model's limits and adapter names. Used from every caller's thread."""
+    """Makes queries that are within one model's limits. Used from every caller's thread."""
 
-    def __init__(self, width: int, embeddings: int, max_length: int, allow_empty: bool) -> None:
-        self.adapters: dict[str, Adapter] = {}
-        self._readable = min(width, embeddings)  # the ids that may stand in a context
-        self._max_length = max_length
-        self._allow_empty = allow_empty
-
-    def adapter(self, lora_name: str | None) -> Adapter | None:
-        if lora_name is None:
-            return None
-        if not isinstance(lora_name, str):
-            raise TypeError(f"lora_name must be a string or None, not {type(lora_name).__name__}")
-        adapter = self.adapters.get(lora_name)
-        if adapter is None:
-            raise ValueError(
-                f"unknown LoRA adapter {lora_name!r}; register it with add_new_lora "
-                f"(registered: {sorted(self.adapters)[:10]})"
-            )
-        return adapter
+    def __init__(self, width: int, info: ModelInfo, adapters: AdapterRegistry) -> None:
+        self._adapters = adapters
+        self._readable = min(width, info.num_embeddings)  # the ids that may stand in a context
+        self._max_length = info.max_context_length
+        self._allow_empty = info.allows_empty_context
 
     def query(self, token_ids: TokenIds, lora_name: str | None, op: Op[T]) -> Query[T]:
         self._check_length(count_ids(token_ids, "the context"), "the context")
@@ -207,18 +197,18 @@ class QueryBuilder:
                 "the context is empty; give at least one token, such as the BOS token "
                 "(lm.tokenizer.bos_token_id), which is never added for you"
             )
-        return Query(tokens, self.adapter(lora_name), op)
+        return Query(tokens, self._adapters.find(lora_name), op)
 
     def batch(
         self, token_ids_list: Iterable[TokenIds], lora_name: str | None, op: Op[T]
     ) -> list[Query[T]]:
-        self.adapter(lora_name)
+        self._adapters.find(lora_name)
         contexts = check_batch(token_ids_list, "the batch")
         return _collect(self.query(ids, lora_name, op) for ids in contexts)
 
     def pairs(
         self,
-        pairs: Iterable[tuple[TokenIds, TokenIds]],
+        pairs: Pairs,
         lora_name: str | None,
         make_op: Callable[[bytes], Op[T]],
     ) -> list[Query[T]]:
@@ -231,7 +221,7 @@ class QueryBuilder:
             targets = _pack(continuation, "the continuation", self._readable)
             return Query(head + targets[:-TOKEN_BYTES], adapter, make_op(targets))
 
-        self.adapter(lora_name)
+        self._adapters.find(lora_name)
         return _collect(build(*_pair(pair)) for pair in check_batch(pairs, "pairs"))
 
     def _check_length(self, length: int, name: str) -> None:

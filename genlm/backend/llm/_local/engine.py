@@ -8,72 +8,57 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
 
-from .._seam.backlog import USUAL_PASS_TOKENS, Backlog, Work
-from .._seam.engine import Description, Engine, Outcome
-from .._seam.jobs import Job
+from .._seam.backlog import USUAL_STEP_TOKENS, Backlog, Work
+from .._seam.engine import Engine, ModelInfo, Outcome
+from .._seam.jobs import Job, Piece
 from .._seam.ops import Rows
-from .._seam.reduce import Reduction, Span, find_picks, gather_parts, normalise, with_dead_ends
+from .._seam.reduce import Reduction, find_picks, gather_parts, normalise, with_dead_ends
 from .._seam.transfer import exclusive
 from ..errors import BackendError, NonFiniteError
 
-Chunks = Iterator[tuple[torch.Tensor, list[Span]]]  # [rows, any width] logits, and whose they are
-
-
-class Piece(NamedTuple):
-    """A pass takes `job` up to position `stop`, and computes `computed` tokens for it."""
-
-    job: Job
-    stop: int
-    computed: int
+Chunks = Iterator[tuple[torch.Tensor, list[Piece]]]  # logits, with a row per position of the pieces
 
 
 class Runner(ABC):
-    """A model and its KV state. It is built on the engine's thread and used only there."""
+    """Runs steps on a model and owns its KV state. It is built and used on the engine's thread."""
 
-    max_context_length: int
-    num_embeddings: int
-    allows_empty_context = False
-    end_ids: Collection[int] = ()  # from the model's generation config
-    hidden_size: int | None = None  # None if it has no hidden states to give
-    pass_tokens = USUAL_PASS_TOKENS  # about how many a pass computes at most
-    users_method: str | None = None  # its name, if one gives the logits. It may give a row of -inf.
-
-    @abstractmethod
-    def describe(self) -> Description:
-        """Any thread may call this, also after `close`."""
+    info: ModelInfo  # any thread may read this, also after `close`
+    step_tokens = USUAL_STEP_TOKENS  # about how many a step computes at most
+    users_method: str | None = None  # the name of the user's method, if one gives the logits
 
     @abstractmethod
     def forward(self, jobs: list[Job], pieces: list[Piece]) -> Chunks:
-        """Run one pass that advances at least one of the jobs, taking them in the order given.
+        """Run one step that advances at least one of the jobs, taking them in the order given.
 
-        Add what it covers to `pieces`, and yield the logits of each from `job.first` on, about
-        `LOGITS_PER_CHUNK` at a time. If this raises or is closed early, the runner stays usable.
+        Append the step's pieces to `pieces` before running the model, so that an error can be
+        blamed on their jobs. Tokens that several jobs share count towards the first one's piece.
+        Then yield the logits of each job from `job.first` on, about `LOGITS_PER_CHUNK` at a time.
+        The runner must stay usable if this raises or is closed early.
         """
 
     def hidden_states(self) -> torch.Tensor:
-        """[rows, hidden size] for the logits last yielded. Never called without a `hidden_size`."""
+        """The hidden states of the last chunk of logits. Needed only if `info` has their size."""
         raise NotImplementedError
 
     def interrupt(self) -> None:  # noqa: B027
-        """End a pass that might otherwise never end. Any thread may call this."""
+        """End a step that might otherwise never end. Any thread may call this."""
 
     def prepare(self) -> None:  # noqa: B027
-        """Get ready to plan a pass. An error fails all the jobs that are waiting."""
+        """Get ready to plan a step. An error fails all the jobs that are waiting."""
 
     def cost(self, job: Job) -> int:
         """An estimate of the tokens that a job has left to compute."""
         return job.length - job.first
 
     def kind(self, job: Job) -> Hashable:
-        """Only jobs of the same kind can share a pass."""
+        """Only jobs of the same kind can share a step."""
         return None
 
-    def first_job_shapes_pass(self, job: Job) -> bool:
-        """Whether a pass of this job's kind takes only the jobs that are shaped like its first."""
+    def first_job_shapes_step(self, job: Job) -> bool:
+        """Whether a step of this job's kind takes only the jobs that are shaped like its first."""
         return False
 
     def discard(self, job: Job) -> None:  # noqa: B027
@@ -96,23 +81,25 @@ class Runner(ABC):
 
 
 class ThreadEngine(Engine):
+    """Runs steps through a `Runner` for as long as there are jobs."""
+
     def __init__(
         self,
         make_runner: Callable[[], Runner],
         width: int,
-        on_thread: AbstractContextManager[Any] | None = None,
+        on_thread: AbstractContextManager[object] | None = None,
         device: torch.device | None = None,
     ) -> None:
-        """The thread runs inside `on_thread`. `device` is the model's, if that is torch's."""
+        """`on_thread` is a context that the thread enters. `device` is a torch model's device."""
         super().__init__()
         self._on_thread = on_thread or contextlib.nullcontext()
         self._exclusive = exclusive(device)
         self._width = width
         self._backlog = Backlog(Work())
-        # After an error, the jobs of the pass are split in halves that no longer share passes.
+        # After an error, the jobs of the step are split in halves that no longer share steps.
         self._halves: dict[Job, int] = {}
         self._half_ids = itertools.count()
-        self._served: dict[int, int] = {}  # by wave: the last pass that it had a job in
+        self._served: dict[int, int] = {}  # by lane: the last step that it had a job in
         self.thread = threading.Thread(target=self._serve, name="genlm-engine", daemon=True)
         self.thread.start()
         try:
@@ -120,14 +107,10 @@ class ThreadEngine(Engine):
         except BaseException:
             self.post(self.close)
             raise
-        self.max_context_length = self.runner.max_context_length
-        self.num_embeddings = self.runner.num_embeddings
-        self.allows_empty_context = self.runner.allows_empty_context
-        self.end_ids = self.runner.end_ids
-        self.hidden_size = self.runner.hidden_size
 
-    def describe(self) -> Description:
-        return self.runner.describe()
+    @property
+    def info(self) -> ModelInfo:
+        return self.runner.info
 
     def count_work(self) -> Work:
         return self._backlog.work
@@ -176,7 +159,7 @@ class ThreadEngine(Engine):
                 self.runner.close()
 
     def _serve_once(self) -> None:
-        """Run what has been posted, then one pass. With no job, wait for the next post instead."""
+        """Run what has been posted, then one step. With no job, wait for the next post instead."""
         with self._exclusive:
             delay = self._run_inbox()
             if self.failure is not None:
@@ -192,13 +175,13 @@ class ThreadEngine(Engine):
             task()
 
     def _step(self) -> list[Outcome]:
-        """Run one pass. After an error, halve its jobs until only those that cause it fail."""
+        """Run one step. After an error, halve its jobs until only those that cause it fail."""
         jobs: list[Job] = []
         pieces: list[Piece] = []
         try:
             self.runner.prepare()
             jobs = self._choose_jobs()
-            return self._try_pass(jobs, pieces)
+            return self._try_step(jobs, pieces)
         except Exception as error:  # noqa: BLE001 - raised again in the jobs' callers
             suspects = [piece.job for piece in pieces] or jobs
             if len(suspects) == 1 and len(suspects[0].reads) > 1:
@@ -214,26 +197,26 @@ class ThreadEngine(Engine):
             self._forget_halves()
 
     def _choose_jobs(self) -> list[Job]:
-        """The jobs that may share a pass with its leader, which is sure of a place in it.
+        """Pick the job that must be in the next step, and return all that can run with it.
 
-        Unless the backlog names a leader, it is the next job of the wave that has waited longest.
+        The backlog may name that job. Otherwise it comes from the lane that has waited longest.
         """
-        jobs = self._backlog.in_fair_order(self.runner.cost, self.runner.pass_tokens)
-        self._served = {job.wave: self._served.get(job.wave, 0) for job in jobs}
-        leader = self._backlog.leader or min(jobs, key=lambda job: self._served[job.wave])
-        if self.runner.first_job_shapes_pass(leader):
+        jobs = self._backlog.in_fair_order(self.runner.cost, self.runner.step_tokens)
+        self._served = {job.lane: self._served.get(job.lane, 0) for job in jobs}
+        leader = self._backlog.leader or min(jobs, key=lambda job: self._served[job.lane])
+        if self.runner.first_job_shapes_step(leader):
             jobs.insert(0, jobs.pop(jobs.index(leader)))
         kinds = {job: (self.runner.kind(job), self._halves.get(job)) for job in jobs}
         return [job for job in jobs if kinds[job] == kinds[leader]]
 
-    def _try_pass(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
-        """Run a pass, and wrap the exceptions of the model's code that a caller would misread.
+    def _try_step(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
+        """Run a step, and turn `CancelledError`, `StopIteration` and the like into `BackendError`.
 
-        As they are, they would cancel its task, end its stream or its process, or be refused by its
-        future. Signals never reach this thread, so a `KeyboardInterrupt` here is no Ctrl-C.
+        Raised unchanged in a caller, they would cancel its task, or end its stream or its process.
+        Signals never reach this thread, so a `KeyboardInterrupt` here is no Ctrl-C.
         """
         try:
-            return self._run_pass(jobs, pieces)
+            return self._run_step(jobs, pieces)
         except BaseException as error:
             is_stop = isinstance(error, StopIteration | StopAsyncIteration)
             if isinstance(error, Exception) and not is_stop:
@@ -241,20 +224,20 @@ class ThreadEngine(Engine):
             raise BackendError(f"the model's code raised {type(error).__name__}") from error
 
     @torch.no_grad()
-    def _run_pass(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
+    def _run_step(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
         reductions = []
-        for logits, spans in self.runner.forward(jobs, pieces):
+        for logits, chunk in self.runner.forward(jobs, pieces):
             self.check_alive()
             rows = Rows(normalise(logits, self._width), self.runner.hidden_states)
             if self.runner.users_method:
                 rows = with_dead_ends(rows, logits)
-            reductions.append(Reduction(rows, find_picks(spans)))
+            reductions.append(Reduction(rows, find_picks(chunk)))
         parts, nan_jobs = gather_parts(reductions)
         outcomes: list[Outcome] = [*self._backlog.collect(parts)]
         self._backlog.work.forward_steps += 1
         for piece in pieces:
-            self._backlog.advance(*piece)
-            self._served[piece.job.wave] = self._backlog.work.forward_steps
+            self._backlog.advance(piece)
+            self._served[piece.job.lane] = self._backlog.work.forward_steps
         for job in nan_jobs:
             self.runner.discard(job)
         return outcomes + [(i, self._non_finite()) for i in self._backlog.after_nan(nan_jobs)]

@@ -1,7 +1,7 @@
 """What a framework must do with a model. Everything else is decided without tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._seam.engine import Description
+from .._seam.engine import ModelInfo
 from .._seam.reduce import Indices
 from .lora import Adapters
 
@@ -31,7 +31,7 @@ SAMPLE_TOKENS = [list(range(3, 11))]  # on which a model is compared with its co
 
 
 class Branch(NamedTuple):
-    """Tokens of one context that are next to each other in a packed pass."""
+    """Tokens of one context that are next to each other in a packed step."""
 
     adapter_id: int
     path: Indices  # the slot of each position of the context, up to the last of these tokens
@@ -86,18 +86,14 @@ def plain_attributes(owner: Any) -> str:
 
 
 class Network(ABC):
-    """One model. A pass runs its layers at once, and its head lazily for each chunk of `rows`.
+    """One model. A step runs its layers at once, and its head lazily for each chunk of `rows`.
 
-    Rows index the pass's tokens, flattened. The logits must be read before the next pass.
+    Rows index the step's tokens, flattened. The logits must be read before the next step.
     """
 
-    description: Description  # but for its kind of KV reuse
+    info: ModelInfo  # the runner fills in the kind of KV reuse
     adapters: Adapters
     array_type: type
-    max_context_length: int
-    num_embeddings: int
-    end_ids: Collection[int] = ()
-    hidden_size: int | None = None
     default_kv_bytes = 2 << 30
     default_step_size = 2048
     # How much pool to reserve at once, where memory costs nothing until it is written.
@@ -118,7 +114,7 @@ class Network(ABC):
     # Set while the model is being called for a chunk of rows.
     _trunk_output: Any = None
     _select: Callable[[Any], Any] | None = None
-    # Of the last pass: [contexts, length, size] states, how many tokens, and the last chunk's rows.
+    # Of the last step: [contexts, length, size] states, how many tokens, and the last chunk's rows.
     _hidden: Any = None
     _chunk: tuple[int, Indices]
 
@@ -190,7 +186,7 @@ class Network(ABC):
 
     def hidden_states(self) -> Any:
         """What the head read for the chunk of logits that was last yielded."""
-        if self.hidden_size is None:  # the model has changed since it was loaded
+        if self.info.hidden_size is None:  # the model has changed since it was loaded
             raise UnsupportedModelError("this model's hidden states can't be told from its logits")
         tokens, chunk = self._chunk
         # Prompt tuning puts its own positions first.
@@ -265,9 +261,12 @@ class Network(ABC):
         return trunk_output
 
     def _note_hidden_size(self) -> None:
-        """Call this after a pass. A trunk whose output is as wide as the logits holds the head."""
-        if getattr(self._hidden, "ndim", 0) == 3 and self._hidden.shape[2] != self.num_embeddings:
-            self.hidden_size = self._hidden.shape[2]
+        """Call this after a step. A trunk whose output is as wide as the logits holds the head."""
+        if (
+            getattr(self._hidden, "ndim", 0) == 3
+            and self._hidden.shape[2] != self.info.num_embeddings
+        ):
+            self.info = self.info._replace(hidden_size=self._hidden.shape[2])
 
     def _select_hidden(self, trunk_output: Any, select: Callable[[Any], Any]) -> Any:
         """The trunk's output, with `select` applied to its hidden states."""

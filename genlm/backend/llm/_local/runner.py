@@ -14,9 +14,8 @@ from .._checkpoints.adapter_config import AdapterError, check_peft_config, read_
 from .._checkpoints.adapter_files import Factors, pair_matrices, read_weights, why_parameter_differs
 from .._front.options import Options, parse_options
 from .._front.validation import check_int
-from .._seam.engine import Description
-from .._seam.jobs import BASE_MODEL, Job
-from .engine import Chunks, Piece, Runner
+from .._seam.jobs import BASE_MODEL, Job, Piece
+from .engine import Chunks, Runner
 from .kv.packed import PackedStrategy
 from .kv.strategy import Strategy
 from .network import Network, UnsupportedModelError
@@ -24,7 +23,7 @@ from .self_check import Choice, Probe
 
 _log = logging.getLogger("genlm.backend")
 _CHOICES_KEPT = 16
-_MAX_CONTEXTS = 2048  # that a pass takes a token of, whatever the default limit on its tokens
+_MAX_CONTEXTS = 2048  # that a step takes a token of, whatever the default limit on its tokens
 
 
 class Settings(NamedTuple):
@@ -64,10 +63,7 @@ class LocalRunner(Runner):
         self._cleared = False
         self._failure: Exception | None = None  # of the newest copy
         self.network = make_network(copies.pop())
-        self.max_context_length = self.network.max_context_length
-        self.num_embeddings = self.network.num_embeddings
-        self.end_ids = self.network.end_ids
-        self.hidden_size = self.network.hidden_size
+        self.info = self.network.info  # callers were told its limits, so later copies keep them
         # Fixed now: later, an accelerator reports the memory of a released pool as taken.
         budget = settings.kv_cache_bytes
         self._kv_bytes = self.network.default_kv_bytes if budget is None else budget
@@ -78,16 +74,13 @@ class LocalRunner(Runner):
         """The most memory that KV state has taken."""
         return self.strategy.peak_bytes
 
-    def describe(self) -> Description:
-        return self._description
-
     def prepare(self) -> None:
         self._use_newest_copy()
 
     def kind(self, job: Job) -> Strategy:
         if job.isolated or job.first >= self.network.stable_length:
             return self._plain
-        if (length := self.strategy.end(job)) > self.strategy.max_length:
+        if (length := self.strategy.stable_end(job)) > self.strategy.max_length:
             self._warn_once(
                 "too long",
                 f"kv_cache_bytes has room for {self.strategy.max_length} tokens, so a context "
@@ -96,7 +89,7 @@ class LocalRunner(Runner):
             return self._plain
         return self.strategy
 
-    def first_job_shapes_pass(self, job: Job) -> bool:
+    def first_job_shapes_step(self, job: Job) -> bool:
         return not isinstance(self.kind(job), PackedStrategy)
 
     def cost(self, job: Job) -> int:
@@ -168,8 +161,8 @@ class LocalRunner(Runner):
 
     def _check_limits(self) -> None:
         if (
-            self.network.max_context_length < self.max_context_length
-            or self.network.num_embeddings < self.num_embeddings
+            self.network.info.max_context_length < self.info.max_context_length
+            or self.network.info.num_embeddings < self.info.num_embeddings
         ):
             raise UnsupportedModelError("it now takes fewer tokens or ids; make a new backend")
 
@@ -181,8 +174,11 @@ class LocalRunner(Runner):
         self._plain = choice._replace(kv=None).make_strategy(network, budget)
         self.strategy = choice.make_strategy(network, budget)
         self._adapted: set[str] = set()
-        self._description = network.description._replace(
-            kv_reuse=self.strategy.name, why=choice.why_slower
+        self.info = self.info._replace(
+            dtype=network.info.dtype,
+            device=network.info.device,
+            kv_reuse=self.strategy.name,
+            why_slower=choice.why_slower,
         )
         _log.info("this model takes the %s path", self.strategy.name)
         if choice.why_slower:

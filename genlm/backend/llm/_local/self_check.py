@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from .._seam.backlog import Backlog, Work
-from .._seam.jobs import BASE_MODEL, Job
+from .._seam.jobs import BASE_MODEL, Job, Piece
 from .._seam.tokens import pack
-from .engine import Piece
 from .kv.hybrid import HybridStrategy
 from .kv.packed import PackedStrategy
 from .kv.recompute import RecomputeStrategy
@@ -55,11 +54,11 @@ class Probe:
     def __init__(self, network: Network) -> None:
         self._network = network
         wanted = _LENGTH_FOR_CUSTOM_CODE if network.has_custom_code else _LENGTH
-        self._length = length = min(wanted, network.max_context_length, network.stable_length)
+        self._length = length = min(wanted, network.info.max_context_length, network.stable_length)
         self._fork = fork = max(length - 5, 1)
         rng = np.random.default_rng(0)
         for _ in range(_ATTEMPTS):
-            ids = rng.integers(network.num_embeddings, size=_LENGTH * 2)
+            ids = rng.integers(network.info.num_embeddings, size=_LENGTH * 2)
             self._sequences = rng.choice(ids, size=(3, length))
             self._sequences[2, :fork] = self._sequences[0, :fork]
             self._expected = [self._reference(index) for index in range(3)]
@@ -86,7 +85,7 @@ class Probe:
             choice = choice._replace(split_head=False)
             reason = reason or self._failure(choice, last_rows + prefills)
         if reason:
-            return self._choose_pass_per_row(last_rows)._replace(why_slower=reason)
+            return self._choose_step_per_row(last_rows)._replace(why_slower=reason)
         for kv, one_by_one in _FASTEST_FIRST if keep_kv else ():
             candidate = choice._replace(kv=kv, one_by_one=one_by_one)
             if (failure := self._failure(candidate, steps)) is None:
@@ -95,7 +94,7 @@ class Probe:
             reason = reason or failure
         return choice._replace(why_slower=reason)
 
-    def _choose_pass_per_row(self, waves: list[Wave]) -> Choice:
+    def _choose_step_per_row(self, waves: list[Wave]) -> Choice:
         for choice in (Choice(batched=True), Choice()):
             if (failure := self._failure(choice, waves)) is None:
                 return choice
@@ -148,11 +147,12 @@ class Probe:
         backlog.add(expected)
         while backlog:
             pieces: list[Piece] = []
-            for logits, spans in strategy.forward(list(backlog), pieces, 4 * self._length):
-                for job, start, stop, row in spans:
-                    self._compare(logits[row : row + stop - start], expected[job][start:stop])
+            for logits, chunk in strategy.forward(list(backlog), pieces, 4 * self._length):
+                each = logits.split([piece.end - piece.start for piece in chunk])
+                for (job, start, end, _), rows in zip(chunk, each, strict=True):
+                    self._compare(rows, expected[job][start:end])
             for piece in pieces:
-                backlog.advance(*piece)
+                backlog.advance(piece)
 
     def _compare(self, logits: torch.Tensor, expected: torch.Tensor) -> None:
         if not (error := _error(logits, expected)) <= self._tolerance:

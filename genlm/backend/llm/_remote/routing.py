@@ -1,4 +1,4 @@
-"""Shares jobs out among data-parallel engines."""
+"""Decides which data-parallel engine gets each job."""
 
 from bisect import bisect_left
 from collections import deque
@@ -11,18 +11,19 @@ _TOLERATED_EXCESS = 1.25  # moving a context costs a prefill, so loads need not 
 
 
 class Router:
-    """Sends a job to the engine that last saw its closest relative, unless it is overloaded."""
+    """Sends a job to the engine that has most of its prefix, unless that one is overloaded."""
 
     def __init__(self, engines: int) -> None:
         self._loads = [0] * engines  # reads in flight
-        self._homes: dict[bytes, int] = {}
+        self._engines: dict[int, int] = {}  # by read id, if there are several engines
+        self._homes: dict[bytes, int] = {}  # the engine that last got each recent context
         self._sorted: list[bytes] = []
         self._by_age: deque[bytes] = deque()
 
     def assign(self, jobs: list[Job]) -> dict[int, list[Job]]:
+        """The jobs for each engine."""
         loads = self._loads
         if len(loads) == 1:
-            loads[0] += sum(len(job.reads) for job in jobs)
             return {0: jobs}
         total = sum(loads) + sum(len(job.reads) for job in jobs)
         limit = _TOLERATED_EXCESS * total / len(loads) + 1
@@ -35,13 +36,18 @@ class Router:
             if engine is None or loads[engine] + 1 > limit:
                 engine = loads.index(min(loads))
             loads[engine] += len(jobs[i].reads)
+            self._engines.update((read.id, engine) for read in jobs[i].reads)
             shares.setdefault(engine, []).append(jobs[i])
             self._remember(keys[i], engine)
         return shares
 
-    def release(self, engine: int) -> None:
-        """Note that one of an engine's reads has ended."""
-        self._loads[engine] -= 1
+    def engine_of(self, read_id: int) -> int:
+        return self._engines.get(read_id, 0)
+
+    def release(self, read_id: int) -> None:
+        """Record that a read has ended."""
+        if read_id in self._engines:
+            self._loads[self._engines.pop(read_id)] -= 1
 
     def _home(self, key: bytes) -> int | None:
         index = bisect_left(self._sorted, key)

@@ -1,4 +1,4 @@
-"""A fixed number of row slots in memory that the caller shares with the workers."""
+"""A fixed number of row buffers in memory that the caller shares with the workers."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
 class SharedRows:
-    """The caller takes a slot for a read, and a worker writes that read's row to it.
+    """The caller takes a buffer for a read, and a worker writes that read's row to it.
 
     The memory goes when the last process drops it, provided that `unlink` has been called.
     """
@@ -64,44 +64,44 @@ class SharedRows:
 
     @property
     def taken(self) -> int:
-        """How many slots belong to reads, as opposed to being free or lent."""
+        """How many buffers belong to reads, as opposed to being free or lent."""
         return self._free.count(0) - len(self._lent)
 
     def take(self, count: int) -> Sequence[int]:
-        """Up to `count` slots. They are consecutive where possible, to be written in one go."""
+        """Up to `count` buffers. They are consecutive where possible, to be written in one go."""
         start = self._free.find(b"\1" * count)
         if start >= 0:
             self._free[start : start + count] = bytes(count)
             return range(start, start + count)
-        slots: list[int] = np.flatnonzero(np.frombuffer(bytes(self._free), np.uint8))[
+        buffers: list[int] = np.flatnonzero(np.frombuffer(bytes(self._free), np.uint8))[
             :count
         ].tolist()
-        for slot in slots:
-            self._free[slot] = False
-        return slots
+        for buffer in buffers:
+            self._free[buffer] = False
+        return buffers
 
-    def release(self, slot: int) -> None:
-        self._free[slot] = True
+    def release(self, buffer: int) -> None:
+        self._free[buffer] = True
 
-    def lend(self, slot: int) -> Answer:
-        """The row in a slot, not copied. The slot is free again once the array is dropped.
+    def lend(self, buffer: int) -> Answer:
+        """The row in a buffer, not copied. The buffer is free again once the array is dropped.
 
-        So the row cache can keep it. A view of the array would not hold the slot.
+        So the row cache can keep it. A view of the array would not hold the buffer.
         """
-        row: Answer = self.rows[slot]
+        row: Answer = self.rows[buffer]
         free, lent = self._free, self._lent
 
         def give_back(_: object) -> None:
-            del lent[slot]
-            free[slot] = True
+            del lent[buffer]
+            free[buffer] = True
 
-        lent[slot] = weakref.ref(row, give_back)
+        lent[buffer] = weakref.ref(row, give_back)
         return row
 
     # For a worker.
 
     def pin(self, device: torch.device) -> None:
-        """Let a CUDA or ROCm device write to the slots in the background, if its driver agrees."""
+        """Let a CUDA or ROCm device write to the buffers in the background, if it can."""
         if device.type != "cuda":
             return
         driver = torch.cuda.cudart()
@@ -117,13 +117,13 @@ class SharedRows:
     def tensor(self, start: int, count: int) -> torch.Tensor:
         return torch.from_numpy(self.rows[start : start + count])
 
-    def write(self, logprobs: torch.Tensor, rows_by_slot: dict[int, int]) -> None:
-        """Copy rows from any device straight to their slots. Wait for the device afterwards."""
-        slots = sorted(rows_by_slot)
-        source = select_rows(logprobs, [rows_by_slot[slot] for slot in slots])
-        edges = [0, *(np.flatnonzero(np.diff(slots) != 1) + 1).tolist(), len(slots)]
+    def write(self, logprobs: torch.Tensor, rows_by_buffer: dict[int, int]) -> None:
+        """Copy rows from any device straight to their buffers. Wait for the device afterwards."""
+        buffers = sorted(rows_by_buffer)
+        source = select_rows(logprobs, [rows_by_buffer[buffer] for buffer in buffers])
+        edges = [0, *(np.flatnonzero(np.diff(buffers) != 1) + 1).tolist(), len(buffers)]
         for low, high in itertools.pairwise(edges):
-            self.tensor(slots[low], high - low).copy_(source[low:high], non_blocking=self._pinned)
+            self.tensor(buffers[low], high - low).copy_(source[low:high], non_blocking=self._pinned)
 
 
 def _unpin(rows: Answer) -> None:

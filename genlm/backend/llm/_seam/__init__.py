@@ -1,1 +1,1 @@
-"""What crosses between the batcher and an engine. Any process may import it."""
+"""The interface between the shared front end and an engine. Any process may import it."""

@@ -3,18 +3,17 @@
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 import numpy as np
 
-from .jobs import Job, Read, merge_jobs
-from .ops import Answer
+from .jobs import Job, Piece, Progress, Read, merge_jobs
+from .ops import Answer, AnyOp
 from .order import FairOrder
 from .reduce import Part
 from .tokens import appended
 
-USUAL_PASS_TOKENS = 512
+USUAL_STEP_TOKENS = 512
 
 
 @dataclass
@@ -32,13 +31,16 @@ class _Open:
 
     job: Job
     read: Read
-    earlier: list[Answer]  # of the reads that it follows from
+    earlier: list[Answer]  # for a generation, the answers of its earlier steps
     values: Answer | None = None
     filled: int = 0
 
 
 class Backlog:
-    """A job leaves once its last token is in a pass. A read stays open until it has its answer."""
+    """Holds the jobs that still have tokens to compute, and the reads that lack an answer.
+
+    A job leaves as soon as its last token is in a step. Its reads stay open until that step ends.
+    """
 
     def __init__(self, work: Work) -> None:
         self.work = work
@@ -63,34 +65,37 @@ class Backlog:
 
     @property
     def leader(self) -> Job | None:
-        """The first job of the last `in_fair_order`, if the pass must take that one."""
+        """The first job of the last `in_fair_order`, if the step must take that one."""
         return self._order.leader
 
     def add(self, jobs: Iterable[Job]) -> None:
         """Add jobs. A read whose id is open already starts afresh in its new job."""
         for job in jobs:
             job.serial = next(self._serials)
-            job.age = job.age or job.serial
+            job.progress = Progress(job.progress.age or job.serial)
             self._jobs[job] = None
             for read in job.reads:
                 before = self._open.get(read.id)
                 self._open[read.id] = _Open(job, read, before.earlier if before else [])
 
     def drop(self, read_ids: Collection[int]) -> list[int]:
-        """Close reads, and cut the jobs down to what the others need. Returns those it closed."""
+        """Close these reads, and return the ids of those that were open.
+
+        Their jobs are shortened or removed, so that nothing is computed for them alone.
+        """
         closed = {i: self._open.pop(i).job for i in read_ids if i in self._open}
         for job in self._jobs.keys() & closed.values():
-            job.reads = [r for r in job.reads if r.id in self._open and r.stop > job.first]
+            job.reads = [r for r in job.reads if r.id in self._open and r.end > job.first]
             first = max(job.first, min((read.position for read in job.reads), default=job.length))
             if first >= job.length:
                 del self._jobs[job]
                 continue
-            job.tokens = job.slice(0, max(read.stop for read in job.reads))
-            job.first, job.cost = first, None
+            job.tokens = job.slice(0, max(read.end for read in job.reads))
+            job.first, job.progress.cost = first, None
         return list(closed)
 
     def fail(self, jobs: Collection[Job]) -> list[int]:
-        """Close all the reads of some jobs. Returns those that were open."""
+        """Close all the reads of these jobs, and return the ids of those that were open."""
         return self.drop([entry.read.id for entry in self._open_in(jobs)])
 
     def separate(self, job: Job, isolated: bool) -> None:
@@ -98,49 +103,55 @@ class Backlog:
         self._jobs.pop(job, None)
         self.add(
             Job(
-                job.slice(0, e.read.stop),
+                job.slice(0, e.read.end),
                 job.adapter_id,
                 e.read.position,
                 [e.read],
-                job.wave,
+                job.lane,
                 isolated,
-                age=job.age,
-                steps=_steps(e),
+                _steps(e),
+                progress=job.progress,
             )
             for e in self._open_in([job])
         )
 
     def after_nan(self, jobs: Collection[Job]) -> list[int]:
-        """Close and return the reads whose NaN is their own. Try the others again, isolated."""
+        """Retry the reads of jobs that gave NaN, each in an isolated job.
+
+        The NaN may have come from another context's KV. If a job was isolated already, its reads
+        are closed instead, and their ids are returned.
+        """
         for job in jobs:
             if not job.isolated:
                 self.separate(job, isolated=True)
         return self.fail(jobs)
 
     def in_fair_order(
-        self, estimate_cost: Callable[[Job], int], budget: int = USUAL_PASS_TOKENS
+        self, estimate_cost: Callable[[Job], int], budget: int = USUAL_STEP_TOKENS
     ) -> list[Job]:
-        """The jobs, in the order in which the next pass should take them. Ask once for each pass.
+        """The jobs, in the order in which the next step should take them. Ask once for each step.
 
-        A job that costs more than `budget`, the tokens of a pass, is not short.
+        A job that costs more than `budget`, the tokens of a step, is not short.
         """
         return self._order.arrange(list(self._jobs), estimate_cost, budget) if self._jobs else []
 
-    def advance(self, job: Job, stop: int, computed: int) -> None:
-        """Record that a pass takes a job up to `stop`, by computing `computed` tokens."""
-        self._order.advancing(job, stop, computed)
-        self.work.tokens_computed += computed
-        self.work.tokens_reused += max(0, stop - job.done - computed)
-        job.done = max(job.done, stop)
-        job.first = max(job.first, stop)
-        job.cost = job.length - stop
-        if stop >= job.length:
+    def advance(self, piece: Piece) -> None:
+        """Record that a step computes this piece. Any tokens that it skips count as reused."""
+        job, start, end, _ = piece
+        progress = job.progress
+        self._order.advancing(job, end, end - start)
+        self.work.tokens_computed += end - start
+        self.work.tokens_reused += max(0, start - progress.done)
+        progress.done, progress.cost = max(progress.done, end), job.length - end
+        job.first = max(job.first, end)
+        if end >= job.length:
             self._jobs.pop(job, None)
 
     def collect(self, parts: Iterable[Part]) -> list[tuple[int, Answer]]:
-        """The answers that these parts complete, by read. Each has memory of its own.
+        """Take in a step's parts, and return the read id and answer of each read that is finished.
 
-        An op that goes on gets a new job instead.
+        A generation that has not ended gets a new job for its next token. Answers share no memory
+        with `parts`.
         """
         answers, following = [], []
         for serial, read_id, offset, size, values in parts:
@@ -173,11 +184,19 @@ class Backlog:
         return [entry for entry in self._open.values() if entry.job in jobs] if jobs else []
 
 
-def _next_job(entry: _Open, token: int, op: Any) -> Job:
-    job, position = entry.job, entry.read.stop
+def _next_job(entry: _Open, token: int, op: AnyOp) -> Job:
+    job, position = entry.job, entry.read.end
     read = msgspec.structs.replace(entry.read, position=position, op=op)
     tokens = appended(job.slice(0, position), token)
-    return Job(tokens, job.adapter_id, position, [read], job.wave, age=job.age, steps=_steps(entry))
+    return Job(
+        tokens,
+        job.adapter_id,
+        position,
+        [read],
+        job.lane,
+        steps=_steps(entry),
+        progress=job.progress,
+    )
 
 
 def _steps(entry: _Open) -> int:

@@ -6,15 +6,20 @@ the CDF would need one, but the rounding noise between batch shapes would then o
 draw to the neighbouring token; a race changes only on a near tie.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from .transfer import select_rows, upload
+
+if TYPE_CHECKING:
+    from .ops import Drawing
 
 _TINY = 1e-30  # keeps divisions finite in float32
 _LOG_NEGLIGIBLE = -80  # of a weight, where the likeliest token has 1
@@ -26,19 +31,14 @@ _BIAS_OF_BYTE = np.where(
 ).astype(np.float32)
 
 
-class Settings(Protocol):
-    """What a draw needs of its op."""
+def draw(
+    logprobs: torch.Tensor, rows: Sequence[int], ops: Sequence[Drawing[object]]
+) -> torch.Tensor:
+    """Draw a token for each op, from the row that `rows` gives it.
 
-    mask: bytes | None
-    seed: tuple[int, int, int] | None
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-
-
-def draw(logprobs: torch.Tensor, rows: Sequence[int], ops: Sequence[Settings]) -> torch.Tensor:
-    """[draws, 4]: a token id or -1, its logprob, the allowed log mass, and the model's logprob."""
+    Returns four values per draw: the token id (-1 if none is allowed), its logprob under the
+    distribution drawn from, the log of the allowed tokens' mass, and its logprob under the model.
+    """
     at_once = _CPU_WEIGHTS_AT_ONCE if logprobs.is_cpu else _WEIGHTS_AT_ONCE
     size = max(1, at_once // logprobs.shape[1])
     order: list[int] = []
@@ -56,7 +56,7 @@ def draw(logprobs: torch.Tensor, rows: Sequence[int], ops: Sequence[Settings]) -
 
 
 def _mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> torch.Tensor:
-    """[masks, width], or [1, width] if all are equal. They are unpacked on the device."""
+    """Unpack masks into 0 for allowed tokens and -inf for others. Equal masks give one row."""
     if masks.count(masks[0]) == len(masks):
         masks = masks[:1]
     everything = b"\xff" * -(-width // 8)
@@ -65,7 +65,7 @@ def _mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> t
     return bias.view(len(masks), -1)[:, :width]
 
 
-def _choose_best(logprobs: torch.Tensor, ops: Sequence[Settings]) -> torch.Tensor:
+def _choose_best(logprobs: torch.Tensor, ops: Sequence[Drawing[object]]) -> torch.Tensor:
     """Greedy draws. Each figure is its limit as the temperature falls to 0."""
     if all(op.mask is None for op in ops):
         token = _argmax(logprobs)[:, None]
@@ -79,7 +79,7 @@ def _choose_best(logprobs: torch.Tensor, ops: Sequence[Settings]) -> torch.Tenso
     return _table(best, token, zeros, log_mass, best)
 
 
-def _choose_at_random(logprobs: torch.Tensor, ops: Sequence[Settings]) -> torch.Tensor:
+def _choose_at_random(logprobs: torch.Tensor, ops: Sequence[Drawing[object]]) -> torch.Tensor:
     device, width = logprobs.device, logprobs.shape[1]
     side = math.isqrt(width - 1) + 1
     is_masked = any(op.mask is not None for op in ops)
@@ -119,14 +119,14 @@ def _choose_at_random(logprobs: torch.Tensor, ops: Sequence[Settings]) -> torch.
 
 
 def _table(best: torch.Tensor, token: torch.Tensor, *logs: torch.Tensor) -> torch.Tensor:
-    """The figures side by side. Where the `best` allowed logprob is -inf, nothing was drawn."""
+    """Stack the results of `draw`. If the `best` allowed logprob is -inf, none is drawn."""
     dead = (best == -torch.inf)[:, None]
     figures = torch.stack(logs, dim=1).masked_fill(dead, -torch.inf)
     return torch.cat([token[:, None].float().masked_fill(dead, -1), figures], dim=1)
 
 
 def _weigh(gaps: torch.Tensor, temperature: torch.Tensor | None) -> torch.Tensor:
-    """Turn logprobs less the best one into tempered weights, in place. The best has weight 1.
+    """Turn each token's gap to the best logprob into its weight at a temperature, in place.
 
     Weights too small to be normal floats, which slow a CPU many times, become 0.
     """
@@ -152,7 +152,7 @@ def _least_kept(
     allowed: torch.Tensor,
     best: torch.Tensor,
     temperature: torch.Tensor | None,
-    ops: Sequence[Settings],
+    ops: Sequence[Drawing[object]],
 ) -> torch.Tensor | None:
     """[rows, 1]: the lowest logprob that `top_k`, `top_p` and `min_p` keep, or None without them.
 
@@ -186,7 +186,9 @@ def _log_total(rows: torch.Tensor, origin: torch.Tensor, temperature: torch.Tens
     return (top - origin) / temperature + total.log()
 
 
-def _race(weights: torch.Tensor, masses: torch.Tensor, ops: Sequence[Settings]) -> torch.Tensor:
+def _race(
+    weights: torch.Tensor, masses: torch.Tensor, ops: Sequence[Drawing[object]]
+) -> torch.Tensor:
     """Each row's winning flat index, from [n, side, side] weights and their [n, side] sums."""
     count, side, _ = weights.shape
     noise = np.empty((count, 2, side), dtype=np.float32)

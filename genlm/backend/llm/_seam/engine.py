@@ -1,7 +1,7 @@
-"""The interface between what all backends share and what each does its own way.
+"""The `Engine` interface, which is all that the shared front end knows of a backend.
 
-All of an engine's state, and its batcher's, belongs to one thread. Other threads only `post` to it
-and wait. They take no lock, so an interrupt or a signal handler can never leave one held.
+Each engine has one thread, which owns all its state and that of the dispatcher. Other threads only
+`post` tasks to it and wait. They take no lock, so Ctrl-C or a signal handler can't leave one held.
 """
 
 import copy
@@ -21,9 +21,9 @@ from .ops import Answer
 
 T = TypeVar("T")
 
-Outcome = tuple[int, Answer | Exception]  # by read id. Nothing writes to the array again.
+Outcome = tuple[int, Answer | Exception]  # a read id and its answer, which is never written again
 
-MAX_QUERIES = 4096
+MAX_QUERIES = 4096  # in an engine at once; the dispatcher holds the rest back
 HEADROOM = 32  # queries beyond the limits, for short calls that find the engine full
 _MAX_ROWS = 1024
 _MAX_ROW_BYTES = 300 << 20
@@ -34,23 +34,30 @@ def max_rows(width: int) -> int:
     return max(1, min(_MAX_ROWS, _MAX_ROW_BYTES // (4 * width)))
 
 
-class Description(NamedTuple):
+class ModelInfo(NamedTuple):
+    """What an engine says about its model: the limits on queries, and what `repr` shows."""
+
     backend: str
-    model: str
-    dtype: str
-    device: str
-    kv_reuse: str
-    why: str | None = None  # if that is not the fastest kind of reuse
+    max_context_length: int
+    num_embeddings: int  # the model can read the token ids below this
+    name: str = ""
+    dtype: str = "float32"
+    device: str = "cpu"
+    end_ids: Collection[int] = ()  # the end tokens of the model's generation config
+    hidden_size: int | None = None  # None if it has no hidden states to give
+    allows_empty_context: bool = False
+    kv_reuse: str = "none"
+    why_slower: str | None = None  # set if that is not the fastest kind of KV reuse
 
 
 class Client(Protocol):
-    """The batcher, as an engine sees it. Both methods are called on the engine's thread."""
+    """The dispatcher, as an engine sees it. Both methods are called on the engine's thread."""
 
     def poll(self) -> float | None:
-        """Submit and drop what is due. Returns the seconds after which to be polled again."""
+        """Submit waiting jobs and drop unwanted reads. May return a delay until the next poll."""
 
     def receive(self, outcomes: Iterable[Outcome]) -> None:
-        """Take the outcomes of one forward pass."""
+        """Take the outcomes of one step."""
 
 
 class Failable(Protocol):
@@ -86,28 +93,24 @@ class Waiter(Generic[T]):
 
 
 class Engine(ABC):
-    """Computes jobs, and reports each read to its client as soon as it is answered."""
+    """Computes jobs, and gives its client each read's answer as soon as it is ready."""
 
-    max_context_length: int
-    num_embeddings: int  # the model can read the ids below this
-    allows_empty_context = False
-    end_ids: Collection[int] = ()  # from the model's generation config
-    hidden_size: int | None = None  # None if it has no hidden states to give
     vocab: Sequence[bytes] = ()  # each token's bytes, set before the first job
     thread: threading.Thread
 
     def __init__(self) -> None:
-        self.ids = itertools.count(1)  # for reads and waves
+        self.ids = itertools.count(1)  # for reads, lanes and messages
         self.client: Client | None = None
-        self.waiters: set[Failable] = set()  # they are failed when the engine stops
+        self.waiters: set[Failable] = set()  # each gets an error if the engine shuts down
         self.failure: BackendError | None = None
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
     # For any thread.
 
+    @property
     @abstractmethod
-    def describe(self) -> Description: ...
+    def info(self) -> ModelInfo: ...
 
     @abstractmethod
     def count_work(self) -> Work: ...
@@ -125,7 +128,7 @@ class Engine(ABC):
         return self.block(start)
 
     def block(self, start: Callable[[Waiter[T]], object]) -> T:
-        """Run `start` on the engine's thread, and wait until it or the engine ends the waiter."""
+        """Run `start(waiter)` on the engine's thread, and wait until the waiter gets a result."""
         waiter: Waiter[T] = Waiter()
 
         def task() -> None:
@@ -143,20 +146,21 @@ class Engine(ABC):
             self.waiters.discard(waiter)
 
     def check_alive(self) -> None:
-        """Raise if the engine has stopped. A waiter that was added before this is never missed."""
+        """Raise if the engine has shut down. Add to `waiters` first, or a failure may slip by."""
         if self.failure is not None:
             raise own_copy(self.failure)
         if os.getpid() != self._pid:
             raise BackendError("a model does not survive a fork; load it in the child process")
 
     def check_may_wait(self) -> None:
+        """Raise if waiting for the engine on this thread would never end."""
         self.check_alive()
         if threading.current_thread() is self.thread:
             raise BackendError("a model cannot be called from inside its own forward pass")
 
     @abstractmethod
     def load_adapter(self, adapter_id: int, path: Path) -> None:
-        """Take in the weights that are at `path` now, or raise. Ids are never reused."""
+        """Load the adapter that is at `path` now, or raise. Adapter ids are never reused."""
 
     @abstractmethod
     def audit(self) -> None:
@@ -165,14 +169,14 @@ class Engine(ABC):
     def close(self) -> None:
         """Fail all calls and release everything. May run on the engine's own thread."""
         if os.getpid() == self._pid:  # a forked child's exit must not stop its parent's engine
-            self._stop(ModelClosedError("the model has been cleaned up"))
+            self._fail_all(ModelClosedError("the model has been cleaned up"))
             self._release()
 
     # For the engine's thread.
 
     @property
     def accepts_jobs(self) -> bool:
-        """False if jobs would only wait, and so had better do that where others can join them."""
+        """False while the engine is busy. The dispatcher then keeps new queries and merges them."""
         return True
 
     @abstractmethod
@@ -203,7 +207,7 @@ class Engine(ABC):
         return self.client.poll() if self.client and self.failure is None else None
 
     def _non_finite(self) -> NonFiniteError:
-        dtype = self.describe().dtype
+        dtype = self.info.dtype
         likely = (
             "float16 has probably overflowed; load the model in bfloat16 or float32"
             if dtype == "float16"
@@ -219,9 +223,9 @@ class Engine(ABC):
         if self.failure is None:
             error = EngineDeadError(f"{message}; load the model again")
             error.__cause__ = cause
-            self._stop(error)
+            self._fail_all(error)
 
-    def _stop(self, error: BackendError) -> None:
+    def _fail_all(self, error: BackendError) -> None:
         self.failure = error
         for waiter in self.waiters.copy():
             waiter.fail(error)

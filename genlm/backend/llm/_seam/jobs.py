@@ -1,29 +1,30 @@
-"""What callers ask (queries), and the form in which engines get it (jobs)."""
+"""The units of work: a caller's query, an engine's job, and one step's piece of a job."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import msgspec
 
 from .ops import AnyOp, Generate, Op, Warm
 from .tokens import TOKEN_BYTES
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+KV = TypeVar("KV", covariant=True)
 
 BASE_MODEL = 0  # the adapter id of queries without an adapter
-FEW_STEPS = 16  # a generation of more tokens is never short
+FEW_STEPS = 16  # a generation of up to this many tokens counts as a short job
 
 
 @dataclass(eq=False)
 class Adapter:
-    """One registration of LoRA weights. They stay loaded while anything refers to this."""
+    """A registered LoRA adapter. Its weights stay loaded while anything refers to this object."""
 
     id: int
 
 
 class Query(NamedTuple, Generic[T]):
-    """`op`, applied to the rows that follow the last `op.span` of `tokens`."""
+    """One question from a caller: apply `op` to the rows after the last `op.span` tokens."""
 
     tokens: bytes
     adapter: Adapter | None
@@ -35,36 +36,47 @@ class Query(NamedTuple, Generic[T]):
 
 
 class Read(msgspec.Struct, array_like=True, gc=False):
-    """A query's place in a job."""
+    """A query as its job holds it: which positions' rows to read, and the op to apply to them."""
 
-    id: int  # never reused by its engine
+    id: int  # answers are matched to queries by this, so an engine never reuses one
     position: int  # of the first token whose row is read
     op: AnyOp
     # Only for an engine in another process:
-    slot: int | None = None  # of the shared rows, where a whole row goes
-    mask_id: int | None = None  # stands in for the mask of a draw
+    buffer: int | None = None  # the row buffer in shared memory that a whole row is written to
+    mask_id: int | None = None  # replaces a draw's mask, which the workers already hold
 
     @property
-    def stop(self) -> int:
+    def end(self) -> int:
         return self.position + self.op.span
 
 
-class Job(msgspec.Struct, array_like=True, eq=False, gc=False):
-    """One sequence to put through the model. Logits are needed from position `first` to its end."""
+class Progress:
+    """A scheduler's own record of a job. It is never part of a message to an engine."""
+
+    __slots__ = ("age", "cost", "done", "hurried")
+
+    def __init__(self, age: int = 0) -> None:
+        self.age = age  # the job's serial, or for a generation that of its first job
+        self.done = 0  # the position that steps have taken the job to
+        self.cost: int | None = None  # an estimate of the tokens left to compute
+        self.hurried = False  # it is short, and goes ahead of other jobs in this step
+
+
+_UNSCHEDULED = Progress()  # a default, so msgspec leaves it out of messages
+
+
+class Job(msgspec.Struct, omit_defaults=True, eq=False, gc=False):
+    """One token sequence for the model to compute, and the reads that want its rows."""
 
     tokens: bytes
     adapter_id: int
-    first: int  # moves on as the engine produces them
+    first: int  # logits are needed from this position on. It advances as steps produce them.
     reads: list[Read]
-    wave: int = 0  # jobs of different waves share the engine fairly
-    isolated: bool = False  # it must share no KV, and no memory that may hold another's NaN
-    steps: int = 1  # the `Op.steps` of the quickest query that it serves
-    # Kept by the engine's `Backlog`:
-    serial: int = 0  # in order of arrival
-    age: int = 0  # the serial of the first job that it follows from, or else its own
-    done: int = 0  # the tokens that passes have covered so far
-    cost: int | None = None  # an estimate of the tokens left to compute
-    hurried: bool = False  # it is short, and goes ahead of other work in this pass
+    lane: int = 0  # the engine shares its steps equally among lanes; see the dispatcher
+    isolated: bool = False  # it must share no KV, and no memory that may hold another job's NaN
+    steps: int = 1  # the fewest tokens that any of its queries generates, or 1
+    serial: int = 0  # the job's id, in order of arrival. `Backlog.add` sets this and `progress`.
+    progress: Progress = _UNSCHEDULED
 
     @property
     def length(self) -> int:
@@ -72,22 +84,37 @@ class Job(msgspec.Struct, array_like=True, eq=False, gc=False):
 
     @property
     def favoured(self) -> bool:
+        """Whether `cache_kv` has asked for this job's KV state to be evicted last."""
         return any(isinstance(read.op, Warm) for read in self.reads)
 
     @property
     def only_generates(self) -> bool:
         return all(isinstance(read.op, Generate) for read in self.reads)
 
-    def slice(self, start: int, stop: int) -> bytes:
-        """The packed tokens at positions `start` to `stop - 1`."""
-        return self.tokens[start * TOKEN_BYTES : stop * TOKEN_BYTES]
+    def slice(self, start: int, end: int) -> bytes:
+        """The packed tokens at positions `start` to `end - 1`."""
+        return self.tokens[start * TOKEN_BYTES : end * TOKEN_BYTES]
 
 
-def make_job(read_id: int, query: Query[Any], wave: int = 0, isolated: bool = False) -> Job:
-    op: Any = query.op
+class Piece(NamedTuple, Generic[KV]):
+    """The part of a job that one step computes: positions `start` to `end - 1`.
+
+    `kv` says where the KV state of these tokens is, in the terms of the planner that made the
+    piece: block tables on vLLM, a sequence on llama.cpp, a snapshot on transformers and MLX.
+    """
+
+    job: Job
+    start: int
+    end: int
+    kv: KV = cast(KV, None)
+
+
+def make_job(read_id: int, query: Query[object], lane: int = 0, isolated: bool = False) -> Job:
+    """A job that answers just this query."""
+    op = cast(AnyOp, query.op)
     first = len(query.tokens) // TOKEN_BYTES - op.span
     reads = [Read(read_id, first, op)]
-    return Job(query.tokens, query.adapter_id, first, reads, wave, isolated, op.steps)
+    return Job(query.tokens, query.adapter_id, first, reads, lane, isolated, op.steps)
 
 
 def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
@@ -108,10 +135,11 @@ def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
             and not (job.isolated or longer.isolated)
         ):
             longer.first = min(longer.first, job.first)
-            longer.wave = max(longer.wave, job.wave)
-            longer.age = min(longer.age, job.age)
+            longer.lane = max(longer.lane, job.lane)
             longer.steps = min(longer.steps, job.steps)
             longer.reads += job.reads
+            if job.progress.age < longer.progress.age:
+                longer.progress = job.progress
         else:
             merged.append(job)
     merged.reverse()

@@ -1,12 +1,13 @@
-"""The things that a query can ask of next-token rows.
+"""Ops: the things that a query can ask of next-token rows, such as a score or a draw.
 
-An op owns its answer: its size, how it is computed from rows, and how it is decoded. Between the
-last two it is a flat float32 array, so one transport serves all. Ids are exact in it below 2**24.
+An op's `compute` runs beside the logits and gives a flat float32 array, the *answer*. Its `decode`
+runs in the caller's process and turns that into the result. Since every answer is such an array,
+one transport serves all ops. Token ids are exact in float32 below 2**24.
 """
 
 import bisect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,29 +15,32 @@ import torch
 from numpy.typing import NDArray
 
 from ..results import Analysis, SampledToken, TopLogprobs
-from .analysis import analyse
 from .draw import draw
 from .tokens import TOKEN_BYTES, unpack
 from .transfer import select_rows, upload
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+OpType = TypeVar("OpType", covariant=True)
 Answer = NDArray[np.float32]
+Integers = NDArray[np.integer]
+
+_CELLS_AT_ONCE = 1 << 23  # bounds the temporaries of an analysis
 
 
 class Rows(NamedTuple):
-    """What a model has computed for some positions, on its device."""
+    """The model's output for some positions, still on its device."""
 
     logprobs: torch.Tensor  # [positions, width]
     hidden: Callable[[], torch.Tensor]  # [positions, hidden size], fetched only if an op asks
     dead: torch.Tensor | None = None  # [positions, 1]: where no token has any probability
 
 
-class Pick(NamedTuple):
-    """`size` consecutive rows from `row` on, which are those of an op's span from `offset` on."""
+class Pick(NamedTuple, Generic[OpType]):
+    """The consecutive rows that one op reads from a `Rows`."""
 
-    op: Any
-    row: int
-    offset: int
+    op: OpType
+    row: int  # the first of them
+    offset: int  # how many of the op's positions came before, in earlier chunks
     size: int
 
 
@@ -49,7 +53,7 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True):
 
     @property
     def steps(self) -> int:
-        """The most ops, one after another, that its answer takes: itself and those that follow."""
+        """The most engine steps that its answer takes once the context has been computed."""
         return 1
 
     @property
@@ -60,9 +64,12 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True):
     def values_per_row(self, rows: Rows) -> int:
         raise NotImplementedError
 
-    @staticmethod
-    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
-        """The values of all picks of this kind, end to end, in a fixed number of operations."""
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        """The values of all these picks, end to end.
+
+        The number of tensor operations must not grow with the number of picks.
+        """
         raise NotImplementedError
 
     def decode(self, answer: Answer) -> T:
@@ -70,13 +77,14 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True):
         raise NotImplementedError
 
     def follow(self, answer: Answer, vocab: Sequence[bytes]) -> tuple[int, Self] | None:
-        """A token to append and the op to apply next, if the engine should go on by itself.
+        """The token to append and the op to apply after it, or None if this op is the last.
 
-        The caller then gets all their answers as one.
+        This is how the engine generates by itself. The caller gets all the answers joined.
         """
         return None
 
     def rows_read(self, answer: Answer) -> int:
+        """How many rows went into a whole answer, for `Stats.rows_served`."""
         return self.span
 
 
@@ -91,8 +99,8 @@ class Row(_TensorOp, frozen=True):
     def values_per_row(self, rows: Rows) -> int:
         return rows.logprobs.shape[1]
 
-    @staticmethod
-    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
         values = select_rows(rows.logprobs, [pick.row for pick in picks]).flatten()
         is_small_part = values.is_cpu and 2 * len(picks) < len(rows.logprobs)
         return values.clone() if is_small_part else values  # a view would keep all rows in memory
@@ -110,8 +118,8 @@ class Score(_TensorOp, frozen=True):
     def values_per_row(self, rows: Rows) -> int:
         return 1
 
-    @staticmethod
-    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
         width = rows.logprobs.shape[1]
         cells = [
             np.arange(row, row + size) * width + unpack(op.targets)[offset : offset + size]
@@ -121,7 +129,7 @@ class Score(_TensorOp, frozen=True):
 
 
 class Analyze(Op[Analysis], frozen=True):
-    """For `targets[i]` in the i-th row: its logprob, the entropy, its rank, and `k` top pairs."""
+    """For each row: the target's logprob, the entropy, the target's rank, and the top `k`."""
 
     targets: bytes
     k: int
@@ -137,8 +145,8 @@ class Analyze(Op[Analysis], frozen=True):
     def values_per_row(self, rows: Rows) -> int:
         return 3 + 2 * self.k
 
-    @staticmethod
-    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
         indices = np.concatenate([np.arange(pick.row, pick.row + pick.size) for pick in picks])
         targets = np.concatenate(
             [unpack(p.op.targets)[p.offset : p.offset + p.size] for p in picks]
@@ -146,7 +154,7 @@ class Analyze(Op[Analysis], frozen=True):
         ks = np.repeat([pick.op.k for pick in picks], [pick.size for pick in picks])
         table = torch.cat(
             [
-                analyse(rows.logprobs, indices, targets),
+                _analyse(rows.logprobs, indices, targets),
                 _top_pairs(rows.logprobs, indices, ks.max()),
             ],
             dim=1,
@@ -170,8 +178,8 @@ class Hidden(_TensorOp, frozen=True):
     def values_per_row(self, rows: Rows) -> int:
         return rows.hidden().shape[1]
 
-    @staticmethod
-    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
         return select_rows(rows.hidden(), [pick.row for pick in picks]).float().flatten()
 
 
@@ -183,8 +191,8 @@ class Chosen(_TensorOp, frozen=True):
     def values_per_row(self, rows: Rows) -> int:
         return len(self.ids) // TOKEN_BYTES
 
-    @staticmethod
-    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
         width = rows.logprobs.shape[1]
         return _take(
             rows.logprobs, [unpack(p.op.ids).astype(np.int64) + p.row * width for p in picks]
@@ -203,8 +211,8 @@ class Top(Op[TopLogprobs], frozen=True):
     def values_per_row(self, rows: Rows) -> int:
         return 2 * self.k
 
-    @staticmethod
-    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
         ks = np.array([pick.op.k for pick in picks])
         pairs = _top_pairs(rows.logprobs, np.array([pick.row for pick in picks]), ks.max())
         return _take_leading(pairs, 2 * ks)
@@ -214,7 +222,7 @@ class Top(Op[TopLogprobs], frozen=True):
 
 
 class Drawing(Op[T], frozen=True):
-    """A drawn id (-1 for none), its logprob, the allowed log mass, and the model's logprob."""
+    """Draws a token. The answer is the four values that `draw` returns for it."""
 
     mask: bytes | None  # token t is allowed if bit t % 8 of byte t // 8 is set
     seed: tuple[int, int, int] | None  # the caller's seed, the step, and the item of its batch
@@ -226,8 +234,8 @@ class Drawing(Op[T], frozen=True):
     def values_per_row(self, rows: Rows) -> int:
         return 4
 
-    @staticmethod
-    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
         indices = [pick.row for pick in picks]
         table = draw(rows.logprobs, indices, [pick.op for pick in picks])
         if rows.dead is not None:
@@ -245,7 +253,7 @@ class Draw(Drawing[SampledToken], frozen=True):
 
 
 class Generate(Drawing[Answer], frozen=True):
-    """Draws that each extend the context, up to a stop. The result has a row for each."""
+    """Draws and appends tokens until a stop or `max_tokens`. The result has a line for each."""
 
     max_tokens: int
     stop_ids: bytes  # sorted
@@ -292,20 +300,20 @@ class Generate(Drawing[Answer], frozen=True):
 
 
 class Warm(Op[None], frozen=True):
-    """Nothing. It asks the engine to compute the context's KV and favour keeping it."""
+    """Has an empty answer. It makes the engine compute a context's KV, and evict that last."""
 
     def values_per_row(self, rows: Rows) -> int:
         return 0
 
-    @staticmethod
-    def compute(rows: Rows, picks: Sequence[Pick]) -> torch.Tensor:
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
         return rows.logprobs.new_empty(0)
 
     def decode(self, answer: Answer) -> None:
         return None
 
 
-# The kinds that can cross to another process.
+# All ops, as a union that msgspec can decode.
 AnyOp = Row | Score | Analyze | Hidden | Chosen | Top | Draw | Generate | Warm
 ROW = Row()
 
@@ -319,11 +327,27 @@ def _ints(values: Answer) -> torch.Tensor:
 
 
 def _size_class(k: int) -> int:
-    """Ops computed together each cost as much as the largest `k`, so only similar ones are."""
+    """Groups similar values of `k`, since each op of a group costs as much as its largest."""
     return (k // 16).bit_length()
 
 
-def _top_pairs(logprobs: torch.Tensor, rows: NDArray[Any], k: int) -> torch.Tensor:
+def _analyse(logprobs: torch.Tensor, rows: Integers, targets: Integers) -> torch.Tensor:
+    """For each target: its logprob, its row's entropy, and how many tokens are likelier."""
+    size = max(1, _CELLS_AT_ONCE // logprobs.shape[1])  # many targets may ask about one row
+    # Made first: small results left between the chunks keep a CPU's allocator from reusing those.
+    table = logprobs.new_empty(len(rows), 3)
+    for start in range(0, len(rows), size):
+        some = select_rows(logprobs, rows[start : start + size].tolist())
+        ids = upload(targets[start : start + size, None].astype(np.int64), logprobs.device)
+        chosen = some.gather(1, ids)
+        scratch = some.exp().mul_(some)
+        entropy = -scratch.nansum(1, keepdim=True)  # an impossible token gives 0 * -inf
+        rank = torch.gt(some, chosen, out=scratch).sum(1, keepdim=True)
+        torch.cat([chosen, entropy, rank], dim=1, out=table[start : start + size])
+    return table
+
+
+def _top_pairs(logprobs: torch.Tensor, rows: Integers, k: int) -> torch.Tensor:
     """[rows, 2 k]: the id and the logprob of each of the likeliest tokens, best first."""
     distinct, places = np.unique(rows, return_inverse=True)
     best = select_rows(logprobs, distinct.tolist()).topk(int(k))
@@ -331,12 +355,12 @@ def _top_pairs(logprobs: torch.Tensor, rows: NDArray[Any], k: int) -> torch.Tens
     return select_rows(pairs, places.tolist())
 
 
-def _take_leading(table: torch.Tensor, counts: NDArray[Any]) -> torch.Tensor:
+def _take_leading(table: torch.Tensor, counts: Integers) -> torch.Tensor:
     """The first `counts[i]` values of each row, end to end."""
     if counts.min() == table.shape[1]:
         return table.flatten()
     return _take(table, [np.flatnonzero(np.arange(table.shape[1]) < counts[:, None])])
 
 
-def _take(source: torch.Tensor, cells: Sequence[NDArray[Any]]) -> torch.Tensor:
+def _take(source: torch.Tensor, cells: Sequence[Integers]) -> torch.Tensor:
     return source.flatten().index_select(0, upload(np.concatenate(cells), source.device))

@@ -1,7 +1,7 @@
-"""Decides in which order each pass is offered an engine's jobs.
+"""Orders an engine's waiting jobs for each step, so that no caller starves.
 
-A pass takes jobs from the front until it runs out of something: tokens, sequences, adapter slots or
-KV room. Only the front is sure of a place, so short jobs and the oldest job take turns there.
+A step takes jobs from the front until it runs out of something: tokens, sequences, adapters or KV
+memory. Only the first job is sure of a place, so short jobs and the oldest take turns there.
 """
 
 from collections import Counter
@@ -9,40 +9,43 @@ from collections.abc import Callable
 
 from .jobs import FEW_STEPS, Job
 
-_OLDEST_SHARE = 4  # the oldest job is due at least one in this many of a pass's tokens
+_OLDEST_SHARE = 4  # the oldest job is due at least one in this many of a step's tokens
 
 
 class FairOrder:
-    """Each wave offers its cheapest jobs first, and waves advance by equal numbers of tokens.
+    """Gives each lane an equal number of tokens, and takes a lane's cheapest jobs first.
 
-    Two kinds of job go ahead of that. Short jobs whose wave is waiting for an answer are *hurried*,
-    though never at the others' expense twice in a row. In any other pass the oldest job goes first,
-    if the last pass gave it less than its share, or if it has lost KV to others.
+    There are two exceptions:
+
+    - A short job whose lane is waiting for an answer is *hurried*: it goes to the front. If that
+      leaves other jobs out of a step, nothing is hurried in the next.
+    - In a step with no hurried job, the oldest job goes first if it got less than its share of the
+      last step, or if its KV has been evicted.
     """
 
     def __init__(self) -> None:
-        self.leader: Job | None = None  # the job at the front, if it is hurried or owed that place
-        self._passes = 0
-        self._newest_offered = 0  # the serial of the newest job that a pass could have taken
-        self._answered: dict[int, int] = {}  # by wave: the pass that last gave it an answer
+        self.leader: Job | None = None  # the first job, if one of the exceptions put it there
+        self._steps = 0
+        self._newest_offered = 0  # the serial of the newest job that a step could have taken
+        self._answered: dict[int, int] = {}  # by lane: the step that last gave it an answer
         self._evicted: Job | None = None  # an oldest job that has had to compute tokens again
         self._passed_over: Job | None = None  # a short job that later ones last went ahead of
-        # Of the last pass:
+        # Of the last step:
         self._hurried: list[Job] = []
         self._oldest: Job | None = None
         self._oldest_gain: int | None = None  # how much further it got. None if it was left out.
         self._tokens = 0
 
     def arrange(self, jobs: list[Job], estimate: Callable[[Job], int], budget: int) -> list[Job]:
-        """Order jobs, given as they arrived, for a pass of about `budget` tokens."""
+        """Order the jobs for a step of about `budget` tokens. They come in order of arrival."""
         left_over = jobs[0].serial <= self._newest_offered
         self._newest_offered = jobs[-1].serial
-        if not left_over and all(job.wave == jobs[0].wave for job in jobs):
+        if not left_over and all(job.lane == jobs[0].lane for job in jobs):
             self._answered = {}
             oldest = min(jobs, key=_age)
-            self._begin_pass(oldest, None, [])
+            self._begin_step(oldest, None, [])
             return _with_first(oldest, jobs)  # a sampler's usual step, which needs no estimates
-        self._answered = {job.wave: self._answered.get(job.wave, 0) for job in jobs}
+        self._answered = {job.lane: self._answered.get(job.lane, 0) for job in jobs}
         jobs = _by_turns(jobs, estimate)
         oldest, gain = min(jobs, key=_age), self._oldest_gain
         # Jobs that don't fit in the KV room together would evict each other at every turn.
@@ -53,49 +56,48 @@ class FairOrder:
         is_recovering = gain == 0 and oldest is self._oldest is self.leader
         may_hurry = not (is_recovering or (left_over and self._hurried))
         if may_hurry and (short := self._short_jobs(jobs, budget, oldest)):
-            self._begin_pass(oldest, short[0], short)
-            return short + [job for job in jobs if not job.hurried]
-        self._begin_pass(oldest, oldest if is_owed else None, [])
+            self._begin_step(oldest, short[0], short)
+            return short + [job for job in jobs if not job.progress.hurried]
+        self._begin_step(oldest, oldest if is_owed else None, [])
         return _with_first(oldest, jobs) if is_owed else jobs
 
-    def advancing(self, job: Job, stop: int, computed: int) -> None:
-        """Note that the pass is taking a job on from `job.done` to `stop`."""
+    def advancing(self, job: Job, end: int, computed: int) -> None:
+        """Record that this step takes a job to `end`. Call it before updating `job.progress`."""
         self._tokens += computed
         if job is self._oldest:
-            self._oldest_gain = max(0, stop - job.done)
+            self._oldest_gain = max(0, end - job.progress.done)
             if self._oldest_gain < computed:
                 self._evicted = job
 
     def answered(self, job: Job) -> None:
-        self._answered[job.wave] = self._passes
+        self._answered[job.lane] = self._steps
 
-    def _begin_pass(self, oldest: Job, leader: Job | None, hurried: list[Job]) -> None:
+    def _begin_step(self, oldest: Job, leader: Job | None, hurried: list[Job]) -> None:
         for job in self._hurried:
-            job.hurried = False
+            job.progress.hurried = False
         for job in hurried:
-            job.hurried = True
+            job.progress.hurried = True
         self.leader, self._hurried = leader, hurried
         self._oldest, self._oldest_gain, self._tokens = oldest, None, 0
-        self._passes += 1
+        self._steps += 1
 
     def _short_jobs(self, jobs: list[Job], budget: int, oldest: Job) -> list[Job]:
-        """The jobs to hurry: those of fewest steps first, then those whose wave has waited longest.
+        """The jobs to hurry: those of fewest steps first, then those whose lane has waited longest.
 
-        A generation is hurried only until its wave's first answer, so that waves of them do not
-        keep taking each other's KV. A stream's step is a generation of one token, and comes after
-        other calls.
+        A generation is hurried only until its lane's first answer. Otherwise lanes of generations
+        would keep evicting each other's KV. Streams, which generate one token at a time, come last.
         """
         ranks = {}
         for job in jobs:
             if job.steps <= FEW_STEPS and _cost(job) <= budget:
-                answered = self._answered[job.wave]
-                if not answered or (job.steps == 1 and answered < self._passes):
+                answered = self._answered[job.lane]
+                if not answered or (job.steps == 1 and answered < self._steps):
                     ranks[job] = job.steps, answered, job.only_generates
         if not ranks or (len(ranks) == len(jobs) and len(set(ranks.values())) == 1):
-            return []  # there is nobody to hurry, or to pass
+            return []  # there is nobody to hurry, or to overtake
         short = sorted(ranks, key=ranks.__getitem__)
-        # A sampler can bring a cheaper job for every pass, so the earliest gets a turn too.
-        earliest = min(short, key=lambda job: (ranks[job][:2], job.age))
+        # A sampler can bring a cheaper job for every step, so the earliest gets a turn too.
+        earliest = min(short, key=lambda job: (ranks[job][:2], job.progress.age))
         if earliest is self._passed_over:
             _with_first(earliest, short)
         self._passed_over = None if earliest in (short[0], oldest) else earliest
@@ -103,16 +105,17 @@ class FairOrder:
 
 
 def _by_turns(jobs: list[Job], estimate: Callable[[Job], int]) -> list[Job]:
+    """Interleave the lanes' jobs, so that each lane advances by about as many tokens."""
     for job in jobs:
-        if job.cost is None:
-            job.cost = estimate(job)
+        if job.progress.cost is None:
+            job.progress.cost = estimate(job)
     # Only roughly by cost, so that jobs with a common prefix stay together.
-    jobs.sort(key=lambda job: (_cost(job).bit_length(), job.age))
+    jobs.sort(key=lambda job: (_cost(job).bit_length(), job.progress.age))
     totals: Counter[int] = Counter()
     turns = {}
     for job in jobs:
-        totals[job.wave] += _cost(job)
-        turns[job] = totals[job.wave]
+        totals[job.lane] += _cost(job)
+        turns[job] = totals[job.lane]
     return sorted(jobs, key=turns.__getitem__)
 
 
@@ -122,8 +125,8 @@ def _with_first(job: Job, jobs: list[Job]) -> list[Job]:
 
 
 def _age(job: Job) -> int:
-    return job.age
+    return job.progress.age
 
 
 def _cost(job: Job) -> int:
-    return job.cost or 1
+    return job.progress.cost or 1

@@ -1,4 +1,7 @@
-"""From logits to answers. Runs where the logits are, and waits for their device once a pass."""
+"""Turns a step's logits into answers, on the device that holds the logits.
+
+Only the answers are copied to the host, and the host waits for the device once in a step.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -8,62 +11,58 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .jobs import Job, Read
+from .jobs import Job, Piece, Read
 from .ops import Answer, Pick, Rows
 from .transfer import start_download, wait_for
 
-# Engines compute at most this many logits at once for positions inside a sequence.
+# A score needs logits for every position. Engines compute at most this many of those at once.
 LOGITS_PER_CHUNK = 1 << 23
 
 Indices = NDArray[np.int64]
 
 
-class Span(NamedTuple):
-    """Positions `start` to `stop - 1` of a job, whose logits are in the rows from `row` on."""
-
-    job: Job
-    start: int
-    stop: int
-    row: int
-
-
 class Part(NamedTuple):
-    """The values from `offset` on of a read's answer, which has `size` of them in all."""
+    """Some or all of a read's answer. A long score arrives in several, from several chunks."""
 
     serial: int  # of the job that it came from
     read_id: int
-    offset: int
-    size: int
+    offset: int  # where `values` go in the answer
+    size: int  # of the whole answer
     values: Answer
 
 
 def in_chunks(
     wanted: Iterable[tuple[Job, int, Indices]], width: int
-) -> tuple[list[Indices], list[list[Span]]]:
-    """Cut (job, first position, rows of a pass) into chunks of bounded logits."""
+) -> tuple[list[Indices], list[list[Piece]]]:
+    """Split the positions that need logits into chunks of at most `LOGITS_PER_CHUNK` logits.
+
+    Each item of `wanted` has a job, the first position wanted, and the indices of that and the
+    following positions among the step's tokens. Returns each chunk's indices, and each chunk's
+    pieces, which say in the same order whose positions those are.
+    """
     size = max(1, LOGITS_PER_CHUNK // width)
-    parts: list[Indices] = []
-    spans: list[list[Span]] = []
+    indices: list[Indices] = []
+    chunks: list[list[Piece]] = []
     filled = size
     for job, position, rows in wanted:
-        parts.append(rows)
+        indices.append(rows)
         end = position + len(rows)
         while position < end:
             if filled == size:
-                spans.append([])
+                chunks.append([])
                 filled = 0
             count = min(end - position, size - filled)
-            spans[-1].append(Span(job, position, position + count, filled))
+            chunks[-1].append(Piece(job, position, position + count))
             position += count
             filled += count
-    if not spans:
+    if not chunks:
         return [], []
-    flat = np.concatenate(parts)
-    return [flat[i : i + size] for i in range(0, len(flat), size)], spans
+    flat = np.concatenate(indices)
+    return [flat[i : i + size] for i in range(0, len(flat), size)], chunks
 
 
 def normalise(logits: torch.Tensor, width: int, out: torch.Tensor | None = None) -> torch.Tensor:
-    """[n, any] logits -> [n, width] float32 logprobs, without padding and with -inf for gaps."""
+    """The float32 log-softmax of the first `width` columns. Missing columns count as -inf."""
     logits = logits[:, :width].float()
     if logits.shape[1] < width:
         logits = torch.nn.functional.pad(logits, (0, width - logits.shape[1]), value=-torch.inf)
@@ -71,9 +70,9 @@ def normalise(logits: torch.Tensor, width: int, out: torch.Tensor | None = None)
 
 
 def with_dead_ends(rows: Rows, logits: torch.Tensor) -> Rows:
-    """Put -inf in place of the NaN that `normalise` makes of logits that are all -inf.
+    """Mark the rows whose logits are all -inf, and replace the NaN that `normalise` made of them.
 
-    This does wait for the device.
+    This waits for the device, so it is used only for logits from a user's own function.
     """
     if not rows.logprobs[:, 0].isnan().any():
         return rows
@@ -81,44 +80,55 @@ def with_dead_ends(rows: Rows, logits: torch.Tensor) -> Rows:
     return rows._replace(logprobs=rows.logprobs.masked_fill_(dead, -torch.inf), dead=dead)
 
 
-def find_picks(spans: Iterable[Span]) -> Iterator[tuple[Job, Read, Pick]]:
-    """Each read that has rows among the spans, with those rows."""
-    for job, start, stop, row in spans:
+def find_picks(pieces: Iterable[Piece | None]) -> Iterator[tuple[Job, Read, Pick]]:
+    """Find the reads that want rows of a chunk, and which rows each of them wants.
+
+    The chunk has a row for each position of each piece, in order. `None` stands for one row that
+    belongs to no job. Rows before `job.first` have been read already, or are not wanted.
+    """
+    row = 0
+    for piece in pieces:
+        if piece is None:
+            row += 1
+            continue
+        job, start, end, _ = piece
         for read in job.reads:
-            low, high = max(start, read.position), min(stop, read.stop)
+            low, high = max(start, job.first, read.position), min(end, read.end)
             if low < high:
                 yield job, read, Pick(read.op, row + low - start, low - read.position, high - low)
+        row += end - start
 
 
 class Reduction:
-    """The answers that a chunk of rows holds, on their way to the host.
+    """Computes the answers in one chunk of rows, and starts to copy them to the host.
 
-    `sent` tells the whole rows that travel another way. Their parts are empty.
+    `is_shared(read)` is true if the read's row goes through shared memory. Its part is then empty.
     """
 
     def __init__(
         self,
         rows: Rows,
         picks: Iterable[tuple[Job, Read, Pick]],
-        sent: Callable[[Read], bool] = lambda read: False,
+        is_shared: Callable[[Read], bool] = lambda read: False,
     ) -> None:
         self.device = rows.logprobs.device
         rows = rows._replace(hidden=functools.cache(rows.hidden))
+        # The int is how many values the op gives for each row.
         self._by_kind: dict[Hashable, list[tuple[Job, Read, Pick, int]]] = {}
         for job, read, pick in picks:
-            kind = None if sent(read) else read.op.kind
+            kind = None if is_shared(read) else read.op.kind
             each = 0 if kind is None else read.op.values_per_row(rows)
             self._by_kind.setdefault(kind, []).append((job, read, pick, each))
         # A log-softmax turns any NaN or overflow into a whole row of NaN, so one column tells.
         self._first_column = start_download(rows.logprobs[:, 0].clone())
-        self._values = {
-            kind: start_download(_compute(rows, [pick for _, _, pick, _ in members]))
-            for kind, members in self._by_kind.items()
-            if kind is not None
-        }
+        self._values = {}
+        for kind, members in self._by_kind.items():
+            if kind is not None:
+                same_kind = [pick for _, _, pick, _ in members]
+                self._values[kind] = start_download(same_kind[0].op.compute(rows, same_kind))
 
     def parts(self) -> tuple[list[Part], set[Job]]:
-        """After a wait for `device`: the parts, and the jobs in which a read met a NaN row."""
+        """The parts, and the jobs in which a read met a NaN row. Wait for `device` first."""
         is_nan = np.isnan(self._first_column.numpy())
         parts: list[Part] = []
         nan_jobs: set[Job] = set()
@@ -138,13 +148,8 @@ class Reduction:
         return parts, nan_jobs
 
 
-def _compute(rows: Rows, picks: list[Pick]) -> torch.Tensor:
-    values: torch.Tensor = picks[0].op.compute(rows, picks)
-    return values
-
-
 def gather_parts(reductions: Sequence[Reduction]) -> tuple[list[Part], set[Job]]:
-    """The `parts` of a whole pass, for one wait for the device."""
+    """Wait for the device once, and return the `parts` of all of a step's reductions."""
     for device in {reduction.device for reduction in reductions}:
         wait_for(device)
     results = [reduction.parts() for reduction in reductions]

@@ -12,7 +12,7 @@ from .tokens import TOKEN_BYTES, common_length
 T = TypeVar("T")
 Key = tuple[Hashable, bytes]  # whose tokens they are, such as an adapter id, and the tokens
 
-MIN_SAVING = 8  # split a pass for a snapshot only if that saves this many tokens
+MIN_SAVING = 8  # split a step for a snapshot only if that saves this many tokens
 _BACKTRACKS = (4096, 512, 64)  # how far before a context's end to leave snapshots
 
 
@@ -44,18 +44,22 @@ class PrefixMap(Generic[T]):
                 yield size // TOKEN_BYTES, self.values[key]
 
 
-class Stops:
-    """For one pass: where each job should stop, so that a snapshot is taken there."""
+class SnapshotPoints:
+    """Chooses where each job's piece of one step ends, which is where a snapshot is taken.
+
+    A recurrent state can't be rewound. So if jobs share a prefix, one of them pauses where they
+    part, and the others start from its snapshot in the next step.
+    """
 
     def __init__(self, jobs: Iterable[Job]) -> None:
         self._jobs = jobs
         self._claimed: set[Key] = set()
 
     def choose(self, job: Job, start: int, known: int | None = None) -> int | None:
-        """The next stop of a job that resumes at `start`. None if another is heading there.
+        """Where a piece from `start` should end, or None to wait for another job's snapshot.
 
-        `known` is how much of it an earlier sequence had. Give it if snapshots are small: they are
-        then also left where later scores, forks and backtracks are likely to start.
+        `known` is how many leading tokens the job shares with an earlier sequence. Give it if
+        snapshots are small. More are then taken, where scores, forks and backtracks may start.
         """
         if job.isolated or job.first - start < MIN_SAVING:
             return job.length
@@ -66,15 +70,15 @@ class Stops:
             if key in self._claimed:
                 return None
             self._claimed.add(key)
-        stops = [*forks, job.length]
+        points = [*forks, job.length]
         if known is not None:
-            stops += [n for n in (known, job.first) if n - start >= 2 * MIN_SAVING]
-            stops += [
+            points += [n for n in (known, job.first) if n - start >= 2 * MIN_SAVING]
+            points += [
                 job.first - n for n in _BACKTRACKS if job.first - n - start >= _BACKTRACKS[-1]
             ]
         elif job.favoured or job.first < job.length - 1:
-            stops.append(job.first)
-        return min(stops)
+            points.append(job.first)
+        return min(points)
 
     @functools.cached_property
     def _fork_points(self) -> PrefixMap[None]:

@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,18 +11,18 @@ from numpy.typing import NDArray
 _MPS_LOCK = threading.RLock()
 
 
-def exclusive(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
-    """Held while working on a device. MPS aborts the process if two threads use it at once."""
+def exclusive(device: torch.device | None) -> contextlib.AbstractContextManager[object]:
+    """The lock to hold while using a device. MPS aborts if two threads use it at once."""
     return _MPS_LOCK if device is not None and device.type == "mps" else contextlib.nullcontext()
 
 
-def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
     # MPS would read the source after it is freed; the others stage it before returning.
     return torch.from_numpy(array).to(device, non_blocking=device.type != "mps")
 
 
 def start_download(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the host, which may be read after `wait_for` its source's device."""
+    """Start a copy to the host. Call `wait_for(tensor.device)` before reading it."""
     return tensor.to("cpu", non_blocking=tensor.device.type != "mps")  # MPS cannot pin memory
 
 

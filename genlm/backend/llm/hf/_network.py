@@ -17,7 +17,7 @@ from .._checkpoints.layer_names import LayerNames
 from .._checkpoints.locating import end_ids
 from .._local.lora import Adapters
 from .._local.network import PROBE_ERRORS, Network, Packed, UnsupportedModelError
-from .._seam.engine import Description
+from .._seam.engine import ModelInfo
 from .._seam.reduce import Indices
 from .._seam.transfer import upload
 from . import _traits
@@ -59,7 +59,6 @@ class TorchNetwork(Network):
         self._cache_name = next((n for n in _CACHE_NAMES if n in parameters), _CACHE_NAMES[0])
         self._takes_positions = self._counts_from_zero() and "position_ids" in parameters
         self._note_hidden_size()
-        self.end_ids = end_ids(getattr(self._inner, "generation_config", None), config)
         self._not_packed = _traits.why_not_packed(self._inner, config)
         if not self._takes_positions:
             self._not_packed = self._not_packed or "it can't be told the positions of its tokens"
@@ -188,12 +187,17 @@ class TorchNetwork(Network):
 
     def _read_traits(self, config: Any, configs: list[Any]) -> None:
         model = self._model
-        dtype = str(self._inner.dtype).removeprefix("torch.")
-        self.description = Description("hf", self._inner.name_or_path, dtype, str(self._device), "")
         virtual = _traits.virtual_tokens(model)
-        self.max_context_length = positions.context_limit(config) - virtual
+        self.info = ModelInfo(
+            "hf",
+            max_context_length=positions.context_limit(config) - virtual,
+            num_embeddings=getattr(self._embeddings, "num_embeddings", None) or config.vocab_size,
+            name=self._inner.name_or_path,
+            dtype=str(self._inner.dtype).removeprefix("torch."),
+            device=str(self._device),
+            end_ids=end_ids(getattr(self._inner, "generation_config", None), config),
+        )
         self.stable_length = positions.longrope_length(config) - virtual
-        self.num_embeddings = getattr(self._embeddings, "num_embeddings", None) or config.vocab_size
         calls = _traits.find_calls(model, configs)
         self.has_custom_code = bool(calls.patched) or _traits.has_custom_code(model)
         self.structure = hash((_traits.structure(model, configs), calls.fingerprint))
@@ -226,7 +230,7 @@ class TorchNetwork(Network):
     @torch.no_grad()
     def _counts_from_zero(self) -> bool:
         """Whether position ids from 0 change nothing. Raises if the model can't be called."""
-        tokens = np.arange(3, 7)[None] % self.num_embeddings
+        tokens = np.arange(3, 7)[None] % self.info.num_embeddings
         try:
             plain = self.reference(tokens)
         except (AttributeError, TypeError) as error:

@@ -1,34 +1,23 @@
-"""Chooses the jobs of a decode, the sequence that each extends, and what to evict for them."""
+"""Chooses the jobs of a step, the sequence that each extends, and what to evict for them."""
 
-from typing import NamedTuple
-
-from .._seam.jobs import Job
-from .._seam.snapshots import MIN_SAVING, Stops
+from .._seam.jobs import Job, Piece
+from .._seam.snapshots import MIN_SAVING, SnapshotPoints
 from ._context import Context
 from ._sequences import Match, Sequence, Sequences
 
-# llama.cpp's attention goes over every cell in use, so a dead sequence slows all later passes.
-_MAX_IDLE_PASSES = 512
+# llama.cpp's attention goes over every cell in use, so a dead sequence slows all later steps.
+_MAX_IDLE_STEPS = 512
 _MAX_RESAMPLED_CELLS = 64
-_MAX_DISPLACED = 32  # generations that lose their sequences to short jobs in one pass
+_MAX_DISPLACED = 32  # generations that lose their sequences to short jobs in one step
 
 
-class Extension(NamedTuple):
-    """A decode appends positions `start` to `stop - 1` of a job to a sequence."""
-
-    job: Job
-    sequence: Sequence
-    start: int
-    stop: int
-
-
-class Plan:
-    """One decode. Making the plan forks and evicts sequences, and `commit` records the decode."""
+class StepPlanner:
+    """One step. Making the plan forks and evicts sequences, and `commit` records the step."""
 
     def __init__(
         self, context: Context, sequences: Sequences, number: int, jobs: list[Job]
     ) -> None:
-        self.extensions: list[Extension] = []
+        self.pieces: list[Piece[Sequence]] = []
         self._context = context
         self._sequences = sequences
         self._number = number
@@ -41,32 +30,32 @@ class Plan:
         self._victims: list[Sequence] | None = None
         self._fewest_steps = jobs[0].steps  # of the hurried jobs, if there are any
         self._displaceable = self._find_displaceable(jobs)
-        stops = Stops(jobs)
+        points = SnapshotPoints(jobs)
         crowded_out = []
         for job in jobs:
             if not self._tokens_left:
                 break
-            if (stop := stops.choose(job, self._matches[job].length)) is not None:
-                stop = job.length if context.can_rewind else stop
-                if not self._add(job, stop, may_cut=False):
-                    crowded_out.append((job, stop))
-        for job, stop in crowded_out:
+            if (end := points.choose(job, self._matches[job].length)) is not None:
+                end = job.length if context.can_rewind else end
+                if not self._add(job, end, may_cut=False):
+                    crowded_out.append((job, end))
+        for job, end in crowded_out:
             if self._tokens_left:
-                self._add(job, stop, may_cut=True)
+                self._add(job, end, may_cut=True)
 
     def commit(self) -> None:
         decoded = {}
-        for job, sequence, start, stop in self.extensions:
-            sequence.favoured = job.favoured and stop == job.length
-            decoded[sequence] = job.slice(start, stop)
+        for job, start, end, sequence in self.pieces:
+            sequence.favoured = job.favoured and end == job.length
+            decoded[sequence] = job.slice(start, end)
         self._sequences.append(decoded)
 
-    def _add(self, job: Job, stop: int, may_cut: bool) -> bool:
+    def _add(self, job: Job, end: int, may_cut: bool) -> bool:
         """Take a job if there is room. For the first there always is, at the others' expense."""
         match = source, start = self._matches[job]
         if source is not None and source not in self._sequences.live:
-            return False  # it will find another in the next pass
-        is_first = not self.extensions
+            return False  # it will find another in the next step
+        is_first = not self.pieces
         needed = self._reserved + job.length - start
         if not is_first and not self._free_cells(needed, job):
             return False
@@ -76,13 +65,13 @@ class Plan:
         sequence.used = self._number
         while is_first and not self._free_cells(needed, job):
             self._sequences.remove(min(self._idle(), key=self._worth))
-        end = min(stop, start + self._tokens_left)
+        reached = min(end, start + self._tokens_left)
         sequence.is_snapshot = (
-            not self._context.can_rewind and end == stop and end - start >= MIN_SAVING
+            not self._context.can_rewind and reached == end and reached - start >= MIN_SAVING
         )
-        self.extensions.append(Extension(job, sequence, start, end))
+        self.pieces.append(Piece(job, start, reached, sequence))
         self._reserved = needed
-        self._tokens_left -= end - start
+        self._tokens_left -= reached - start
         return True
 
     def _take_sequence(
@@ -131,7 +120,7 @@ class Plan:
 
     def _evict(self, job: Job) -> bool:
         """Remove the least recently used unwanted sequence, or else one that `job` may displace."""
-        may_displace = job.hurried and job.steps == self._fewest_steps
+        may_displace = job.progress.hurried and job.steps == self._fewest_steps
         victims = self._unwanted() or (self._displaceable if may_displace else [])
         while victims:
             victim = victims.pop()
@@ -145,7 +134,7 @@ class Plan:
 
         A generation would keep its sequence until it ends, so short jobs can't wait for one.
         """
-        if not jobs[0].hurried:
+        if not jobs[0].progress.hurried:
             return []
         kept = {self._matches[job].source for job in jobs if job.steps <= self._fewest_steps}
         sources = dict.fromkeys(self._matches[job].source for job in jobs)
@@ -171,6 +160,6 @@ class Plan:
         for sequence in sorted(favoured, key=self._worth, reverse=True):
             cells, count = cells - sequence.length, count - 1
             sequence.favoured = cells >= 0 and count >= 0
-        oldest = self._number - _MAX_IDLE_PASSES
+        oldest = self._number - _MAX_IDLE_STEPS
         for sequence in [s for s in self._sequences.live if s.used < oldest and not s.favoured]:
             self._sequences.remove(sequence)

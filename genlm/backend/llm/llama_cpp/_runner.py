@@ -7,40 +7,43 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from .._local.engine import Chunks, Piece, Runner
-from .._seam.engine import Description
-from .._seam.jobs import Job
+from .._local.engine import Chunks, Runner
+from .._seam.engine import ModelInfo
+from .._seam.jobs import Job, Piece
 from .._seam.ops import Hidden
 from .._seam.reduce import Indices, in_chunks
 from .._seam.tokens import unpack
 from .._seam.transfer import select_rows
 from ._context import Context
-from ._planner import Extension, Plan
-from ._sequences import Match, Sequences
+from ._planner import StepPlanner
+from ._sequences import Match, Sequence, Sequences
 from ._settings import Settings
 from ._weights import Weights
 
 
 class LlamaCppRunner(Runner):
-    """Runs each pass as one `llama_decode`. It frees `weights` when it is closed."""
+    """Runs each step as one `llama_decode`. It frees `weights` when it is closed."""
 
     def __init__(self, name: str, weights: Weights, settings: Settings) -> None:
         self._weights = weights
         self._context = context = Context(weights, settings)
         self._sequences = Sequences(context)
-        self._passes = itertools.count(1)
+        self._steps = itertools.count(1)
         self._has_nan = False
-        self._rows: list[int] = []  # of the decode, in the chunk that was last yielded
-        self.end_ids = weights.end_ids()
-        self.hidden_size = weights.hidden_size if weights.gives_hidden_states else None
-        self.max_context_length = min(context.cells, weights.trained_length or context.cells)
-        self.num_embeddings = weights.vocab_size
-        self.pass_tokens = context.max_tokens
-        reuse = ("token", None) if context.can_rewind else ("snapshot", "it has recurrent state")
-        self._description = Description("llama_cpp", name, weights.dtype, weights.device, *reuse)
-
-    def describe(self) -> Description:
-        return self._description
+        self._rows: list[int] = []  # of the step, in the chunk that was last yielded
+        self.step_tokens = context.max_tokens
+        self.info = ModelInfo(
+            "llama_cpp",
+            max_context_length=min(context.cells, weights.trained_length or context.cells),
+            num_embeddings=weights.vocab_size,
+            name=name,
+            dtype=weights.dtype,
+            device=weights.device,
+            end_ids=weights.end_ids(),
+            hidden_size=weights.hidden_size if weights.gives_hidden_states else None,
+            kv_reuse="token" if context.can_rewind else "snapshot",
+            why_slower=None if context.can_rewind else "it has recurrent state",
+        )
 
     def prepare(self) -> None:
         if self._has_nan:
@@ -58,13 +61,13 @@ class LlamaCppRunner(Runner):
             if jobs[0].isolated:
                 yield from self._run_alone(jobs[0], pieces)
                 return
-            plan = Plan(self._context, self._sequences, next(self._passes), jobs)
-            pieces += [Piece(job, stop, stop - start) for job, _, start, stop in plan.extensions]
-            chunks = self._decode(plan.extensions)
+            plan = StepPlanner(self._context, self._sequences, next(self._steps), jobs)
+            pieces += plan.pieces
+            chunks = self._decode(plan.pieces)
             plan.commit()
             yield from chunks
         except BaseException:
-            self._sequences.clear()  # a failed decode may have kept some of its tokens
+            self._sequences.clear()  # a failed step may have kept some of its tokens
             raise
 
     def hidden_states(self) -> torch.Tensor:
@@ -92,37 +95,37 @@ class LlamaCppRunner(Runner):
 
     def _run_alone(self, job: Job, pieces: list[Piece]) -> Chunks:
         """Compute a whole job in a wiped cache, before another can write a NaN there."""
-        pieces.append(Piece(job, job.length, job.length))
+        pieces.append(Piece(job, 0, job.length))
         self._sequences.clear(wipe=True)
         sequence = self._sequences.fork(Match(None, 0))
         for start in range(0, job.length, self._context.max_tokens):
-            stop = min(job.length, start + self._context.max_tokens)
-            yield from self._decode([Extension(job, sequence, start, stop)])
+            end = min(job.length, start + self._context.max_tokens)
+            yield from self._decode([Piece(job, start, end, sequence)])
         self._sequences.clear()
 
-    def _decode(self, extensions: list[Extension]) -> Chunks:
+    def _decode(self, pieces: list[Piece[Sequence]]) -> Chunks:
         """Decode now, and return an iterator over the logits."""
-        jobs, sequences, starts, stops = zip(*extensions, strict=True)
-        counts = np.subtract(stops, starts)
-        positions = np.arange(counts.sum()) + np.repeat(stops - counts.cumsum(), counts)
+        jobs, starts, ends, sequences = zip(*pieces, strict=True)
+        counts = np.subtract(ends, starts)
+        positions = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
         needed = positions >= np.repeat([job.first for job in jobs], counts)
         keep_hidden = any(isinstance(read.op, Hidden) for job in jobs for read in job.reads)
         wanted = needed | keep_hidden
         logits = self._context.decode(
-            unpack(b"".join(map(Job.slice, jobs, starts, stops))),
+            unpack(b"".join(map(Job.slice, jobs, starts, ends))),
             positions,
             np.repeat([sequence.id for sequence in sequences], counts),
             wanted,
             keep_hidden,
         )
         parts = []
-        ends = wanted.cumsum()[counts.cumsum() - 1].tolist()  # of each job's rows
-        for (job, _, start, stop), end in zip(extensions, ends, strict=True):
-            if (first := max(job.first, start)) < stop:
-                parts.append((job, first, np.arange(end - (stop - first), end)))
+        row_ends = wanted.cumsum()[counts.cumsum() - 1].tolist()  # of each job's rows
+        for (job, start, end, _), row_end in zip(pieces, row_ends, strict=True):
+            if (first := max(job.first, start)) < end:
+                parts.append((job, first, np.arange(row_end - (end - first), row_end)))
         return self._chunks(logits, parts)
 
     def _chunks(self, logits: torch.Tensor, parts: list[tuple[Job, int, Indices]]) -> Chunks:
-        for rows, spans in zip(*in_chunks(parts, self.num_embeddings), strict=True):
+        for rows, chunk in zip(*in_chunks(parts, self.info.num_embeddings), strict=True):
             self._rows = rows.tolist()
-            yield select_rows(logits, self._rows), spans
+            yield select_rows(logits, self._rows), chunk

@@ -23,7 +23,7 @@ from .._local.network import (
     plain_attributes,
 )
 from .._local.patches import Calls, own_callables
-from .._seam.engine import Description
+from .._seam.engine import ModelInfo
 from .._seam.reduce import Indices
 from ._module_copy import intercept
 from ._pool import PackedPass, Pool, PoolCache, rotate
@@ -38,13 +38,12 @@ class MlxNetwork(Network):
     def __init__(self, copied: tuple[Any, torch.Tensor | None], end_ids: set[int]) -> None:
         """`copied` is a copy of the module tree, and `logits_if_patched` of the original."""
         module_copy, originals_logits = copied
-        self.end_ids = end_ids
         self._model = module_copy
         self._modules: dict[str, Any] = dict(module_copy.named_modules())
         self._names = LayerNames(self._modules)
         self._pool: Pool = {}
         self.adapters = Adapters()
-        self._read_traits()
+        self._read_traits(end_ids)
         if originals_logits is not None and self.has_custom_code:
             self._check_copy(_sample_logits(module_copy), originals_logits)
         for name, module in self._modules.items():
@@ -137,24 +136,30 @@ class MlxNetwork(Network):
             dict.clear(module)  # an intercepted module is part of a cycle
         mx.clear_cache()
 
-    def _read_traits(self) -> None:
+    def _read_traits(self, end_ids: set[int]) -> None:
         model, modules = self._model, self._modules
         try:
             logits = model(mx.array([[0]]), cache=make_prompt_cache(model))
-            self.num_embeddings = logits.shape[2]
+            num_embeddings = logits.shape[2]
         except (AttributeError, TypeError) as error:
             raise UnsupportedModelError(
                 f"{type(model).__name__} must have layers, take tokens and a cache, and return "
                 f"logits, as mlx-lm's models do ({error})"
             ) from error
         self.logits_dtype = _torch_dtype(logits)
-        dtype, device = str(self.logits_dtype).removeprefix("torch."), mx.default_device().type.name
-        self.description = Description("mlx", "", dtype, device, "")
         # Outer modules come first. A multimodal model's own arguments state no length.
         outer_first = (modules[name] for name in sorted(modules, key=len))
         limits = (positions.context_limit(getattr(m, "args", None)) for m in outer_first)
         stated = (limit for limit in limits if limit != positions.UNLIMITED)
-        self.max_context_length = self.stable_length = next(stated, positions.UNLIMITED)
+        self.stable_length = next(stated, positions.UNLIMITED)
+        self.info = ModelInfo(
+            "mlx",
+            max_context_length=self.stable_length,
+            num_embeddings=num_embeddings,
+            dtype=str(self.logits_dtype).removeprefix("torch."),
+            device=mx.default_device().type.name,
+            end_ids=end_ids,
+        )
         weights = [(name, w.shape, str(w.dtype)) for name, w in tree_flatten(model.parameters())]
         layers = [(name, type(m), plain_attributes(m)) for name, m in modules.items()]
         kinds = dict.fromkeys(map(type, modules.values()))
@@ -167,7 +172,7 @@ class MlxNetwork(Network):
             name
             for name, module in modules.items()
             if isinstance(module, nn.Embedding | nn.QuantizedEmbedding)
-            and module.weight.shape[0] == self.num_embeddings
+            and module.weight.shape[0] == num_embeddings
         )
         self._embedding_name = min(embeddings, key=len, default="")
 

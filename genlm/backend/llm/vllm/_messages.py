@@ -1,7 +1,8 @@
-"""What the caller's process, the engine core and the workers say to each other.
+"""What the caller's process, vLLM's engine core and its workers send each other.
 
-The caller sends the core `Message`s. The core gives the workers a `StepPlan` with each step, gets a
-`StepResult` back, and sends the caller a `Reply` unless the step has only moved generations on.
+The caller sends the core `Message`s. With each step the core gives the workers a `StepPlan`, and
+gets a `StepResult` back. It then sends the caller a `Reply`, unless the step only added tokens to
+generations that have not ended.
 """
 
 from typing import Any, Literal
@@ -10,30 +11,34 @@ import msgspec
 
 from .._remote.masks import MaskChanges
 from .._seam.backlog import Work
-from .._seam.jobs import Job
+from .._seam.jobs import Job, Piece
 from .._seam.reduce import Part
 
-KEY = "genlm"  # under which our data rides in vLLM's dictionaries
+KEY = "genlm"  # the key of our data in vLLM's dictionaries
 
 NextToken = tuple[str, int, int]  # a request id, a position, and the token that belongs there
-Ending = Literal["dropped", "nan", "not captured"]  # why a read has no answer
+Failure = Literal["dropped", "nan", "not captured"]  # why a read has no answer
 
 
 class Message(msgspec.Struct, array_like=True, gc=False):
+    """From the caller to an engine core."""
+
     jobs: list[Job] = []
     masks: MaskChanges = {}
     vocab: list[bytes] = []  # sent once, with the first job that has a stop string
-    drop: list[int] = []  # read ids
+    drop: list[int] = []  # the ids of reads that nobody wants any more
     clear_kv: bool = False
     report_id: int | None = None  # asks for a `Report`
-    counts_path: str | None = None  # of the `SharedCounts`
+    counts_path: str | None = None  # the file of the `SharedCounts`
     rank: int = 0  # of the data-parallel engine that it goes to
 
 
 class Report(msgspec.Struct):
+    """What only the engine core knows, for the start-up check and for audits."""
+
     max_context_length: int
     block_size: int
-    window: int  # how far back the farthest-sighted windowed layer attends, or 0
+    window: int  # the largest attention window of any layer, or 0 if none has one
     recurrent: bool
     why_by_block: str | None  # None if KV is reused by token
     open_reads: int
@@ -41,33 +46,33 @@ class Report(msgspec.Struct):
 
 
 class Reply(msgspec.Struct, array_like=True, gc=False):
-    """What one step has settled. No worker writes to these reads' slots again."""
+    """From an engine core to the caller: the reads that a step has finished.
 
-    answers: list[tuple[int, bytes]]  # by read id; empty for a row that is in its slot
-    endings: dict[int, Ending]
-    rank: int  # of this data-parallel engine
-    work: Work  # its totals
-    reports: dict[int, Report]  # by `report_id`
+    No worker writes to these reads' row buffers again, so the caller may reuse them.
+    """
 
-
-class Ticket(Job, eq=False):
-    """A job's share of one step: positions `start` to `stop - 1`. It carries no tokens."""
-
-    start: int = 0
-    stop: int = 0
-    lora: Any = None
+    answers: list[tuple[int, bytes]] = []  # by read id; empty for a row that is in its buffer
+    failures: dict[int, Failure] = {}  # by read id
+    report_ids: list[int] = []  # of the messages that asked for `report`
+    report: Report | None = None
+    rank: int = 0  # of this data-parallel engine
+    work: Work = msgspec.field(default_factory=Work)  # its totals so far
 
 
 class StepPlan(msgspec.Struct):
-    tickets: dict[str, Ticket]  # by request id
-    masks: MaskChanges
-    blocks_to_zero: list[int]  # before the step's copies
-    next_tokens: list[NextToken] = []  # for the requests that go on from the last step
+    """From the engine core to the workers: what to do before a step, and what to read from it."""
+
+    pieces: dict[str, Piece]  # by request id. The workers get them without tokens or block tables.
+    blocks_to_zero: list[int] = []  # this is done before the step's block copies
+    next_tokens: list[NextToken] = []  # for the requests that continue from the last step
+    masks: MaskChanges = {}
 
 
 class StepResult(msgspec.Struct):
+    """From a worker to the engine core."""
+
     parts: list[Part]
-    failed: dict[int, Ending]  # by job serial
+    failures: dict[int, Failure]  # by job serial
 
 
 encode = msgspec.msgpack.encode
@@ -76,6 +81,6 @@ decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
 def request_id_of(sampling_params: Any) -> str | None:
-    """None for vLLM's own warm-up requests."""
+    """The id that our scheduler gave a request, or None for one of vLLM's warm-up requests."""
     extra_args = sampling_params.extra_args
     return extra_args.get(KEY) if extra_args else None

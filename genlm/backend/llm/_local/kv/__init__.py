@@ -1,1 +1,1 @@
-"""The ways in which an in-process engine computes a pass and keeps its KV state."""
+"""The ways in which an in-process engine computes a step and keeps its KV state."""

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..._seam.jobs import Job
+from ..._seam.jobs import Job, Piece
 from ..._seam.reduce import Indices
-from ..engine import Chunks, Piece
+from ..engine import Chunks
 from ..network import Branch, Network, Packed
 from .slots import SlotPool, measure_slot
-from .snapshot import Resume, SnapshotStrategy
+from .snapshot import SnapshotStrategy
+from .states import State
 
 
 class HybridStrategy(SnapshotStrategy):
-    """Contexts of any lengths share a pass, if each computes as many tokens."""
+    """Contexts of any lengths share a step, if each computes as many tokens."""
 
     name = "hybrid"
 
@@ -25,10 +26,10 @@ class HybridStrategy(SnapshotStrategy):
         super().__init__(network, budget - for_slots, one_by_one)
         self.pool = SlotPool(network, for_slots, slot_bytes)
         self.max_length = self.pool.tree.capacity
-        self._branches: list[Branch] = []  # of the pass being planned
+        self._branches: list[Branch] = []  # of the step being planned
 
     def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
-        self.pool.tree.begin_pass()
+        self.pool.tree.begin_step()
         self._branches = []
         try:
             yield from super().forward(jobs, pieces, max_tokens)
@@ -54,26 +55,26 @@ class HybridStrategy(SnapshotStrategy):
     def _known(self, job: Job) -> int:
         return min(job.first, self.pool.tree.cached(job.adapter_id, job.tokens))
 
-    def _shape(self, resume: Resume) -> Hashable:
-        job, start, stop, state = resume
-        return stop - start, job.adapter_id, state and state.layout
+    def _shape(self, piece: Piece[State | None]) -> Hashable:
+        job, start, end, state = piece
+        return end - start, job.adapter_id, state and state.layout
 
-    def _admit(self, resume: Resume) -> bool:
-        job, start, stop, _ = resume
+    def _admit(self, piece: Piece[State | None]) -> bool:
+        job, start, end, _ = piece
         tree = self.pool.tree
-        node, path = tree.match(job.adapter_id, job.slice(0, stop))
-        if stop - len(path) > tree.capacity - tree.pinned:
+        node, path = tree.match(job.adapter_id, job.slice(0, end))
+        if end - len(path) > tree.capacity - tree.pinned:
             return False
-        if stop > len(path):
-            node, slots = tree.append(node, job.slice(len(path), stop))
+        if end > len(path):
+            node, slots = tree.append(node, job.slice(len(path), end))
             path = np.concatenate([path, slots])
-        if job.favoured and stop == job.length:
+        if job.favoured and end == job.length:
             tree.favour(node)
-        self._branches.append(Branch(job.adapter_id, path, np.arange(start, stop)))
+        self._branches.append(Branch(job.adapter_id, path, np.arange(start, end)))
         return True
 
     def _run(
-        self, batch: list[Resume], tokens: Indices, rows: list[Indices], cache: Any
+        self, batch: list[Piece[State | None]], tokens: Indices, rows: list[Indices], cache: Any
     ) -> tuple[Iterator[torch.Tensor], Any]:
         packed = Packed(
             self._branches,

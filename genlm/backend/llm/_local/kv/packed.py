@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ..._seam.jobs import Job
+from ..._seam.jobs import Job, Piece
 from ..._seam.reduce import Indices, in_chunks
 from ..._seam.tokens import unpack
-from ..engine import Chunks, Piece
+from ..engine import Chunks
 from ..network import Branch, Network, Packed
 from .slots import SlotPool, measure_slot
 from .strategy import Strategy
@@ -24,8 +24,8 @@ class PackedStrategy(Strategy):
         try:
             packed, wanted = self._pack(jobs, pieces, max_tokens)
             self.peak_bytes = max(self.peak_bytes, self.pool.resident_bytes)
-            rows, spans = in_chunks(wanted, self._network.num_embeddings)
-            yield from zip(self._network.run_packed(packed, rows), spans, strict=True)
+            rows, chunks = in_chunks(wanted, self._network.info.num_embeddings)
+            yield from zip(self._network.run_packed(packed, rows), chunks, strict=True)
         except BaseException:
             self.clear()  # the tree lists slots that were never written
             raise
@@ -48,34 +48,34 @@ class PackedStrategy(Strategy):
     def _pack(
         self, jobs: list[Job], pieces: list[Piece], max_tokens: int
     ) -> tuple[Packed, list[tuple[Job, int, Indices]]]:
-        """Take as much of the jobs as fits in one pass."""
+        """Take as much of the jobs as fits in one step."""
         tree = self.pool.tree
-        tree.begin_pass()
+        tree.begin_step()
         branches: list[Branch] = []
         tokens: list[Indices] = []
         wanted: list[tuple[Job, int, Indices]] = []
         row_of: dict[int, int] = {}  # by slot: a token that several contexts need goes in once
         for job in jobs:
-            end = self.end(job)
-            node, path = tree.match(job.adapter_id, job.slice(0, end))
+            limit = self.stable_end(job)
+            node, path = tree.match(job.adapter_id, job.slice(0, limit))
             start = min(len(path), job.first)
             room = self.pool.token_limit(max_tokens) - len(row_of)
-            stop = min(end, start + room, len(path) + tree.capacity - tree.pinned)
-            if stop <= start:
+            end = min(limit, start + room, len(path) + tree.capacity - tree.pinned)
+            if end <= start:
                 break
-            if stop > len(path):
-                node, slots = tree.append(node, job.slice(len(path), stop))
+            if end > len(path):
+                node, slots = tree.append(node, job.slice(len(path), end))
                 path = np.concatenate([path, slots])
-            needed = path[start:stop].tolist()
+            needed = path[start:end].tolist()
             positions = np.array([p for p, slot in enumerate(needed, start) if slot not in row_of])
             rows = [row_of.setdefault(slot, len(row_of)) for slot in needed]
-            pieces.append(Piece(job, stop, len(positions)))
+            pieces.append(Piece(job, end - len(positions), end))
             if len(positions):
                 branches.append(Branch(job.adapter_id, path[: positions[-1] + 1], positions))
                 tokens.append(unpack(job.tokens)[positions].astype(np.int64))
-            if stop > job.first:
+            if end > job.first:
                 wanted.append((job, job.first, np.array(rows[job.first - start :])))
-            if job.favoured and stop == end:
+            if job.favoured and end == limit:
                 tree.favour(node)
         packed = Packed(
             branches,

@@ -9,7 +9,7 @@ from .tree import KVTree
 
 _MIN_SLOTS = 256
 _MIN_SLOT_BYTES = 64  # for a model with no attention: the tree's own records take memory too
-_MAX_MASK = 1 << 25  # tokens in a pass times the slots that it reads
+_MAX_MASK = 1 << 25  # tokens in a step times the slots that it reads
 
 
 def measure_slot(network: Network, run: Callable[[Packed], object]) -> int:
@@ -35,7 +35,7 @@ class SlotPool:
         return (self.tree.extent if self._reserve else self._size) * self.slot_bytes
 
     def token_limit(self, max_tokens: int) -> int:
-        """`max_tokens`, or fewer if the pass's attention mask would be too large."""
+        """`max_tokens`, or fewer if the step's attention mask would be too large."""
         return min(max_tokens, max(1, _MAX_MASK // (self.tree.pinned + max_tokens)))
 
     def size(self) -> int:

@@ -1,32 +1,23 @@
 """Resumes each context from a copy of the model's own cache, in batches that need no padding."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..._seam.jobs import Job
+from ..._seam.jobs import Job, Piece
 from ..._seam.reduce import Indices
-from ..._seam.snapshots import MIN_SAVING, Stops
-from ..engine import Chunks, Piece
+from ..._seam.snapshots import MIN_SAVING, SnapshotPoints
+from ..engine import Chunks
 from ..network import Network
 from .states import State, StateStore, join_states, split_cache
 from .strategy import Strategy
 
-_MAX_MISFITS = 256  # jobs that a pass looks at in vain before it goes with those it has
-
-
-class Resume(NamedTuple):
-    """A job computes positions `start` to `stop - 1`, from the state after `start` tokens."""
-
-    job: Job
-    start: int
-    stop: int
-    state: State | None
+_MAX_MISFITS = 256  # jobs that a step looks at in vain before it goes with those it has
 
 
 class SnapshotStrategy(Strategy):
-    """Some recurrent models resume rightly only `one_by_one`, a token per pass."""
+    """Some recurrent models resume rightly only `one_by_one`, a token per step."""
 
     name = "snapshot"
 
@@ -37,15 +28,15 @@ class SnapshotStrategy(Strategy):
 
     def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
         batch = self._choose_batch(jobs, max_tokens)
-        pieces += [Piece(job, stop, stop - start) for job, start, stop, _ in batch]
-        tokens, rows, spans = self._as_batch(pieces)
-        states = [resume.state for resume in batch if resume.state is not None]
+        pieces += batch
+        tokens, rows, chunks = self._as_batch(pieces)
+        states = [piece.kv for piece in batch if piece.kv is not None]
         cache = join_states(self._network, states) if states else None
         logits, cache = self._run(batch, tokens, rows, cache)
-        yield from zip(logits, spans, strict=True)
-        for (job, _, stop, _), state in zip(batch, split_cache(self._network, cache), strict=True):
-            favoured = job.favoured and stop >= job.first
-            self._store.put((job.adapter_id, job.slice(0, stop)), state, favoured)
+        yield from zip(logits, chunks, strict=True)
+        for (job, _, end, _), state in zip(batch, split_cache(self._network, cache), strict=True):
+            favoured = job.favoured and end >= job.first
+            self._store.put((job.adapter_id, job.slice(0, end)), state, favoured)
             self.peak_bytes = max(self.peak_bytes, self._bytes_kept())
 
     def cached(self, job: Job) -> int:
@@ -60,37 +51,41 @@ class SnapshotStrategy(Strategy):
     def clear(self) -> None:
         self._store.clear()
 
-    def _choose_batch(self, jobs: list[Job], max_tokens: int) -> list[Resume]:
+    def _choose_batch(self, jobs: list[Job], max_tokens: int) -> list[Piece[State | None]]:
         """The first job, and the others that can run in one batch with it."""
-        batch: list[Resume] = []
-        stops, size, misfits = Stops(jobs), len(jobs), 0
+        batch: list[Piece[State | None]] = []
+        points, size, misfits = SnapshotPoints(jobs), len(jobs), 0
         for job in jobs:
             if len(batch) >= size or misfits > _MAX_MISFITS:
                 break
-            resume = self._resume(job, stops, max_tokens)
-            if not resume or (batch and self._shape(resume) != self._shape(batch[0])):
+            piece = self._next_piece(job, points, max_tokens)
+            if not piece or (batch and self._shape(piece) != self._shape(batch[0])):
                 misfits += 1
-            elif self._admit(resume):
-                batch.append(resume)
-                size = max_tokens // (resume.stop - resume.start)
-                if resume.state is not None:  # a batch is a copy of its states
-                    size = min(size, self._store.budget // (2 * resume.state.nbytes))
+            elif self._admit(piece):
+                batch.append(piece)
+                size = max_tokens // (piece.end - piece.start)
+                if piece.kv is not None:  # a batch is a copy of its states
+                    size = min(size, self._store.budget // (2 * piece.kv.nbytes))
         return batch
 
-    def _resume(self, job: Job, stops: Stops, max_tokens: int) -> Resume | None:
-        known, end = self._known(job), self.end(job)
+    def _next_piece(
+        self, job: Job, points: SnapshotPoints, max_tokens: int
+    ) -> Piece[State | None] | None:
+        known, limit = self._known(job), self.stable_end(job)
         latest = job.first if known is None else known
         start, state = self._store.longest(job.adapter_id, job.slice(0, latest))
-        lost = start < job.done  # the snapshot from its last pass was too large, or was evicted
+        lost = (
+            start < job.progress.done
+        )  # the snapshot from its last step was too large, or was evicted
         if self._one_by_one:
-            if state is not None and end - start <= MIN_SAVING and not lost:
-                return Resume(job, start, start + 1, state)
-            return Resume(job, 0, end, None)
+            if state is not None and limit - start <= MIN_SAVING and not lost:
+                return Piece(job, start, start + 1, state)
+            return Piece(job, 0, limit, None)
         if lost:
-            return Resume(job, start, end, state)
-        stop = stops.choose(job, start, known)
+            return Piece(job, start, limit, state)
+        end = points.choose(job, start, known)
         return (
-            None if stop is None else Resume(job, start, min(stop, end, start + max_tokens), state)
+            None if end is None else Piece(job, start, min(end, limit, start + max_tokens), state)
         )
 
     # What a subclass may do otherwise.
@@ -99,17 +94,17 @@ class SnapshotStrategy(Strategy):
         """How many tokens have KV outside the snapshots. None if the snapshots hold it all."""
         return None
 
-    def _shape(self, resume: Resume) -> Hashable:
+    def _shape(self, piece: Piece[State | None]) -> Hashable:
         """Jobs can share a batch if this is equal."""
-        job, start, stop, state = resume
-        return start, stop, job.adapter_id, state and state.layout
+        job, start, end, state = piece
+        return start, end, job.adapter_id, state and state.layout
 
-    def _admit(self, resume: Resume) -> bool:
-        """Make room for a job in this pass, if there is any."""
+    def _admit(self, piece: Piece[State | None]) -> bool:
+        """Make room for a job in this step, if there is any."""
         return True
 
     def _run(
-        self, batch: list[Resume], tokens: Indices, rows: list[Indices], cache: Any
+        self, batch: list[Piece[State | None]], tokens: Indices, rows: list[Indices], cache: Any
     ) -> tuple[Iterator[torch.Tensor], Any]:
         return self._network.run_batch(tokens, batch[0].job.adapter_id, rows, batch[0].start, cache)
 

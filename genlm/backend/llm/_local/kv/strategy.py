@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._seam.jobs import Job
-from ..._seam.reduce import Indices, Span, in_chunks
+from ..._seam.jobs import Job, Piece
+from ..._seam.reduce import Indices, in_chunks
 from ..._seam.tokens import unpack
-from ..engine import Chunks, Piece
+from ..engine import Chunks
 from ..network import Network
 
 
@@ -18,13 +18,13 @@ class Strategy(ABC):
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self.max_length = network.max_context_length  # of the contexts that it takes
+        self.max_length = network.info.max_context_length  # of the contexts that it takes
 
     @abstractmethod
     def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
-        """Run one pass, as `Runner.forward` does."""
+        """Run one step, as `Runner.forward` does."""
 
-    def end(self, job: Job) -> int:
+    def stable_end(self, job: Job) -> int:
         """How far a job can go before the KV of its earlier tokens would change."""
         stable = self._network.stable_length
         return min(job.length, stable) if job.first < stable else job.length
@@ -45,12 +45,15 @@ class Strategy(ABC):
     def audit(self) -> None:  # noqa: B027
         """Assert that the records of the state are consistent."""
 
-    def _as_batch(self, pieces: Sequence[Piece]) -> tuple[Indices, list[Indices], list[list[Span]]]:
+    def _as_batch(
+        self, pieces: Sequence[Piece]
+    ) -> tuple[Indices, list[Indices], list[list[Piece]]]:
         """The [pieces, length] tokens of equally long pieces, and their chunks of rows."""
         tokens, wanted = [], []
-        for index, (job, stop, length) in enumerate(pieces):
-            start = stop - length
+        for index, (job, start, end, _) in enumerate(pieces):
             first = max(job.first, start)
-            tokens.append(unpack(job.slice(start, stop)))
-            wanted.append((job, first, np.arange(first, stop) - start + index * length))
-        return np.stack(tokens).astype(np.int64), *in_chunks(wanted, self._network.num_embeddings)
+            tokens.append(unpack(job.slice(start, end)))
+            wanted.append((job, first, np.arange(first, end) - start + index * (end - start)))
+        return np.stack(tokens).astype(np.int64), *in_chunks(
+            wanted, self._network.info.num_embeddings
+        )

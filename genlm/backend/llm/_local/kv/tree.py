@@ -22,7 +22,7 @@ class _Node:
         self.slots = slots
         self.children: dict[bytes, _Node] = {}  # by first token
         self.favoured = False  # if so, its ancestors are too
-        self.used = -1  # the last pass that used it
+        self.used = -1  # the last step that used it
 
     def walk(self) -> Iterator["_Node"]:
         stack = [self]
@@ -35,12 +35,12 @@ class _Node:
 class KVTree:
     """A radix tree per adapter over `capacity` slots, with least-recently-used eviction.
 
-    What the current pass has used is pinned. Favoured contexts go last, for up to half the slots.
+    What the current step has used is pinned. Favoured contexts go last, for up to half the slots.
     """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._pass = 0
+        self._step = 0
         self.clear()
 
     def clear(self) -> None:
@@ -53,9 +53,9 @@ class KVTree:
         self._ordinary: OrderedDict[_Node, None] = OrderedDict()
         self._favoured: OrderedDict[_Node, None] = OrderedDict()
 
-    def begin_pass(self) -> None:
+    def begin_step(self) -> None:
         """Unpin everything."""
-        self._pass += 1
+        self._step += 1
         self.pinned = 0
         while self._favoured_slots > self.capacity // 2:
             node, _ = self._favoured.popitem(last=False)
@@ -155,8 +155,8 @@ class KVTree:
             queue = self._queue_of(node)
             queue[node] = None
             queue.move_to_end(node)
-            if node.used != self._pass:
-                node.used = self._pass
+            if node.used != self._step:
+                node.used = self._step
                 self.pinned += len(node.slots)
             node = node.parent
 
@@ -168,7 +168,7 @@ class KVTree:
         for queue in (self._ordinary, self._favoured):
             while len(self._free) < count and queue:
                 leaf = next(iter(queue))
-                if leaf.used == self._pass:
+                if leaf.used == self._step:
                     break
                 if count - len(self._free) >= len(leaf.slots):
                     assert leaf.parent is not None

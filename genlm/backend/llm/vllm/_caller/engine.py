@@ -7,7 +7,7 @@ import multiprocessing.util
 from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,18 +20,13 @@ from ..._remote.shared_counts import SharedCounts
 from ..._remote.shared_rows import SharedRows
 from ..._remote.tensor_pieces import cut_into_messages
 from ..._seam.backlog import Work
-from ..._seam.engine import HEADROOM, Description, Engine, Outcome, Waiter, max_rows
+from ..._seam.engine import HEADROOM, Engine, ModelInfo, Outcome, Waiter, max_rows
 from ..._seam.jobs import Job, Read
 from ..._seam.ops import Answer, Drawing, Generate, Row
 from ...errors import BackendError
-from .._messages import Ending, Message, Report, decode_reply, encode
+from .._messages import Failure, Message, Report, decode_reply, encode
 from .adapters import check_verdicts, read_adapter
 from .launch import Launch
-
-
-class _Sent(NamedTuple):
-    rank: int  # of the data-parallel engine that has it
-    read: Read
 
 
 class VllmEngine(Engine):
@@ -41,22 +36,16 @@ class VllmEngine(Engine):
         self.thread = launch.thread
         self.shared: SharedRows | None = None
         self._config = config = launch.llm.vllm_config
-        self.num_embeddings = config.model_config.get_vocab_size()
-        model = config.model_config
-        self.end_ids = end_ids(model.try_get_generation_config(), model.hf_text_config)
-        self.hidden_size = (
-            getattr(model.hf_text_config, "word_embed_proj_dim", None) or model.get_hidden_size()
-        )
         self._width = width
         self._ranks = range(config.parallel_config.data_parallel_size)
         self._router = Router(len(self._ranks))
         self._masks = [MaskLedger() for _ in self._ranks]
         self._counts = [SharedCounts(self._counts_path(rank), create=True) for rank in self._ranks]
         self._uncounted = np.zeros(1, np.int64)  # the work of starting up
-        self._sent: dict[int, _Sent] = {}  # by read id
+        self._sent: dict[int, Read] = {}  # by id
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
-        self._lends_slots = False
+        self._lends_buffers = False
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -73,7 +62,7 @@ class VllmEngine(Engine):
         in_flight = max_rows(self._width) + HEADROOM
         if shared_memory and cached_rows is not None:
             self.shared = SharedRows.create(in_flight + cached_rows, self._width)
-            self._lends_slots = self.shared is not None
+            self._lends_buffers = self.shared is not None
         if shared_memory and self.shared is None:
             self.shared = SharedRows.create(in_flight, self._width)
         shared = self.shared
@@ -85,13 +74,24 @@ class VllmEngine(Engine):
                 shared.unlink()
         reports = self.reports()
         self.report = reports[0]
-        self.max_context_length = min(report.max_context_length for report in reports)
-
-    def describe(self) -> Description:
         model, why = self._config.model_config, self.report.why_by_block
-        reuse = "block" if why else "token+snapshot" if self.report.recurrent else "token"
-        dtype, device = str(model.dtype).removeprefix("torch."), self._config.device_config.device
-        return Description("vllm", model.served_model_name, dtype, str(device), reuse, why)
+        text = model.hf_text_config
+        self._info = ModelInfo(
+            "vllm",
+            max_context_length=min(report.max_context_length for report in reports),
+            num_embeddings=model.get_vocab_size(),
+            name=model.served_model_name,
+            dtype=str(model.dtype).removeprefix("torch."),
+            device=str(self._config.device_config.device),
+            end_ids=end_ids(model.try_get_generation_config(), text),
+            hidden_size=getattr(text, "word_embed_proj_dim", None) or model.get_hidden_size(),
+            kv_reuse="block" if why else "token+snapshot" if self.report.recurrent else "token",
+            why_slower=why,
+        )
+
+    @property
+    def info(self) -> ModelInfo:
+        return self._info
 
     def count_work(self) -> Work:
         return Work(*(self._total_work() - self._uncounted).tolist())
@@ -149,11 +149,11 @@ class VllmEngine(Engine):
         for rank, share in self._router.assign(jobs).items():
             message = Message(share)
             reads = [read for job in share for read in job.reads]
-            self._sent.update((read.id, _Sent(rank, read)) for read in reads)
+            self._sent.update((read.id, read) for read in reads)
             if self.shared is not None:
                 whole = [read for read in reads if isinstance(read.op, Row)]
-                for read, slot in zip(whole, self.shared.take(len(whole)), strict=False):
-                    read.slot = slot
+                for read, buffer in zip(whole, self.shared.take(len(whole)), strict=False):
+                    read.buffer = buffer
             for read in reads:
                 if isinstance(read.op, Drawing) and read.op.mask is not None:
                     read.mask_id = self._masks[rank].acquire(read.op.mask, message.masks)
@@ -171,7 +171,7 @@ class VllmEngine(Engine):
         by_rank = defaultdict(list)
         for read_id in read_ids:
             if read_id in self._sent:
-                by_rank[self._sent[read_id].rank].append(read_id)
+                by_rank[self._router.engine_of(read_id)].append(read_id)
         for rank, ids in by_rank.items():
             self._send(rank, Message(drop=ids))
 
@@ -243,37 +243,38 @@ class VllmEngine(Engine):
         counts = self._counts[reply.rank]
         before, counts.replied = counts.replied, reply.work
         outcomes: list[Outcome] = [(i, self._answer(i, values)) for i, values in reply.answers]
-        outcomes += [(i, self._error(i, ending)) for i, ending in reply.endings.items()]
+        outcomes += [(i, self._error(i, failure)) for i, failure in reply.failures.items()]
         if outcomes or reply.work != before:
             self._in_first_step = False
             if self.client is not None:
                 self.client.receive(outcomes)
-        for report_id, report in reply.reports.items():
-            self._report_waiters.pop(report_id).succeed(report)
+        if reply.report is not None:
+            for report_id in reply.report_ids:
+                self._report_waiters.pop(report_id).succeed(reply.report)
 
     def _answer(self, read_id: int, values: bytes) -> Answer:
-        slot = self._finish(read_id)
-        if self.shared is None or slot is None:
+        buffer = self._finish(read_id)
+        if self.shared is None or buffer is None:
             return np.frombuffer(values, np.float32)
-        if self._lends_slots and not values:
-            return self.shared.lend(slot)
+        if self._lends_buffers and not values:
+            return self.shared.lend(buffer)
         # A worker that cannot see the shared memory sends the row itself.
-        row = np.frombuffer(values, np.float32) if values else self.shared.rows[slot].copy()
-        self.shared.release(slot)
+        row = np.frombuffer(values, np.float32) if values else self.shared.rows[buffer].copy()
+        self.shared.release(buffer)
         return row
 
-    def _error(self, read_id: int, ending: Ending) -> Exception:
-        slot = self._finish(read_id)
-        if self.shared is not None and slot is not None:
-            self.shared.release(slot)
-        if ending == "nan":
+    def _error(self, read_id: int, failure: Failure) -> Exception:
+        buffer = self._finish(read_id)
+        if self.shared is not None and buffer is not None:
+            self.shared.release(buffer)
+        if failure == "nan":
             return self._non_finite()
-        return BackendError(f"the engine ended a query without answering it: {ending}")
+        return BackendError(f"the engine ended a query without answering it: {failure}")
 
     def _finish(self, read_id: int) -> int | None:
-        """Forget a read, and return its slot."""
-        rank, read = self._sent.pop(read_id)
-        self._router.release(rank)
+        """Forget a read, and return its buffer."""
+        read, rank = self._sent.pop(read_id), self._router.engine_of(read_id)
+        self._router.release(read_id)
         if read.mask_id is not None:
             self._masks[rank].release(read.mask_id)
-        return read.slot
+        return read.buffer

@@ -104,12 +104,12 @@ class _Probe:
         self._precision = precision_of(engine.launch.llm.vllm_config)
         self._batcher = Batcher(engine, width, 0)
         self._rng = np.random.default_rng(seed)
-        ids = min(width, engine.num_embeddings)
+        ids = min(width, engine.info.num_embeddings)
         self._alphabet = self._rng.choice(ids, min(_ALPHABET, ids), replace=False)
 
     def inner_rows_are_right(self) -> bool:
         """Read an early row of a long sequence, as a score does."""
-        sequence = self._tokens(min(_LONG, self._engine.max_context_length))
+        sequence = self._tokens(min(_LONG, self._engine.info.max_context_length))
         head, rest = sequence[:_TAIL], [*sequence[_TAIL:], sequence[0]]
         queries: list[Query[torch.Tensor]] = [
             Query(pack(head), None, ROW),
@@ -126,7 +126,7 @@ class _Probe:
 
     def forks_are_right(self) -> bool:
         """Extend and fork a context that ends inside a block, past a whole one and any window."""
-        report, longest = self._engine.report, self._engine.max_context_length - 1
+        report, longest = self._engine.report, self._engine.info.max_context_length - 1
         lengths = (max(report.window, report.block_size), report.block_size, 0)
         length = next((n + _TAIL for n in lengths if n + _TAIL <= longest), max(longest, 1))
         parent = self._tokens(length)
@@ -149,7 +149,7 @@ class _Probe:
         The same kernels get the same numbers both times. So even in half precision the rows agree
         closely, and a few lost positions show, which they would not against recomputation.
         """
-        length = min(self._engine.report.block_size, self._engine.max_context_length) - 1
+        length = min(self._engine.report.block_size, self._engine.info.max_context_length) - 1
         parent = self._tokens(max(length, 1))
         child, sibling = self._children(parent)
         forked = self._last_step([parent, sibling, child])  # first, so no block has its KV by luck

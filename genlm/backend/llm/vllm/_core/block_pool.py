@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 Ids = tuple[int, ...]  # one block for each group of layers
+Tables = list[list[int]]  # a sequence's block ids, for each group of layers
+Copies = list[tuple[int, int]]  # (source, target) blocks, to copy before a step
 
 
 class Holder(ABC):
@@ -27,7 +29,7 @@ class BlockPool:
         self._all_ids = sorted(block_ids, reverse=True)
         self._pinned: list[Holder] = []
         self._fresh: list[int] = []
-        self._copies: list[tuple[int, int]] = []
+        self._copies: Copies = []
         self.clear()
 
     def clear(self) -> None:
@@ -59,7 +61,7 @@ class BlockPool:
         holder.unlink()
         self._free += holder.ids
 
-    def end_step(self) -> tuple[list[int], list[tuple[int, int]]]:
+    def end_step(self) -> tuple[list[int], Copies]:
         """Unpin all. Returns the new blocks that nothing fills, and the (source, target) copies."""
         for holder in reversed(self._pinned):  # so a block is evicted before its parent
             self._idle[holder] = None

@@ -14,7 +14,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..._seam.tokens import TOKEN_BYTES, common_length
-from .block_pool import BlockPool, Holder, Ids
+from .block_pool import BlockPool, Holder, Ids, Tables
 
 _WORTH_WAITING = 8  # a fork waits a step for its source rather than recompute this many tokens
 
@@ -55,7 +55,7 @@ class Case(Enum):
     FRESH = auto()  # in an empty block
 
 
-class Match(NamedTuple):
+class BlockMatch(NamedTuple):
     case: Case
     known: int  # how many of the tokens need not be computed
     tokens: bytes
@@ -89,12 +89,12 @@ class BlockTree:
         path, offset = self._walk(owner, tokens)
         return offset + self._nearest(path[-1], self._tail(tokens, offset))[1]
 
-    def blocks_needed(self, match: Match, stop: int) -> int:
+    def blocks_needed(self, match: BlockMatch, end: int) -> int:
         """At most how many more ids `place` would take out of the available ones."""
         pinned = len(match.path) - 1 + (match.case is Case.APPEND)
-        return self._groups * (max(0, -(-stop // self._size) - pinned) + (match.case is Case.FORK))
+        return self._groups * (max(0, -(-end // self._size) - pinned) + (match.case is Case.FORK))
 
-    def match(self, owner: Hashable, tokens: bytes, first: int, may_wait: bool) -> Match:
+    def match(self, owner: Hashable, tokens: bytes, first: int, may_wait: bool) -> BlockMatch:
         """Pin the blocks that a sequence matches whole, and see how it can go on after them."""
         path, offset = self._walk(owner, tokens)
         for block in path[1:]:
@@ -114,30 +114,30 @@ class BlockTree:
             case = Case.WAIT
         elif settled and room_to_copy:
             case, known = Case.FORK, offset + settled
-        return Match(case, known, tokens, path, offset, near, common, source)
+        return BlockMatch(case, known, tokens, path, offset, near, common, source)
 
-    def place(self, match: Match, start: int, stop: int) -> tuple[int, list[list[int]]]:
+    def place(self, match: BlockMatch, start: int, end: int) -> tuple[int, Tables]:
         """Give blocks to a sequence that computes from `start <= match.known` on.
 
-        Returns how far towards `stop` the available blocks reach, and each group's block table.
+        Returns how far towards `end` the available blocks reach, and each group's block table.
         """
         case, known, tokens, path, offset, near, common, source = match
         blocks = path[1:]
-        if stop <= offset:  # it only recomputes
-            del blocks[-(-stop // self._size) :]
-        elif near is not None and (case is Case.APPEND or stop <= offset + common):
-            self._append(near, self._tail(tokens[: stop * TOKEN_BYTES], offset))
+        if end <= offset:  # it only recomputes
+            del blocks[-(-end // self._size) :]
+        elif near is not None and (case is Case.APPEND or end <= offset + common):
+            self._append(near, self._tail(tokens[: end * TOKEN_BYTES], offset))
             blocks.append(near)
-            stop = self._grow(near, tokens, offset + self._size, stop, blocks)
+            end = self._grow(near, tokens, offset + self._size, end, blocks)
         elif source is not None and case is Case.FORK and start > offset:
             self._pin(source)
-            copy = self._add(path[-1], self._tail(tokens[: stop * TOKEN_BYTES], offset), source)
+            copy = self._add(path[-1], self._tail(tokens[: end * TOKEN_BYTES], offset), source)
             copy.origin, copy.settled = source.origin, known - offset
             blocks.append(copy)
-            stop = self._grow(copy, tokens, offset + self._size, stop, blocks)
+            end = self._grow(copy, tokens, offset + self._size, end, blocks)
         else:
-            stop = self._grow(path[-1], tokens, offset, stop, blocks)
-        return stop, [[block.ids[group] for block in blocks] for group in range(self._groups)]
+            end = self._grow(path[-1], tokens, offset, end, blocks)
+        return end, [[block.ids[group] for block in blocks] for group in range(self._groups)]
 
     def discard(self, owner: Hashable, tokens: bytes) -> None:
         """Evict the blocks of a sequence, and all that follow from them. Call it between steps."""
@@ -199,14 +199,14 @@ class BlockTree:
         return block
 
     def _grow(
-        self, node: _Block, tokens: bytes, offset: int, stop: int, blocks: list[_Block]
+        self, node: _Block, tokens: bytes, offset: int, end: int, blocks: list[_Block]
     ) -> int:
-        """Hang empty blocks from `offset` to `stop` under `node`. Returns how far they reach."""
-        tokens = tokens[: stop * TOKEN_BYTES] if offset < stop else b""
-        while offset < stop:
+        """Hang empty blocks from `offset` to `end` under `node`. Returns how far they reach."""
+        tokens = tokens[: end * TOKEN_BYTES] if offset < end else b""
+        while offset < end:
             if self._pool.available < self._groups:
                 return offset
             node = self._add(node, self._tail(tokens, offset))
             blocks.append(node)
             offset += self._size
-        return stop
+        return end

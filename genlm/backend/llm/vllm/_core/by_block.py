@@ -4,10 +4,11 @@ import itertools
 from typing import Any
 
 from ..._seam.backlog import Backlog
-from ..._seam.jobs import BASE_MODEL, Job
+from ..._seam.jobs import BASE_MODEL, Job, Piece
 from ..._seam.tokens import unpack
 from .. import _internals
-from .mode import Mode, Scheduled
+from .._messages import StepPlan
+from .mode import Mode
 
 
 class ByBlock(Mode):
@@ -19,30 +20,30 @@ class ByBlock(Mode):
         self._request_ids = map(str, itertools.count())
         self._requests: dict[Job, Any] = {}  # until a step has taken their last token
         self._jobs: dict[str, Job] = {}  # the same, by request id
-        self._begun: set[Job] = set()  # of those, the ones whose requests hold a seat and blocks
+        self._begun: set[Job] = set()  # of those, the ones whose requests vLLM is running
         self._salt = 0
         self._new_blocks: list[int] | None = None  # recorded once a job has given NaN
         self._max_chunk = scheduler.scheduler_config.long_prefill_token_threshold
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Scheduled:
+    def schedule(self, *args: Any, **kwargs: Any) -> tuple[Any, StepPlan]:
         self._follow_backlog()
         self._share_fairly()
         step = self._stock.schedule(*args, **kwargs)
         cached = step.scheduled_cached_reqs
         starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         starts |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
-        pieces = {}
+        pieces: dict[str, Piece] = {}
         for request_id, start in starts.items():
-            job, stop = self._jobs[request_id], start + step.num_scheduled_tokens[request_id]
-            pieces[request_id] = job, start, stop
-            if stop == self._requests[job].num_prompt_tokens:
+            job, end = self._jobs[request_id], start + step.num_scheduled_tokens[request_id]
+            pieces[request_id] = Piece(job, start, end)
+            if end == self._requests[job].num_prompt_tokens:
                 self._forget(job)
             else:
                 self._begun.add(job)
         fresh = []
         if self._new_blocks:
             fresh, self._new_blocks[:] = self._new_blocks.copy(), []
-        return Scheduled(step, pieces, fresh, [])
+        return step, StepPlan(pieces, fresh)
 
     def update(self, step: Any, model_output: Any) -> dict[int, Any]:
         return dict(self._stock.update_from_output(step, model_output))
@@ -103,15 +104,16 @@ class ByBlock(Mode):
         scheduler = self._scheduler
         budget = scheduler.max_num_scheduled_tokens
         jobs = self._backlog.in_fair_order(self._cost, budget)
-        if jobs and jobs[0].hurried and self._is_kept_out(jobs[0], budget):
-            prefills = [job for job in jobs if job in self._begun and not job.hurried]
+        if jobs and jobs[0].progress.hurried and self._is_kept_out(jobs[0], budget):
+            prefills = [job for job in jobs if job in self._begun and not job.progress.hurried]
             self._abort(prefills)  # they go on from their last whole block, in the prefix cache
             for job in prefills:
                 self._add_request(job)
-        short = sum(job.cost for job in jobs if job.cost and job.cost <= budget // 4)
-        long = [job for job in jobs if job.cost and job.cost > budget // 4]
+        costs = {job: job.progress.cost or 0 for job in jobs}
+        short = sum(cost for cost in costs.values() if cost <= budget // 4)
+        long = [job for job, cost in costs.items() if cost > budget // 4]
         chunk = self._max_chunk
-        is_held_up = self._begun or not (jobs and jobs[0].hurried)
+        is_held_up = self._begun or not (jobs and jobs[0].progress.hurried)
         if short and long and is_held_up and scheduler.scheduler_config.enable_chunked_prefill:
             running = sum(job in self._begun for job in long)
             chunk = min(chunk or budget, max(budget - short, budget // 4) // max(running, 1) or 1)
@@ -126,7 +128,7 @@ class ByBlock(Mode):
         config = scheduler.vllm_config
         if not self._begun or job in self._begun or not config.cache_config.enable_prefix_caching:
             return False
-        cost = job.cost or 1
+        cost = job.progress.cost or 1
         adapters = {each.adapter_id for each in (job, *self._begun)} - {BASE_MODEL}
         blocks = (cost // scheduler.block_size + 2) * len(scheduler.kv_cache_config.kv_cache_groups)
         return bool(
@@ -137,5 +139,5 @@ class ByBlock(Mode):
         )
 
     def _cost(self, job: Job) -> int:
-        cached = job.done or _internals.cached_tokens(self._scheduler, self._requests[job])
+        cached = job.progress.done or _internals.cached_tokens(self._scheduler, self._requests[job])
         return job.length - min(cached, job.first)

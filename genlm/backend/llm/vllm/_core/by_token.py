@@ -6,8 +6,9 @@ from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
 from ..._seam.tokens import last_token
 from .. import _internals
+from .._messages import StepPlan
 from .kv_layout import KvLayout
-from .mode import Mode, Scheduled
+from .mode import Mode
 from .planner import Limits, Planner, RecurrentPlanner
 from .requests import Requests
 
@@ -36,22 +37,22 @@ class ByToken(Mode):
         )
         self._requests = Requests(not overlaps, _internals.current_platform.is_cpu())
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Scheduled:
-        placements, fresh, copies = self._planner.plan(self._backlog)
-        requests, ended = self._requests.assign(placements)
+    def schedule(self, *args: Any, **kwargs: Any) -> tuple[Any, StepPlan]:
+        pieces, fresh, copies = self._planner.plan(self._backlog)
+        requests, ended = self._requests.assign(pieces)
         step = _internals.step_output(copies, ended)
-        pieces, next_tokens = {}, []
-        for (job, start, stop, tables), request in zip(placements, requests, strict=True):
-            pieces[request.id] = job, start, stop
+        plan = StepPlan({}, fresh if self._zeroing else [])
+        for piece, request in zip(pieces, requests, strict=True):
+            job, start, _, tables = plan.pieces[request.id] = piece
             if request.added:
                 _internals.extend_request(
                     step, request.id, start, request.added, request.new_blocks
                 )
-                next_tokens.append((request.id, start, last_token(request.tokens)))
+                plan.next_tokens.append((request.id, start, last_token(request.tokens)))
             else:
                 lora = _internals.lora_request(job.adapter_id)
                 _internals.add_request(step, request.id, request.tokens, start, tables, lora)
-        return Scheduled(step, pieces, fresh if self._zeroing else [], next_tokens)
+        return step, plan
 
     def update(self, step: Any, model_output: Any) -> dict[int, Any]:
         return {}

@@ -1,18 +1,11 @@
 """What the scheduler needs of a way to reuse KV: by token, or by block."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
-from .._messages import NextToken
-
-
-class Scheduled(NamedTuple):
-    step: Any  # vLLM's `SchedulerOutput`
-    pieces: dict[str, tuple[Job, int, int]]  # by request id: a job, its start and its stop
-    blocks_to_zero: list[int]
-    next_tokens: list[NextToken]
+from .._messages import StepPlan
 
 
 class Mode(ABC):
@@ -21,8 +14,11 @@ class Mode(ABC):
         self._backlog = backlog
 
     @abstractmethod
-    def schedule(self, *args: Any, **kwargs: Any) -> Scheduled:
-        """Build a step from the backlog. The arguments are those of vLLM's `schedule`."""
+    def schedule(self, *args: Any, **kwargs: Any) -> tuple[Any, StepPlan]:
+        """Choose the next step's work. Returns it in vLLM's form and in ours.
+
+        The arguments are those of vLLM's `schedule`.
+        """
 
     @abstractmethod
     def update(self, step: Any, model_output: Any) -> dict[int, Any]:

@@ -1,16 +1,16 @@
 """Chooses what each step computes when KV is reused by token. Knows nothing of vLLM.
 
-A piece of a job holds its seat and its blocks for one step only. So nothing is ever preempted, and
-nothing is occupied while a caller thinks.
+A piece holds its place in the batch, and its blocks, for one step only. So nothing is ever
+preempted, and nothing stays occupied between a caller's queries.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from ..._seam.backlog import Backlog
-from ..._seam.jobs import Job
-from ..._seam.snapshots import Key, PrefixMap, Stops
-from .block_pool import BlockPool, Holder
+from ..._seam.jobs import Job, Piece
+from ..._seam.snapshots import Key, PrefixMap, SnapshotPoints
+from .block_pool import BlockPool, Copies, Holder, Tables
 from .block_tree import BlockTree, Case
 
 
@@ -20,21 +20,6 @@ class Limits(NamedTuple):
     sequences: int
     tokens: int
     adapters: int
-
-
-class Placement(NamedTuple):
-    """Compute a job's positions `start` to `stop - 1`, with a block table for each layer group."""
-
-    job: Job
-    start: int
-    stop: int
-    tables: list[list[int]]
-
-
-class Plan(NamedTuple):
-    placements: list[Placement]
-    fresh: list[int]  # new blocks, which hold whatever their last owner left
-    copies: list[tuple[int, int]]  # (source, target) blocks, to copy before the pass
 
 
 def _owner(job: Job) -> Hashable:
@@ -63,29 +48,31 @@ class Planner:
     def lost_blocks(self) -> int:
         return self._pool.lost_blocks(self._holders())
 
-    def plan(self, backlog: Backlog) -> Plan:
-        placements: list[Placement] = []
+    def plan(self, backlog: Backlog) -> tuple[list[Piece[Tables]], list[int], Copies]:
+        """Choose a step's pieces, and return them with the two results of `BlockPool.end_step`."""
+        pieces: list[Piece[Tables]] = []
         adapters: set[int] = set()
         waiting: set[Job] = set()
         budget = self._limits.tokens
-        jobs = backlog.in_fair_order(self._cost, budget)
-        stops = Stops(jobs)
-        for job in jobs:
-            if not budget or len(placements) == self._limits.sequences:
+        for job in self._ordered_jobs(backlog):
+            if not budget or len(pieces) == self._limits.sequences:
                 break
             if job.adapter_id and len({*adapters, job.adapter_id}) > self._limits.adapters:
                 continue
-            placed = self._place(job, budget, stops)
-            if placed is None:
+            piece = self._place(job, budget)
+            if piece is None:
                 waiting.add(job)
                 continue
-            placements.append(placed)
-            budget -= placed.stop - placed.start
+            pieces.append(piece)
+            budget -= piece.end - piece.start
             if job.adapter_id:
                 adapters.add(job.adapter_id)
         self._waited = waiting
         self._tree.end_step()
-        return Plan(placements, *self._pool.end_step())
+        return pieces, *self._pool.end_step()
+
+    def _ordered_jobs(self, backlog: Backlog) -> list[Job]:
+        return backlog.in_fair_order(self._cost, self._limits.tokens)
 
     def _holders(self) -> Iterator[Holder]:
         return self._tree.blocks()
@@ -93,13 +80,13 @@ class Planner:
     def _cost(self, job: Job) -> int:
         return job.length - min(job.first, self._tree.cached(_owner(job), job.tokens))
 
-    def _place(self, job: Job, max_tokens: int, stops: Stops) -> Placement | None:
+    def _place(self, job: Job, max_tokens: int) -> Piece[Tables] | None:
         match = self._tree.match(_owner(job), job.tokens, job.first, job not in self._waited)
         if match.case is Case.WAIT:
             return None
         start = min(match.known, job.first)
-        stop, tables = self._tree.place(match, start, min(job.length, start + max_tokens))
-        return Placement(job, start, stop, tables) if stop > start else None
+        end, tables = self._tree.place(match, start, min(job.length, start + max_tokens))
+        return Piece(job, start, end, tables) if end > start else None
 
 
 class _Snapshot(Holder):
@@ -134,7 +121,7 @@ class RecurrentPlanner(Planner):
         for _, snapshot in list(self._snapshots.prefixes(_owner(job), job.tokens)):
             self._pool.evict(snapshot)
 
-    def plan(self, backlog: Backlog) -> Plan:
+    def plan(self, backlog: Backlog) -> tuple[list[Piece[Tables]], list[int], Copies]:
         plan = super().plan(backlog)
         for snapshot in self._taken:
             if (older := self._snapshots.values.get(snapshot.key)) is not None:
@@ -142,6 +129,11 @@ class RecurrentPlanner(Planner):
             self._snapshots.add(snapshot.key, snapshot)
         self._taken = []
         return plan
+
+    def _ordered_jobs(self, backlog: Backlog) -> list[Job]:
+        jobs = super()._ordered_jobs(backlog)
+        self._points = SnapshotPoints(jobs)
+        return jobs
 
     def _holders(self) -> Iterator[Holder]:
         yield from super()._holders()
@@ -153,23 +145,23 @@ class RecurrentPlanner(Planner):
     def _resume(self, job: Job, latest: int) -> tuple[int, _Snapshot | None]:
         return next(self._snapshots.prefixes(_owner(job), job.slice(0, latest)), (0, None))
 
-    def _place(self, job: Job, max_tokens: int, stops: Stops) -> Placement | None:
+    def _place(self, job: Job, max_tokens: int) -> Piece[Tables] | None:
         attends, groups = not all(self._recurrent), sum(self._recurrent)
         match = self._tree.match(_owner(job), job.tokens, job.first, False) if attends else None
         known = min(match.known, job.first) if match else job.first
         start, source = self._resume(job, known)
-        stop = stops.choose(job, start, known)
-        if stop is None:
+        end = self._points.choose(job, start, known)
+        if end is None:
             return None
-        stop = min(stop, start + max_tokens)
+        end = min(end, start + max_tokens)
         if source is not None:
             self._pool.pin(source)
-        if self._pool.available < groups + (self._tree.blocks_needed(match, stop) if match else 0):
+        if self._pool.available < groups + (self._tree.blocks_needed(match, end) if match else 0):
             return None
-        attention = iter(self._tree.place(match, start, stop)[1] if match else ())
-        snapshot = _Snapshot(self._snapshots, (_owner(job), job.slice(0, stop)))
+        attention = iter(self._tree.place(match, start, end)[1] if match else ())
+        snapshot = _Snapshot(self._snapshots, (_owner(job), job.slice(0, end)))
         self._pool.allocate(snapshot, groups, source.ids if source else None)
         self._taken.append(snapshot)
         states = iter(snapshot.ids)
         tables = [[next(states)] if is_state else next(attention) for is_state in self._recurrent]
-        return Placement(job, start, stop, tables)
+        return Piece(job, start, end, tables)

@@ -9,52 +9,55 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .planner import Placement
+from ..._seam.jobs import Piece
+from .block_pool import Tables
 
 
-class Request(NamedTuple):
+class RunnerRequest(NamedTuple):
     id: str
     tokens: bytes  # up to the end of its piece
-    tables: list[list[int]]
+    tables: Tables
     added: int  # how many tokens it has gained since it was new
-    new_blocks: list[list[int]] | None  # by layer group, if it has gained any in this step
+    new_blocks: Tables | None  # by layer group, if it has gained any in this step
 
 
 class Requests:
-    """`rows_in_order` keeps a step with whole rows in the order of their slots: on a CPU they are
+    """`rows_in_order` keeps a step with whole rows in the order of their buffers: on a CPU they are
     then normalised straight into them, which saves more than requests that go on would."""
 
     def __init__(self, may_go_on: bool, rows_in_order: bool) -> None:
         self._may_go_on = may_go_on
         self._rows_in_order = rows_in_order
         self._ids = map(str, itertools.count())
-        self._last: list[Request] = []
-        self._by_tokens: dict[tuple[int, bytes], Request] = {}  # of those; the int is an adapter
+        self._last: list[RunnerRequest] = []
+        self._by_tokens: dict[
+            tuple[int, bytes], RunnerRequest
+        ] = {}  # of those; the int is an adapter
 
-    def assign(self, placements: Sequence[Placement]) -> tuple[list[Request], set[str]]:
-        """A request for each placement, and the ids of the last step's that have ended."""
-        earlier = [self._take_earlier(placement) for placement in placements]
-        if self._rows_in_order and _has_slots(placements) and earlier != self._last:
-            earlier = [None] * len(placements)
+    def assign(self, pieces: Sequence[Piece[Tables]]) -> tuple[list[RunnerRequest], set[str]]:
+        """A request for each piece, and the ids of the last step's that have ended."""
+        earlier = [self._take_earlier(piece) for piece in pieces]
+        if self._rows_in_order and _has_buffers(pieces) and earlier != self._last:
+            earlier = [None] * len(pieces)
         requests, self._by_tokens = [], {}
-        for (job, _, stop, tables), before in zip(placements, earlier, strict=True):
-            tokens = job.slice(0, stop)
+        for (job, _, end, tables), before in zip(pieces, earlier, strict=True):
+            tokens = job.slice(0, end)
             if before is None:
-                request = Request(next(self._ids), tokens, tables, 0, None)
+                request = RunnerRequest(next(self._ids), tokens, tables, 0, None)
             else:
                 gained = None
                 if tables != before.tables:
                     gained = [t[len(old) :] for t, old in zip(tables, before.tables, strict=True)]
-                request = Request(before.id, tokens, tables, before.added + 1, gained)
+                request = RunnerRequest(before.id, tokens, tables, before.added + 1, gained)
             requests.append(request)
             self._by_tokens[job.adapter_id, tokens] = request
         ended = {r.id for r in self._last}.difference(r.id for r in requests)
         self._last = requests
         return requests, ended
 
-    def _take_earlier(self, placement: Placement) -> Request | None:
-        job, start, stop, tables = placement
-        if stop != start + 1 or not self._may_go_on:
+    def _take_earlier(self, piece: Piece[Tables]) -> RunnerRequest | None:
+        job, start, end, tables = piece
+        if end != start + 1 or not self._may_go_on:
             return None
         key = job.adapter_id, job.slice(0, start)
         before = self._by_tokens.get(key)
@@ -66,5 +69,5 @@ class Requests:
         return self._by_tokens.pop(key)
 
 
-def _has_slots(placements: Sequence[Placement]) -> bool:
-    return any(read.slot is not None for placement in placements for read in placement.job.reads)
+def _has_buffers(pieces: Sequence[Piece[Tables]]) -> bool:
+    return any(read.buffer is not None for piece in pieces for read in piece.job.reads)

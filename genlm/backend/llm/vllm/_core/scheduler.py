@@ -2,22 +2,19 @@
 
 import os
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..._remote.shared_counts import SharedCounts
 from ..._seam.backlog import Backlog, Work
-from ..._seam.jobs import Job
-from ..._seam.ops import Generate
+from ..._seam.jobs import Job, Piece
 from .. import _internals
 from .._messages import (
     KEY,
-    Ending,
+    Failure,
     MaskChanges,
     Reply,
     Report,
-    StepPlan,
     StepResult,
-    Ticket,
     decode_message,
     encode,
 )
@@ -26,16 +23,6 @@ from .by_block import ByBlock
 from .by_token import ByToken
 from .kv_layout import KvLayout
 from .mode import Mode
-
-
-class _Step(NamedTuple):
-    """What the reply to a step needs. Steps end in order, so what is put off until a later one
-    is told only when no earlier one can still write to a slot."""
-
-    jobs: dict[int, Job]  # by serial
-    endings: dict[int, Ending]
-    report_ids: list[int]
-    messages: set[str]  # the ids of the requests that carried them
 
 
 class _JobScheduler:
@@ -49,9 +36,11 @@ class _JobScheduler:
         self._backlog = Backlog(Work())
         self._client = self._rank = 0
         self._mask_changes: MaskChanges = {}  # not yet passed on to the workers
-        self._next_step = _Step({}, {}, [], set())
-        self._steps_in_flight: deque[_Step] = deque()
-        self._unacknowledged: set[str] = set()  # messages
+        self._has_message = False  # one has arrived since the last step was scheduled
+        self._next_reply = Reply()
+        # For each step that has not ended: its jobs by serial, and the beginnings of its reply.
+        self._steps_in_flight: deque[tuple[dict[int, Job], Reply]] = deque()
+        self._unacknowledged: set[str] = set()  # the ids of the requests that carried messages
         self._counts: SharedCounts | None = None
         self._layout = KvLayout(self)
         asked = self.vllm_config.additional_config[KEY]["why_by_block"]
@@ -65,68 +54,60 @@ class _JobScheduler:
     def add_request(self, request: Any) -> None:
         message = decode_message(request.sampling_params.extra_args[KEY])
         self._client, self._rank = request.client_index, message.rank
-        self._next_step.messages.add(request.request_id)
+        self._unacknowledged.add(request.request_id)
+        self._has_message = True
         self._mask_changes.update(message.masks)
         self._backlog.vocab = message.vocab or self._backlog.vocab
         if message.counts_path and os.path.exists(message.counts_path):
             self._counts = SharedCounts(message.counts_path, create=False)
         if message.drop:
-            self._end_reads(self._backlog.drop(message.drop), "dropped")
+            self._fail_reads(self._backlog.drop(message.drop), "dropped")
         if message.clear_kv:
             self._mode.clear()
         if message.report_id is not None:
-            self._next_step.report_ids.append(message.report_id)
+            self._next_reply.report_ids.append(message.report_id)
         self._backlog.add(message.jobs)
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self._backlog) or int(any(self._next_step))
+        return len(self._backlog) or int(self._has_message or bool(self._next_reply.failures))
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        step, pieces, blocks_to_zero, next_tokens = self._mode.schedule(*args, **kwargs)
-        tickets = {}
-        for request_id, (job, start, stop) in pieces.items():
-            tickets[request_id] = Ticket(
-                b"",
-                job.adapter_id,
-                job.first,
-                job.reads,
-                serial=job.serial,
-                start=start,
-                stop=stop,
-                lora=_internals.lora_request(job.adapter_id),
-            )
-            self._next_step.jobs[job.serial] = job
-            self._backlog.advance(job, stop, stop - start)
-        self._backlog.work.forward_steps += bool(pieces)
-        plan = StepPlan(tickets, self._mask_changes, blocks_to_zero, next_tokens)
+        step, plan = self._mode.schedule(*args, **kwargs)
+        jobs = {}
+        for request_id, piece in plan.pieces.items():
+            job = jobs[piece.job.serial] = piece.job
+            for_workers = Job(b"", job.adapter_id, job.first, job.reads, serial=job.serial)
+            plan.pieces[request_id] = Piece(for_workers, piece.start, piece.end)
+            self._backlog.advance(piece)
+        self._backlog.work.forward_steps += bool(jobs)
+        plan.masks, self._mask_changes = self._mask_changes, {}
         _internals.attach_plan(step, plan)
-        self._steps_in_flight.append(self._next_step)
-        self._next_step, self._mask_changes = _Step({}, {}, [], set()), {}
+        self._steps_in_flight.append((jobs, self._next_reply))
+        self._next_reply, self._has_message = Reply(), False
         return step
 
     def update_from_output(self, step: Any, model_output: Any) -> dict[int, Any]:
-        ended = self._steps_in_flight.popleft()
+        jobs, reply = self._steps_in_flight.popleft()
         result = _internals.take_result(model_output) or StepResult(
-            [], dict.fromkeys(ended.jobs, "not captured")
+            [], dict.fromkeys(jobs, "not captured")
         )
         outputs = self._mode.update(step, model_output)
-        answers = [(i, values.tobytes()) for i, values in self._backlog.collect(result.parts)]
-        nan_jobs = {ended.jobs[serial] for serial, why in result.failed.items() if why == "nan"}
+        reply.answers = [(i, values.tobytes()) for i, values in self._backlog.collect(result.parts)]
+        nan_jobs = {jobs[serial] for serial, why in result.failures.items() if why == "nan"}
         for job in nan_jobs:
             self._mode.discard(job)
-        self._end_reads(self._backlog.after_nan(nan_jobs), "nan")
-        self._end_reads(self._backlog.fail({ended.jobs[i] for i in result.failed}), "not captured")
+        self._fail_reads(self._backlog.after_nan(nan_jobs), "nan")
+        self._fail_reads(self._backlog.fail({jobs[i] for i in result.failures}), "not captured")
         if self._counts is not None:
             self._counts.write(self._backlog.work)
-        self._unacknowledged |= ended.messages
         if (
-            answers
-            or ended.endings
-            or ended.report_ids
-            or not all(job.only_generates for job in ended.jobs.values())
+            reply.answers
+            or reply.failures
+            or reply.report_ids
+            or not all(job.only_generates for job in jobs.values())
         ):
-            reports = {report_id: self._report() for report_id in ended.report_ids}
-            reply = Reply(answers, ended.endings, self._rank, self._backlog.work, reports)
+            reply.rank, reply.work = self._rank, self._backlog.work
+            reply.report = self._report() if reply.report_ids else None
             _internals.set_reply(outputs, self._client, encode(reply), self._unacknowledged)
             self._unacknowledged = set()
         else:
@@ -138,8 +119,12 @@ class _JobScheduler:
         head = self._mode.cacheable_part(request)
         return self._stock._get_local_prefix_cache_hit(head, *args, **kwargs)
 
-    def _end_reads(self, read_ids: list[int], ending: Ending) -> None:
-        self._next_step.endings.update(dict.fromkeys(read_ids, ending))
+    def _fail_reads(self, read_ids: list[int], failure: Failure) -> None:
+        """Report these reads with the next step, since earlier ones may still write their rows.
+
+        Steps end in order, so by then the caller can safely reuse the reads' row buffers.
+        """
+        self._next_reply.failures.update(dict.fromkeys(read_ids, failure))
 
     def _report(self) -> Report:
         layout = self._layout

@@ -12,11 +12,10 @@ import torch
 from ..._checkpoints.adapter_config import Verdict
 from ..._remote.shared_rows import SharedRows
 from ..._remote.tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
-from ..._seam.jobs import Job
-from ..._seam.reduce import Indices, Span, in_chunks
+from ..._seam.jobs import Job, Piece
+from ..._seam.reduce import Indices, in_chunks
 from ..._seam.transfer import upload
 from .. import _internals, _reload_internals
-from .._messages import Ticket
 from .._mixins import mix
 from .adapter_fit import add_adapter
 from .adapter_store import AdapterStore
@@ -48,7 +47,7 @@ class _CaptureWorker:
         if on_cpu:
             _internals.flatten_rotary_inputs(self.model_runner.get_model())
 
-    def genlm_connect(self, width: int, path: str | None, slots: int, scratch: str) -> None:
+    def genlm_connect(self, width: int, path: str | None, buffers: int, scratch: str) -> None:
         _unlink_collective_buffers()
         if self.vllm_config.lora_config is not None:
             self._genlm_adapters = AdapterStore(scratch)
@@ -64,7 +63,7 @@ class _CaptureWorker:
             shared = None
             if path is not None:
                 with contextlib.suppress(OSError):  # another host or container
-                    shared = SharedRows(path, slots, width)
+                    shared = SharedRows(path, buffers, width)
                     shared.pin(self.model_runner.device)
             capture.start_publishing(width, shared)
 
@@ -114,17 +113,17 @@ class _CaptureWorker:
         All tensor-parallel ranks take part in this.
         """
         width = self.vllm_config.model_config.get_vocab_size()
-        for rows, spans in zip(*in_chunks(_inner_rows(capture.batch), width), strict=True):
+        for rows, chunk in zip(*in_chunks(_inner_rows(capture.batch), width), strict=True):
             if self.vllm_config.lora_config is not None:
-                self._genlm_map_adapters(spans)
+                self._genlm_map_adapters(chunk)
             picked = hidden[upload(rows, hidden.device)]
             capture.publish(
-                self.model_runner.get_model().compute_logits(picked), spans, picked.detach
+                self.model_runner.get_model().compute_logits(picked), chunk, picked.detach
             )
 
-    def _genlm_map_adapters(self, spans: Sequence[Span]) -> None:
-        ids = tuple(span.job.adapter_id for span in spans for _ in range(span.start, span.stop))
-        loras = {span.job.lora for span in spans if isinstance(span.job, Ticket) and span.job.lora}
+    def _genlm_map_adapters(self, pieces: Sequence[Piece]) -> None:
+        ids = tuple(piece.job.adapter_id for piece in pieces for _ in range(piece.start, piece.end))
+        loras = {_internals.lora_request(adapter_id) for adapter_id in set(ids) if adapter_id}
         _internals.map_adapters(self.model_runner, ids, loras)
 
 
@@ -135,16 +134,16 @@ def _unlink_collective_buffers() -> None:
             file.unlink(missing_ok=True)
 
 
-def _inner_rows(batch: Sequence[Ticket | None]) -> Iterator[tuple[Job, int, Indices]]:
-    """The wanted positions before each ticket's last: the first of them, and their step indices."""
+def _inner_rows(batch: Sequence[Piece | None]) -> Iterator[tuple[Job, int, Indices]]:
+    """The wanted positions of each piece but its last, in the form that `in_chunks` takes."""
     offset = 0
-    for ticket in batch:
-        if ticket is None:
-            raise RuntimeError("a request without a ticket shares a step with ours")
-        first = max(ticket.start, ticket.first)
-        if first < ticket.stop - 1:
-            yield ticket, first, np.arange(first, ticket.stop - 1) + offset - ticket.start
-        offset += ticket.stop - ticket.start
+    for piece in batch:
+        if piece is None:
+            raise RuntimeError("a request that we did not schedule shares a step with ours")
+        first = max(piece.start, piece.job.first)
+        if first < piece.end - 1:
+            yield piece.job, first, np.arange(first, piece.end - 1) + offset - piece.start
+        offset += piece.end - piece.start
 
 
 def __getattr__(name: str) -> type:

@@ -1,0 +1,59 @@
+"""A model's LoRA adapters, by the names that callers use."""
+
+import functools
+import itertools
+import os
+import weakref
+from pathlib import Path
+
+from .._seam.engine import Engine
+from .._seam.jobs import Adapter
+
+
+class AdapterRegistry:
+    """Used from every caller's thread.
+
+    Each query refers to its `Adapter`, and the engine unloads an adapter when the last reference
+    goes. So removing or replacing a name does not disturb the calls that were made with it.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._by_name: dict[str, Adapter] = {}
+        self._ids = itertools.count(1)
+
+    def find(self, name: str | None) -> Adapter | None:
+        """The adapter with this name, or None for the base model."""
+        if name is None:
+            return None
+        if not isinstance(name, str):
+            raise TypeError(f"lora_name must be a string or None, not {type(name).__name__}")
+        adapter = self._by_name.get(name)
+        if adapter is None:
+            raise ValueError(
+                f"unknown LoRA adapter {name!r}; register it with add_new_lora "
+                f"(registered: {sorted(self._by_name)[:10]})"
+            )
+        return adapter
+
+    def add(self, folder: str | os.PathLike[str], name: str) -> None:
+        self._engine.check_alive()
+        if not isinstance(name, str):
+            raise TypeError(f"lora_name must be a string, not {type(name).__name__}")
+        path = Path(folder).expanduser()
+        if not (path / "adapter_config.json").is_file():
+            raise ValueError(
+                f"no LoRA adapter at {str(path)!r}: give the folder with adapter_config.json that "
+                "peft's save_pretrained or huggingface_hub.snapshot_download made"
+            )
+        adapter = Adapter(next(self._ids))
+        self._engine.load_adapter(adapter.id, path)
+        unload = functools.partial(self._engine.unload_adapter, adapter.id)
+        weakref.finalize(adapter, self._engine.post, unload).atexit = False
+        self._by_name[name] = adapter
+
+    def remove(self, name: str) -> None:
+        self._engine.check_alive()
+        if self.find(name) is None:
+            raise TypeError("lora_name must be a string, not None")
+        self._by_name.pop(name, None)

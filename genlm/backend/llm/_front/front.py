@@ -1,0 +1,137 @@
+"""Everything between `AsyncLM`'s methods and its engine, put together for one model."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import torch
+
+from .._seam.engine import Engine
+from .._seam.jobs import Query
+from .._seam.ops import ROW, Analyze, Answer, Hidden
+from .._seam.transfer import exclusive
+from ..results import Analysis, Generation, SampledToken
+from .adapters import AdapterRegistry
+from .batcher import Batcher
+from .draws import Allowed, Bitmask, DrawBuilder, Shaping
+from .generation import make_generation
+from .options import Options
+from .row_cache import default_capacity
+from .validation import Pairs, QueryBuilder, TokenIds, check_int
+from .weight_updates import Committer
+
+Result = TypeVar("Result", Analysis, Generation)
+
+
+class Front:
+    """Builds queries from arguments, asks the engine, and puts the results on the user's device."""
+
+    def __init__(
+        self, engine: Engine, vocab: Sequence[bytes], end_ids: Iterable[int], options: Options
+    ) -> None:
+        """`end_ids` are the tokenizer's end tokens. The engine adds the model's own."""
+        self.engine = engine
+        self.vocab = engine.vocab = tuple(vocab)
+        self.width = width = len(vocab)
+        rows = default_capacity(width) if options.cache_size is None else options.cache_size
+        self.batcher = Batcher(engine, width, rows)
+        self.adapters = AdapterRegistry(engine)
+        self.queries = QueryBuilder(width, engine.info, self.adapters)
+        self.committer = Committer(engine, self.batcher)
+        self._draws = DrawBuilder(width, engine.info, end_ids)
+        self._device = options.device
+
+    async def tensors(
+        self, queries: Sequence[Query[torch.Tensor]], progress: str | None = None
+    ) -> list[torch.Tensor]:
+        """Each query's result. `progress` labels a progress bar."""
+        return list(map(self.to_device, await self.batcher.ask(queries, progress)))
+
+    async def hidden_states(
+        self, contexts: Iterable[TokenIds], lora_name: str | None, model_name: str
+    ) -> torch.Tensor:
+        if (size := self.engine.info.hidden_size) is None:
+            raise ValueError(f"this {model_name} has no hidden states to give")
+        queries = self.queries.batch(contexts, lora_name, Hidden())
+        return self.stack(await self.batcher.ask(queries), size)
+
+    async def analyze(
+        self, pairs: Pairs, top_k: int, lora_name: str | None, progress: bool
+    ) -> list[Analysis]:
+        k = check_int(top_k, "top_k", 0, self.width)
+        queries = self.queries.pairs(pairs, lora_name, lambda targets: Analyze(targets, k))
+        results = await self.batcher.ask(queries, "analysing" if progress else None)
+        return list(map(self._with_tensors_on_device, results))
+
+    async def draw(
+        self,
+        contexts: Iterable[TokenIds],
+        lora_name: str | None,
+        allowed: Allowed | Iterable[Allowed | None] | None,
+        bitmask: Bitmask | None,
+        shaping: Shaping,
+        seed: int | None,
+        is_batch: bool = False,
+    ) -> list[SampledToken]:
+        queries = self.queries.batch(contexts, lora_name, ROW)
+        masks = self._draws.masks(len(queries), allowed, bitmask, is_batch)
+        return await self.batcher.ask(self._draws.draws(queries, masks, shaping, seed))
+
+    def generation_queries(
+        self,
+        prompts: Iterable[TokenIds],
+        lora_name: str | None,
+        allowed: Allowed | None,
+        shaping: Shaping,
+        seed: int | None,
+        max_tokens: int,
+        stop_ids: int | Iterable[int] | None,
+        stop: str | Iterable[str],
+        is_batch: bool = False,
+    ) -> list[Query[Answer]]:
+        queries = self.queries.batch(prompts, lora_name, ROW)
+        masks = self._draws.masks(len(queries), allowed, is_batch=is_batch)
+        ids = self._draws.stop_ids(stop_ids, "stop_ids")
+        return self._draws.generations(queries, masks, shaping, seed, max_tokens, ids, stop)
+
+    async def generate(
+        self, queries: list[Query[Answer]], progress: bool = False
+    ) -> list[Generation]:
+        answers = await self.batcher.ask(queries, "generating" if progress else None)
+        return [
+            self._with_tensors_on_device(make_generation(query, draws, self.vocab))
+            for query, draws in zip(queries, answers, strict=True)
+        ]
+
+    async def sample(
+        self,
+        prompts: Iterable[TokenIds],
+        max_tokens: int,
+        eos_token_ids: int | Iterable[int] | None,
+        temperature: float,
+        seed: int | None,
+        lora_name: str | None,
+    ) -> list[list[int]]:
+        queries = self.queries.batch(prompts, lora_name, ROW)
+        ids = self._draws.stop_ids(() if eos_token_ids is None else eos_token_ids, "eos_token_ids")
+        masks, shaping = [None] * len(queries), Shaping(temperature)
+        generations = await self.generate(
+            self._draws.generations(queries, masks, shaping, seed, max_tokens, ids, share_seed=True)
+        )
+        return [g.token_ids[: -1 if g.finish_reason == "stop" else None] for g in generations]
+
+    def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._device is None:
+            return tensor
+        with exclusive(self._device):
+            return tensor.to(self._device)
+
+    def stack(
+        self, rows: list[torch.Tensor], size: int, dtype: torch.dtype = torch.float32
+    ) -> torch.Tensor:
+        """The rows as one matrix on the user's device. `size` and `dtype` are for an empty one."""
+        return self.to_device(torch.stack(rows) if rows else torch.empty(0, size, dtype=dtype))
+
+    def _with_tensors_on_device(self, result: Result) -> Result:
+        tensors = {k: self.to_device(v) for k, v in vars(result).items() if torch.is_tensor(v)}
+        return dataclasses.replace(result, **tensors)  # type: ignore[arg-type]
