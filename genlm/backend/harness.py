@@ -20,6 +20,7 @@ except ModuleNotFoundError as error:
 
 import jinja2
 from lm_eval import utils
+from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import (
@@ -29,6 +30,7 @@ from lm_eval.models.utils import (
     resolve_max_length,
 )
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from .llm import AsyncLM, BackendError, CustomLM, MockAsyncLM
 from .llm._checkpoints.locating import load_tokenizer
@@ -40,6 +42,8 @@ __all__ = ["HarnessLM"]
 _MAX_GEN_TOKS = 256
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1}  # settings that change nothing at these values
 _TOKENIZER_OPTIONS = ("revision", "trust_remote_code")
+# A request's key in lm-eval's cache, if it has one, its context and its continuation.
+_Scoring = tuple[tuple[str, str] | None, list[int], list[int]]
 _adapter_numbers = itertools.count(1)
 
 
@@ -78,14 +82,14 @@ class HarnessLM(TemplateLM):
         pretrained: AsyncLM | str | os.PathLike[str],
         backend: str | None = None,
         *,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
         peft: str | os.PathLike[str] | None = None,
         max_length: int | None = None,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
         think_end_token: str | int | None = None,
         enable_thinking: bool | None = None,
-        chat_template_args: Mapping[str, Any] | None = None,
+        chat_template_args: Mapping[str, object] | None = None,
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         device: str | None = None,
@@ -144,7 +148,7 @@ class HarnessLM(TemplateLM):
         string: str,
         add_special_tokens: bool | None = None,
         left_truncate_len: int | None = None,
-        **_: Any,
+        **_: object,
     ) -> list[int]:
         if add_special_tokens is None:
             prefix = self.tokenizer.decode(self.prefix_token_id)
@@ -170,7 +174,7 @@ class HarnessLM(TemplateLM):
             return render([message for message in chat_history if message["role"] != "system"])
 
     def loglikelihood(
-        self, requests: list[Any], disable_tqdm: bool = False
+        self, requests: list[Instance], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         if self._enable_thinking:
             raise ValueError(
@@ -179,7 +183,9 @@ class HarnessLM(TemplateLM):
             )
         return list(super().loglikelihood(requests, disable_tqdm))
 
-    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+    def loglikelihood_rolling(
+        self, requests: list[Instance], disable_tqdm: bool = False
+    ) -> list[float]:
         texts = [request.args[0] for request in requests]
         windows: list[list[Any]] = [
             [
@@ -198,7 +204,7 @@ class HarnessLM(TemplateLM):
             self.cache_hook.add_partial("loglikelihood_rolling", (text,), total)
         return totals
 
-    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         async def generate_all() -> list[str]:
             calls = [self._generate(random.getrandbits(64), *request.args) for request in requests]
             bar = {"desc": "Running generate_until requests", "disable": disable_tqdm}
@@ -212,7 +218,7 @@ class HarnessLM(TemplateLM):
         return texts
 
     def _loglikelihood_tokens(
-        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
+        self, requests: list[_Scoring], disable_tqdm: bool = False, **_: object
     ) -> list[tuple[float, bool]]:
         pairs = []
         for _key, context, continuation in requests:
@@ -231,7 +237,7 @@ class HarnessLM(TemplateLM):
                 self.cache_hook.add_partial("loglikelihood", key, result)
         return results
 
-    async def _generate(self, seed: int, context: str, gen_kwargs: dict[str, Any]) -> str:
+    async def _generate(self, seed: int, context: str, gen_kwargs: dict[str, object]) -> str:
         settings = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
         until = handle_stop_sequences(settings.pop("until"), self.tokenizer.eos_token)
         count, samples = settings.pop("max_gen_toks"), settings.pop("do_sample")
@@ -304,10 +310,10 @@ class HarnessLM(TemplateLM):
 def _load(
     name: str | os.PathLike[str],
     backend: str | None,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None,
     options: dict[str, Any],
     lora: bool,
-) -> tuple[AsyncLM, Any]:
+) -> tuple[AsyncLM, PreTrainedTokenizerBase]:
     """The model, and the tokenizer to use with it."""
     if options.get("revision") is not None:
         options["revision"] = str(options["revision"])  # the command line reads digits as a number
@@ -317,7 +323,7 @@ def _load(
     # Where the backend takes a tokenizer, the model's folder needs none.
     if backend == "vllm" and is_named:
         options["engine_opts"] = {"tokenizer": tokenizer, **options.get("engine_opts", {})}
-    elif backend == "hf" and is_named:
+    elif backend == "hf" and isinstance(tokenizer, str | os.PathLike):
         options["tokenizer"] = load_tokenizer(tokenizer, **where)
     elif backend in ("hf", "llama_cpp") and tokenizer is not None:
         options["tokenizer"] = tokenizer
@@ -328,7 +334,11 @@ def _load(
     return lm, lm.tokenizer
 
 
-def _choose_tokenizer(lm: AsyncLM, given: Any, where: Mapping[str, Any]) -> Any:
+def _choose_tokenizer(
+    lm: AsyncLM,
+    given: PreTrainedTokenizerBase | str | os.PathLike[str] | None,
+    where: Mapping[str, object],
+) -> PreTrainedTokenizerBase:
     if given is None:
         return lm.tokenizer
     tokenizer = load_tokenizer(given, **where) if isinstance(given, str | os.PathLike) else given
@@ -340,14 +350,14 @@ def _choose_tokenizer(lm: AsyncLM, given: Any, where: Mapping[str, Any]) -> Any:
     return tokenizer
 
 
-def _choose_max_length(lm: AsyncLM, tokenizer: Any, given: int | None) -> int:
+def _choose_max_length(lm: AsyncLM, tokenizer: PreTrainedTokenizerBase, given: int | None) -> int:
     limit = lm.max_context_length
     if given and given > limit:
         warnings.warn(f"max_length is cut from {given} to the model's {limit}", stacklevel=3)
     return min(given or _hf_length(lm, tokenizer) or limit, limit)
 
 
-def _hf_length(lm: AsyncLM, tokenizer: Any) -> int | None:
+def _hf_length(lm: AsyncLM, tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The `hf` model's default `max_length`, where we can tell it. It is always finite."""
     if isinstance(lm, CustomLM | MockAsyncLM):
         return lm.max_context_length

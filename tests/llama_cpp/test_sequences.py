@@ -9,7 +9,7 @@ import pytest
 from genlm.backend.llm import BackendError
 from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm.llama_cpp import _planner
-from genlm.backend.llm.llama_cpp._sequences import Match
+from genlm.backend.llm.llama_cpp._sequences import SequenceMatch
 
 from ..support import Oracle, assert_close, assert_rows, counted, fairness, load_plain, nan, tokens
 from ..support.gguf_files import FAMILIES, save, serve
@@ -193,7 +193,7 @@ async def test_fairness(model, family, check, rng):
 
 def test_a_sequence_outlives_one_that_reaches_its_old_end_in_the_same_decode(model):
     with serve(model("lfm2")[0]) as lm:
-        sequences, nothing = runner_of(lm)._sequences, Match(None, 0)
+        sequences, nothing = runner_of(lm)._sequences, SequenceMatch(None, 0)
         sequences.clear()
         ahead, behind = sequences.fork(nothing), sequences.fork(nothing)
         sequences.append({ahead: pack([1, 2])})

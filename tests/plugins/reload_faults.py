@@ -3,7 +3,7 @@
 import contextlib
 from unittest.mock import patch
 
-from genlm.backend.llm.vllm import _reload_internals as internals
+from genlm.backend.llm.vllm._internals import reload as internals
 
 
 class Faults:

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from genlm.backend.llm.vllm import _internals
+from genlm.backend.llm.vllm._internals.worker import ModelRunner
 from genlm.backend.llm.vllm._worker import kv_blocks
 
 if os.environ.get("TRITON_INTERPRET"):
@@ -88,7 +88,7 @@ class LosesTheEndOfBlocks(CPUWorker):
 
 class KeepsSampledTokens(CPUWorker):
     def load_model(self, *args, **kwargs):
-        _internals.replace_sampled_tokens = lambda *args: None
+        ModelRunner.replace_sampled_tokens = lambda *args: None
         super().load_model(*args, **kwargs)
 
 

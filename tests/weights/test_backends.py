@@ -236,7 +236,7 @@ def test_a_router_that_vllm_has_joined_to_another_gate_follows_an_update():
     """vLLM does so on ROCm, in layers that can't be built here."""
     from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-    from genlm.backend.llm.vllm._reload_internals import refresh_fused_gates
+    from genlm.backend.llm.vllm._internals.reload import refresh_fused_gates
 
     if not hasattr(MoERunner, "_maybe_fuse_gate_weights"):
         pytest.skip("this vLLM joins them again by itself")

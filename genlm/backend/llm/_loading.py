@@ -28,7 +28,7 @@ _LOADERS: dict[str, Callable[..., AsyncLM]] = {
 def load_model_by_name(
     name: str | os.PathLike[str],
     backend: str | None = None,
-    llm_opts: Mapping[str, Any] | None = None,
+    llm_opts: Mapping[str, object] | None = None,
 ) -> AsyncLM:
     """Load a model from the Hugging Face hub, a folder or a GGUF file.
 
@@ -89,14 +89,14 @@ def _for_llama_cpp(
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     trust_remote_code: bool | None = None,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """The options that stand for the common ones. A GGUF file has no code, but a tokenizer may."""
     if dtype not in (None, "auto"):
         raise ValueError(
             f"backend='llama_cpp' keeps a GGUF file's weights as they are, and not as {dtype}: "
             "leave dtype out, or convert them with backend='hf'"
         )
-    added: dict[str, Any] = {}
+    added: dict[str, object] = {}
     if revision is not None:
         added["hub_opts"] = {"revision": revision, **(opts.get("hub_opts") or {})}
     if trust_remote_code and isinstance(tokenizer := opts.get("tokenizer"), str | os.PathLike):

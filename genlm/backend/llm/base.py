@@ -1,9 +1,11 @@
 """The calls that every backend offers."""
 
+from __future__ import annotations
+
 import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 
@@ -20,6 +22,9 @@ from ._front.weight_updates import Write
 from ._seam.engine import Engine
 from ._seam.ops import ROW, Chosen, Score, Top, Warm
 from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class AsyncLM:
@@ -39,7 +44,10 @@ class AsyncLM:
     """
 
     def __init__(
-        self, tokenizer: Any, start_engine: Callable[[int], Engine], options: Options
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        start_engine: Callable[[int], Engine],
+        options: Options,
     ) -> None:
         self.tokenizer = tokenizer
         self.byte_vocab, self.str_vocab = decode_vocab(tokenizer)

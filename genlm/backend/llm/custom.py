@@ -1,11 +1,13 @@
 """A model of the user's own, from one batched method."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -19,6 +21,9 @@ from ._seam.engine import HEADROOM, ModelInfo, max_rows
 from ._seam.reduce import Indices
 from .base import AsyncLM
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class CustomLM(AsyncLM, ABC):
     """Subclass this and write `compute_logits`, to get every call with batching and caching.
@@ -30,7 +35,10 @@ class CustomLM(AsyncLM, ABC):
     """
 
     def __init__(
-        self, tokenizer: Any, max_context_length: int | None = None, **options: Any
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        max_context_length: int | None = None,
+        **options: Any,
     ) -> None:
         limit = UNLIMITED if max_context_length is None else max_context_length
         limit = check_int(limit, "max_context_length", 1)

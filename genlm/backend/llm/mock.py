@@ -1,9 +1,11 @@
 """A model without weights, for testing samplers."""
 
+from __future__ import annotations
+
 import warnings
 import zlib
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -17,6 +19,9 @@ from ._seam.engine import HEADROOM, MAX_QUERIES, ModelInfo
 from ._seam.reduce import Indices
 from ._seam.tokens import pack
 from .base import AsyncLM
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _ROW_CALLS = [f"{a}next_token_logprobs{b}" for a in ("", "batch_") for b in ("", "_sync")]
 
@@ -33,7 +38,7 @@ class MockAsyncLM(AsyncLM):
         **options: `cache_size` and `device`, as for every backend.
     """
 
-    def __init__(self, tokenizer: Any, **options: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
         self._warn_of_overrides()
         self._rng = np.random.RandomState(0)
 

@@ -3,10 +3,12 @@
 It shares no capture, cache, scheduler or batching code with `AsyncVirtualLM`.
 """
 
+from __future__ import annotations
+
 import asyncio
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,9 @@ from .errors import ModelClosedError
 from .vllm._caller.hosting import hosting_vllm, quiet_vllm, require_vllm
 from .vllm._caller.model_options import float32_environment
 from .vllm._caller.rope import table_length
+
+if TYPE_CHECKING:
+    from vllm import LLM
 
 
 class ReferenceVirtualLM:
@@ -31,9 +36,9 @@ class ReferenceVirtualLM:
         str_vocab: Each token's text, by id.
     """
 
-    def __init__(self, llm: Any) -> None:
+    def __init__(self, llm: LLM) -> None:
         require_vllm()
-        self._llm = llm
+        self._llm: LLM | None = llm
         self._lock = threading.Lock()  # `LLM` serves one thread at a time
         self._max_length = table_length(llm.llm_engine.model_config.hf_text_config)
         tokenizer = llm.get_tokenizer()  # for Mistral's, a wrapper of vLLM's own
@@ -41,7 +46,7 @@ class ReferenceVirtualLM:
         self.byte_vocab, self.str_vocab = decode_vocab(self.tokenizer)
 
     @classmethod
-    def from_name(cls, model_name: str, llm_opts: Mapping[str, Any] | None = None) -> Self:
+    def from_name(cls, model_name: str, llm_opts: Mapping[str, object] | None = None) -> Self:
         """Start a stock engine. `llm_opts` are arguments for `vllm.LLM`."""
         require_vllm()
         env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
@@ -49,7 +54,7 @@ class ReferenceVirtualLM:
             from vllm import LLM
             from vllm.platforms import current_platform
 
-            opts: dict[str, Any] = {"max_logprobs": -1, "use_tqdm_on_load": False}
+            opts: dict[str, object] = {"max_logprobs": -1, "use_tqdm_on_load": False}
             if current_platform.is_cpu():
                 opts |= {"dtype": "float32", "enforce_eager": True}
                 if "gpu_memory_utilization" not in (llm_opts or {}):

@@ -1,9 +1,14 @@
 """How each family of tokenizers spells bytes in its pieces."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _SPACE_MARK = "\u2581"
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -22,7 +27,7 @@ class Spelling(NamedTuple):
     added: Callable[[str], bytes]
 
 
-def find_spellings(tokenizer: Any) -> list[Spelling]:
+def find_spellings(tokenizer: PreTrainedTokenizerBase) -> list[Spelling]:
     """The spelling that the tokenizer's decoder declares, or else those to try in turn."""
     if (mistral := mistral_tokenizer(tokenizer)) is not None:
         return [_BYTE_LEVEL if hasattr(mistral, "id_to_byte_piece") else SENTENCEPIECE]
@@ -43,7 +48,7 @@ def find_spellings(tokenizer: Any) -> list[Spelling]:
     )
 
 
-def mistral_tokenizer(tokenizer: Any) -> Any:
+def mistral_tokenizer(tokenizer: PreTrainedTokenizerBase) -> Any:
     """The mistral-common tokenizer behind transformers' `MistralCommonBackend`, or `None`."""
     instruct = getattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer", None)
     return getattr(instruct, "tokenizer", None)

@@ -1,7 +1,9 @@
 """Reading a tokenizer's whole vocabulary as bytes and as text."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ._spelling import (
     SENTENCEPIECE,
@@ -14,6 +16,9 @@ from ._spelling import (
 )
 from ._token import Token
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _FALLBACKS: dict[str, Callable[[bytes, str], str]] = {
     "tokenizer": lambda content, piece: piece,
     "latin1": lambda content, piece: content.decode("latin-1"),
@@ -25,7 +30,7 @@ _PROBE_WORDS = ("the", "quizzical", "fox", "søker", "мир", "日本語", "�
 
 
 def decode_vocab(
-    tokenizer: Any, byte2str_fallback: str = "tokenizer"
+    tokenizer: PreTrainedTokenizerBase, byte2str_fallback: str = "tokenizer"
 ) -> tuple[list[Token], list[str]]:
     """Return the bytes and the text of every token, indexed by token id.
 
@@ -71,7 +76,9 @@ def decode_vocab(
     return [Token(i, content) for i, content in enumerate(contents)], str_vocab
 
 
-def _check_vocabulary(tokenizer: Any, spellings: list[Spelling], pieces: list[str]) -> None:
+def _check_vocabulary(
+    tokenizer: PreTrainedTokenizerBase, spellings: list[Spelling], pieces: list[str]
+) -> None:
     """Refuse the two kinds of tokenizer that transformers builds wrongly and without an error."""
     special = set(getattr(tokenizer, "all_special_ids", ()))
     size = getattr(tokenizer, "vocab_size", len(pieces))  # without the added tokens
@@ -90,7 +97,10 @@ def _check_vocabulary(tokenizer: Any, spellings: list[Spelling], pieces: list[st
 
 
 def _spell(
-    tokenizer: Any, spellings: list[Spelling], pieces: list[str], added: set[int]
+    tokenizer: PreTrainedTokenizerBase,
+    spellings: list[Spelling],
+    pieces: list[str],
+    added: set[int],
 ) -> list[bytes]:
     """Each piece's bytes, by the first spelling under which a sample text survives."""
     errors: list[SpellingError] = []
@@ -110,7 +120,9 @@ def _spell(
     raise errors[0]
 
 
-def _read_mistral_pieces(tokenizer: Any, mistral: Any) -> tuple[list[str], set[int]]:
+def _read_mistral_pieces(
+    tokenizer: PreTrainedTokenizerBase, mistral: Any
+) -> tuple[list[str], set[int]]:
     """`_read_pieces` for mistral-common, whose `get_vocab` merges the parts of characters."""
     special = set(tokenizer.all_special_ids)
 
@@ -122,7 +134,7 @@ def _read_mistral_pieces(tokenizer: Any, mistral: Any) -> tuple[list[str], set[i
     return [piece(i) or f"<|unused_{i}|>" for i in range(len(tokenizer))], special
 
 
-def _read_pieces(tokenizer: Any) -> tuple[list[str], set[int]]:
+def _read_pieces(tokenizer: PreTrainedTokenizerBase) -> tuple[list[str], set[int]]:
     """Return the piece for each id, and the ids of added tokens."""
     if (mistral := mistral_tokenizer(tokenizer)) is not None:
         return _read_mistral_pieces(tokenizer, mistral)
@@ -142,7 +154,7 @@ def _read_pieces(tokenizer: Any) -> tuple[list[str], set[int]]:
     return [without_alias(by_id.get(i) or unlisted(i)) for i in range(size)], set(added)
 
 
-def _check_round_trip(tokenizer: Any, contents: list[bytes], text: str) -> None:
+def _check_round_trip(tokenizer: PreTrainedTokenizerBase, contents: list[bytes], text: str) -> None:
     """Check that the tokens of a sample text join up to that text."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     if backend is None:

@@ -1,16 +1,24 @@
 """Drawing a trie with Graphviz."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
 from numpy.typing import NDArray
 
 from ._build import Edges
 
+if TYPE_CHECKING:
+    from graphviz import Digraph
+
 
 def draw(
-    children: Sequence[Edges], leaf2word: Mapping[int, Hashable], weights: NDArray[Any] | None
-) -> Any:
+    children: Sequence[Edges],
+    leaf2word: Mapping[int, Hashable],
+    weights: NDArray[np.floating] | None,
+) -> Digraph:
     """Return a `graphviz.Digraph` with a box for each item and an ellipse for each prefix."""
     try:
         import graphviz

@@ -7,7 +7,7 @@ ever combined, in float64: a difference of running totals would wipe out small w
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -63,7 +63,7 @@ class HostReducer:
         self._plan = plan
         self._dtype = dtype
 
-    def __call__(self, rows: Sequence[Row], op: Op) -> NDArray[Any]:
+    def __call__(self, rows: Sequence[Row], op: Op) -> NDArray[np.floating]:
         plan = self._plan
         out = np.empty((len(rows), len(plan.slot_of_node)), self._dtype)
         table = np.empty(plan.num_slots)
@@ -87,7 +87,7 @@ class DeviceReducer:
         self._levels = [torch.from_numpy(level).to(device) for level in plan.levels]
         self._slot_of_node = torch.from_numpy(plan.slot_of_node).to(device)
 
-    def __call__(self, rows: Sequence[Row], op: Op) -> NDArray[Any]:
+    def __call__(self, rows: Sequence[Row], op: Op) -> NDArray[np.floating]:
         plan, device = self._plan, self._slot_of_node.device
         shape = (len(rows), plan.num_slots)
         table = torch.full(shape, _IDENTITY[op], dtype=torch.float64, device=device)

@@ -1,9 +1,11 @@
 """The trie's structure and its reductions."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +16,9 @@ from ._build import build_nodes
 from ._draw import draw
 from ._reduce import DeviceReducer, HostReducer, Op, Plan, make_plan
 from ._weights import Row, Weights, as_row, snapshot, to_numpy
+
+if TYPE_CHECKING:
+    from graphviz import Digraph
 
 
 class TokenCharacterTrie:
@@ -63,7 +68,7 @@ class TokenCharacterTrie:
         self._reducer = self._make_reducer(make_plan(self.children, leaves))
 
     @cached_property
-    def leaf2word(self) -> dict[int, Any]:
+    def leaf2word(self) -> dict[int, Hashable]:
         """The inverse of `word2leaf`."""
         return {leaf: word for word, leaf in self.word2leaf.items()}
 
@@ -121,7 +126,7 @@ class TokenCharacterTrie:
         """Apply `weight_max` to each row of a matrix or list, giving `[batch, nodes]`."""
         return self._reduce(ws, "amax")
 
-    def visualize(self, ws: Weights | None = None) -> Any:
+    def visualize(self, ws: Weights | None = None) -> Digraph:
         """Draw the trie with Graphviz.
 
         Args:

@@ -1,13 +1,13 @@
 """Checking the weights that callers pass."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-Row: TypeAlias = NDArray[Any] | torch.Tensor
+Row: TypeAlias = NDArray[np.floating] | torch.Tensor
 Weights: TypeAlias = Row | Sequence[float]
 
 
@@ -29,7 +29,7 @@ def as_row(ws: Weights, size: int, of: str = "items") -> Row:
     return row
 
 
-def to_numpy(row: Row) -> NDArray[Any]:
+def to_numpy(row: Row) -> NDArray[np.floating]:
     """Return a row on the host, without losing precision."""
     if isinstance(row, np.ndarray):
         return row

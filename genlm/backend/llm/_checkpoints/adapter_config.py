@@ -37,7 +37,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise ValueError(f"could not read {str(file)!r}: {error}") from error
 
 
-def check_peft_config(config: dict[str, Any], applied: Collection[str] = ()) -> None:
+def check_peft_config(config: dict[str, object], applied: Collection[str] = ()) -> None:
     """Any setting but the common ones and those `applied` by the backend must be off."""
     if config.get("peft_type") != "LORA":
         raise AdapterError(f"its peft_type is {config.get('peft_type')!r}, not 'LORA'")

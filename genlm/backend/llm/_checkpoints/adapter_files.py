@@ -4,12 +4,14 @@ import math
 import re
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
 from .adapter_config import AdapterError
 from .layer_names import is_for_other_media
+
+Matrix = TypeVar("Matrix")
 
 _PEFT_PREFIX = "base_model.model."
 _PEFT_KEY = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
@@ -17,11 +19,11 @@ _MLX_KEY = re.compile(r"(.+)\.lora_([ab])")
 _FILES = ("adapter_model.safetensors", "adapters.safetensors", "adapter_model.bin")
 
 
-class Factors(NamedTuple):
+class Factors(NamedTuple, Generic[Matrix]):
     """A layer's output gains `x @ down @ up`. For an embedding, `x` is one-hot."""
 
-    down: Any  # [inputs, rank]
-    up: Any  # [rank, outputs], scaled
+    down: Matrix  # [inputs, rank]
+    up: Matrix  # [rank, outputs], scaled
 
 
 class SavedWeights(NamedTuple):
@@ -50,7 +52,9 @@ def sort_weights(tensors: dict[str, torch.Tensor]) -> SavedWeights:
     return weights
 
 
-def pair_matrices(config: dict[str, Any], matrices: dict[str, torch.Tensor]) -> dict[str, Factors]:
+def pair_matrices(
+    config: dict[str, Any], matrices: dict[str, torch.Tensor]
+) -> dict[str, Factors[torch.Tensor]]:
     """Float32 factors by layer name."""
     from_mlx = "lora_parameters" in config
     halves: dict[str, dict[str, torch.Tensor]] = {}

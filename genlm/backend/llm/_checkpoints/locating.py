@@ -1,5 +1,7 @@
 """Finds a model's files, loads its tokenizer, and refuses what is not a causal language model."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
@@ -7,11 +9,14 @@ import warnings
 import zipfile
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .gguf.files import is_gguf
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt")
 _SAVE_AGAIN = (
@@ -32,7 +37,7 @@ def locate(name: str | os.PathLike[str]) -> str:
     return given
 
 
-def load_tokenizer(name: str | os.PathLike[str], **options: Any) -> Any:
+def load_tokenizer(name: str | os.PathLike[str], **options: Any) -> PreTrainedTokenizerBase:
     """A model's tokenizer. `options` are for `AutoTokenizer.from_pretrained`."""
     from transformers import AutoTokenizer
 
@@ -88,7 +93,7 @@ def check_model(name: str, *, applies_adapter: bool = False, **options: Any) -> 
     return dict(config)
 
 
-def end_ids(*configs: Any) -> set[int]:
+def end_ids(*configs: object) -> set[int]:
     """The end tokens that any of these configs, tokenizers or dicts name."""
     ids: set[int] = set()
     for config in configs:

@@ -10,7 +10,7 @@ _ORIGINAL = "original_max_position_embeddings"
 Rope = dict[str, Any]
 
 
-def rope_settings(config: Any) -> list[Rope]:
+def rope_settings(config: object) -> list[Rope]:
     """The config's RoPE settings: one, or one for each type of layer, or none."""
     rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
     return [each for each in rope.values() if isinstance(each, dict)] or ([rope] if rope else [])
@@ -20,7 +20,7 @@ def rope_type(rope: Rope) -> str:
     return str(rope.get("rope_type") or rope.get("type") or "default")
 
 
-def stated_length(config: Any) -> int:
+def stated_length(config: object) -> int:
     """`max_position_embeddings`, by whichever name the config has for it."""
     for key in _LENGTH_KEYS:
         if isinstance(length := getattr(config, key, None), int) and length > 0:
@@ -28,14 +28,14 @@ def stated_length(config: Any) -> int:
     return UNLIMITED
 
 
-def yarn_length(config: Any, rope: Rope) -> int | None:
+def yarn_length(config: object, rope: Rope) -> int | None:
     """The length that YaRN stretches the model to, or `None` for another type of RoPE."""
     if "yarn" not in rope_type(rope) or not rope.get("factor"):
         return None
     return int((rope.get(_ORIGINAL) or stated_length(config)) * rope["factor"])
 
 
-def context_limit(config: Any) -> int:
+def context_limit(config: object) -> int:
     """The most tokens that the model takes. Adding YaRN often leaves the stated length as it is."""
     stated, ropes = stated_length(config), rope_settings(config)
     if any(rope_type(rope) == "dynamic" for rope in ropes):
@@ -43,7 +43,7 @@ def context_limit(config: Any) -> int:
     return max(stated, min(filter(None, (yarn_length(config, r) for r in ropes)), default=0))
 
 
-def longrope_length(config: Any) -> int:
+def longrope_length(config: object) -> int:
     """The length past which LongRoPE turns to other frequencies, for earlier tokens too."""
     lengths = [
         rope.get(_ORIGINAL) or getattr(config, _ORIGINAL, None)

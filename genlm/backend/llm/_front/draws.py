@@ -3,7 +3,7 @@
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..results import SampledToken
 from .mask_shapes import refuse_packed_mask
 from .validation import BOOLS, as_sequence, check_int, is_lazy, iterate, pack_id_set
 
-Allowed = Iterable[int] | NDArray[Any] | torch.Tensor
+Allowed = Iterable[int] | NDArray[np.generic] | torch.Tensor
 Bitmask = NDArray[np.int32] | torch.Tensor
 
 _MAX_PADDING = 1024  # of a bitmask, in tokens past the model's own count
@@ -35,7 +35,7 @@ class Shaping(NamedTuple):
     min_p: float = 0.0
 
 
-def _check_number(value: Any, name: str, is_valid: Any, valid: str) -> float:
+def _check_number(value: object, name: str, is_valid: Callable[[float], bool], valid: str) -> float:
     if isinstance(value, BOOLS) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not is_valid(float(value)):
@@ -43,7 +43,7 @@ def _check_number(value: Any, name: str, is_valid: Any, valid: str) -> float:
     return float(value)
 
 
-def _check_stop_strings(stop: Any) -> tuple[bytes, ...]:
+def _check_stop_strings(stop: object) -> tuple[bytes, ...]:
     stop = () if stop is None else [stop] if isinstance(stop, str | bytes) else stop
     if not isinstance(stop, Iterable):
         raise TypeError(f"stop must be a string or strings, not {type(stop).__name__}")
@@ -101,7 +101,7 @@ class DrawBuilder:
         seed: int | None,
         max_tokens: int,
         stop_ids: bytes,
-        stop: Any = (),
+        stop: object = (),
         share_seed: bool = False,
     ) -> list[Query[Answer]]:
         settings, strings = self._check(shaping), _check_stop_strings(stop)
@@ -114,7 +114,7 @@ class DrawBuilder:
             queries.append(Query(tokens, adapter, op))
         return queries
 
-    def stop_ids(self, ids: Any, name: str) -> bytes:
+    def stop_ids(self, ids: object, name: str) -> bytes:
         """One id or any iterable of them, sorted and packed. None stands for the model's own."""
         if ids is None:
             return self._end_ids
@@ -124,7 +124,7 @@ class DrawBuilder:
         return np.unique(unpack(pack_id_set(ids, name, self._width, self._embeddings))).tobytes()
 
     def masks(
-        self, count: int, allowed: Any, bitmask: Any = None, is_batch: bool = False
+        self, count: int, allowed: object, bitmask: object = None, is_batch: bool = False
     ) -> Sequence[bytes | None]:
         """One for each context, from arguments that give one for all or one for each."""
         rows: NDArray[np.uint8] | None = None
@@ -152,16 +152,16 @@ class DrawBuilder:
             _check_number(min_p, "min_p", lambda p: 0 <= p <= 1, "from 0 to 1"),
         )
 
-    def _one_or_each(self, rows: Any, count: int, name: str) -> Any:
+    def _one_or_each(self, rows: NDArray[np.uint8], count: int, name: str) -> NDArray[np.uint8]:
         if len(rows) not in (1, count):
             found = f"{'at least ' if len(rows) > count else ''}{len(rows)} rows"
             raise ValueError(f"{name} has {found} for {count} contexts; give 1 or {count}")
         return rows
 
-    def _booleans(self, allowed: Any) -> NDArray[np.bool_]:
-        if allowed is None:
+    def _booleans(self, given: object) -> NDArray[np.bool_]:
+        if given is None:
             return np.ones(self._width, dtype=np.bool_)
-        allowed = as_sequence(allowed, "allowed")
+        allowed = as_sequence(given, "allowed")
         if isinstance(allowed, torch.Tensor) and allowed.dtype == torch.bool:
             allowed = allowed.cpu().numpy()
         elif isinstance(allowed, list | tuple) and allowed and isinstance(allowed[0], BOOLS):
@@ -180,7 +180,7 @@ class DrawBuilder:
         mask[unpack(pack_id_set(allowed, "allowed", self._width, self._embeddings))] = True
         return mask
 
-    def _bitmask_bytes(self, bitmask: Any) -> NDArray[np.uint8]:
+    def _bitmask_bytes(self, bitmask: object) -> NDArray[np.uint8]:
         """[rows, bytes of a mask], still packed."""
         if isinstance(bitmask, torch.Tensor) and bitmask.dtype in (torch.int32, torch.uint32):
             bitmask = bitmask.cpu().numpy()
@@ -205,7 +205,7 @@ class DrawBuilder:
         return rows if rows.shape[1] == size else np.pad(rows, [(0, 0), (0, size - rows.shape[1])])
 
 
-def _each_mask(allowed: Any, count: int, is_batch: bool) -> Iterable[Any]:
+def _each_mask(allowed: Any, count: int, is_batch: bool) -> Iterable[object]:
     """The masks in `allowed`, which is one mask or has an entry for each of `count` contexts."""
     if isinstance(allowed, np.ndarray | torch.Tensor):
         return allowed if allowed.ndim == 2 else [allowed]

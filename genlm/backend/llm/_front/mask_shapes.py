@@ -3,7 +3,7 @@
 Ids may repeat and may be padded, so only what has both a mask's size and its values is refused.
 """
 
-from typing import Any
+from collections.abc import Sized
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ _WORD_BITS = 32
 _REAL_VOCABULARY = 16_000
 
 
-def refuse_integer_mask(ids: Any, name: str, width: int, padded_width: int) -> None:
+def refuse_integer_mask(ids: object, name: str, width: int, padded_width: int) -> None:
     """Raise if `ids` has a 0 or a 1 for each of about `width` tokens."""
     size = _length(ids)
     if not (_covers(size, width, padded_width) or _REAL_VOCABULARY <= size <= 2 * padded_width):
@@ -26,7 +26,7 @@ def refuse_integer_mask(ids: Any, name: str, width: int, padded_width: int) -> N
         raise _error(name)
 
 
-def refuse_packed_mask(allowed: Any, width: int, padded_width: int) -> None:
+def refuse_packed_mask(allowed: object, width: int, padded_width: int) -> None:
     """Raise if `allowed` has a bit for each of about `width` tokens, in bytes or 32-bit words."""
     size, item_size = _length(allowed), getattr(allowed, "itemsize", None)
     bits = 8 if item_size == 1 else _WORD_BITS
@@ -42,7 +42,7 @@ def refuse_packed_mask(allowed: Any, width: int, padded_width: int) -> None:
         raise _error("allowed")
 
 
-def _is_sparse_mask(words: NDArray[np.integer[Any]]) -> bool:
+def _is_sparse_mask(words: NDArray[np.integer]) -> bool:
     """Whether these are mostly zeros, and not in the way of ids with padding at one end."""
     used = np.flatnonzero(words)
     if not 0 < 2 * len(used) < len(words):
@@ -57,12 +57,12 @@ def _covers(size: int, width: int, padded_width: int) -> bool:
     return 0.9 * width <= size <= 1.25 * padded_width
 
 
-def _length(ids: Any) -> int:
+def _length(ids: object) -> int:
     is_flat = isinstance(ids, list | tuple) or getattr(ids, "ndim", None) == 1
-    return len(ids) if is_flat else 0
+    return len(ids) if is_flat and isinstance(ids, Sized) else 0
 
 
-def _integers(ids: Any) -> NDArray[np.integer[Any]] | None:
+def _integers(ids: object) -> NDArray[np.integer] | None:
     """The values as an array, or None if they are no integers or plainly no mask."""
     if isinstance(ids, torch.Tensor):
         ids = None if ids.is_floating_point() else ids.cpu().numpy()

@@ -1,12 +1,15 @@
 """The options that every backend takes."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import torch
 
 from .validation import check_int
+
+T = TypeVar("T")
 
 _RETIRED = {
     "batch_size": "queries that wait together are batched automatically",
@@ -25,8 +28,13 @@ def warn_ignored(name: str, reason: str) -> None:
     warnings.warn(f"the option {name!r} is ignored: {reason}", stacklevel=4)
 
 
+def without_retired(options: Mapping[str, T]) -> dict[str, T]:
+    """The options, for a check before loading. The constructor then warns of the retired ones."""
+    return {name: value for name, value in options.items() if name not in _RETIRED}
+
+
 def parse_options(
-    cache_size: int | None = None, device: str | torch.device | None = None, **others: Any
+    cache_size: int | None = None, device: str | torch.device | None = None, **others: object
 ) -> Options:
     """Check the common options. Call it before loading anything large."""
     for name in others:

@@ -5,7 +5,7 @@ import numbers
 import operator
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from .mask_shapes import refuse_integer_mask
 
 T = TypeVar("T")
 
-TokenIds = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+TokenIds = Sequence[int] | NDArray[np.integer] | torch.Tensor
 Pairs = Iterable[tuple[TokenIds, TokenIds]]
 
 # Far above real use. They are there so that an endless generator is refused.
@@ -33,7 +33,7 @@ _TEXT = (str, bytes, bytearray)
 _HELD = (list, tuple, set, frozenset, range, np.ndarray, torch.Tensor, *_TEXT)
 
 
-def check_int(value: Any, name: str, low: int | None = None, high: int | None = None) -> int:
+def check_int(value: object, name: str, low: int | None = None, high: int | None = None) -> int:
     if isinstance(value, BOOLS) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     number = int(value)
@@ -44,7 +44,7 @@ def check_int(value: Any, name: str, low: int | None = None, high: int | None = 
     return number
 
 
-def check_batch(items: Any, name: str) -> Iterator[Any]:
+def check_batch(items: Iterable[T], name: str) -> Iterator[T]:
     """The items of a batch, one at a time, since a generator may yield one list again and again."""
     if isinstance(items, (*_TEXT, Mapping)) or not isinstance(items, Iterable):
         raise TypeError(f"{name} must be a sequence, not {type(items).__name__}{_hint(items)}")
@@ -65,13 +65,13 @@ def _collect(queries: Iterable[Query[T]]) -> list[Query[T]]:
     return batch
 
 
-def _pair(item: Any) -> tuple[Any, Any]:
+def _pair(item: object) -> tuple[TokenIds, TokenIds]:
     if not isinstance(item, Sequence) or len(item) != 2:
         raise TypeError("each item of pairs must be a (context, continuation) pair")
     return item[0], item[1]
 
 
-def _hint(value: Any) -> str:
+def _hint(value: object) -> str:
     """The likely cause, for a value that stands where token ids should."""
     if isinstance(value, Mapping) and "input_ids" in value:
         return "; take ['input_ids'] from what the tokenizer or its chat template returned"
@@ -85,7 +85,7 @@ def _hint(value: Any) -> str:
     return ""
 
 
-def count_ids(ids: Any, name: str) -> int:
+def count_ids(ids: object, name: str) -> int:
     """The length of a sequence of token ids, without reading them."""
     if not isinstance(ids, list | tuple):
         if isinstance(ids, _TEXT):
@@ -99,14 +99,14 @@ def count_ids(ids: Any, name: str) -> int:
     return len(ids)
 
 
-def pack_ids(ids: Any, name: str, limit: int) -> bytes:
+def pack_ids(ids: TokenIds, name: str, limit: int) -> bytes:
     """A packed copy of `ids`, all of which must lie in `range(limit)`."""
     if count_ids(ids, name) > MAX_IDS:
         raise ValueError(f"{name} has more than {MAX_IDS:,} ids")
     return _pack(ids, name, limit)
 
 
-def _pack(ids: Any, name: str, limit: int) -> bytes:
+def _pack(ids: TokenIds, name: str, limit: int) -> bytes:
     """`pack_ids`, for what `count_ids` has accepted."""
     if isinstance(ids, np.ndarray | torch.Tensor):
         ids = ids.tolist()
@@ -123,7 +123,7 @@ def _pack(ids: Any, name: str, limit: int) -> bytes:
     return packed
 
 
-def _check_each(ids: Iterable[Any], name: str, limit: int) -> None:
+def _check_each(ids: Iterable[object], name: str, limit: int) -> None:
     for item in ids:
         value = item.tolist() if isinstance(item, np.ndarray | torch.Tensor) else item
         if isinstance(value, BOOLS) or not hasattr(value, "__index__"):
@@ -135,17 +135,17 @@ def _check_each(ids: Iterable[Any], name: str, limit: int) -> None:
             raise ValueError(f"token id {value} in {name} is out of range: 0 to {limit - 1}")
 
 
-def pack_id_set(ids: Any, name: str, limit: int, padded_limit: int = 0) -> bytes:
+def pack_id_set(given: object, name: str, limit: int, padded_limit: int = 0) -> bytes:
     """`pack_ids` for any iterable, where order means nothing. A mask of 0s and 1s is refused.
 
     `padded_limit` is the model's vocabulary size, for which a mask may have been made.
     """
-    ids = as_sequence(ids, name)
+    ids = as_sequence(given, name)
     refuse_integer_mask(ids, name, limit, max(limit, padded_limit))
     return pack_ids(ids, name, limit)
 
 
-def is_lazy(items: Any) -> bool:
+def is_lazy(items: object) -> TypeGuard[Iterable[object]]:
     """Whether this is an iterable whose items may change or vanish once the next one is read."""
     return isinstance(items, Iterable) and not isinstance(items, _HELD)
 
@@ -157,7 +157,7 @@ def iterate(items: Iterable[T], name: str) -> Iterator[T]:
     return itertools.islice(items, MAX_IDS + 1)
 
 
-def as_sequence(items: Any, name: str) -> Any:
+def as_sequence(items: object, name: str) -> Any:
     """A set or a lazy iterable of ids or booleans as a list, and anything else as it is."""
     if isinstance(items, set | frozenset):
         return list(items)
@@ -173,7 +173,7 @@ def as_sequence(items: Any, name: str) -> Any:
     return values
 
 
-def _value(item: Any) -> Any:
+def _value(item: object) -> object:
     """The int or bool that a scalar of any library holds. Anything else is returned as it is."""
     if isinstance(item, np.ndarray | np.generic | torch.Tensor):
         return item if item.ndim else item.item()

@@ -1,7 +1,8 @@
-"""Knows which tokens of a pass use which LoRA adapter."""
+"""Knows which tokens of a step use which LoRA adapter."""
 
 import math
 from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -9,12 +10,14 @@ from .._checkpoints.adapter_files import Factors
 from .._seam.jobs import BASE_MODEL
 from .._seam.reduce import Indices
 
+Matrix = TypeVar("Matrix")
 
-class Adapters:
-    """The loaded adapters, and the runs of the current pass's tokens that use each."""
+
+class Adapters(Generic[Matrix]):
+    """The loaded adapters, and the runs of the current step's tokens that use each."""
 
     def __init__(self) -> None:
-        self.loaded: dict[int, dict[str, Factors]] = {}
+        self.loaded: dict[int, dict[str, Factors[Matrix]]] = {}
         self.reached: set[str] = set()  # the adapted layers that the model has called
         self._runs: list[tuple[int, slice]] = []
         self._size = 0
@@ -31,7 +34,7 @@ class Adapters:
                 run = slice(start, stop) if len(starts) > 1 else slice(None)
                 self._runs.append((int(adapter_ids[start]), run))
 
-    def updates(self, name: str, shape: tuple[int, ...]) -> Iterator[tuple[slice, Factors]]:
+    def updates(self, name: str, shape: tuple[int, ...]) -> Iterator[tuple[slice, Factors[Matrix]]]:
         """What a layer must add, by slice of the last axis but one of its output."""
         self.reached.add(name)
         for adapter_id, run in self._runs:

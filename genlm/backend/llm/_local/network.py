@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,21 @@ from numpy.typing import NDArray
 from .._seam.engine import ModelInfo
 from .._seam.reduce import Indices
 from .lora import Adapters
+
+
+class ArrayLike(Protocol):
+    """What torch's tensors and MLX's arrays have in common."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __getitem__(self, index: int | None, /) -> Self: ...
+
+
+Array = TypeVar("Array", bound=ArrayLike)
 
 
 class UnsupportedModelError(ValueError):
@@ -74,10 +89,10 @@ def visibility(branches: Sequence[Branch]) -> tuple[Indices, Indices, NDArray[np
     return slots, depths, mask & (depths <= positions[:, None])
 
 
-def plain_attributes(owner: Any) -> str:
+def plain_attributes(owner: object) -> str:
     """An object's flags, numbers and names, as text that differs if one of them does."""
 
-    def is_plain(value: Any) -> bool:
+    def is_plain(value: object) -> bool:
         if isinstance(value, dict | list | tuple):
             return all(map(is_plain, value.values() if isinstance(value, dict) else value))
         return value is None or isinstance(value, int | float | str)
@@ -85,15 +100,15 @@ def plain_attributes(owner: Any) -> str:
     return repr([item for item in vars(owner).items() if is_plain(item[1])])
 
 
-class Network(ABC):
+class Network(ABC, Generic[Array]):
     """One model. A step runs its layers at once, and its head lazily for each chunk of `rows`.
 
     Rows index the step's tokens, flattened. The logits must be read before the next step.
     """
 
     info: ModelInfo  # the runner fills in the kind of KV reuse
-    adapters: Adapters
-    array_type: type
+    adapters: Adapters[Array]
+    array_type: type[Array]
     default_kv_bytes = 2 << 30
     default_step_size = 2048
     # How much pool to reserve at once, where memory costs nothing until it is written.
@@ -112,8 +127,8 @@ class Network(ABC):
     why_only_whole_passes: str | None = None
 
     # Set while the model is being called for a chunk of rows.
-    _trunk_output: Any = None
-    _select: Callable[[Any], Any] | None = None
+    _trunk_output: object = None
+    _select: Callable[[Array], Array] | None = None
     # Of the last step: [contexts, length, size] states, how many tokens, and the last chunk's rows.
     _hidden: Any = None
     _chunk: tuple[int, Indices]
@@ -131,8 +146,13 @@ class Network(ABC):
 
     @abstractmethod
     def run_batch(
-        self, tokens: Indices, adapter_id: int, rows: list[Indices], start: int | None, state: Any
-    ) -> tuple[Iterator[torch.Tensor], Any]:
+        self,
+        tokens: Indices,
+        adapter_id: int,
+        rows: list[Indices],
+        start: int | None,
+        state: object,
+    ) -> tuple[Iterator[torch.Tensor], object]:
         """Run [contexts, length] tokens, and return the model's own cache after them.
 
         `state` is that cache after `start` tokens, and is used up. `start=None` makes no cache.
@@ -143,8 +163,8 @@ class Network(ABC):
         """Run packed tokens against the pool, which grows to `packed.pool_size` slots."""
 
     def run_hybrid(
-        self, packed: Packed, contexts: int, rows: list[Indices], state: Any
-    ) -> tuple[Iterator[torch.Tensor], Any]:
+        self, packed: Packed, contexts: int, rows: list[Indices], state: object
+    ) -> tuple[Iterator[torch.Tensor], object]:
         """Run as many packed tokens for each context, and return the recurrent state after them.
 
         Attention uses the pool. `state` is that of the recurrent layers before, and is used up.
@@ -158,11 +178,11 @@ class Network(ABC):
     def release_pool(self) -> None: ...
 
     @abstractmethod
-    def join(self, arrays: list[Any]) -> Any:
+    def join(self, arrays: list[Array]) -> Array:
         """A new array with these along its first axis."""
 
     @abstractmethod
-    def separate(self, array: Any) -> list[Any]:
+    def separate(self, array: Array) -> list[Array]:
         """The inverse of `join`, into arrays of one entry that share no memory."""
 
     @abstractmethod
@@ -181,18 +201,19 @@ class Network(ABC):
         """From now on, add `adapters.updates` to that layer's output."""
 
     @abstractmethod
-    def upload(self, name: str, weight: torch.Tensor) -> Any:
+    def upload(self, name: str, weight: torch.Tensor) -> Array:
         """A float32 adapter matrix, where that layer runs."""
 
-    def hidden_states(self) -> Any:
+    def hidden_states(self) -> torch.Tensor:
         """What the head read for the chunk of logits that was last yielded."""
         if self.info.hidden_size is None:  # the model has changed since it was loaded
             raise UnsupportedModelError("this model's hidden states can't be told from its logits")
         tokens, chunk = self._chunk
         # Prompt tuning puts its own positions first.
-        return self._take_rows(self._hidden[:, -(tokens // len(self._hidden)) :], chunk)
+        states = self._take_rows(self._hidden[:, -(tokens // len(self._hidden)) :], chunk)
+        return self._as_tensor(states)
 
-    def prepack(self) -> None:  # noqa: B027
+    def prepack(self) -> None:
         """Copy weights into a faster layout, if there is one."""
 
     @abstractmethod
@@ -200,22 +221,25 @@ class Network(ABC):
         """Let go of the weights now, not at the next garbage collection."""
 
     @abstractmethod
-    def _take_rows(self, batch: Any, rows: Indices) -> Any:
+    def _take_rows(self, batch: Array, rows: Indices) -> Array:
         """[contexts, length, size] -> [rows, size]"""
 
+    @abstractmethod
+    def _as_tensor(self, array: Array) -> torch.Tensor: ...
+
     def _run(
-        self, call_model: Callable[[], Any], adapter_ids: Indices, rows: list[Indices]
-    ) -> Iterator[Any]:
+        self, call_model: Callable[[], Array], adapter_ids: Indices, rows: list[Indices]
+    ) -> Iterator[Array]:
         """The logits of each chunk of rows. The model is called for each, and runs its layers once.
 
         Going through the model's own code keeps whatever it does to its logits.
         """
         trunk_output = None
 
-        def call(chunk: Indices) -> Any:
+        def call(chunk: Indices) -> Array:
             nonlocal trunk_output
 
-            def select(hidden: Any) -> Any:
+            def select(hidden: Array) -> Array:
                 self.adapters.route(adapter_ids[chunk])
                 return self._take_rows(hidden, chunk)[None]
 
@@ -228,7 +252,7 @@ class Network(ABC):
 
         logits = call(rows[0] if rows else np.zeros(1, dtype=np.int64))
 
-        def chunks() -> Iterator[Any]:
+        def chunks() -> Iterator[Array]:
             for index, chunk in enumerate(rows):
                 self._chunk = len(adapter_ids), chunk
                 if trunk_output is None:
@@ -239,7 +263,7 @@ class Network(ABC):
 
         return chunks()
 
-    def _run_trunk(self, trunk: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_trunk(self, trunk: Callable[..., object], *args: object, **kwargs: object) -> object:
         """Stands in for the model's layers, and gives its head only the current chunk's rows."""
         output = trunk(*args, **kwargs) if self._trunk_output is None else self._trunk_output
         self._hidden = self._hidden_of(output)
@@ -257,7 +281,7 @@ class Network(ABC):
                 "`self is layer` does; mark such a layer with an attribute, and test for that"
             )
 
-    def _hidden_of(self, trunk_output: Any) -> Any:
+    def _hidden_of(self, trunk_output: object) -> object:
         return trunk_output
 
     def _note_hidden_size(self) -> None:
@@ -268,6 +292,6 @@ class Network(ABC):
         ):
             self.info = self.info._replace(hidden_size=self._hidden.shape[2])
 
-    def _select_hidden(self, trunk_output: Any, select: Callable[[Any], Any]) -> Any:
+    def _select_hidden(self, trunk_output: Any, select: Callable[[Array], Array]) -> object:
         """The trunk's output, with `select` applied to its hidden states."""
         return select(trunk_output)

@@ -38,10 +38,10 @@ class Calls:
         patched: The name of a callable that comes from no known library, if there is one.
     """
 
-    def __init__(self, roots: Iterable[Any], choices: Collection[str] = ()) -> None:
+    def __init__(self, roots: Iterable[object], choices: Collection[str] = ()) -> None:
         self.patched: str | None = None
         self._choices = choices
-        self._seen: dict[tuple[int, type | None], Any] = {}
+        self._seen: dict[tuple[int, type | None], object] = {}
         self._found: list[object] = []
         for root in roots:
             if isinstance(root, type):
@@ -51,7 +51,7 @@ class Calls:
                 self._visit(root, None)
         self.fingerprint = hash(tuple(self._found))
 
-    def _visit(self, value: Any, owner: type | None) -> None:
+    def _visit(self, value: object, owner: type | None) -> None:
         """`owner` is the class of `self`, if the value is a method."""
         if (id(value), owner) not in self._seen:
             self._seen[id(value), owner] = value  # kept, so that its id is not used again
@@ -59,7 +59,7 @@ class Calls:
                 if callable(each) or isinstance(each, property | classmethod):
                     self._visit(each, its_owner)
 
-    def _callees(self, value: Any, owner: type | None) -> Iterator[tuple[Any, type | None]]:
+    def _callees(self, value: Any, owner: type | None) -> Iterator[tuple[object, type | None]]:
         """Record one callable, and yield what it may call."""
         if isinstance(value, types.MethodType | staticmethod | classmethod):
             yield value.__func__, owner
@@ -91,7 +91,9 @@ class Calls:
         if self.patched is None and module.partition(".")[0] not in _LIBRARIES:
             self.patched = f"{module}.{name}"
 
-    def _named_by(self, function: Any, owner: type | None) -> Iterator[tuple[Any, type | None]]:
+    def _named_by(
+        self, function: types.FunctionType, owner: type | None
+    ) -> Iterator[tuple[object, type | None]]:
         """What each name in a function may mean: a global, or an attribute of what it may use."""
         names = _names(function.__code__)
         for methods in map(vars, owner.__mro__ if owner else ()):
@@ -108,7 +110,7 @@ class Calls:
                     yield value, None
 
 
-def own_callables(module: Any) -> list[Any]:
+def own_callables(module: object) -> list[object]:
     """The functions that are set on one torch or MLX module, and not on its class."""
     return [value for value in vars(module).values() if callable(value)]
 
@@ -118,7 +120,7 @@ def _names(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for each in inner for name in _names(each))]
 
 
-def _enclosed(function: Any) -> Iterator[Any]:
+def _enclosed(function: types.FunctionType) -> Iterator[object]:
     """What its closure holds, as a decorator's holds the function that it wraps."""
     for cell in function.__closure__ or ():
         try:

@@ -26,46 +26,45 @@ _CHOICES_KEPT = 16
 _MAX_CONTEXTS = 2048  # that a step takes a token of, whatever the default limit on its tokens
 
 
-class Settings(NamedTuple):
+class LocalOptions(NamedTuple):
     common: Options
     kv_cache_bytes: int | None
     prefill_step_size: int | None
 
 
-def parse_settings(
+def parse_local_options(
     kv_cache_bytes: int | None = None, prefill_step_size: int | None = None, **others: Any
-) -> Settings:
+) -> LocalOptions:
     if kv_cache_bytes is not None:
         kv_cache_bytes = check_int(kv_cache_bytes, "kv_cache_bytes", 0)
     if prefill_step_size is not None:
         prefill_step_size = check_int(prefill_step_size, "prefill_step_size", 1)
-    return Settings(parse_options(**others), kv_cache_bytes, prefill_step_size)
+    return LocalOptions(parse_options(**others), kv_cache_bytes, prefill_step_size)
 
 
 class LocalRunner(Runner):
     """Runs a copy of the user's module tree, and moves on to a newer copy after `clear_kv`.
 
     Args:
-        make_network: Makes a network of a copy.
-        copies: Holds the newest copy that has not been used. The caller's thread appends to it.
-        settings: The user's options.
+        copies: Holds the newest copy that has not been used, as a function that makes a network of
+            it. The caller's thread appends to it.
+        options: The user's options.
     """
 
-    def __init__(
-        self, make_network: Callable[[Any], Network], copies: deque[Any], settings: Settings
-    ) -> None:
-        self._make_network = make_network
+    def __init__(self, copies: deque[Callable[[], Network]], options: LocalOptions) -> None:
         self._copies = copies
-        self._step_size = settings.prefill_step_size
-        self._adapters: dict[int, dict[str, Factors]] = {}  # as saved, to outlive a network
+        self._step_size = options.prefill_step_size
+        self._adapters: dict[
+            int, dict[str, Factors[torch.Tensor]]
+        ] = {}  # as saved, to outlive a network
         self._choices: dict[int, Choice] = {}  # by the network's structure
         self._warnings: set[str] = set()
         self._cleared = False
         self._failure: Exception | None = None  # of the newest copy
-        self.network = make_network(copies.pop())
+        self.network = copies.pop()()
         self.info = self.network.info  # callers were told its limits, so later copies keep them
         # Fixed now: later, an accelerator reports the memory of a released pool as taken.
-        budget = settings.kv_cache_bytes
+        budget = options.kv_cache_bytes
         self._kv_bytes = self.network.default_kv_bytes if budget is None else budget
         self._make_strategies()
 
@@ -103,8 +102,7 @@ class LocalRunner(Runner):
         return self.kind(jobs[0]).forward(jobs, pieces, self._step_size or default)
 
     def hidden_states(self) -> torch.Tensor:
-        states: torch.Tensor = self.network.hidden_states()
-        return states
+        return self.network.hidden_states()
 
     def discard(self, job: Job) -> None:
         self.strategy.discard(job)
@@ -146,7 +144,7 @@ class LocalRunner(Runner):
             self._failure = None
             self.network.close()
             try:
-                self.network = self._make_network(self._copies.pop())
+                self.network = self._copies.pop()()
                 self._check_limits()
                 peak = self.strategy.peak_bytes
                 self._make_strategies()
@@ -204,9 +202,9 @@ class LocalRunner(Runner):
             self._choices[network.structure] = choice
         return choice
 
-    def _apply_adapter(self, adapter_id: int, factors: dict[str, Factors]) -> None:
+    def _apply_adapter(self, adapter_id: int, factors: dict[str, Factors[torch.Tensor]]) -> None:
         network = self.network
-        layers: dict[str, Factors] = {}
+        layers: dict[str, Factors[object]] = {}
         for given, (down, up) in factors.items():
             found = network.find_layer(given)
             if found is None or found[0] in layers:

@@ -25,17 +25,17 @@ _ATTEMPTS = 4  # at finding sequences whose logits are not NaN
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _FASTEST_FIRST = [("packed", False), *itertools.product(("hybrid", "snapshot"), (False, True))]
 
-Wave = list[tuple[int, int, int]]  # (sequence, first position, length)
+Trial = list[tuple[int, int, int]]  # jobs that run together: (sequence, first position, length)
 
 
 class Choice(NamedTuple):
     """The shortcuts that leave a model's rows as they are. By default, none."""
 
-    batched: bool = False  # contexts may share a pass
+    batched: bool = False  # contexts may share a step
     causal: bool = False  # one pass gives the rows after all of a context's prefixes
     split_head: bool = False
     kv: str | None = None  # "packed", "hybrid" or "snapshot"
-    one_by_one: bool = False  # a snapshot is resumed by one token in each pass
+    one_by_one: bool = False  # a snapshot is resumed by one token in each step
     why_slower: str | None = None
 
     def make_strategy(self, network: Network, budget: int) -> Strategy:
@@ -94,9 +94,9 @@ class Probe:
             reason = reason or failure
         return choice._replace(why_slower=reason)
 
-    def _choose_step_per_row(self, waves: list[Wave]) -> Choice:
+    def _choose_step_per_row(self, trials: list[Trial]) -> Choice:
         for choice in (Choice(batched=True), Choice()):
-            if (failure := self._failure(choice, waves)) is None:
+            if (failure := self._failure(choice, trials)) is None:
                 return choice
         raise UnsupportedModelError(f"this model's own rows can't be reproduced ({failure})")
 
@@ -123,13 +123,13 @@ class Probe:
         most = 0.5 * spread if network.is_low_precision else 1e-3 * spread + 4 * eps * size
         return max(least, min(4 * noise, most))
 
-    def _failure(self, choice: Choice, waves: list[Wave]) -> str | None:
+    def _failure(self, choice: Choice, trials: list[Trial]) -> str | None:
         """Why the choice can't be used, if so."""
         try:
             strategy = choice.make_strategy(self._network, _AMPLE_BYTES)
             try:
-                for wave in waves:
-                    self._check(strategy, wave)
+                for trial in trials:
+                    self._check(strategy, trial)
             finally:
                 strategy.clear()
         except UnsupportedModelError as error:
@@ -138,10 +138,10 @@ class Probe:
             return f"{type(error).__name__}: {error}"
         return None
 
-    def _check(self, strategy: Strategy, wave: Wave) -> None:
+    def _check(self, strategy: Strategy, trial: Trial) -> None:
         expected = {
             Job(pack(self._sequences[index][:length]), BASE_MODEL, first, []): self._expected[index]
-            for index, first, length in wave
+            for index, first, length in trial
         }
         backlog = Backlog(Work())
         backlog.add(expected)

@@ -2,7 +2,6 @@
 
 import contextvars
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 from torch._C._nn import scaled_dot_product_attention  # its public name may be patched
@@ -23,7 +22,7 @@ Pool = list[tuple[torch.Tensor, torch.Tensor]]  # per attention call: [slots, ke
 
 
 class PooledAttention:
-    """The attention of one pass. Layers are told apart by the order in which they attend."""
+    """The attention of one step. Layers are told apart by the order in which they attend."""
 
     def __init__(self, packed: Packed, pool: Pool, softcaps: bool) -> None:
         self.calls = 0
@@ -164,11 +163,11 @@ def _attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: Any,
+    attention_mask: object,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[torch.Tensor, None]:
     if not isinstance(attention_mask, OpaqueMask):
         raise UnsupportedModelError("it makes its own attention mask")
@@ -182,7 +181,7 @@ def _attention(
     return out.unflatten(0, (batch, -1)), None
 
 
-def _is_off(name: str, value: Any) -> bool:
+def _is_off(name: str, value: object) -> bool:
     if name in ("is_causal", "return_dict"):
         return value is True
     return isinstance(value, int | float) and not value
@@ -199,7 +198,7 @@ def _mask(
     mask_function: Callable[..., torch.Tensor],
     local_size: int | None = None,
     use_vmap: bool = False,
-    **_: Any,
+    **_: object,
 ) -> OpaqueMask:
     if mask_function is causal_mask_function:
         return OpaqueMask(Window())

@@ -1,15 +1,20 @@
 """Loads a transformers model by name, in the right dtype and with all its weights."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._checkpoints.layer_names import is_for_other_media
 from .._checkpoints.precision import use_float32_on_cpu
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def parse_hf_opts(hf_opts: Mapping[str, Any] | None) -> dict[str, Any]:
+
+def parse_hf_opts(hf_opts: Mapping[str, object] | None) -> dict[str, Any]:
     """Arguments for `from_pretrained`, which have a `dtype` only if the user named one."""
     opts = {"device_map": "auto"} | dict(hf_opts or {})
     dtypes = {_dtype(d) for key in ("dtype", "torch_dtype") if (d := opts.pop(key, None))}
@@ -18,7 +23,7 @@ def parse_hf_opts(hf_opts: Mapping[str, Any] | None) -> dict[str, Any]:
     return opts | ({"dtype": dtypes.pop()} if dtypes else {})
 
 
-def load_model(name: str, opts: dict[str, Any], config: dict[str, Any]) -> Any:
+def load_model(name: str, opts: dict[str, object], config: dict[str, Any]) -> PreTrainedModel:
     """`opts` are for `from_pretrained`, and `config` is the model's as saved."""
     loader = _auto_class(name, config)
     model = _load_whole(loader, name, {"dtype": "auto"} | opts)
@@ -36,7 +41,7 @@ def load_model(name: str, opts: dict[str, Any], config: dict[str, Any]) -> Any:
     return model
 
 
-def _auto_class(name: str, config: dict[str, Any]) -> Any:
+def _auto_class(name: str, config: dict[str, Any]) -> type[PreTrainedModel]:
     """transformers lists most vision-language models apart from its causal language models."""
     from transformers.models.auto import CONFIG_MAPPING, modeling_auto
 
@@ -55,9 +60,11 @@ def _auto_class(name: str, config: dict[str, Any]) -> Any:
     )
 
 
-def _load_whole(loader: Any, name: str, opts: dict[str, Any]) -> Any:
+def _load_whole(
+    loader: type[PreTrainedModel], name: str, opts: Mapping[str, object]
+) -> PreTrainedModel:
     """transformers gives random values to the weights that it does not find."""
-    model, report = loader.from_pretrained(name, **opts | {"output_loading_info": True})
+    model, report = loader.from_pretrained(name, **{**opts, "output_loading_info": True})
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if missing := [key for key in absent if not is_for_other_media(key)]:
         unused = report["unexpected_keys"]
@@ -69,7 +76,7 @@ def _load_whole(loader: Any, name: str, opts: dict[str, Any]) -> Any:
     return model
 
 
-def _dtype(given: Any) -> torch.dtype | str:
+def _dtype(given: object) -> torch.dtype | str:
     if given == "auto":
         return "auto"
     dtype = getattr(torch, given.removeprefix("torch."), None) if isinstance(given, str) else given

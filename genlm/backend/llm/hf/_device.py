@@ -22,5 +22,5 @@ def without_cudnn_attention() -> Iterator[None]:
     try:
         yield
     finally:
-        if enabled:  # not otherwise: another model's pass may have turned it off, and on again
+        if enabled:  # not otherwise: another model's step may have turned it off, and on again
             torch.backends.cuda.enable_cudnn_sdp(True)

@@ -1,8 +1,10 @@
 """Loads a GGUF file as a transformers model, with the settings that transformers does not read."""
 
+from __future__ import annotations
+
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,6 +14,9 @@ from .._checkpoints.gguf.header import read_entries
 from .._checkpoints.gguf.markers import apply_markers
 from .._checkpoints.gguf.vocabulary import read_vocabulary
 from ._checkpoint import load_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _COMPARED = ("llama", "qwen2", "qwen3", "gemma3")  # with llama.cpp, by the tests
 _REMEDY = "give the name of the model that it was made from, or use genlm.backend's 'llama_cpp'"
@@ -37,7 +42,7 @@ def find_file(name: str, opts: dict[str, Any]) -> Path | None:
     return path and path.absolute()
 
 
-def load_gguf_model(path: Path, opts: dict[str, Any]) -> Any:
+def load_gguf_model(path: Path, opts: dict[str, object]) -> PreTrainedModel:
     """The model, with its weights unpacked to floats. `opts` are for `from_pretrained`."""
     from gguf import GGUFReader
     from transformers import AutoConfig
@@ -76,7 +81,7 @@ def load_gguf_model(path: Path, opts: dict[str, Any]) -> Any:
     return model
 
 
-def _complete(config: Any, settings: dict[str, Any], tensors: set[str]) -> None:
+def _complete(config: PreTrainedConfig, settings: dict[str, Any], tensors: set[str]) -> None:
     """Put in the config what llama.cpp reads from the file and transformers does not."""
     size = settings.get("attention.key_length")
     config.head_dim = size or config.hidden_size // config.num_attention_heads
@@ -106,7 +111,7 @@ def _complete(config: Any, settings: dict[str, Any], tensors: set[str]) -> None:
     config.layer_types = ["sliding_attention" if each else "full_attention" for each in slides]
 
 
-def _rope_scaling(settings: dict[str, Any]) -> dict[str, Any]:
+def _rope_scaling(settings: dict[str, Any]) -> dict[str, object]:
     kind = settings.get("rope.scaling.type", b"linear").decode()
     factor = settings.get("rope.scaling.factor") or settings.get("rope.scale_linear") or 1
     if kind == "none" or factor == 1:

@@ -1,6 +1,6 @@
-"""Splits a packed pass into groups of tokens that attend together.
+"""Splits a packed step into groups of tokens that attend together.
 
-One mask over the whole pass would make unrelated contexts pay for each other's keys. One call per
+One mask over the whole step would make unrelated contexts pay for each other's keys. One call per
 context would read a shared prompt once for each.
 """
 
@@ -29,7 +29,7 @@ class Window(NamedTuple):
 
 
 class Prompts(NamedTuple):
-    """`count` equally long contexts that start in this pass, and so need no pool or mask."""
+    """`count` equally long contexts that start in this step, and so need no pool or mask."""
 
     start: int
     stop: int

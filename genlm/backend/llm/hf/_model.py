@@ -1,23 +1,30 @@
 """The public class of the transformers backend."""
 
+from __future__ import annotations
+
 import functools
 import os
-from collections import deque
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from torch import nn
 
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
 from .._checkpoints.weights.pairs import WeightSource
+from .._front.options import without_retired
 from .._front.weight_updates import Write
-from .._local.engine import ThreadEngine
-from .._local.runner import LocalRunner, Settings, parse_settings
-from ..base import AsyncLM
+from .._local.engine import Runner, ThreadEngine
+from .._local.network import Network
+from .._local.runner import parse_local_options
+from .._local_lm import LocalLM
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
 from ._gguf import find_file, load_gguf_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _SHARED_WITH_TOKENIZER = (
     "revision",
@@ -30,7 +37,7 @@ _SHARED_WITH_TOKENIZER = (
 _TOKENIZER_REMEDY = "give the original model's name or tokenizer as the option tokenizer"
 
 
-class AsyncTransformer(AsyncLM):
+class AsyncTransformer(LocalLM):
     """A transformers causal language model, with automatic batching and KV reuse.
 
     The model object is not changed and stays usable. Call `clear_cache()` after changing it in any
@@ -45,7 +52,7 @@ class AsyncTransformer(AsyncLM):
         prepack_weights: On an x86 CPU, keep a second copy of a float32 model's linear layers in a
             faster layout, if that takes at most 2 GiB.
         **options: `kv_cache_bytes` bounds the KV state that is kept, and `prefill_step_size` the
-            tokens in one forward pass. `cache_size` and `device`, which is where rows are
+            tokens in one step. `cache_size` and `device`, which is where rows are
             returned, are as for every backend.
 
     Attributes:
@@ -55,8 +62,8 @@ class AsyncTransformer(AsyncLM):
 
     def __init__(
         self,
-        hf_model: Any,
-        hf_tokenizer: Any,
+        hf_model: nn.Module,
+        hf_tokenizer: PreTrainedTokenizerBase,
         batch_size: int | None = None,
         timeout: float | None = None,
         *,
@@ -65,32 +72,21 @@ class AsyncTransformer(AsyncLM):
     ) -> None:
         retired = {"batch_size": batch_size, "timeout": timeout}
         options |= {name: value for name, value in retired.items() if value is not None}
-        settings: Settings = options.pop("_settings", None) or parse_settings(**options)
-        self.model = hf_model
-        self._as_saved: dict[str, Any] = {}  # the config, if the model was loaded by name
-        self._copies: deque[Any] = deque(maxlen=1)
+        parsed = parse_local_options(**options)
         self.batch_size = 20 if batch_size is None else batch_size
         self.timeout = 0.02 if timeout is None else timeout
-        with preserved_state():
-            from ._network import TorchNetwork
-
-            self._copy_model(hf_model)
-            network = functools.partial(TorchNetwork, prepack_weights=prepack_weights)
-            runner = functools.partial(LocalRunner, network, self._copies, settings)
-            engine = functools.partial(
-                ThreadEngine, runner, on_thread=on_device(self.device), device=self.device
-            )
-            super().__init__(hf_tokenizer, engine, settings.common)
+        self._prepack_weights = prepack_weights
+        super().__init__(hf_model, hf_tokenizer, parsed)
 
     @classmethod
     def from_name(
         cls,
         model_id: str | os.PathLike[str],
-        bitsandbytes_opts: Mapping[str, Any] | None = None,
-        hf_opts: Mapping[str, Any] | None = None,
+        bitsandbytes_opts: Mapping[str, object] | None = None,
+        hf_opts: Mapping[str, object] | None = None,
         *,
         gguf_file: str | None = None,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> Self:
         """Load a model from the Hugging Face hub, a folder or a GGUF file.
@@ -107,7 +103,7 @@ class AsyncTransformer(AsyncLM):
             **options: As for the constructor.
         """
         prepack_weights = options.pop("prepack_weights", True)
-        settings = parse_settings(**options)
+        parse_local_options(**without_retired(options))  # to fail before anything is loaded
         given, name = parse_hf_opts(hf_opts), locate(model_id)
         with preserved_state():
             from transformers import BitsAndBytesConfig
@@ -130,21 +126,9 @@ class AsyncTransformer(AsyncLM):
                 if tokenizer is None:
                     tokenizer = load_tokenizer(name, **shared)
                 model = load_model(name, given, config)
-        retired = {key: options[key] for key in ("batch_size", "timeout") if key in options}
-        lm = cls(model, tokenizer, **retired, prepack_weights=prepack_weights, _settings=settings)
+        lm = cls(model, tokenizer, prepack_weights=prepack_weights, **options)
         lm._as_saved = config
         return lm
-
-    def clear_kv_cache(self) -> None:
-        """Drop all KV state, and compute later rows with the model as it is now."""
-        if (model := self.model) is not None:
-            self._copy_model(model)
-        super().clear_kv_cache()
-
-    def cleanup(self) -> None:
-        """Stop the engine and let go of the model. Later calls raise `ModelClosedError`."""
-        super().cleanup()
-        self.model = None
 
     def _prepare_update(self, source: WeightSource) -> Write:
         from ._weights import prepare_update
@@ -152,8 +136,13 @@ class AsyncTransformer(AsyncLM):
         write = prepare_update(self.model, source, self._as_saved)
         return functools.partial(self._engine.call, write)
 
-    def _copy_model(self, model: Any) -> None:
+    def _copy_model(self, model: nn.Module) -> Callable[[], Network]:
         from ._module_copy import copy_modules
+        from ._network import TorchNetwork
 
-        self._copies.append(copy_modules(model))
+        copy = copy_modules(model)
         self.device: torch.device = next(model.parameters(), torch.empty(0)).device
+        return functools.partial(TorchNetwork, copy, self._prepack_weights)
+
+    def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine:
+        return ThreadEngine(make_runner, width, on_device(self.device), self.device)

@@ -5,6 +5,7 @@ import copy
 import functools
 import types
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ class ModuleCopy(NamedTuple):
     """A model as it was at one moment, in eval mode and not compiled, but for its weights."""
 
     model: nn.Module
-    configs: list[Any]  # its own copies
+    configs: list[PreTrainedConfig]  # its own copies
     originals_logits: torch.Tensor | None  # if a patch might tell the original from the copy
 
 
@@ -60,11 +61,13 @@ def _decompress(model: nn.Module) -> None:
 
 
 def _call_with_global_hooks(
-    original: nn.Module, copied: nn.Module, /, *args: Any, **kwargs: Any
-) -> Any:
+    original: nn.Module, copied: nn.Module, /, *args: object, **kwargs: object
+) -> object:
     """Call the copy as torch does, but give global hooks the module that they know."""
 
-    def with_own(hooks: dict[int, Any], own: dict[int, Any]) -> list[tuple[int, Any]]:
+    def with_own(
+        hooks: Mapping[int, Callable[..., object]], own: Mapping[int, object]
+    ) -> list[tuple[int, Any]]:
         return [
             *((key, functools.partial(_call_hook, hook, original)) for key, hook in hooks.items()),
             *own.items(),
@@ -87,7 +90,9 @@ def _call_with_global_hooks(
     return output
 
 
-def _call_hook(hook: Any, original: nn.Module, copied: nn.Module, *args: Any) -> Any:
+def _call_hook(
+    hook: Callable[..., object], original: nn.Module, copied: nn.Module, *args: object
+) -> object:
     """Give a user's hook the module that it knows, and the copy whatever it sets on that."""
     before = dict(vars(original))
     result = hook(original, *args)
@@ -99,10 +104,10 @@ class _Copier:
     def __init__(self, model: nn.Module) -> None:
         # By the id of the original: modules, and the functions seen so far.
         self.copies: dict[int, Any] = {id(m): object.__new__(type(m)) for m in model.modules()}
-        self.configs: dict[int, Any] = {}
+        self.configs: dict[int, object] = {}
 
     def fill(self, module: nn.Module) -> None:
-        state = {
+        state: dict[str, Any] = {
             key: value if key in _SHARED_ATTRIBUTES else self._attribute(value)
             for key, value in vars(module).items()
         }
@@ -116,12 +121,12 @@ class _Copier:
                 if not is_known_code(hook):
                     state[kind][key] = functools.partial(_call_hook, hook, module)
         if type(module).forward in (DataParallel.forward, DistributedDataParallel.forward):
-            # Replicas would not have our changes, and other ranks do not take part in our passes.
+            # Replicas would not have our changes, and other ranks do not take part in our steps.
             state["device_ids"] = []
             state.setdefault("forward", state["_modules"]["module"].__call__)
         vars(self.copies[id(module)]).update(state)
 
-    def _attribute(self, value: Any) -> Any:
+    def _attribute(self, value: Any) -> object:
         """Containers are copied too: they hold children, hooks and peft's switches."""
         kind = type(value)
         if kind in (dict, OrderedDict):
@@ -132,7 +137,7 @@ class _Copier:
             return copy.deepcopy(value, self.configs)
         return self._rebind(value)
 
-    def _rebind(self, value: Any) -> Any:
+    def _rebind(self, value: object) -> Any:
         """The value, made to refer to the copies if it is a module or a function that calls one."""
         if id(value) in self.copies:
             return self.copies[id(value)]
@@ -148,7 +153,7 @@ class _Copier:
             return self.copies[id(value)]
         return value
 
-    def _rebind_function(self, function: types.FunctionType) -> Any:
+    def _rebind_function(self, function: types.FunctionType) -> object:
         if hasattr(function, "_torchdynamo_orig_callable"):
             from torch._dynamo.eval_frame import innermost_fn
 

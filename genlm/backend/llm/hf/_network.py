@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import ModelOutput
 
 from .._checkpoints import positions
 from .._checkpoints.layer_names import LayerNames
@@ -31,12 +33,12 @@ from ._recurrent_cache import RecurrentCache
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 
 
-class TorchNetwork(Network):
+class TorchNetwork(Network[torch.Tensor]):
     array_type = torch.Tensor
 
     def __init__(self, module_copy: ModuleCopy, prepack_weights: bool) -> None:
         model, configs, originals_logits = module_copy
-        self._model: Any = model
+        self._model = model
         self._inner = _traits.find_language_model(model)
         self._embeddings = self._inner.get_input_embeddings()
         self._device = _device_of(self._embeddings)
@@ -63,16 +65,24 @@ class TorchNetwork(Network):
         if not self._takes_positions:
             self._not_packed = self._not_packed or "it can't be told the positions of its tokens"
 
-    def reference(self, tokens: Indices, **inputs: Any) -> torch.Tensor:
+    def reference(self, tokens: Indices, **inputs: object) -> torch.Tensor:
         self._set_packing(False)
         self.adapters.route(np.zeros(tokens.size, dtype=np.int64))
         return self._call({"input_ids": self._tensor(tokens), "use_cache": False, **inputs})[0]
 
     def run_batch(
-        self, tokens: Indices, adapter_id: int, rows: list[Indices], start: int | None, state: Any
-    ) -> tuple[Iterator[torch.Tensor], Any]:
+        self,
+        tokens: Indices,
+        adapter_id: int,
+        rows: list[Indices],
+        start: int | None,
+        state: object,
+    ) -> tuple[Iterator[torch.Tensor], object]:
         self._set_packing(False)
-        inputs = {"input_ids": self._tensor(tokens), "use_cache": start is not None}
+        inputs: dict[str, object] = {
+            "input_ids": self._tensor(tokens),
+            "use_cache": start is not None,
+        }
         if state is not None:
             inputs[self._cache_name] = state
         if start and self._takes_positions:
@@ -103,8 +113,8 @@ class TorchNetwork(Network):
         return logits
 
     def run_hybrid(
-        self, packed: Packed, contexts: int, rows: list[Indices], state: Any
-    ) -> tuple[Iterator[torch.Tensor], Any]:
+        self, packed: Packed, contexts: int, rows: list[Indices], state: object
+    ) -> tuple[Iterator[torch.Tensor], object]:
         if state is None:
             state = RecurrentCache(self._inner.config)
         inputs = {self._cache_name: state, "use_cache": True}
@@ -116,10 +126,10 @@ class TorchNetwork(Network):
     def release_pool(self) -> None:
         self._pool.clear()
 
-    def join(self, arrays: list[Any]) -> torch.Tensor:
+    def join(self, arrays: list[torch.Tensor]) -> torch.Tensor:
         return torch.cat(arrays)
 
-    def separate(self, array: Any) -> list[Any]:
+    def separate(self, array: torch.Tensor) -> list[torch.Tensor]:
         return [row.clone() for row in array.split(1)]
 
     def find_layer(self, name: str) -> tuple[str, int, int] | None:
@@ -162,7 +172,7 @@ class TorchNetwork(Network):
                 vars(module).clear()  # a replaced `forward` makes a cycle
 
     def _run_on_pool(
-        self, packed: Packed, contexts: int, rows: list[Indices], inputs: dict[str, Any]
+        self, packed: Packed, contexts: int, rows: list[Indices], inputs: dict[str, object]
     ) -> Iterator[torch.Tensor]:
         if self._not_pooled:
             raise UnsupportedModelError(self._not_pooled)
@@ -178,14 +188,14 @@ class TorchNetwork(Network):
         finally:
             current_attention.reset(token)
         if attention.calls != len(self._pool):
-            raise UnsupportedModelError("it attends a different number of times in each pass")
+            raise UnsupportedModelError("it attends a different number of times in each step")
         return logits
 
     @functools.cached_property
     def _names(self) -> LayerNames:
         return LayerNames(name for name, _ in self._inner.named_modules(remove_duplicate=False))
 
-    def _read_traits(self, config: Any, configs: list[Any]) -> None:
+    def _read_traits(self, config: PreTrainedConfig, configs: list[PreTrainedConfig]) -> None:
         model = self._model
         virtual = _traits.virtual_tokens(model)
         self.info = ModelInfo(
@@ -218,7 +228,7 @@ class TorchNetwork(Network):
     def _tensor(self, array: Indices) -> torch.Tensor:
         return upload(array, self._device)
 
-    def _call(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, Any]:
+    def _call(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, object]:
         """The model's logits and its cache."""
         with without_cudnn_attention():
             output = self._model(**inputs, return_dict=True)
@@ -255,10 +265,15 @@ class TorchNetwork(Network):
     def _take_rows(self, batch: torch.Tensor, rows: Indices) -> torch.Tensor:
         return batch.flatten(0, 1).index_select(0, upload(rows, batch.device))
 
-    def _hidden_of(self, trunk_output: Any) -> Any:
+    def _as_tensor(self, array: torch.Tensor) -> torch.Tensor:
+        return array
+
+    def _hidden_of(self, trunk_output: object) -> object:
         return getattr(trunk_output, "last_hidden_state", None)
 
-    def _select_hidden(self, trunk_output: Any, select: Callable[[Any], Any]) -> Any:
+    def _select_hidden(
+        self, trunk_output: ModelOutput, select: Callable[[torch.Tensor], torch.Tensor]
+    ) -> object:
         output = copy.copy(trunk_output)
         output["last_hidden_state"] = select(output["last_hidden_state"])
         return output
@@ -275,12 +290,12 @@ def _device_of(module: nn.Module) -> torch.device:
 
 def _adapted(
     forward: Callable[..., torch.Tensor],
-    adapters: Adapters,
+    adapters: Adapters[torch.Tensor],
     name: str,
     scale: torch.Tensor | float | None,
     x: torch.Tensor,
-    *args: Any,
-    **kwargs: Any,
+    *args: object,
+    **kwargs: object,
 ) -> torch.Tensor:
     out = forward(x, *args, **kwargs)
     for run, (down, up) in adapters.updates(name, out.shape):

@@ -6,7 +6,6 @@ a block for each thread: some BLAS libraries give a whole matrix-vector product 
 """
 
 import platform
-from typing import Any
 
 import torch
 from torch import nn
@@ -36,9 +35,9 @@ class PrepackedLinear:
             self._blocks = weight.view(threads, -1, self._inputs).transpose(1, 2)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        layer: Any = self._layer
+        layer = self._layer
         out: torch.Tensor
-        # A parametrisation, which peft may add for one pass, changes the layer's class.
+        # A parametrisation, which peft may add for one call, changes the layer's class.
         if type(layer) is not self._class or torch.is_autocast_enabled("cpu"):
             out = type(layer).forward(layer, x)
         elif self._blocks is not None and x.numel() == self._inputs:
@@ -61,11 +60,11 @@ def prepack(model: nn.Module) -> None:
         and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
         and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     )
-    layers: list[Any] = [layer for layer in model.modules() if _suits(layer)]
+    layers: list[nn.Linear | Conv1D] = [layer for layer in model.modules() if _suits(layer)]
     if not supported or sum(layer.weight.nbytes for layer in layers) > _MAX_BYTES:
         return
     for layer in layers:
-        layer.forward = PrepackedLinear(layer)
+        vars(layer)["forward"] = PrepackedLinear(layer)
 
 
 def linear_is_patched() -> bool:

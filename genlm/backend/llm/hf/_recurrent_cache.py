@@ -1,9 +1,7 @@
 """A transformers cache that keeps recurrent layers' state, and leaves KV to the pool."""
 
-from typing import Any
-
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedConfig
 
 from .._local.network import UnsupportedModelError
 
@@ -13,13 +11,13 @@ _RECURRENT_LAYERS = {"LinearAttentionLayer", "LinearAttentionAndFullAttentionLay
 
 
 class RecurrentCache(DynamicCache):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config=config)
         kinds = {type(layer).__name__ for layer in self.layers}
         if not kinds & _RECURRENT_LAYERS or kinds - _RECURRENT_LAYERS - _ATTENTION_LAYERS:
             raise UnsupportedModelError("its cache is not one of recurrent and attention layers")
 
     def update(
-        self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any
+        self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
         return keys, values

@@ -3,12 +3,11 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
-from transformers import PreTrainedModel, masking_utils, modeling_utils
+from transformers import PreTrainedConfig, PreTrainedModel, masking_utils, modeling_utils
 
 from .._local.network import UnsupportedModelError, plain_attributes
 from .._local.patches import Calls, own_callables
@@ -21,14 +20,16 @@ _KNOWN_CODE = (
 )
 
 
-def find_language_model(model: nn.Module) -> Any:
+def find_language_model(model: nn.Module) -> PreTrainedModel:
     """The transformers model inside any wrappers. Raises if it can't be served."""
     for kind in {base for module in model.modules() for base in type(module).__mro__}:
         if kind.__module__.startswith(("torch.distributed.fsdp", "deepspeed.")):
             raise UnsupportedModelError(
                 f"a model under {kind.__name__} can't run on one rank; pass an unsharded copy"
             )
-    inner: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
+    inner: PreTrainedModel = next(
+        (m for m in model.modules() if isinstance(m, PreTrainedModel)), None
+    )
     if inner is None:
         raise TypeError(f"{type(model).__name__} is not a transformers model, and holds none")
     if getattr(inner.config, "is_encoder_decoder", False):
@@ -56,7 +57,7 @@ def why_only_whole_passes(model: nn.Module) -> str | None:
     return None
 
 
-def why_not_packed(model: Any, config: Any) -> str | None:
+def why_not_packed(model: nn.Module, config: PreTrainedConfig) -> str | None:
     if getattr(model, "_is_stateful", False):
         return "it has recurrent state"
     if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
@@ -66,7 +67,7 @@ def why_not_packed(model: Any, config: Any) -> str | None:
     return None
 
 
-def find_calls(model: nn.Module, configs: list[Any]) -> Calls:
+def find_calls(model: nn.Module, configs: list[PreTrainedConfig]) -> Calls:
     """The functions that the model's forward pass calls."""
     modules = list(model.modules())
     roots = [*dict.fromkeys(map(type, modules)), nn.Module._call_impl]
@@ -75,7 +76,7 @@ def find_calls(model: nn.Module, configs: list[Any]) -> Calls:
     return Calls(roots, [getattr(config, key, "") for config in configs for key in keys])
 
 
-def why_attention_is_its_own(model: nn.Module, config: Any) -> str | None:
+def why_attention_is_its_own(model: nn.Module, config: PreTrainedConfig) -> str | None:
     """Why our attention may not replace the model's, whatever a short probe shows."""
     name = config._attn_implementation
     attention = modeling_utils.ALL_ATTENTION_FUNCTIONS.get(name)
@@ -109,12 +110,12 @@ def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
-def is_known_code(code: Any) -> bool:
+def is_known_code(code: object) -> bool:
     """Whether a class or a callable comes from torch, transformers or the like."""
     return _origin(code).startswith(_KNOWN_CODE)
 
 
-def structure(model: nn.Module, configs: list[Any]) -> int:
+def structure(model: nn.Module, configs: list[PreTrainedConfig]) -> int:
     """A hash of a model's modules and configs, but for its weights' values."""
     modules = [
         (
@@ -129,7 +130,7 @@ def structure(model: nn.Module, configs: list[Any]) -> int:
     return hash((*modules, *map(plain_attributes, configs)))
 
 
-def is_plain(model: Any) -> bool:
+def is_plain(model: nn.Module) -> bool:
     """Whether no layer is quantised or offloaded. Those store tensors that their owner uses."""
     return not any(getattr(m, "is_quantized", False) for m in model.modules()) and all(
         type(parameter) is nn.Parameter and not parameter.is_meta
@@ -146,7 +147,7 @@ def is_low_precision(model: nn.Module) -> bool:
     )
 
 
-def spare_bytes(model: Any) -> int | None:
+def spare_bytes(model: nn.Module) -> int | None:
     """Half of the memory that is free on the model's fullest accelerator, if torch can tell."""
     devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
     with contextlib.suppress(AttributeError, RuntimeError):
@@ -161,18 +162,18 @@ def _rounds_activations(module: nn.Module) -> bool:
     return any(getattr(scheme, key, None) for key in ("input_activations", "output_activations"))
 
 
-def _peft_configs(model: nn.Module) -> Iterator[Any]:
+def _peft_configs(model: nn.Module) -> Iterator[object]:
     for module in model.modules():
         state = vars(module)
         yield from (state.get("peft_config") or state.get("_peft_config") or {}).values()
 
 
-def _added_code(module: nn.Module) -> list[Any]:
+def _added_code(module: nn.Module) -> list[object]:
     replaced = [vars(module)["forward"]] if "forward" in vars(module) else []
     return [*replaced, *module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def _origin(function: Any) -> str:
+def _origin(function: object) -> str:
     """The module that defines a callable. `functools.wraps` makes `__module__` name another."""
     if isinstance(function, type):
         return function.__module__

@@ -1,7 +1,5 @@
 """Writes new weights into a transformers model."""
 
-from typing import Any
-
 import torch
 
 from .._checkpoints.weights.folder import Settings
@@ -11,7 +9,7 @@ from .._front.weight_updates import Write
 from . import _traits
 
 
-def prepare_update(model: Any, source: WeightSource, as_saved: Settings) -> Write:
+def prepare_update(model: torch.nn.Module, source: WeightSource, as_saved: Settings) -> Write:
     """Check the weights, and return the function that writes them."""
     inner = _traits.find_language_model(model)
     if not _traits.is_plain(inner):

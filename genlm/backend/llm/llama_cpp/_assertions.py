@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from llama_cpp.llama_cpp import _lib
 
@@ -30,7 +30,7 @@ _one_at_a_time = threading.Lock()  # the handler is the whole process's
 
 def without_aborting(call: Callable[[], T], path: Path) -> T:
     """Return `call()`, or raise `ValueError` if it fails an assertion about the file `path`."""
-    outcome: Future[Any] = Future()
+    outcome: Future[T] = Future()
 
     def run() -> None:
         _thread.outcome, _thread.path = outcome, path

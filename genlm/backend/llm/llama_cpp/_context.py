@@ -2,7 +2,6 @@
 
 import ctypes
 import warnings
-from typing import Any
 
 import llama_cpp
 import numpy as np
@@ -11,9 +10,9 @@ from numpy.typing import NDArray
 
 from ..errors import BackendError, EngineStartError
 from ._assertions import without_aborting
+from ._loaded_model import LoadedModel
 from ._log import take_errors
-from ._settings import KV_TYPES, MAX_SEQUENCES, Settings
-from ._weights import Weights
+from ._options import KV_TYPES, MAX_SEQUENCES, LlamaCppOptions
 
 _DEFAULT_CELLS = 8192
 _DEFAULT_RECURRENT_SEQUENCES = 32  # each has a whole state, allocated at the start
@@ -22,17 +21,17 @@ _DEFAULT_RECURRENT_SEQUENCES = 32  # each has a whole state, allocated at the st
 class Context:
     """A cell holds the KV of one token, and may belong to many sequences."""
 
-    def __init__(self, weights: Weights, settings: Settings) -> None:
-        self.cells = _count_cells(weights, settings.n_ctx)
-        self.sequences = settings.n_seq_max or (
+    def __init__(self, weights: LoadedModel, options: LlamaCppOptions) -> None:
+        self.cells = _count_cells(weights, options.n_ctx)
+        self.sequences = options.n_seq_max or (
             _DEFAULT_RECURRENT_SEQUENCES if weights.is_recurrent else MAX_SEQUENCES
         )
-        self.max_tokens = min(settings.prefill_step_size, self.cells)  # in one decode
+        self.max_tokens = min(options.prefill_step_size, self.cells)  # in one step
         self._window = weights.window
         self._vocab_size = weights.vocab_size
         self._hidden_size = weights.hidden_size
         self._keeps_hidden = False
-        params = self._params(weights, settings)
+        params = self._params(weights, options)
         self._handle = without_aborting(lambda: _open(weights, params), weights.path)
         self._memory = llama_cpp.llama_get_memory(self._handle)
         self._ids = np.arange(self.sequences, dtype=np.int32)
@@ -40,7 +39,7 @@ class Context:
             if not self._memory:
                 raise ValueError(f"a {weights.architecture} model is not a causal language model")
             if weights.has_narrow_vectors:
-                without_aborting(lambda: self._try_one_thread(settings.n_threads), weights.path)
+                without_aborting(lambda: self._try_one_thread(options.n_threads), weights.path)
             self.can_rewind = not weights.is_recurrent and self._try_rewinding()
         except BaseException:
             self.close()
@@ -48,9 +47,9 @@ class Context:
 
     def decode(
         self,
-        tokens: NDArray[Any],
-        positions: NDArray[Any],
-        sequences: NDArray[Any],
+        tokens: NDArray[np.generic],
+        positions: NDArray[np.generic],
+        sequences: NDArray[np.generic],
         wanted: NDArray[np.bool_],
         keep_hidden: bool = False,
     ) -> torch.Tensor:
@@ -61,7 +60,7 @@ class Context:
         if keep_hidden != self._keeps_hidden:
             llama_cpp.llama_set_embeddings(self._handle, keep_hidden)
             self._keeps_hidden = keep_hidden
-        fields: dict[str, NDArray[Any]] = {
+        fields: dict[str, NDArray[np.generic]] = {
             "token": tokens.astype(np.int32),
             "pos": positions.astype(np.int32),
             "n_seq_id": np.ones(len(tokens), dtype=np.int32),
@@ -112,16 +111,18 @@ class Context:
     def close(self) -> None:
         llama_cpp.llama_free(self._handle)
 
-    def _params(self, weights: Weights, settings: Settings) -> Any:
+    def _params(
+        self, weights: LoadedModel, options: LlamaCppOptions
+    ) -> llama_cpp.llama_context_params:
         params = llama_cpp.llama_context_default_params()
         # llama.cpp aborts unless a batch could hold a token of every sequence.
         params.n_ctx = max(self.cells, self.sequences)
         params.n_batch = params.n_ubatch = max(self.max_tokens, self.sequences)
         params.n_seq_max = self.sequences
-        params.n_threads = params.n_threads_batch = settings.n_threads
+        params.n_threads = params.n_threads_batch = options.n_threads
         params.kv_unified = params.swa_full = params.no_perf = True
         params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_NONE
-        kv_dtype = settings.kv_dtype or ("float32" if weights.dtype == "float32" else "float16")
+        kv_dtype = options.kv_dtype or ("float32" if weights.dtype == "float32" else "float16")
         params.type_k = params.type_v = KV_TYPES[kv_dtype]
         if kv_dtype == "float32":  # flash attention would round it to float16
             params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
@@ -145,7 +146,9 @@ class Context:
         return bool(rewinds)
 
 
-def _open(weights: Weights, params: Any) -> Any:
+def _open(
+    weights: LoadedModel, params: llama_cpp.llama_context_params
+) -> llama_cpp.llama_context_p:
     if not (handle := llama_cpp.llama_init_from_model(weights.handle, params)):
         raise EngineStartError(
             f"llama.cpp could not make a context ({take_errors()}); if memory is short, "
@@ -154,12 +157,12 @@ def _open(weights: Weights, params: Any) -> Any:
     return handle
 
 
-def _view(floats: Any, rows: int, width: int) -> torch.Tensor:
+def _view(floats: "ctypes._Pointer[ctypes.c_float]", rows: int, width: int) -> torch.Tensor:
     memory = (ctypes.c_float * (rows * width)).from_address(ctypes.addressof(floats.contents))
     return torch.frombuffer(memory, dtype=torch.float32).view(rows, width)
 
 
-def _count_cells(weights: Weights, n_ctx: int | None) -> int:
+def _count_cells(weights: LoadedModel, n_ctx: int | None) -> int:
     """llama.cpp picks LongRoPE's frequencies by the size of the cache, and not of a context."""
     short = weights.longrope_length
     if n_ctx is None:

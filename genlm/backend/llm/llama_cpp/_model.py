@@ -1,20 +1,37 @@
 """The public class of the llama.cpp backend."""
 
+from __future__ import annotations
+
 import functools
 import importlib.util
 import os
 from collections.abc import Mapping
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from .._checkpoints.process_state import preserved_state
+from .._front.options import without_retired
 from .._local.engine import ThreadEngine
 from ..base import AsyncLM
 from ._files import find_file
-from ._settings import Settings, parse_settings
+from ._options import parse_llama_cpp_options
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class _NamedFile(NamedTuple):
+    """A file, and the name that the user asked for it by."""
+
+    path: Path
+    name: str
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
 
 
 class AsyncLlamaCppLM(AsyncLM):
-    """A GGUF model on llama.cpp, with automatic batching and KV reuse. Weights stay quantised.
+    """A GGUF model on llama.cpp, with automatic batching and KV reuse. LoadedModel stay quantised.
 
     Args:
         model_path: A GGUF file, any of a split model's files, or a folder with one GGUF model.
@@ -31,31 +48,34 @@ class AsyncLlamaCppLM(AsyncLM):
     """
 
     def __init__(
-        self, model_path: str | os.PathLike[str], tokenizer: Any = None, **options: Any
+        self,
+        model_path: str | os.PathLike[str],
+        tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
+        **options: Any,
     ) -> None:
-        name: str = options.pop("_name", None) or os.fspath(model_path)
-        settings: Settings = options.pop("_settings", None) or parse_settings(**options)
+        name = model_path.name if isinstance(model_path, _NamedFile) else os.fspath(model_path)
+        parsed = parse_llama_cpp_options(**options)
         _require_llama_cpp()
         path = find_file(os.fspath(model_path), None, {})
         with preserved_state():
+            from ._loaded_model import LoadedModel
             from ._log import captured_log
             from ._runner import LlamaCppRunner
             from ._tokenizer import get_tokenizer
-            from ._weights import Weights
 
             with captured_log():
-                weights = Weights(path, settings)
-                runner = functools.partial(LlamaCppRunner, name, weights, settings)
+                weights = LoadedModel(path, parsed)
+                runner = functools.partial(LlamaCppRunner, name, weights, parsed)
                 engine = functools.partial(ThreadEngine, runner, on_thread=captured_log())
                 tokenizer = get_tokenizer(path, weights.tokenizer, tokenizer)
-                super().__init__(tokenizer, engine, settings.common)
+                super().__init__(tokenizer, engine, parsed.common)
 
     @classmethod
     def from_name(
         cls,
         model_name: str | os.PathLike[str],
         gguf_file: str | None = None,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
         hub_opts: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Self:
@@ -69,11 +89,11 @@ class AsyncLlamaCppLM(AsyncLM):
             hub_opts: Arguments for `hf_hub_download`, such as `revision` or `token`.
             **options: As for the constructor.
         """
-        settings = parse_settings(**options)
+        parse_llama_cpp_options(**without_retired(options))  # to fail before any download
         _require_llama_cpp()
         name = os.fspath(model_name)
         path = find_file(name, gguf_file, hub_opts or {})
-        return cls(path, tokenizer, _name=name, _settings=settings)
+        return cls(_NamedFile(path, name), tokenizer, **options)
 
 
 def _require_llama_cpp() -> None:

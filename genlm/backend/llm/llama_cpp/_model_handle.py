@@ -5,7 +5,6 @@ import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import llama_cpp
 
@@ -24,7 +23,7 @@ class ModelHandle:
     """
 
     def __init__(
-        self, files: list[Path], path: Path, overrides: Mapping[str, int | str], **fields: Any
+        self, files: list[Path], path: Path, overrides: Mapping[str, int | str], **fields: object
     ) -> None:
         llama_cpp.llama_backend_init()
         params = llama_cpp.llama_model_default_params()
@@ -46,7 +45,9 @@ class ModelHandle:
         without_aborting(load, path)
 
 
-def _as_array(overrides: Mapping[str, int | str]) -> Any:
+def _as_array(
+    overrides: Mapping[str, int | str],
+) -> "ctypes.Array[llama_cpp.llama_model_kv_override]":
     array = (llama_cpp.llama_model_kv_override * (len(overrides) + 1))()  # an empty key ends it
     for item, (key, value) in zip(array, overrides.items(), strict=False):
         item.key = key.encode()

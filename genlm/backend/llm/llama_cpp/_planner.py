@@ -3,7 +3,7 @@
 from .._seam.jobs import Job, Piece
 from .._seam.snapshots import MIN_SAVING, SnapshotPoints
 from ._context import Context
-from ._sequences import Match, Sequence, Sequences
+from ._sequences import Sequence, SequenceMatch, Sequences
 
 # llama.cpp's attention goes over every cell in use, so a dead sequence slows all later steps.
 _MAX_IDLE_STEPS = 512
@@ -75,7 +75,7 @@ class StepPlanner:
         return True
 
     def _take_sequence(
-        self, job: Job, match: Match, may_cut: bool, is_first: bool
+        self, job: Job, match: SequenceMatch, may_cut: bool, is_first: bool
     ) -> Sequence | None:
         """A sequence that holds just the matched tokens, and that no other job extends."""
         sequences = self._sequences

@@ -15,18 +15,18 @@ from .._seam.reduce import Indices, in_chunks
 from .._seam.tokens import unpack
 from .._seam.transfer import select_rows
 from ._context import Context
+from ._loaded_model import LoadedModel
+from ._options import LlamaCppOptions
 from ._planner import StepPlanner
-from ._sequences import Match, Sequence, Sequences
-from ._settings import Settings
-from ._weights import Weights
+from ._sequences import Sequence, SequenceMatch, Sequences
 
 
 class LlamaCppRunner(Runner):
     """Runs each step as one `llama_decode`. It frees `weights` when it is closed."""
 
-    def __init__(self, name: str, weights: Weights, settings: Settings) -> None:
+    def __init__(self, name: str, weights: LoadedModel, options: LlamaCppOptions) -> None:
         self._weights = weights
-        self._context = context = Context(weights, settings)
+        self._context = context = Context(weights, options)
         self._sequences = Sequences(context)
         self._steps = itertools.count(1)
         self._has_nan = False
@@ -97,7 +97,7 @@ class LlamaCppRunner(Runner):
         """Compute a whole job in a wiped cache, before another can write a NaN there."""
         pieces.append(Piece(job, 0, job.length))
         self._sequences.clear(wipe=True)
-        sequence = self._sequences.fork(Match(None, 0))
+        sequence = self._sequences.fork(SequenceMatch(None, 0))
         for start in range(0, job.length, self._context.max_tokens):
             end = min(job.length, start + self._context.max_tokens)
             yield from self._decode([Piece(job, start, end, sequence)])

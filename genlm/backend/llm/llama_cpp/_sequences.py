@@ -17,7 +17,7 @@ class Sequence:
     id: int
     tokens: bytes
     cells: Indices  # our own numbers for them, which tell what sequences share
-    used: int = 0  # the last pass that extended or copied it
+    used: int = 0  # the last step that extended or copied it
     favoured: bool = False  # by `cache_kv`
     is_snapshot: bool = False  # a recurrent state that later contexts are likely to start from
 
@@ -26,7 +26,7 @@ class Sequence:
         return len(self.tokens) // TOKEN_BYTES
 
 
-class Match(NamedTuple):
+class SequenceMatch(NamedTuple):
     """A context can start from the first `length` tokens of `source`."""
 
     source: Sequence | None
@@ -41,27 +41,31 @@ class Sequences:
         self._sorted: list[Sequence] | None = None  # by tokens, until they change
         self._reset()
 
-    def find(self, tokens: bytes) -> Match:
+    def find(self, tokens: bytes) -> SequenceMatch:
         """The longest start of `tokens` that need not be computed."""
         if whole := self._by_tokens.values.get((None, tokens)):
-            return Match(whole, whole.length)
+            return SequenceMatch(whole, whole.length)
         if not self._context.can_rewind:
             found = self._by_tokens.prefixes(None, tokens)
-            return next((Match(source, length) for length, source in found), Match(None, 0))
+            return next(
+                (SequenceMatch(source, length) for length, source in found), SequenceMatch(None, 0)
+            )
         if self._sorted is None:
             self._sorted = sorted(self.live, key=lambda sequence: sequence.tokens)
         at = bisect.bisect(self._sorted, tokens, key=lambda sequence: sequence.tokens)
         # A neighbour in sorted order shares the most, but may have lost it to a sliding window.
         for candidates in (self._sorted[max(at - 1, 0) : at + 1], self._sorted):
-            matches = [Match(each, common_length(each.tokens, tokens)) for each in candidates]
+            matches = [
+                SequenceMatch(each, common_length(each.tokens, tokens)) for each in candidates
+            ]
             if not (matches := [match for match in matches if match.length]):
                 break
             usable = [match for match in matches if self._is_usable(match)]
             if usable and (len(usable) == len(matches) or candidates is self._sorted):
                 return max(usable, key=lambda match: match.length)
-        return Match(None, 0)
+        return SequenceMatch(None, 0)
 
-    def fork(self, match: Match) -> Sequence:
+    def fork(self, match: SequenceMatch) -> Sequence:
         """A new sequence that shares the matched tokens. An id must be free."""
         source, length = match
         new = Sequence(self.free_ids.pop(), b"", np.empty(0, dtype=np.int64))
@@ -82,7 +86,7 @@ class Sequences:
         return new
 
     def append(self, decoded: dict[Sequence, bytes]) -> None:
-        """Record a decode's tokens. Only now can a new sequence be found."""
+        """Record a step's tokens. Only now can a new sequence be found."""
         for sequence in decoded:  # or one could pass for the twin of another that has caught up
             self._unlist(sequence)
         for sequence, tokens in decoded.items():
@@ -134,7 +138,7 @@ class Sequences:
         self._by_tokens: PrefixMap[Sequence] = PrefixMap()
         self._sorted = None
 
-    def _is_usable(self, match: Match) -> bool:
+    def _is_usable(self, match: SequenceMatch) -> bool:
         source, length = match
         assert source is not None
         return length == source.length or self._context.can_resume(source.id, length)

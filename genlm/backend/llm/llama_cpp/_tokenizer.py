@@ -5,7 +5,8 @@ import random
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from .._checkpoints.gguf.tokenizer import build_tokenizer
 from .._checkpoints.gguf.vocabulary import MATCHED_WHOLE, Vocabulary
@@ -18,7 +19,9 @@ _MIN_AGREEMENT = 0.95  # converters respell a few tokens, such as runs of spaces
 _SAMPLED_TOKENS = 2500  # so a small vocabulary is tried whole
 
 
-def get_tokenizer(path: Path, own: OwnTokenizer, given: Any) -> Any:
+def get_tokenizer(
+    path: Path, own: OwnTokenizer, given: PreTrainedTokenizerBase | str | os.PathLike[str] | None
+) -> PreTrainedTokenizerBase:
     """`given` is a tokenizer, the name of one, or None to build one from the file."""
     if given is not None:
         tokenizer = load_tokenizer(given) if isinstance(given, str | os.PathLike) else given
@@ -34,7 +37,7 @@ def get_tokenizer(path: Path, own: OwnTokenizer, given: Any) -> Any:
     return tokenizer
 
 
-def _differences(tokenizer: Any, own: OwnTokenizer) -> Iterator[str]:
+def _differences(tokenizer: PreTrainedTokenizerBase, own: OwnTokenizer) -> Iterator[str]:
     """The sample texts that the two encode differently."""
     backend, vocabulary = tokenizer.backend_tokenizer, own.vocabulary
     rng, size, kinds = random.Random(0), len(tokenizer), vocabulary.kinds
@@ -62,7 +65,7 @@ def _differences(tokenizer: Any, own: OwnTokenizer) -> Iterator[str]:
             yield text
 
 
-def _check_ids(tokenizer: Any, path: Path, vocabulary: Vocabulary) -> None:
+def _check_ids(tokenizer: PreTrainedTokenizerBase, path: Path, vocabulary: Vocabulary) -> None:
     count = min(len(tokenizer), len(vocabulary.tokens))
     pieces = (token.decode(errors="replace") for token in vocabulary.tokens)
     pairs = zip(tokenizer.convert_ids_to_tokens(range(count)), pieces, strict=False)

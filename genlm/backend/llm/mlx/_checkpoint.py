@@ -8,11 +8,13 @@ from typing import Any
 
 import mlx.core as mx
 import mlx_lm
+from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models.rope_utils import SuScaledRoPE
+from mlx_lm.tokenizer_utils import TokenizerWrapper
 from transformers.utils import cached_file
 
-from .._checkpoints.locating import check_model, end_ids, load_tokenizer, locate
+from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.precision import use_float32_on_cpu
 from ._config import Config, apply_window, check_layers, differences, restated, untied
 from ._layouts import accepting_saved_layout
@@ -21,8 +23,8 @@ from ._module_copy import evaluate
 
 def load_model(
     model_name: str | os.PathLike[str], opts: Mapping[str, Any]
-) -> tuple[Any, Any, set[int], Config]:
-    """The model, its tokenizer, its end tokens and its saved config. `opts` are mlx-lm's."""
+) -> tuple[nn.Module, TokenizerWrapper, Config]:
+    """The model, its tokenizer and its saved config. `opts` are mlx-lm's."""
     name = locate(model_name)
     where = {key: opts[key] for key in ("revision", "trust_remote_code") if key in opts}
     saved = check_model(name, **where)
@@ -41,10 +43,11 @@ def load_model(
             stacklevel=2,
         )
     evaluate(model)
-    return model, tokenizer, end_ids(wrapper), saved
+    wrapper._tokenizer = tokenizer  # the wrapper keeps the end tokens that mlx-lm found
+    return model, wrapper, saved
 
 
-def warn_of_longrope(model: Any) -> None:
+def warn_of_longrope(model: nn.Module) -> None:
     if rope := [module for module in model.modules() if isinstance(module, SuScaledRoPE)]:
         warnings.warn(
             "mlx-lm uses LongRoPE's long factors at every length, so rows for contexts of up to "
@@ -54,7 +57,9 @@ def warn_of_longrope(model: Any) -> None:
         )
 
 
-def _load(name: str, opts: Mapping[str, Any], saved: Config, config: Config) -> tuple[Any, Any]:
+def _load(
+    name: str, opts: Mapping[str, object], saved: Config, config: Config
+) -> tuple[nn.Module, TokenizerWrapper]:
     """mlx-lm's model and tokenizer, for `config` in place of the one that is `saved`."""
     wanted = restated(config)
     changes = {key: value for key, value in wanted.items() if saved.get(key, ...) != value}
@@ -77,7 +82,7 @@ def _load(name: str, opts: Mapping[str, Any], saved: Config, config: Config) -> 
     return model, wrapper
 
 
-def _dropped_its_head(model: Any, name: str, revision: str | None) -> bool:
+def _dropped_its_head(model: nn.Module, name: str, revision: str | None) -> bool:
     """Whether mlx-lm tied a head that was trained apart. transformers keeps such a head."""
     if any(own.endswith("lm_head") for own, _ in model.named_modules()):
         return False
@@ -92,7 +97,7 @@ def _dropped_its_head(model: Any, name: str, revision: str | None) -> bool:
     return mx.issubdtype(head.dtype, mx.floating) and not mx.array_equal(head, embedding)
 
 
-def _widen_on_cpu(model: Any) -> None:
+def _widen_on_cpu(model: nn.Module) -> None:
     weights = [weight for _, weight in tree_flatten(model.parameters())]
     halves = [weight for weight in weights if weight.dtype in (mx.float16, mx.bfloat16)]
     quantised = any("scales" in module for module in model.modules())

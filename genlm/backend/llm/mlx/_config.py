@@ -60,14 +60,14 @@ def untied(config: Config) -> Config:
     return config | {_TIED: False} | ({"text_config": untied(text)} if text else {})
 
 
-def apply_window(model: Any, config: Config) -> None:
+def apply_window(model: nn.Module, config: Config) -> None:
     """Give the model its sliding window, if all layers have one. mlx-lm masks as the cache says."""
     in_all_layers = config.get("model_type") in _ALL_WINDOWED and not config.get("layer_types")
     if in_all_layers and (window := _window(config)):
         model.make_cache = functools.partial(_windowed_caches, len(model.layers), window)
 
 
-def differences(model: Any, config: Config) -> Iterator[str]:
+def differences(model: nn.Module, config: Config) -> Iterator[str]:
     """What the config asks for that mlx-lm's model ignores."""
     family = config.get("model_type", "")
     arguments = [vars(m.args) for m in model.modules() if hasattr(m, "args")]
@@ -164,7 +164,7 @@ def _is_periodic(layers: list[str]) -> bool:
     return all((kind == "full_attention") == (n % period == 0) for n, kind in enumerate(layers, 1))
 
 
-def _rounds_embedding_scale(model: Any) -> bool:
+def _rounds_embedding_scale(model: nn.Module) -> bool:
     """Gemma 3's is rounded to bfloat16 in any dtype, which shows only in float32."""
     trunk = getattr(model, "language_model", model).model
     scale = trunk.args.hidden_size**0.5
@@ -178,11 +178,11 @@ def _window(config: Config) -> int | None:
     return window if isinstance(window, int) and 0 < window < limit else None
 
 
-def _windowed_caches(count: int, window: int) -> list[Any]:
+def _windowed_caches(count: int, window: int) -> list[RotatingKVCache]:
     return [RotatingKVCache(max_size=window) for _ in range(count)]
 
 
-def _lacks_window(model: Any, config: Config) -> bool:
+def _lacks_window(model: nn.Module, config: Config) -> bool:
     has = [isinstance(cache, RotatingKVCache) for cache in make_prompt_cache(model)]
     if layers := config.get("layer_types"):
         pairs = zip(layers, has, strict=False)  # layers that share a cache come last

@@ -5,11 +5,10 @@ import importlib
 import re
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import mlx.core as mx
 
-Arrays = dict[str, Any]
+Arrays = dict[str, mx.array]
 
 _ONE_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(\w+\.weight)")
 _lock = threading.Lock()
@@ -42,7 +41,7 @@ def _without_prefix(weights: Arrays) -> Arrays:
 
 def _with_stacked_experts(weights: Arrays) -> Arrays:
     others: Arrays = {}
-    stacks: dict[str, dict[int, Any]] = {}
+    stacks: dict[str, dict[int, mx.array]] = {}
     for name, array in weights.items():
         if match := _ONE_EXPERT.fullmatch(name):
             stacks.setdefault(f"{match[1]}.switch_mlp.{match[3]}", {})[int(match[2])] = array

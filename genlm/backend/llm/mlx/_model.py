@@ -1,24 +1,32 @@
 """The public class of the MLX backend."""
 
+from __future__ import annotations
+
 import functools
 import os
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .._checkpoints.locating import end_ids
 from .._checkpoints.process_state import preserved_state
 from .._checkpoints.weights.pairs import WeightSource
+from .._front.options import without_retired
 from .._front.weight_updates import Write
-from .._local.engine import ThreadEngine
-from .._local.runner import LocalRunner, Settings, parse_settings
-from ..base import AsyncLM
+from .._local.engine import Runner, ThreadEngine
+from .._local.network import Network
+from .._local.runner import parse_local_options
+from .._local_lm import LocalLM
 from ._thread import using_mlx
 
+if TYPE_CHECKING:
+    from mlx import nn
+    from mlx_lm.tokenizer_utils import TokenizerWrapper
+    from transformers import PreTrainedTokenizerBase
 
-class AsyncMlxLM(AsyncLM):
+
+class AsyncMlxLM(LocalLM):
     """An mlx-lm model, for Apple silicon, with automatic batching and KV reuse.
 
     The model object is not changed and stays usable. Rows come from the model as it was at the
@@ -28,7 +36,7 @@ class AsyncMlxLM(AsyncLM):
         mlx_lm_model: A model from `mlx_lm.load`.
         tokenizer: Its tokenizer, from mlx-lm or from transformers.
         timeout: Ignored, with a warning.
-        prefill_step_size: The most tokens in one forward pass.
+        prefill_step_size: The most tokens in one step.
         cache_size: The most rows to cache, as for every backend.
         cache_opts: Ignored, with a warning.
         **options: `kv_cache_bytes` bounds the KV state that is kept. `device` is the torch device
@@ -43,12 +51,12 @@ class AsyncMlxLM(AsyncLM):
 
     def __init__(
         self,
-        mlx_lm_model: Any,
-        tokenizer: Any,
+        mlx_lm_model: nn.Module,
+        tokenizer: TokenizerWrapper | PreTrainedTokenizerBase,
         timeout: float | None = None,
         prefill_step_size: int | None = None,
         cache_size: int | None = None,
-        cache_opts: Mapping[str, Any] | None = None,
+        cache_opts: Mapping[str, object] | None = None,
         **options: Any,
     ) -> None:
         named = {
@@ -58,25 +66,17 @@ class AsyncMlxLM(AsyncLM):
             "cache_opts": cache_opts,
         }
         options |= {name: value for name, value in named.items() if value is not None}
-        ends = options.pop("_end_ids", None) or end_ids(tokenizer)
-        settings: Settings = options.pop("_settings", None) or parse_settings(**options)
-        self.model = mlx_lm_model
-        self._as_saved: dict[str, Any] = {}  # the config, if the model was loaded by name
-        self._config: dict[str, Any] = {}  # the same, with the user's overrides
-        self._copies: deque[Any] = deque(maxlen=1)
+        parsed = parse_local_options(**options)
+        self._end_ids = end_ids(tokenizer)
+        self._config: dict[str, Any] = {}  # `_as_saved`, with the user's overrides
         with preserved_state():
             mlx_lm = _import_mlx_lm()
             from ._checkpoint import warn_of_longrope
-            from ._network import MlxNetwork
 
-            if isinstance(tokenizer, mlx_lm.tokenizer_utils.TokenizerWrapper):
-                tokenizer = tokenizer._tokenizer
-            self._copy_model(mlx_lm_model)
-            warn_of_longrope(mlx_lm_model)
-            network = functools.partial(MlxNetwork, end_ids=ends)
-            runner = functools.partial(LocalRunner, network, self._copies, settings)
-            engine = functools.partial(ThreadEngine, runner, on_thread=using_mlx())
-            super().__init__(tokenizer, engine, settings.common)
+        if isinstance(tokenizer, mlx_lm.tokenizer_utils.TokenizerWrapper):
+            tokenizer = tokenizer._tokenizer
+        super().__init__(mlx_lm_model, tokenizer, parsed)
+        warn_of_longrope(mlx_lm_model)
 
     @classmethod
     def from_name(
@@ -94,7 +94,7 @@ class AsyncMlxLM(AsyncLM):
             mlx_opts: Arguments for `mlx_lm.load`, such as `revision` or `tokenizer_config`.
             **options: As for the constructor.
         """
-        settings = parse_settings(**options)
+        parse_local_options(**without_retired(options))  # to fail before anything is loaded
         # Building a model draws from MLX's generator, of which each thread has its own.
         with preserved_state(), ThreadPoolExecutor(1) as thread:
             _import_mlx_lm()
@@ -102,22 +102,11 @@ class AsyncMlxLM(AsyncLM):
 
             load = using_mlx()(load_model)
             loading = thread.submit(load, model_name, mlx_opts or {})
-            model, tokenizer, ends, config = loading.result()
-        lm = cls(model, tokenizer, _settings=settings, _end_ids=ends)
+            model, tokenizer, config = loading.result()
+        lm = cls(model, tokenizer, **options)
         lm._as_saved = config
         lm._config = config | dict((mlx_opts or {}).get("model_config") or {})
         return lm
-
-    def clear_kv_cache(self) -> None:
-        """Drop all KV state, and compute later rows with the model as it is now."""
-        if (model := self.model) is not None:
-            self._copy_model(model)
-        super().clear_kv_cache()
-
-    def cleanup(self) -> None:
-        """Stop the engine and let go of the model. Later calls raise `ModelClosedError`."""
-        super().cleanup()
-        self.model = None
 
     def _prepare_update(self, source: WeightSource) -> Write:
         from ._weights import prepare_update
@@ -125,11 +114,15 @@ class AsyncMlxLM(AsyncLM):
         write = prepare_update(self.model, source, self._config, self._as_saved)
         return functools.partial(self._engine.call, write)
 
-    def _copy_model(self, model: Any) -> None:
+    def _copy_model(self, model: nn.Module) -> Callable[[], Network]:
         from ._module_copy import copy_modules
-        from ._network import logits_if_patched
+        from ._network import MlxNetwork, logits_if_patched
 
-        self._copies.append((copy_modules(model), logits_if_patched(model)))
+        copy = copy_modules(model)
+        return functools.partial(MlxNetwork, copy, logits_if_patched(model), self._end_ids)
+
+    def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine:
+        return ThreadEngine(make_runner, width, using_mlx())
 
 
 def _import_mlx_lm() -> ModuleType:

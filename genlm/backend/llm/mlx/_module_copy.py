@@ -8,14 +8,14 @@ import mlx.core as mx
 from mlx import nn
 
 
-def copy_modules(model: Any) -> Any:
+def copy_modules(model: nn.Module) -> nn.Module:
     """The model as it is now, in eval mode. An MLX module is a dict of its weights and children."""
     if not issubclass(type(model), nn.Module):  # a compiled one passes `isinstance`
         raise TypeError(f"mlx_lm_model must be an MLX module, not {type(model).__name__}")
     evaluate(model)
-    copies: dict[int, Any] = {}
+    copies: dict[int, nn.Module] = {}
 
-    def translate(value: Any) -> Any:
+    def translate(value: Any) -> object:
         if isinstance(value, nn.Module):
             if not issubclass(type(value), nn.Module):
                 raise TypeError("the model holds a compiled module, which can't be copied")
@@ -35,16 +35,16 @@ def copy_modules(model: Any) -> Any:
     return translate(model)
 
 
-def evaluate(model: Any) -> None:
+def evaluate(model: nn.Module) -> None:
     """Compute a model's lazy arrays, which only the thread that made them can do."""
     mx.eval(model.state, [vars(module) for module in model.modules()])
 
 
-def intercept(module: Any, wrapper: Callable[..., Any]) -> None:
+def intercept(module: nn.Module, wrapper: Callable[..., object]) -> None:
     """Make `module(*args)` call `wrapper(original, *args)`. It keeps its attributes and type."""
     original = type(module)
 
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(self: nn.Module, *args: object, **kwargs: object) -> object:
         return wrapper(original.__call__.__get__(self), *args, **kwargs)
 
     module.__class__ = type(original.__name__, (original,), {"__call__": call})

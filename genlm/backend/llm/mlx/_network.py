@@ -1,7 +1,7 @@
 """An mlx-lm model as a `Network`."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -26,20 +26,21 @@ from .._local.patches import Calls, own_callables
 from .._seam.engine import ModelInfo
 from .._seam.reduce import Indices
 from ._module_copy import intercept
-from ._pool import PackedPass, Pool, PoolCache, rotate
+from ._pool import PackedStep, Pool, PoolCache, rotate
 
 _TIED_HEAD = "lm_head"  # which such a model lacks: it calls its embedding's `as_linear`
 _HALF_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
 
 
-class MlxNetwork(Network):
+class MlxNetwork(Network[mx.array]):
     array_type = mx.array
 
-    def __init__(self, copied: tuple[Any, torch.Tensor | None], end_ids: set[int]) -> None:
-        """`copied` is a copy of the module tree, and `logits_if_patched` of the original."""
-        module_copy, originals_logits = copied
+    def __init__(
+        self, module_copy: nn.Module, originals_logits: torch.Tensor | None, end_ids: set[int]
+    ) -> None:
+        """`originals_logits` is what `logits_if_patched` gave for the model that was copied."""
         self._model = module_copy
-        self._modules: dict[str, Any] = dict(module_copy.named_modules())
+        self._modules: dict[str, nn.Module] = dict(module_copy.named_modules())
         self._names = LayerNames(self._modules)
         self._pool: Pool = {}
         self.adapters = Adapters()
@@ -63,7 +64,7 @@ class MlxNetwork(Network):
 
     def run_batch(
         self, tokens: Indices, adapter_id: int, rows: list[Indices], start: int | None, state: Any
-    ) -> tuple[Iterator[torch.Tensor], Any]:
+    ) -> tuple[Iterator[torch.Tensor], object]:
         if state is None:
             state = make_prompt_cache(self._model)
             for cache in state:
@@ -72,7 +73,7 @@ class MlxNetwork(Network):
         return self._logits(tokens, state, np.full(tokens.size, adapter_id), rows), state
 
     def run_packed(self, packed: Packed, rows: list[Indices]) -> Iterator[torch.Tensor]:
-        step = PackedPass(packed)
+        step = PackedStep(packed)
         caches = [PoolCache(self._pool, i, _window(c), step) for i, c in enumerate(self._caches)]
         logits = self._logits(packed.tokens[None], caches, packed.adapter_ids, rows)
         if not self._pool:
@@ -80,19 +81,16 @@ class MlxNetwork(Network):
         mx.eval(list(self._pool.values()))
         return logits
 
-    def hidden_states(self) -> torch.Tensor:
-        return _to_torch(super().hidden_states())
-
     def pool_bytes(self) -> int:
         return sum(array.nbytes for layer in self._pool.values() for array in layer)
 
     def release_pool(self) -> None:
         self._pool.clear()
 
-    def join(self, arrays: list[Any]) -> Any:
+    def join(self, arrays: list[mx.array]) -> mx.array:
         return mx.concatenate(arrays)
 
-    def separate(self, array: Any) -> list[Any]:
+    def separate(self, array: mx.array) -> list[mx.array]:
         rows = [array[mx.array([i])] for i in range(array.shape[0])]  # a slice would be a view
         mx.async_eval(rows)
         return rows
@@ -127,7 +125,7 @@ class MlxNetwork(Network):
             embedding = self._modules[self._embedding_name]
             embedding.as_linear = functools.partial(adapted, embedding.as_linear)
 
-    def upload(self, name: str, weight: torch.Tensor) -> Any:
+    def upload(self, name: str, weight: torch.Tensor) -> mx.array:
         return mx.array(weight.numpy())
 
     def close(self) -> None:
@@ -186,25 +184,28 @@ class MlxNetwork(Network):
         return matches[0] if len(matches) == 1 else None
 
     def _logits(
-        self, tokens: Indices, caches: list[Any], adapter_ids: Indices, rows: list[Indices]
+        self, tokens: Indices, caches: Sequence[object], adapter_ids: Indices, rows: list[Indices]
     ) -> Iterator[torch.Tensor]:
         call_model = functools.partial(self._model, _array(tokens), cache=caches)
         return map(_to_torch, self._run(call_model, adapter_ids, rows))
 
-    def _take_rows(self, batch: Any, rows: Indices) -> Any:
+    def _take_rows(self, batch: mx.array, rows: Indices) -> mx.array:
         return batch.flatten(0, 1)[_array(rows)]
 
+    def _as_tensor(self, array: mx.array) -> torch.Tensor:
+        return _to_torch(array)
 
-def logits_if_patched(model: Any) -> torch.Tensor | None:
+
+def logits_if_patched(model: nn.Module) -> torch.Tensor | None:
     """The logits of a few tokens, if a patch might tell the model from a copy of it."""
     modules = model.modules()
     if any(isinstance(module, nn.Dropout) and module.training for module in modules):
         return None
-    patched = Calls(filter(_is_mlx_class, set(map(type, modules)))).patched
+    patched = Calls(kind for kind in set(map(type, modules)) if _is_mlx_class(kind)).patched
     return _sample_logits(model) if patched else None
 
 
-def _sample_logits(model: Any) -> torch.Tensor | None:
+def _sample_logits(model: nn.Module) -> torch.Tensor | None:
     try:
         return _to_torch(model(mx.array(SAMPLE_TOKENS), cache=make_prompt_cache(model)))
     except PROBE_ERRORS:
@@ -219,7 +220,7 @@ def _is_head(name: str) -> bool:
     return name.rpartition(".")[2] == _TIED_HEAD
 
 
-def _window(cache: Any) -> int | None:
+def _window(cache: KVCache | RotatingKVCache) -> int | None:
     if type(cache) is KVCache:
         return None
     if type(cache) is RotatingKVCache and not cache.keep:
@@ -227,21 +228,23 @@ def _window(cache: Any) -> int | None:
     raise UnsupportedModelError(f"it keeps its state in a {type(cache).__name__}")
 
 
-def _array(indices: Indices) -> Any:
+def _array(indices: Indices) -> mx.array:
     return mx.array(indices.astype(np.int32))
 
 
-def _torch_dtype(array: Any) -> torch.dtype:
+def _torch_dtype(array: mx.array) -> torch.dtype:
     return next((theirs for ours, theirs in _HALF_DTYPES if array.dtype == ours), torch.float32)
 
 
-def _to_torch(logits: Any) -> torch.Tensor:
+def _to_torch(logits: mx.array) -> torch.Tensor:
     logits = logits.astype(mx.float32)
     mx.eval(logits)  # an error raised inside NumPy's conversion would end the process
     return torch.from_numpy(np.asarray(logits))
 
 
-def _adapted(adapters: Adapters, name: str, layer: Callable[[Any], Any], x: Any) -> Any:
+def _adapted(
+    adapters: Adapters[mx.array], name: str, layer: Callable[[mx.array], mx.array], x: mx.array
+) -> mx.array:
     out = layer(x)
     for run, (down, up) in adapters.updates(name, out.shape):
         is_embedding = mx.issubdtype(x.dtype, mx.integer)

@@ -8,23 +8,26 @@ import numpy as np
 
 from .._local.network import Packed, UnsupportedModelError, visibility
 
-Pool = dict[int, list[Any]]  # by layer: keys and values, [slots, key heads, size]
+Pool = dict[int, list[mx.array]]  # by layer: keys and values, [slots, key heads, size]
 
 
-class PackedPass:
-    """One packed pass. It is also its caches' `offset`, which only `rotate` can read, so that a
-    model which would compute with one offset for all tokens fails the self-check."""
+class PackedStep:
+    """The positions, slots and masks of one packed step.
+
+    It also stands in for the caches' `offset`. Only `rotate` can read that, so a model that would
+    use one offset for all tokens fails the self-check.
+    """
 
     def __init__(self, packed: Packed) -> None:
         keys, self._depths, self._visible = visibility(packed.branches)
         self._positions = packed.positions
-        self._masks: dict[int | None, Any] = {}
+        self._masks: dict[int | None, mx.array] = {}
         self.pool_size = packed.pool_size
         self.keys = mx.array(keys.astype(np.int32))
         self.slots = mx.array(packed.slots.astype(np.int32))
         self.positions = mx.array(packed.positions.astype(np.int32))
 
-    def mask(self, window: int | None) -> Any:
+    def mask(self, window: int | None) -> mx.array:
         if window not in self._masks:
             visible: Any = self._visible
             if window is not None:
@@ -36,18 +39,20 @@ class PackedPass:
 class PoolCache:
     """One layer's view of the pool during a step."""
 
-    def __init__(self, pool: Pool, layer: int, window: int | None, step: PackedPass) -> None:
+    def __init__(self, pool: Pool, layer: int, window: int | None, step: PackedStep) -> None:
         self.offset = self._step = step
         self._pool = pool
         self._layer = layer
         self._window = window
         self._written = False
 
-    def make_mask(self, _: int, return_array: bool = False, window_size: int | None = None) -> Any:
+    def make_mask(
+        self, _: int, return_array: bool = False, window_size: int | None = None
+    ) -> mx.array:
         return self._step.mask(window_size or self._window)
 
-    def update_and_fetch(self, keys: Any, values: Any) -> tuple[Any, ...]:
-        """[1, key heads, tokens, size] each -> the same for every slot that the pass reads."""
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
+        """[1, key heads, tokens, size] each -> the same for every slot that the step reads."""
         if self._written:
             raise UnsupportedModelError("it uses one cache for several layers")
         self._written = True
@@ -63,10 +68,10 @@ class PoolCache:
         return tuple(array[step.keys].swapaxes(0, 1)[None] for array in stored)
 
 
-def rotate(rope: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+def rotate(rope: Callable[..., mx.array], x: mx.array, *args: object, **kwargs: object) -> mx.array:
     """A rotary embedding takes one offset per sequence, so make each token a sequence."""
     step = kwargs.get("offset", args[0] if args else None)
-    if not isinstance(step, PackedPass):
+    if not isinstance(step, PackedStep):
         return rope(x, *args, **kwargs)
     if len(args) + len(kwargs) != 1 or x.shape[0] != 1 or x.shape[-2] != step.positions.size:
         raise UnsupportedModelError("its rotary embedding is of an unknown kind")

@@ -8,11 +8,12 @@ that were not given.
 import copy
 import dataclasses
 import os
-from typing import Any
 
 import mlx.core as mx
 import torch
+from mlx import nn
 from mlx.utils import tree_flatten
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from .._checkpoints.weights.folder import Folder, Settings
 from .._checkpoints.weights.layout import Layout, check_shape, check_values, empty_model
@@ -29,7 +30,9 @@ _HEADS = ("lm_head.weight", "embed_out.weight")
 _TORCH_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
 
 
-def prepare_update(model: Any, source: WeightSource, config: Settings, as_saved: Settings) -> Write:
+def prepare_update(
+    model: nn.Module, source: WeightSource, config: Settings, as_saved: Settings
+) -> Write:
     """Check the weights, and return the function that writes them.
 
     `config` is `as_saved` with the user's overrides. Both are empty if the model was passed in.
@@ -47,7 +50,7 @@ def prepare_update(model: Any, source: WeightSource, config: Settings, as_saved:
 
 
 def _read_folder(
-    model: Any, own: Arrays, folder: Folder, config: Settings, as_saved: Settings
+    model: nn.Module, own: Arrays, folder: Folder, config: Settings, as_saved: Settings
 ) -> Arrays:
     """The folder may be one that mlx-lm saved, so transformers' names are not asked for."""
     tensors = {name: tensor for name, tensor in folder.tensors.items() if not is_unused(name)}
@@ -61,7 +64,7 @@ def _read_folder(
         new = _sanitize(model, own, arrays)
     except ValueError as error:
         raise ValueError(f"{folder.name} does not fit: {error}") from error
-    if config.get("model_type") in _transformers_types():
+    if config.get("model_type") in CONFIG_MAPPING:
         folder.check_config(_transformers_config(config), as_saved)
     elif folder.config:
         args = type(model.args).from_dict(restated(copy.deepcopy(folder.config)))
@@ -70,7 +73,7 @@ def _read_folder(
     return new
 
 
-def _read_pairs(model: Any, own: Arrays, pairs: WeightSource, settings: Settings) -> Arrays:
+def _read_pairs(model: nn.Module, own: Arrays, pairs: WeightSource, settings: Settings) -> Arrays:
     config = _transformers_config(settings or _settings_of(model))
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = not _has_head(own)
     layout = Layout(empty_model(config), _dtype(own), {})
@@ -95,7 +98,7 @@ def _read_pairs(model: Any, own: Arrays, pairs: WeightSource, settings: Settings
     return {name: mx.where(mx.isnan(array), own[name], array) for name, array in new.items()}
 
 
-def _sanitize(model: Any, own: Arrays, arrays: Arrays) -> Arrays:
+def _sanitize(model: nn.Module, own: Arrays, arrays: Arrays) -> Arrays:
     """A whole checkpoint as the model holds it. Raises unless that is exactly its `own` weights."""
     arrays = rearranged(model.args.model_type, arrays)
     if hasattr(model, "sanitize"):
@@ -130,20 +133,14 @@ def _drop_tied_head(arrays: Arrays) -> None:
             )
 
 
-def _transformers_types() -> Any:
-    from transformers import CONFIG_MAPPING
-
-    return CONFIG_MAPPING
-
-
-def _transformers_config(settings: Settings) -> Any:
+def _transformers_config(settings: Settings) -> PreTrainedConfig:
     kind = settings.get("model_type")
-    if kind not in _transformers_types():
+    if kind not in CONFIG_MAPPING:
         raise ValueError(f"transformers has no {kind!r} model; give a checkpoint folder instead")
-    return _transformers_types()[kind].from_dict(copy.deepcopy(dict(settings)))
+    return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(settings)))
 
 
-def _settings_of(model: Any) -> Settings:
+def _settings_of(model: nn.Module) -> Settings:
     """What mlx-lm has kept of a model's config. The default padding token may be out of range."""
     known = {k: v for k, v in dataclasses.asdict(model.args).items() if v is not None}
     return known | {"pad_token_id": None}

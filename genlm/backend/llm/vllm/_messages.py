@@ -5,7 +5,7 @@ gets a `StepResult` back. It then sends the caller a `Reply`, unless the step on
 generations that have not ended.
 """
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -13,6 +13,9 @@ from .._remote.masks import MaskChanges
 from .._seam.backlog import Work
 from .._seam.jobs import Job, Piece
 from .._seam.reduce import Part
+
+if TYPE_CHECKING:
+    from vllm import SamplingParams
 
 KEY = "genlm"  # the key of our data in vLLM's dictionaries
 
@@ -80,7 +83,7 @@ decode_message = msgspec.msgpack.Decoder(Message).decode
 decode_reply = msgspec.msgpack.Decoder(Reply).decode
 
 
-def request_id_of(sampling_params: Any) -> str | None:
+def request_id_of(sampling_params: "SamplingParams") -> str | None:
     """The id that our scheduler gave a request, or None for one of vLLM's warm-up requests."""
     extra_args = sampling_params.extra_args
     return extra_args.get(KEY) if extra_args else None

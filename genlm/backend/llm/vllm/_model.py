@@ -1,9 +1,11 @@
 """The vLLM backend's public class."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
@@ -17,6 +19,9 @@ from ._caller.config import check_engine_opts
 from ._caller.hosting import require_vllm
 from ._caller.start_up import start_checked_engine
 from ._caller.weights import WeightUpdater
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class AsyncVirtualLM(AsyncLM):
@@ -38,7 +43,7 @@ class AsyncVirtualLM(AsyncLM):
     def __init__(
         self,
         model_name: str | os.PathLike[str],
-        engine_opts: Mapping[str, Any] | None = None,
+        engine_opts: Mapping[str, object] | None = None,
         *,
         token_exact_kv: bool = True,
         shared_memory: bool = True,
@@ -72,7 +77,7 @@ class AsyncVirtualLM(AsyncLM):
     def from_name(
         cls,
         model_name: str | os.PathLike[str],
-        engine_opts: Mapping[str, Any] | None = None,
+        engine_opts: Mapping[str, object] | None = None,
         **options: Any,
     ) -> Self:
         """Start an engine for a model. The arguments are those of the class."""
@@ -82,7 +87,9 @@ class AsyncVirtualLM(AsyncLM):
         return self._updater.prepare(source)
 
 
-def _load_config_and_tokenizer(name: str, opts: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+def _load_config_and_tokenizer(
+    name: str, opts: dict[str, Any]
+) -> tuple[dict[str, object], PreTrainedTokenizerBase]:
     """A model's config as saved, and its tokenizer. Clients can't use vLLM's wrapper of that."""
     access = {
         "token": opts.get("hf_token"),

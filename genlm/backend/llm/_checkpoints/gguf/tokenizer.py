@@ -6,7 +6,6 @@ The one that transformers builds knows few pre-tokenizers, and changes or drops 
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -20,14 +19,14 @@ from .vocabulary import MATCHED_WHOLE, SPECIAL, TokenKind, Vocabulary, read_voca
 _SPACE = "\u2581"
 
 
-def load_gguf_tokenizer(path: Path, remedy: str) -> Any:
+def load_gguf_tokenizer(path: Path, remedy: str) -> PreTrainedTokenizerFast:
     """`build_tokenizer` for a file, without llama.cpp."""
     vocabulary = read_vocabulary(dict(read_entries(path)), path)
     apply_markers(vocabulary)
     return build_tokenizer(vocabulary, path, remedy)
 
 
-def build_tokenizer(vocabulary: Vocabulary, path: Path, remedy: str) -> Any:
+def build_tokenizer(vocabulary: Vocabulary, path: Path, remedy: str) -> PreTrainedTokenizerFast:
     """A tokenizer with exactly the file's tokens, less any padding at the end.
 
     Raises:
@@ -95,7 +94,9 @@ def _bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
             merges.append((left, right))
     options = {"ignore_merges": splitting.whole_words, "byte_fallback": not splitting.byte_level}
     backend = Tokenizer(models.BPE(ids, merges, **options))
-    steps: list[Any] = [pre_tokenizers.Split(Regex(p), "isolated") for p in splitting.patterns]
+    steps: list[pre_tokenizers.PreTokenizer] = [
+        pre_tokenizers.Split(Regex(p), "isolated") for p in splitting.patterns
+    ]
     if splitting.byte_level:
         steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
         # Both libraries drop a byte that has no token, but only llama.cpp does not merge across it.
@@ -127,7 +128,7 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
         models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
     prefix = vocabulary.settings.get("add_space_prefix", True)
-    steps: list[Any] = [normalizers.Prepend(_SPACE)] if prefix else []
+    steps: list[normalizers.Normalizer] = [normalizers.Prepend(_SPACE)] if prefix else []
     backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
     backend.decoder = _space_decoder(prefix)
     return backend
@@ -137,7 +138,9 @@ def _unigram(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
     settings = vocabulary.settings
     scored = list(zip(ids, map(float, settings["scores"]), strict=False))
     backend = Tokenizer(models.Unigram(scored, vocabulary.roles["unk"]))
-    steps: list[Any] = [normalizers.NFC()] if settings.get("normalizer.nfc") else []
+    steps: list[normalizers.Normalizer] = (
+        [normalizers.NFC()] if settings.get("normalizer.nfc") else []
+    )
     if table := settings.get("precompiled_charsmap"):
         steps.append(normalizers.Precompiled(bytes(number & 0xFF for number in table)))
     if settings.get("remove_extra_whitespaces"):
@@ -149,12 +152,14 @@ def _unigram(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
     return backend
 
 
-def _space_decoder(has_prefix: bool) -> Any:
+def _space_decoder(has_prefix: bool) -> decoders.Decoder:
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     return decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if has_prefix else steps)
 
 
-def _name_special_tokens(tokenizer: Any, vocabulary: Vocabulary, pieces: list[str]) -> None:
+def _name_special_tokens(
+    tokenizer: PreTrainedTokenizerFast, vocabulary: Vocabulary, pieces: list[str]
+) -> None:
     """Set the roles. The constructor would also match each whole in a text, whatever its kind."""
     roles = dict(vocabulary.roles)
     if _is_guessed(vocabulary, "bos") and not vocabulary.adds_bos:

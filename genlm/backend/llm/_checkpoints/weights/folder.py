@@ -1,5 +1,7 @@
 """Reads a checkpoint folder, and checks that its config describes the loaded model."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import json
@@ -8,10 +10,13 @@ import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import positions
 from .pairs import Tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 Settings = Mapping[str, Any]
 
@@ -52,7 +57,7 @@ class Folder:
             if stamp[0] == inode and stamp != before:  # a file that was replaced is still mapped
                 raise ValueError(f"{str(file)!r} was written to while it was being read")
 
-    def check_config(self, served: Any, as_saved: Settings) -> None:
+    def check_config(self, served: PreTrainedConfig, as_saved: Settings) -> None:
         """Raise if the folder's config computes otherwise than `served`, a transformers config.
 
         A setting may also be as in `as_saved`, the config that the model was loaded from, since
@@ -71,7 +76,7 @@ class Folder:
         keys = {"rope_parameters", "per_layer_config", *_arguments(type(text))}
         keys -= {"model_type", *_arguments(PreTrainedConfig)} - {"per_layer_config"}
 
-        def settings(config: Any) -> Settings:
+        def settings(config: PreTrainedConfig) -> Settings:
             values = config.to_dict()
             return {key: values.get(key) for key in keys}
 
@@ -162,7 +167,7 @@ def _is_scaled(rope: Settings) -> bool:
     )
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """The value in a form that compares equal however it was stored."""
     if hasattr(value, "to_dict"):
         value = value.to_dict()

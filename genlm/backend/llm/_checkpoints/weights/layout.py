@@ -1,10 +1,12 @@
 """Checks new weights against a transformers model, before anything is changed."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,6 +15,9 @@ from ..layer_names import is_for_other_media
 from .folder import Folder, Settings
 from .names import Target, WeightNames, is_adapter_weight, unwrapped
 from .pairs import Tensors, WeightSource, copy_pairs
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 _Parts = list[tuple[str, Target, torch.Tensor]]  # given tensors that are converted together
 
@@ -46,7 +51,7 @@ class Layout:
         as_saved: The config that it was loaded from, or empty if that is not known.
     """
 
-    def __init__(self, model: Any, dtype: torch.dtype, as_saved: Settings) -> None:
+    def __init__(self, model: PreTrainedModel, dtype: torch.dtype, as_saved: Settings) -> None:
         self._model, self._dtype, self._as_saved = model, dtype, as_saved
         state = model.state_dict(keep_vars=True)
         self.own: Tensors = {unwrapped(k): v for k, v in state.items() if torch.is_tensor(v)}
@@ -181,7 +186,7 @@ def _are_numbered_in_order(parts: _Parts) -> bool:
     return all(each == list(map(str, range(len(each)))) for each in numbers.values())
 
 
-def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool = False) -> PreTrainedModel:
     """The transformers model of a config, on the meta device."""
     import transformers
 

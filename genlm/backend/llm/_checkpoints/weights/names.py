@@ -1,14 +1,20 @@
 """Finds the model's own name for a weight that a trainer or a checkpoint names otherwise."""
 
+from __future__ import annotations
+
 import copy
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from ..layer_names import LayerNames, is_for_other_media
 from .pairs import Tensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import WeightConverter
 
 # What DataParallel, torch.compile, FSDP, activation checkpointing, peft and TRL add to a name.
 _WRAPPERS = re.compile(
@@ -28,7 +34,7 @@ class Target(NamedTuple):
 
     name: str  # the model's own
     # If the tensor is stored in another form, as when a checkpoint has each expert apart:
-    converter: Any = None  # transformers' `WeightConverter`
+    converter: WeightConverter | None = None
     pattern: str = ""  # which of the converter's sources the tensor is
 
 
@@ -48,7 +54,7 @@ def is_unused(name: str) -> bool:
 class WeightNames:
     """Matches names with a transformers model's `own` weights, and converts to its saved form."""
 
-    def __init__(self, model: Any, own: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, model: PreTrainedModel, own: Mapping[str, torch.Tensor]) -> None:
         from transformers import conversion_mapping, core_model_loading
 
         self._model, self._own = model, own

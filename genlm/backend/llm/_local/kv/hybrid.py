@@ -1,7 +1,6 @@
 """For models with recurrent layers: snapshots of their state alone, over a shared pool of KV."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -74,8 +73,8 @@ class HybridStrategy(SnapshotStrategy):
         return True
 
     def _run(
-        self, batch: list[Piece[State | None]], tokens: Indices, rows: list[Indices], cache: Any
-    ) -> tuple[Iterator[torch.Tensor], Any]:
+        self, batch: list[Piece[State | None]], tokens: Indices, rows: list[Indices], cache: object
+    ) -> tuple[Iterator[torch.Tensor], object]:
         packed = Packed(
             self._branches,
             tokens=tokens.ravel(),

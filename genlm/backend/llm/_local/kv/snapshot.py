@@ -1,7 +1,6 @@
 """Resumes each context from a copy of the model's own cache, in batches that need no padding."""
 
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 import torch
 
@@ -74,9 +73,7 @@ class SnapshotStrategy(Strategy):
         known, limit = self._known(job), self.stable_end(job)
         latest = job.first if known is None else known
         start, state = self._store.longest(job.adapter_id, job.slice(0, latest))
-        lost = (
-            start < job.progress.done
-        )  # the snapshot from its last step was too large, or was evicted
+        lost = start < job.progress.done  # its last step's snapshot was too large, or was evicted
         if self._one_by_one:
             if state is not None and limit - start <= MIN_SAVING and not lost:
                 return Piece(job, start, start + 1, state)
@@ -104,8 +101,8 @@ class SnapshotStrategy(Strategy):
         return True
 
     def _run(
-        self, batch: list[Piece[State | None]], tokens: Indices, rows: list[Indices], cache: Any
-    ) -> tuple[Iterator[torch.Tensor], Any]:
+        self, batch: list[Piece[State | None]], tokens: Indices, rows: list[Indices], cache: object
+    ) -> tuple[Iterator[torch.Tensor], object]:
         return self._network.run_batch(tokens, batch[0].job.adapter_id, rows, batch[0].start, cache)
 
     def _bytes_kept(self) -> int:

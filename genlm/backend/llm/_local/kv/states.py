@@ -2,19 +2,19 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ..._seam.snapshots import Key, PrefixMap
 from ..._seam.tokens import TOKEN_BYTES
-from ..network import Network, UnsupportedModelError
+from ..network import ArrayLike, Network, UnsupportedModelError
 
 
 class State(NamedTuple):
     """A cache of one context. It is never written to."""
 
-    skeleton: Any  # the cache object, with `_HOLE` for each of the arrays
-    arrays: list[Any]
+    skeleton: object  # the cache object, with `_HOLE` for each of the arrays
+    arrays: list[ArrayLike]
     layout: Hashable  # states can be batched if this is equal
     nbytes: int
 
@@ -22,7 +22,7 @@ class State(NamedTuple):
 _HOLE = object()
 
 
-def _rebuild(value: Any, leaf: Callable[[Any], Any]) -> Any:
+def _rebuild(value: Any, leaf: Callable[[object], object]) -> object:
     """A copy of a cache object, with `leaf` applied to whatever is not a container."""
     if type(value) in (list, tuple):
         return type(value)(_rebuild(item, leaf) for item in value)
@@ -35,18 +35,17 @@ def _rebuild(value: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(value)
 
 
-def split_cache(network: Network, cache: Any) -> list[State]:
-    columns: list[list[Any]] = []
+def split_cache(network: Network, cache: object) -> list[State]:
+    columns: list[list[ArrayLike]] = []
     layout: list[Hashable] = []
 
-    def take(value: Any) -> Any:
+    def take(value: object) -> object:
         if isinstance(value, int):
             layout.append(value)
-        array: Any = value
-        if not isinstance(value, network.array_type) or array.ndim < 2:
+        if not isinstance(value, network.array_type) or len(value.shape) < 2:
             return value
-        layout.append(tuple(array.shape[1:]))
-        columns.append(network.separate(array))
+        layout.append(tuple(value.shape[1:]))
+        columns.append(network.separate(value))
         return _HOLE
 
     skeleton = _rebuild(cache, take)
@@ -56,8 +55,8 @@ def split_cache(network: Network, cache: Any) -> list[State]:
     return [State(skeleton, list(row), tuple(layout), nbytes) for row in zip(*columns, strict=True)]
 
 
-def join_states(network: Network, states: list[State]) -> Any:
-    joined: Iterator[Any] = (
+def join_states(network: Network, states: list[State]) -> object:
+    joined = (
         network.join(list(column)) for column in zip(*(s.arrays for s in states), strict=True)
     )
     return _rebuild(states[0].skeleton, lambda value: next(joined) if value is _HOLE else value)

@@ -1,19 +1,24 @@
 """Prepares a LoRA adapter for the workers, and judges what they say of it."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..._checkpoints.adapter_config import AdapterError, Verdict, check_peft_config, read_config
 from ..._checkpoints.adapter_files import pair_matrices, read_weights
 
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank can take
 
 
-def read_adapter(path: Path, vllm_config: Any) -> tuple[str, dict[str, torch.Tensor]]:
+def read_adapter(path: Path, vllm_config: VllmConfig) -> tuple[str, dict[str, torch.Tensor]]:
     """Check an adapter, and return its config as JSON text and its tensors."""
     if vllm_config.lora_config is None:
         raise ValueError(

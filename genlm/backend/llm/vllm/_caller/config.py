@@ -1,9 +1,11 @@
 """The engine's configuration: our defaults, the user's options, and what we must plug in."""
 
+from __future__ import annotations
+
 import os
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._front.options import warn_ignored
 from ...errors import EngineStartError
@@ -11,6 +13,9 @@ from .._messages import KEY
 from .._mixins import PACKAGE, mixed_name
 from .model_options import cpu_kv_bytes, float32_environment, options_for_model
 from .rope import limit_positions
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 _REMOVED_FROM_VLLM = ("disable_log_requests", "disable_async_output_proc")
 
@@ -27,7 +32,7 @@ _INEXACT = {
 
 
 def check_engine_opts(engine_opts: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The checks that need no vLLM."""
+    """A copy of the options, after the checks that can be made without importing vLLM."""
     opts = dict(engine_opts or {})
     for name in _REMOVED_FROM_VLLM:
         if name in opts:
@@ -50,7 +55,7 @@ def check_engine_opts(engine_opts: Mapping[str, Any] | None) -> dict[str, Any]:
     return opts
 
 
-def on_one_host(opts: Mapping[str, Any]) -> bool:
+def on_one_host(opts: Mapping[str, object]) -> bool:
     return (
         "ray" not in (opts.get("distributed_executor_backend"), opts.get("data_parallel_backend"))
         and not opts.get("placement_group")
@@ -59,7 +64,7 @@ def on_one_host(opts: Mapping[str, Any]) -> bool:
     )
 
 
-def default_environment(opts: Mapping[str, Any]) -> dict[str, str]:
+def default_environment(opts: Mapping[str, object]) -> dict[str, str]:
     env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", **float32_environment(opts)}
     if on_one_host(opts):
         env["VLLM_HOST_IP"] = "127.0.0.1"
@@ -88,22 +93,22 @@ def default_options(on_cpu: bool) -> dict[str, Any]:
     }
 
 
-def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | None) -> Any:
-    """vLLM's config. Unless there is a reason `why_by_block`, it suits reuse by token."""
-    from .. import _internals
+def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | None) -> VllmConfig:
+    """vLLM's config with our classes plugged in, for reuse by token if `why_by_block` is None."""
+    from .._internals import caller, common
 
-    if _internals.takes_no_logits_processors():
+    if caller.takes_no_logits_processors():
         raise EngineStartError(
             "on a CPU that is not x86 and has no Triton, this vLLM takes no logits processors, "
             "so rows cannot be captured; use backend='hf'"
         )
     if why_by_block is None and opts.get("enable_prefix_caching") is False:
         why_by_block = "prefix caching is off"
-    on_cpu = _internals.current_platform.is_cpu()
+    on_cpu = common.on_cpu()
     defaults = default_options(on_cpu)
     if opts.get("enable_lora"):
         defaults["max_loras"] = min(4, opts.get("max_cpu_loras") or 4)
-        if hasattr(_internals.AsyncEngineArgs, "enable_lora_embedding_modules"):
+        if caller.has_engine_option("enable_lora_embedding_modules"):
             defaults["enable_lora_embedding_modules"] = True  # or 0.35 leaves out `lm_head`
     if on_cpu and "max_num_batched_tokens" in opts:
         defaults["max_num_seqs"] = min(defaults["max_num_seqs"], opts["max_num_batched_tokens"])
@@ -113,11 +118,11 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
     ):
         # In a placement group vLLM would pick Ray, whose workers can't use our loopback address.
         defaults["distributed_executor_backend"] = "mp"
-    if hasattr(_internals.AsyncEngineArgs, "swa_bounded_replay"):
+    if caller.has_engine_option("swa_bounded_replay"):
         defaults["swa_bounded_replay"] = False
     args = {"model": model_name, **defaults, **opts}
     args |= options_for_model(args, opts, on_cpu, by_token=why_by_block is None)
-    config = _internals.engine_config(args)
+    config = caller.engine_config(args)
     config.additional_config = {**config.additional_config, KEY: {"why_by_block": why_by_block}}
 
     model, cache = config.model_config, config.cache_config
@@ -136,7 +141,7 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
 
     scheduler, parallel = config.scheduler_config, config.parallel_config
     base = scheduler.scheduler_cls or (
-        _internals.ASYNC_SCHEDULER if scheduler.async_scheduling else _internals.SCHEDULER
+        caller.ASYNC_SCHEDULER if scheduler.async_scheduling else caller.SCHEDULER
     )
     if isinstance(base, type):
         base = f"{base.__module__}.{base.__qualname__}"

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..._checkpoints.locating import end_ids
 from ..._remote.masks import MaskLedger
@@ -48,7 +49,7 @@ class VllmEngine(Engine):
         self._lends_buffers = False
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
         launch.on_stop = lambda: self.die("the engine's event loop has stopped", None)
         # At exit multiprocessing waits for its children for ever. This runs just before that.
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=10)
@@ -104,7 +105,7 @@ class VllmEngine(Engine):
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self.launch.loop.call_soon_threadsafe(self._on_posted)
 
-    def on_workers(self, method: str, *args: Any) -> list[Any]:
+    def on_workers(self, method: str, *args: object) -> list[Any]:
         """Call a method of every worker, and wait for the results."""
 
         async def call(waiter: Waiter[list[Any]]) -> None:
@@ -190,7 +191,7 @@ class VllmEngine(Engine):
     def _counts_path(self, rank: int) -> str:
         return str(self.launch.scratch / f"counts-{rank}")
 
-    def _total_work(self) -> Any:
+    def _total_work(self) -> NDArray[np.int64]:
         return np.sum([counts.read() for counts in self._counts], axis=0)
 
     def _send(self, rank: int, message: Message) -> None:
@@ -198,13 +199,13 @@ class VllmEngine(Engine):
         target = rank if len(self._ranks) > 1 else None
         self._spawn(self.launch.llm.send(f"{next(self.ids)}", encode(message), target))
 
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, coroutine: Coroutine[None, None, object]) -> None:
         """Run a coroutine. Tasks start in order, so messages reach the core in order."""
         task = self.launch.loop.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._on_task_done)
 
-    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[object]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()) is not None:
             self._on_death(error)

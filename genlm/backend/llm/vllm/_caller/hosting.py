@@ -10,7 +10,6 @@ import sys
 import threading
 import types
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from ..._checkpoints.process_state import preserved_state
 from .._mixins import PACKAGE
@@ -89,7 +88,7 @@ class _StandInMain(types.ModuleType):
         self.__spec__ = importlib.machinery.ModuleSpec(f"{PACKAGE}._child", None)
         self._real = real
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._real, name)
 
 

@@ -1,5 +1,7 @@
 """Starts and stops an `AsyncLLM`, its processes and the event loop that it lives on."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
 import multiprocessing
@@ -10,11 +12,18 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...errors import EngineStartError
 from .config import default_environment, make_config, on_one_host
 from .hosting import CAUSES, SCRATCH, hosting_vllm, quiet_vllm
+
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
+    import psutil
+
+    from .._internals.caller import OwnedAsyncLLM
 
 _SHUTDOWN_SECONDS = 5
 _MAX_SOCKET_FOLDER = 66  # bytes; leaves a Unix socket's path room for vLLM's file name
@@ -23,11 +32,13 @@ _MAX_SOCKET_FOLDER = 66  # bytes; leaves a Unix socket's path room for vLLM's fi
 class Launch:
     """`llm` may only be used on `loop`, which has a thread of its own."""
 
-    def __init__(self, model_name: str, opts: Mapping[str, Any], why_by_block: str | None) -> None:
+    def __init__(
+        self, model_name: str, opts: Mapping[str, object], why_by_block: str | None
+    ) -> None:
         self.scratch = _make_scratch(on_one_host(opts))
-        self.processes: list[Any] = []  # psutil's, of the engine cores and their workers
+        self.processes: list[psutil.Process] = []  # the engine cores and their workers
         self.on_stop: Callable[[], None] = lambda: None  # runs on the loop's thread
-        self._children: list[Any] = []  # multiprocessing's, which must be joined
+        self._children: list[BaseProcess] = []  # which must be joined
         try:
             self.llm = self._start(model_name, opts, why_by_block)
         except BaseException:
@@ -54,12 +65,14 @@ class Launch:
             self.thread.join(3 * _SHUTDOWN_SECONDS)
             self._clear_away()  # in case that thread is stuck on a lock that this one holds
 
-    def _start(self, model_name: str, opts: Mapping[str, Any], why_by_block: str | None) -> Any:
+    def _start(
+        self, model_name: str, opts: Mapping[str, object], why_by_block: str | None
+    ) -> OwnedAsyncLLM:
         defaults = default_environment(opts)
         if on_one_host(opts):
             defaults["VLLM_RPC_BASE_PATH"] = str(self.scratch)
         with hosting_vllm(defaults | {SCRATCH: str(self.scratch)}):
-            from .. import _internals
+            from .._internals.caller import OwnedAsyncLLM
 
             try:
                 config = make_config(model_name, opts, why_by_block)
@@ -67,7 +80,7 @@ class Launch:
                 raise EngineStartError(f"could not load {model_name}: {error}") from error
             others = set(multiprocessing.active_children())
             try:
-                return _internals.OwnedAsyncLLM.from_vllm_config(
+                return OwnedAsyncLLM.from_vllm_config(
                     config, disable_log_stats=opts.get("disable_log_stats", True)
                 )
             except RuntimeError as error:
@@ -125,7 +138,7 @@ def _make_scratch(holds_sockets: bool) -> Path:
     return Path(tempfile.mkdtemp(prefix=prefix, dir="/tmp" if too_long else None))
 
 
-def _with_descendants(pids: list[int | None]) -> list[Any]:
+def _with_descendants(pids: list[int | None]) -> list[psutil.Process]:
     import psutil
 
     processes = []

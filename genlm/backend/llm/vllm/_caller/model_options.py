@@ -1,15 +1,20 @@
 """The defaults for vLLM that depend on the model: its dtype, its KV layout and its cache's size."""
 
+from __future__ import annotations
+
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..._checkpoints.precision import use_float32_on_cpu
 from ..._front.rounding import Precision
 from .rope import yarn_overrides
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, VllmConfig
 
 _GIB = 1 << 30
 _CPU_KV_TOKENS = 1 << 16
@@ -18,15 +23,15 @@ _NO_TF32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
 
 
 def options_for_model(
-    args: dict[str, Any], users: Mapping[str, Any], on_cpu: bool, by_token: bool
-) -> dict[str, Any]:
+    args: dict[str, object], users: Mapping[str, Any], on_cpu: bool, by_token: bool
+) -> dict[str, object]:
     """What to change in the engine's `args`, of which the user chose those in `users`."""
-    from .. import _internals
+    from .._internals import caller
 
     choose_dtype = on_cpu and "dtype" not in users
     as_saved = {"max_model_len": -1} | ({"dtype": "auto"} if choose_dtype else {})
-    model = _internals.model_config(args | as_saved)
-    options: dict[str, Any] = {}
+    model = caller.model_config(args | as_saved)
+    options: dict[str, object] = {}
     if choose_dtype:
         options["dtype"] = _cpu_dtype(model)
     if model.is_multimodal_model:
@@ -46,7 +51,7 @@ def options_for_model(
     return options
 
 
-def cpu_kv_bytes(config: Any, max_model_len: int | None) -> int:
+def cpu_kv_bytes(config: VllmConfig, max_model_len: int | None) -> int:
     """The KV cache's size on a CPU, where vLLM's own default is nearly all of the memory."""
     import psutil
 
@@ -62,7 +67,7 @@ def cpu_kv_bytes(config: Any, max_model_len: int | None) -> int:
     return int(max(min(wanted, psutil.virtual_memory().available // 4), needed))
 
 
-def precision_of(config: Any) -> Precision:
+def precision_of(config: VllmConfig) -> Precision:
     """How coarse the arithmetic of an engine with this config is."""
     model, cache = config.model_config, config.cache_config
     stored = {cache.cache_dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype}
@@ -72,7 +77,7 @@ def precision_of(config: Any) -> Precision:
     return Precision.FLOAT32 if on_cpu or not _asks_for_tf32() else Precision.MIXED
 
 
-def float32_environment(opts: Mapping[str, Any]) -> dict[str, str]:
+def float32_environment(opts: Mapping[str, object]) -> dict[str, str]:
     """Keep a GPU from multiplying a float32 model's numbers in TF32, which has 10 of their 23 bits.
 
     vLLM sees to torch's products. These are for Triton's kernels and NVIDIA's libraries.
@@ -88,11 +93,11 @@ def _asks_for_tf32() -> bool:
     return any(os.environ.get(name, value) != value for name, value in exact.items())
 
 
-def _is_recurrent(model: Any) -> bool:
+def _is_recurrent(model: ModelConfig) -> bool:
     return bool(model.is_hybrid or model.is_attention_free)
 
 
-def _pages_differ(model: Any, args: Mapping[str, Any]) -> bool:
+def _pages_differ(model: ModelConfig, args: Mapping[str, object]) -> bool:
     """Whether a token's KV takes more bytes in some layers than in others, as in Gemma 4."""
     layers = [model.model_arch_config[i] for i in range(model.get_total_num_hidden_layers())]
     config = model.hf_text_config
@@ -107,7 +112,7 @@ def _pages_differ(model: Any, args: Mapping[str, Any]) -> bool:
     )
 
 
-def _cpu_dtype(model: Any) -> str:
+def _cpu_dtype(model: ModelConfig) -> str:
     config = model.hf_text_config
     if hasattr(config, "linear_num_value_heads"):
         warnings.warn(
@@ -125,16 +130,16 @@ def _cpu_dtype(model: Any) -> str:
     return "auto" if keep else "float32"
 
 
-def _quantised_cpu_dtypes(model: Any) -> list[torch.dtype]:
-    from .. import _internals
+def _quantised_cpu_dtypes(model: ModelConfig) -> list[torch.dtype]:
+    from .._internals import caller
 
     settings = getattr(model.hf_config, "quantization_config", None) or {}
     if settings.get("format") == "pack-quantized":  # it declares float32, but runs GPTQ's kernel
         return [torch.float16, torch.bfloat16]
-    return _internals.activation_dtypes(model)
+    return caller.activation_dtypes(model)
 
 
-def _estimate_parameters(model: Any) -> int:
+def _estimate_parameters(model: ModelConfig) -> int:
     """From the config, as for a Llama or a mixture of experts, since no weights are here yet."""
     config, hidden = model.hf_text_config, model.get_hidden_size()
     heads = getattr(config, "num_attention_heads", 0) + model.get_total_num_kv_heads()

@@ -1,13 +1,19 @@
 """Keeps vLLM to the positions that it encodes as the model does."""
 
+from __future__ import annotations
+
 import math
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..._checkpoints import positions
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+    from vllm.config import ModelConfig
 
-def table_length(config: Any) -> int:
+
+def table_length(config: PreTrainedConfig) -> int:
     """The positions that all of vLLM's rotary tables cover. It reads past them without an error."""
     stated = positions.stated_length(config)
 
@@ -19,7 +25,7 @@ def table_length(config: Any) -> int:
     return min(map(length, positions.rope_settings(config)), default=positions.UNLIMITED)
 
 
-def yarn_overrides(model_config: Any, given: Any) -> Any:
+def yarn_overrides(model_config: ModelConfig, given: Any) -> object:
     """The user's `hf_overrides`, and a YaRN model's real length if its config states less."""
     config = model_config.hf_text_config
     length = positions.context_limit(config)
@@ -31,7 +37,7 @@ def yarn_overrides(model_config: Any, given: Any) -> Any:
     return overrides | {"text_config": raised | overrides.get("text_config", {})}
 
 
-def limit_positions(model_config: Any, asked_for_length: bool) -> None:
+def limit_positions(model_config: ModelConfig, asked_for_length: bool) -> None:
     """Lower `max_model_len` to where rows are exact. If the user chose it, refuse or warn."""
     config, length = model_config.hf_text_config, model_config.max_model_len
     table, short = table_length(config), positions.longrope_length(config)

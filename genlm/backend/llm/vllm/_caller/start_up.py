@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +38,7 @@ class _WrongForksError(EngineStartError):
 
 def start_checked_engine(
     model_name: str,
-    opts: Mapping[str, Any],
+    opts: Mapping[str, object],
     width: int,
     why_by_block: str | None,
     shared_memory: bool,
@@ -76,27 +75,29 @@ def start_checked_engine(
 def _check(engine: VllmEngine, width: int) -> None:
     seeds = itertools.count()
 
-    def trial(check: Callable[[_Probe], bool]) -> bool:
+    def trial(check: Callable[[_StartUpCheck], bool]) -> bool:
         for _ in range(_ATTEMPTS):
             try:
-                return check(_Probe(engine, width, next(seeds)))
+                return check(_StartUpCheck(engine, width, next(seeds)))
             except NonFiniteError as error:
                 failure = error
         raise EngineStartError(f"every context that was tried failed: {failure}") from failure
 
-    if not passes(lambda: trial(_Probe.inner_rows_are_right)):
+    if not passes(lambda: trial(_StartUpCheck.inner_rows_are_right)):
         raise EngineStartError(
             "this vLLM gives wrong rows for the positions inside a sequence, or the model's "
             "attention is not causal"
         )
-    if not passes(lambda: trial(_Probe.forks_are_right)):
+    if not passes(lambda: trial(_StartUpCheck.forks_are_right)):
         raise _WrongForksError("a forked row disagreed with a recomputed one")
-    if engine.report.why_by_block is None and not passes(lambda: trial(_Probe.copies_are_whole)):
+    if engine.report.why_by_block is None and not passes(
+        lambda: trial(_StartUpCheck.copies_are_whole)
+    ):
         raise _WrongForksError("a fork at the end of a block lost some of its KV state")
     engine.call(engine.clear_kv)
 
 
-class _Probe:
+class _StartUpCheck:
     """Asks an engine for the same rows in different ways, with tokens that a seed picks."""
 
     def __init__(self, engine: VllmEngine, width: int, seed: int) -> None:
@@ -120,8 +121,8 @@ class _Probe:
         error, contrast = distance(inner, alone), distance(other, alone)
         if error <= rounding_limit(alone, self._precision, contrast=contrast):
             return True
-        in_long_pass, _ = self._rows([head, sequence], isolated=True)  # by other kernels
-        noise = distance(in_long_pass, alone)
+        in_long_step, _ = self._rows([head, sequence], isolated=True)  # by other kernels
+        noise = distance(in_long_step, alone)
         return error <= rounding_limit(alone, self._precision, noise, contrast)
 
     def forks_are_right(self) -> bool:

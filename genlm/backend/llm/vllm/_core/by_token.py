@@ -1,11 +1,10 @@
 """Reuses KV token by token: our planner builds each step, and vLLM's scheduler stays empty."""
 
-from typing import Any
-
 from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
 from ..._seam.tokens import last_token
-from .. import _internals
+from .._internals import core
+from .._internals.common import on_cpu
 from .._messages import StepPlan
 from .kv_layout import KvLayout
 from .mode import Mode
@@ -14,14 +13,12 @@ from .requests import Requests
 
 
 class ByToken(Mode):
-    def __init__(self, scheduler: Any, backlog: Backlog, layout: KvLayout) -> None:
-        super().__init__(scheduler, backlog)
-        config = scheduler.vllm_config
+    def __init__(self, stock: core.StockScheduler, backlog: Backlog, layout: KvLayout) -> None:
+        super().__init__(stock, backlog)
+        config = stock.config
         lora_config = config.lora_config
         limits = Limits(
-            scheduler.max_num_running_reqs,
-            scheduler.max_num_scheduled_tokens,
-            lora_config.max_loras if lora_config else 0,
+            stock.max_sequences, stock.max_tokens, lora_config.max_loras if lora_config else 0
         )
         ids, size = layout.block_ids, layout.block_size
         self._planner = (
@@ -29,32 +26,29 @@ class ByToken(Mode):
             if any(layout.recurrent)
             else Planner(ids, size, len(layout.recurrent), limits)
         )
-        self._zeroing = bool(scheduler.needs_kv_cache_zeroing)
+        self._zeroing = stock.needs_zeroed_blocks
         # Where steps overlap, the runner passes the sampled token on by itself.
         overlaps = (
             config.scheduler_config.async_scheduling
             or config.parallel_config.pipeline_parallel_size > 1
         )
-        self._requests = Requests(not overlaps, _internals.current_platform.is_cpu())
+        self._requests = Requests(not overlaps, on_cpu())
 
-    def schedule(self, *args: Any, **kwargs: Any) -> tuple[Any, StepPlan]:
+    def schedule(self, *args: object, **kwargs: object) -> tuple[core.SchedulerOutput, StepPlan]:
         pieces, fresh, copies = self._planner.plan(self._backlog)
         requests, ended = self._requests.assign(pieces)
-        step = _internals.step_output(copies, ended)
+        step = core.empty_step(copies, ended)
         plan = StepPlan({}, fresh if self._zeroing else [])
         for piece, request in zip(pieces, requests, strict=True):
             job, start, _, tables = plan.pieces[request.id] = piece
             if request.added:
-                _internals.extend_request(
-                    step, request.id, start, request.added, request.new_blocks
-                )
+                core.extend_request(step, request.id, start, request.added, request.new_blocks)
                 plan.next_tokens.append((request.id, start, last_token(request.tokens)))
             else:
-                lora = _internals.lora_request(job.adapter_id)
-                _internals.add_request(step, request.id, request.tokens, start, tables, lora)
+                core.add_request(step, request.id, request.tokens, start, tables, job.adapter_id)
         return step, plan
 
-    def update(self, step: Any, model_output: Any) -> dict[int, Any]:
+    def update(self, step: core.SchedulerOutput, output: core.ModelRunnerOutput) -> core.Outputs:
         return {}
 
     def clear(self) -> None:

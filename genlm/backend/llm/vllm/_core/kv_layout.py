@@ -1,8 +1,6 @@
 """How an engine lays out its KV blocks, and whether they can be reused token by token."""
 
-from typing import Any
-
-from .. import _internals
+from .._internals import core
 
 # With a block for every token, these layers' kernels still apply their own window.
 _ATTENTION_MANAGERS = (
@@ -15,16 +13,16 @@ _WINDOWS = ("sliding_window", "attention_chunk_size")
 
 
 class KvLayout:
-    def __init__(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self._groups = _internals.kv_specs(scheduler)
+    def __init__(self, stock: core.StockScheduler) -> None:
+        self._stock = stock
+        self._groups = stock.kv_specs()
         self._attention = [
             spec for name, specs in self._groups if name != _RECURRENT_MANAGER for spec in specs
         ]
-        self.block_ids = range(1, scheduler.kv_cache_config.num_blocks)  # 0 is vLLM's padding
+        self.block_ids = range(1, stock.block_count)  # 0 is vLLM's padding
         self.recurrent = [name == _RECURRENT_MANAGER for name, _ in self._groups]  # by group
         self.block_size: int = self._attention[0].block_size if self._attention else 1
-        text_config = scheduler.vllm_config.model_config.hf_text_config
+        text_config = stock.config.model_config.hf_text_config
         sizes = (
             getattr(source, name, 0)
             for source in [text_config, *self._attention]
@@ -33,9 +31,7 @@ class KvLayout:
         self.window = max(size if isinstance(size, int) else 0 for size in sizes)
 
     def longest_context(self, by_token: bool) -> int:
-        longest: int = (
-            self._scheduler.max_model_len - 1
-        )  # the runner needs room for a sampled token
+        longest = self._stock.max_length - 1  # the runner needs room for a sampled token
         attention, states = self.recurrent.count(False), self.recurrent.count(True)
         if not by_token and [name for name, _ in self._groups] != ["FullAttentionManager"]:
             return longest  # vLLM has checked that it fits
@@ -45,10 +41,9 @@ class KvLayout:
             return longest if spare >= 0 else 0
         return min(longest, max(0, spare) // attention * self.block_size)
 
-    def why_by_block(self, stock_class: type) -> str | None:
+    def why_by_block(self) -> str | None:
         """Why KV cannot be reused by token, if so."""
-        scheduler = self._scheduler
-        config = scheduler.vllm_config
+        config, kind = self._stock.config, self._stock.kind
         for name, specs in self._groups:
             if name not in (*_ATTENTION_MANAGERS, _RECURRENT_MANAGER):
                 return f"the model keeps state of another kind ({type(specs[0]).__name__})"
@@ -63,11 +58,11 @@ class KvLayout:
             return "KV blocks are sharded over devices"
         if not config.scheduler_config.enable_chunked_prefill:  # also if attention is not causal
             return "chunked prefill is off"
-        if scheduler.connector is not None:
+        if self._stock.has_connector:
             return "a KV connector manages the cache"
-        if not stock_class.__module__.startswith("vllm."):
-            return f"scheduler_cls is {stock_class.__name__}"
-        if change := _internals.why_steps_are_unusable():
+        if not kind.__module__.startswith("vllm."):
+            return f"scheduler_cls is {kind.__name__}"
+        if change := core.why_steps_are_unusable():
             return f"this vLLM's scheduler output has changed ({change})"
         if self.longest_context(by_token=True) < 1:
             return "the KV cache has no room for two recurrent states"

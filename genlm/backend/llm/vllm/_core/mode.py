@@ -1,27 +1,27 @@
 """What the scheduler needs of a way to reuse KV: by token, or by block."""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
+from .._internals import core
 from .._messages import StepPlan
 
 
 class Mode(ABC):
-    def __init__(self, scheduler: Any, backlog: Backlog) -> None:
-        self._scheduler = scheduler
+    def __init__(self, stock: core.StockScheduler, backlog: Backlog) -> None:
+        self._stock = stock
         self._backlog = backlog
 
     @abstractmethod
-    def schedule(self, *args: Any, **kwargs: Any) -> tuple[Any, StepPlan]:
+    def schedule(self, *args: object, **kwargs: object) -> tuple[core.SchedulerOutput, StepPlan]:
         """Choose the next step's work. Returns it in vLLM's form and in ours.
 
         The arguments are those of vLLM's `schedule`.
         """
 
     @abstractmethod
-    def update(self, step: Any, model_output: Any) -> dict[int, Any]:
+    def update(self, step: core.SchedulerOutput, output: core.ModelRunnerOutput) -> core.Outputs:
         """Take note that a step has run. Returns vLLM's own outputs, by client."""
 
     @abstractmethod

@@ -1,8 +1,8 @@
-"""Decides which of a step's pieces go on in a request that the runner has. Knows nothing of vLLM.
+"""Decides which of a step's pieces continue a request that the model runner already has.
 
-The runner takes in a new request token by token. So a piece that adds one token to a piece of the
-last step takes over that one's request, and the worker puts its token in place of the sampled one.
-Either way the runner ends up with the same tokens and blocks.
+The runner copies in every token of a new request. To save that, a piece that adds one token to a
+piece of the last step continues that piece's request, and the worker replaces the sampled token
+with ours. Either way the runner ends up with the same tokens and blocks.
 """
 
 import itertools
@@ -22,17 +22,20 @@ class RunnerRequest(NamedTuple):
 
 
 class Requests:
-    """`rows_in_order` keeps a step with whole rows in the order of their buffers: on a CPU they are
-    then normalised straight into them, which saves more than requests that go on would."""
+    """The requests of the last step.
 
-    def __init__(self, may_go_on: bool, rows_in_order: bool) -> None:
-        self._may_go_on = may_go_on
+    Args:
+        may_continue: If false, every piece gets a new request.
+        rows_in_order: Start new requests if continuing old ones would reorder a step's whole rows.
+            On a CPU, rows that are in order go straight into shared memory, which saves more.
+    """
+
+    def __init__(self, may_continue: bool, rows_in_order: bool) -> None:
+        self._may_continue = may_continue
         self._rows_in_order = rows_in_order
         self._ids = map(str, itertools.count())
         self._last: list[RunnerRequest] = []
-        self._by_tokens: dict[
-            tuple[int, bytes], RunnerRequest
-        ] = {}  # of those; the int is an adapter
+        self._by_tokens: dict[tuple[int, bytes], RunnerRequest] = {}  # by adapter id and tokens
 
     def assign(self, pieces: Sequence[Piece[Tables]]) -> tuple[list[RunnerRequest], set[str]]:
         """A request for each piece, and the ids of the last step's that have ended."""
@@ -57,7 +60,7 @@ class Requests:
 
     def _take_earlier(self, piece: Piece[Tables]) -> RunnerRequest | None:
         job, start, end, tables = piece
-        if end != start + 1 or not self._may_go_on:
+        if end != start + 1 or not self._may_continue:
             return None
         key = job.adapter_id, job.slice(0, start)
         before = self._by_tokens.get(key)

@@ -2,12 +2,11 @@
 
 import os
 from collections import deque
-from typing import Any
 
 from ..._remote.shared_counts import SharedCounts
 from ..._seam.backlog import Backlog, Work
 from ..._seam.jobs import Job, Piece
-from .. import _internals
+from .._internals import core
 from .._messages import (
     KEY,
     Failure,
@@ -25,14 +24,11 @@ from .kv_layout import KvLayout
 from .mode import Mode
 
 
-class _JobScheduler:
-    # From vLLM's scheduler, and from `mix`.
-    vllm_config: Any
-    stock_class: type
+class _JobScheduler(core.SchedulerMixin):
+    """Its public methods override those of vLLM's scheduler, and the engine core calls them."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self._stock: Any = super()
         self._backlog = Backlog(Work())
         self._client = self._rank = 0
         self._mask_changes: MaskChanges = {}  # not yet passed on to the workers
@@ -42,19 +38,20 @@ class _JobScheduler:
         self._steps_in_flight: deque[tuple[dict[int, Job], Reply]] = deque()
         self._unacknowledged: set[str] = set()  # the ids of the requests that carried messages
         self._counts: SharedCounts | None = None
-        self._layout = KvLayout(self)
-        asked = self.vllm_config.additional_config[KEY]["why_by_block"]
-        self._why_by_block: str | None = asked or self._layout.why_by_block(self.stock_class)
+        self._layout = KvLayout(self.stock)
+        asked = self.stock.config.additional_config[KEY]["why_by_block"]
+        self._why_by_block: str | None = asked or self._layout.why_by_block()
         self._mode: Mode = (
-            ByBlock(self, self._backlog, self._stock)
+            ByBlock(self.stock, self._backlog)
             if self._why_by_block
-            else ByToken(self, self._backlog, self._layout)
+            else ByToken(self.stock, self._backlog, self._layout)
         )
 
-    def add_request(self, request: Any) -> None:
-        message = decode_message(request.sampling_params.extra_args[KEY])
-        self._client, self._rank = request.client_index, message.rank
-        self._unacknowledged.add(request.request_id)
+    def add_request(self, request: core.Request) -> None:
+        request_id, self._client, payload = core.open_request(request)
+        message = decode_message(payload)
+        self._rank = message.rank
+        self._unacknowledged.add(request_id)
         self._has_message = True
         self._mask_changes.update(message.masks)
         self._backlog.vocab = message.vocab or self._backlog.vocab
@@ -71,7 +68,7 @@ class _JobScheduler:
     def get_num_unfinished_requests(self) -> int:
         return len(self._backlog) or int(self._has_message or bool(self._next_reply.failures))
 
-    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+    def schedule(self, *args: object, **kwargs: object) -> core.SchedulerOutput:
         step, plan = self._mode.schedule(*args, **kwargs)
         jobs = {}
         for request_id, piece in plan.pieces.items():
@@ -81,14 +78,16 @@ class _JobScheduler:
             self._backlog.advance(piece)
         self._backlog.work.forward_steps += bool(jobs)
         plan.masks, self._mask_changes = self._mask_changes, {}
-        _internals.attach_plan(step, plan)
+        core.attach_plan(step, plan)
         self._steps_in_flight.append((jobs, self._next_reply))
         self._next_reply, self._has_message = Reply(), False
         return step
 
-    def update_from_output(self, step: Any, model_output: Any) -> dict[int, Any]:
+    def update_from_output(
+        self, step: core.SchedulerOutput, model_output: core.ModelRunnerOutput
+    ) -> core.Outputs:
         jobs, reply = self._steps_in_flight.popleft()
-        result = _internals.take_result(model_output) or StepResult(
+        result = core.take_result(model_output) or StepResult(
             [], dict.fromkeys(jobs, "not captured")
         )
         outputs = self._mode.update(step, model_output)
@@ -108,16 +107,11 @@ class _JobScheduler:
         ):
             reply.rank, reply.work = self._rank, self._backlog.work
             reply.report = self._report() if reply.report_ids else None
-            _internals.set_reply(outputs, self._client, encode(reply), self._unacknowledged)
+            core.set_reply(outputs, self._client, encode(reply), self._unacknowledged)
             self._unacknowledged = set()
         else:
-            _internals.clear_outputs(outputs)
+            core.clear_outputs(outputs)
         return outputs
-
-    def _get_local_prefix_cache_hit(self, request: Any, *args: Any, **kwargs: Any) -> Any:
-        assert isinstance(self._mode, ByBlock)  # no other mode gives vLLM's scheduler a request
-        head = self._mode.cacheable_part(request)
-        return self._stock._get_local_prefix_cache_hit(head, *args, **kwargs)
 
     def _fail_reads(self, read_ids: list[int], failure: Failure) -> None:
         """Report these reads with the next step, since earlier ones may still write their rows.

@@ -1,16 +1,15 @@
 """The capture as a logits processor of Model Runner V1, which vLLM 0.35 no longer has."""
 
-from typing import Any
-
 import torch
-from vllm.v1.sample.logits_processor import LogitsProcessor, MoveDirectionality
+from vllm.config import VllmConfig
+from vllm.v1.sample.logits_processor import BatchUpdate, LogitsProcessor, MoveDirectionality
 
 from .._messages import request_id_of
 from .capture import GlobalLogprobsCapture
 
 
 class Capture(GlobalLogprobsCapture, LogitsProcessor):
-    def __init__(self, vllm_config: Any, device: torch.device, is_pin_memory: bool) -> None:
+    def __init__(self, vllm_config: VllmConfig, device: torch.device, is_pin_memory: bool) -> None:
         GlobalLogprobsCapture.__init__(self)
         self._request_ids: dict[int, str | None] = {}  # by row
         self.alone = len(vllm_config.model_config.logits_processors) == 1
@@ -18,7 +17,7 @@ class Capture(GlobalLogprobsCapture, LogitsProcessor):
     def is_argmax_invariant(self) -> bool:
         return False  # or greedy sampling would skip `apply`
 
-    def update_state(self, batch_update: Any) -> None:
+    def update_state(self, batch_update: BatchUpdate | None) -> None:
         if batch_update is None:
             return
         ids = self._request_ids

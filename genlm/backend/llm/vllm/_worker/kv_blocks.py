@@ -8,14 +8,13 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ..._seam.transfer import upload
-from .. import _internals
+from .._internals.worker import ModelRunner, SchedulerOutput, take_block_copies
 
 _TEMPORARY_BYTES = 1 << 27
 _LARGE_PAGE = 1 << 16  # bytes; a CPU copies such pages faster one by one than through a temporary
@@ -23,14 +22,16 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class KvBlocks:
-    def __init__(self, model_runner: Any) -> None:
-        self._tables = page_tables(*_internals.kv_caches(model_runner))
-        self._copies_here = not _internals.should_copy_blocks_itself(model_runner)
+    """All of a worker's KV memory."""
+
+    def __init__(self, runner: ModelRunner) -> None:
+        self._tables = page_tables(*runner.kv_caches())
+        self._copies_here = not runner.should_copy_blocks_itself()
 
     @torch.inference_mode()
-    def prepare(self, step: Any, blocks_to_zero: list[int]) -> None:
+    def prepare(self, step: SchedulerOutput, blocks_to_zero: list[int]) -> None:
         """Zero these blocks, and then make the step's copies unless they are left to vLLM."""
-        copies = _internals.take_block_copies(step) if self._copies_here else []
+        copies = take_block_copies(step) if self._copies_here else []
         for table in self._tables:
             if blocks_to_zero:
                 table.zero(blocks_to_zero)
@@ -69,7 +70,7 @@ class PageTable:
         for sources, targets in upload(pairs, rows.device).split(at_once, dim=1):
             rows[targets] = rows[sources]
 
-    def _rows_of(self, blocks: NDArray[Any]) -> NDArray[Any]:
+    def _rows_of(self, blocks: NDArray[np.int64]) -> NDArray[np.int64]:
         """The rows of the blocks' pages, along the last axis."""
         rows = blocks[..., None] * self._rows_per_block + self._first_rows
         return np.ascontiguousarray(rows.reshape(*blocks.shape[:-1], -1))

@@ -6,14 +6,18 @@ written in place instead, by the code that first loaded them. Only those that vL
 kernels are rebuilt, and they start from their present values.
 """
 
-import contextlib
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from .. import _reload_internals as internals
+from .._internals import reload as internals
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
 
 _SAMPLE_SIZE = 256
 _IDENTITY_ROWS = 1024  # at once
@@ -24,7 +28,9 @@ class WrongReloadError(RuntimeError):
 
 
 class Reloader:
-    def __init__(self, worker: Any) -> None:
+    """Reloads a worker's weights. It must see the model's first load, to learn what is repacked."""
+
+    def __init__(self, worker: Worker) -> None:
         self._worker = worker
         # The parameters that loading left as the checkpoint had them, by layer.
         self._plain: dict[nn.Module, set[str]] = {}
@@ -32,25 +38,20 @@ class Reloader:
         self._rebuilt: dict[nn.Module, set[str]] = {}  # the parameters given, in this reload
         self._present: dict[str, torch.Tensor] = {}  # the old tensors of the layer being rebuilt
         self._has_written = False
+        self._as_read: dict[nn.Module, dict[str, torch.Tensor]] = {}  # samples, in the first load
 
-    def watching_first_load(self) -> contextlib.AbstractContextManager[object]:
-        """The worker loads its model inside this, which notes what gets repacked."""
+    def note_read(self, model: nn.Module) -> None:
+        """Sample the weights in the first load, before vLLM repacks any."""
+        if not self._worker.vllm_config.model_config.quantization:  # which is never reloaded
+            self._as_read = {layer: _samples(layer) for layer in model.modules()}
 
-        def process_and_watch(process: Callable[[], None], model: nn.Module) -> None:
-            before = {layer: _samples(layer) for layer in model.modules()}
-            process()
-            self._plain = {layer: _unchanged(layer, each) for layer, each in before.items()}
-            self._left_alone = {
-                layer
-                for layer, plain in self._plain.items()
-                if plain
-                == before[layer].keys()
-                == dict(layer.named_parameters(recurse=False)).keys()
-            }
-
-        if self._worker.vllm_config.model_config.quantization:  # which is never reloaded
-            return contextlib.nullcontext()
-        return internals.around_first_processing(process_and_watch)
+    def note_repacked(self) -> None:
+        """Find the parameters that have stayed as `note_read` saw them."""
+        for layer, samples in self._as_read.items():
+            self._plain[layer] = plain = _unchanged(layer, samples)
+            if plain == samples.keys() == dict(layer.named_parameters(recurse=False)).keys():
+                self._left_alone.add(layer)
+        self._as_read = {}
 
     def describe(self) -> tuple[str | None, bool]:
         """Why weights can't be reloaded, if so, and whether the head is tied to the embedding."""

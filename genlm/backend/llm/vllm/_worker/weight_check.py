@@ -1,26 +1,24 @@
 """Refuses a checkpoint that lacks a layer's weights, which vLLM would leave uninitialised."""
 
-import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedConfig
 
 from ..._checkpoints.layer_names import is_for_other_media
-from .. import _internals
+from .._internals.loading import unquantised_parts
 
 # Models with these settings leave parts of their fused attention weights unused.
 _SPARE_PARTS = ("num_kv_shared_layers", "attention_k_eq_v")
 
 
-def refusing_missing_weights() -> contextlib.AbstractContextManager[None]:
-    """A worker loads its model inside this."""
-    return _internals.around_weight_loading(_load_and_check)
-
-
 @torch.no_grad()
-def _load_and_check(load: Callable[[], None], model: Any, config: Any) -> None:
-    """Mark each row and see which marks are overwritten: names miss fused parts."""
+def load_and_check(load: Callable[[], None], model: nn.Module, config: PreTrainedConfig) -> None:
+    """Call `load`, and raise `ValueError` if it leaves a weight unwritten.
+
+    Each row is marked first. Checking names would miss one part of a fused weight.
+    """
     marked = [(*each, _first_column(each[1]).clone()) for each in _parameters(model)]
     for _, parameter, _, _ in marked:
         _first_column(parameter).fill_(torch.finfo(parameter.dtype).min)
@@ -44,12 +42,12 @@ def _load_and_check(load: Callable[[], None], model: Any, config: Any) -> None:
         )
 
 
-def _parameters(model: Any) -> Iterator[tuple[str, torch.Tensor, list[int]]]:
+def _parameters(model: nn.Module) -> Iterator[tuple[str, torch.Tensor, list[int]]]:
     """Those of the unquantised linear and embedding layers, with the rows of each fused part."""
     for name, parameter in model.named_parameters():
         layer_name, _, attribute = name.rpartition(".")
         if attribute in ("weight", "bias") and not is_for_other_media(name):
-            sizes = _internals.unquantised_parts(model.get_submodule(layer_name))
+            sizes = unquantised_parts(model.get_submodule(layer_name))
             usable = parameter.is_floating_point() and parameter.numel() and not parameter.is_meta
             if sizes is not None and usable:
                 yield name, parameter, sizes

@@ -11,7 +11,7 @@ MAX_SEQUENCES = 256  # llama.cpp's LLAMA_MAX_SEQ
 KV_TYPES = {"float32": 0, "float16": 1}  # ggml's numbers
 
 
-class Settings(NamedTuple):
+class LlamaCppOptions(NamedTuple):
     """None stands for a default that depends on the model."""
 
     common: Options
@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     prepack_weights: bool
 
 
-def parse_settings(
+def parse_llama_cpp_options(
     n_gpu_layers: int = -1,
     n_threads: int | None = None,
     n_ctx: int | None = None,
@@ -33,24 +33,18 @@ def parse_settings(
     prefill_step_size: int = 512,
     prepack_weights: bool = True,
     **others: Any,
-) -> Settings:
+) -> LlamaCppOptions:
     if kv_dtype not in (None, *KV_TYPES):
         raise ValueError(f"kv_dtype must be 'float32' or 'float16', not {kv_dtype!r}")
+    # The upper bounds are there since ctypes wraps large values around, and llama.cpp aborts.
     threads = torch.get_num_threads() if n_threads is None else n_threads
-    return Settings(
+    return LlamaCppOptions(
         parse_options(**others),
-        _in_range(n_gpu_layers, "n_gpu_layers", -1, 1 << 30),
-        _in_range(threads, "n_threads", 1, 512),
-        None if n_ctx is None else _in_range(n_ctx, "n_ctx", 2, 1 << 24),
-        None if n_seq_max is None else _in_range(n_seq_max, "n_seq_max", 1, MAX_SEQUENCES),
+        check_int(n_gpu_layers, "n_gpu_layers", -1, 1 << 30),
+        check_int(threads, "n_threads", 1, 512),
+        None if n_ctx is None else check_int(n_ctx, "n_ctx", 2, 1 << 24),
+        None if n_seq_max is None else check_int(n_seq_max, "n_seq_max", 1, MAX_SEQUENCES),
         kv_dtype,
-        _in_range(prefill_step_size, "prefill_step_size", 1, 1 << 16),
+        check_int(prefill_step_size, "prefill_step_size", 1, 1 << 16),
         bool(prepack_weights),
     )
-
-
-def _in_range(value: int, name: str, least: int, most: int) -> int:
-    """ctypes would wrap a large value around, and llama.cpp aborts on some."""
-    if (value := check_int(value, name, least)) > most:
-        raise ValueError(f"{name} must be at most {most}, not {value}")
-    return value

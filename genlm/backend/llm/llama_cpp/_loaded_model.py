@@ -10,8 +10,8 @@ from .._checkpoints.gguf.files import describe_non_model, shard_names
 from .._checkpoints.gguf.header import Entry, TensorInfo, read_entries, read_tensor_infos
 from .._checkpoints.gguf.vocabulary import read_vocabulary
 from ._model_handle import ModelHandle
+from ._options import LlamaCppOptions
 from ._own_tokenizer import OwnTokenizer
-from ._settings import Settings
 
 _DTYPES = {
     number: name.removeprefix("LLAMA_FTYPE_MOSTLY_")
@@ -26,8 +26,8 @@ _FLOAT32 = 0
 _UNUSABLE_TYPES = {24: "int8", 25: "int16", 28: "float64"}  # on which ggml crashes
 
 
-class Weights:
-    def __init__(self, path: Path, settings: Settings) -> None:
+class LoadedModel:
+    def __init__(self, path: Path, options: LlamaCppOptions) -> None:
         self.path = path
         entries = dict(read_entries(path))
         if content := describe_non_model(entries.items()):
@@ -42,8 +42,8 @@ class Weights:
             files,
             path,
             _without_vocabulary(entries, len(stated.tokens)) if has_hidden else {},
-            n_gpu_layers=settings.n_gpu_layers,
-            use_extra_bufts=settings.prepack_weights,
+            n_gpu_layers=options.n_gpu_layers,
+            use_extra_bufts=options.prepack_weights,
         )
         self.handle = model = self._model.pointer
         self.close = self._model.close
@@ -71,7 +71,7 @@ class Weights:
         ) or llama_cpp.llama_model_is_hybrid(model)
         file_type = llama_cpp.llama_model_ftype(model) & ~llama_cpp.LLAMA_FTYPE_GUESSED
         self.dtype = _DTYPES.get(file_type, "quantised")
-        offloaded = settings.n_gpu_layers and llama_cpp.llama_supports_gpu_offload()
+        offloaded = options.n_gpu_layers and llama_cpp.llama_supports_gpu_offload()
         self.device = "gpu" if offloaded else "cpu"
 
     @property

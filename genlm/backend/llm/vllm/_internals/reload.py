@@ -1,20 +1,24 @@
-"""What reloading weights and adapters in a worker needs of vLLM's private members."""
+"""For the workers: vLLM's layer-by-layer reload of weights, and what it derives from them."""
+
+from __future__ import annotations
 
 import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from unittest.mock import patch
 
-import msgspec
 import torch
 from torch import nn
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-from vllm.model_executor.model_loader import base_loader
 from vllm.model_executor.model_loader.reload import layerwise, meta
 from vllm.platforms import current_platform
+
+if TYPE_CHECKING:
+    from vllm.model_executor.model_loader.reload.types import LayerReloadingInfo
+    from vllm.v1.worker.gpu_worker import Worker
 
 is_attention: Callable[[nn.Module], bool] = is_deferred_attention_layer
 Wrapper = Callable[[Callable[[], None], nn.Module], None]  # gets vLLM's own step, and its module
@@ -29,17 +33,7 @@ class ReloadHooks(NamedTuple):
     around_processing: Wrapper  # of a rebuilt layer, once it has its values
 
 
-def around_first_processing(wrapper: Wrapper) -> contextlib.AbstractContextManager[object]:
-    """Have vLLM's loaders call `wrapper` when they repack a model that they have just loaded."""
-    process = base_loader.process_weights_after_loading
-
-    def wrapped(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        wrapper(functools.partial(process, model, *args, **kwargs), model)
-
-    return patch.object(base_loader, "process_weights_after_loading", wrapped)
-
-
-def why_not_reloadable(model: Any) -> str | None:
+def why_not_reloadable(model: nn.Module) -> str | None:
     if hasattr(model, "_ckpt_param_names"):
         return "vLLM's direct reload takes only whole checkpoints; set VLLM_RELOAD_MODE=layerwise"
     runs_hooks = hasattr(layerwise, "finalize_model_weights")  # from 0.35
@@ -57,7 +51,7 @@ def has_tied_head(model: nn.Module) -> bool:
 class Reload:
     """One run of a worker's own `reload_weights`, with hooks around its steps."""
 
-    def __init__(self, worker: Any, hooks: ReloadHooks) -> None:
+    def __init__(self, worker: Worker, hooks: ReloadHooks) -> None:
         self._worker, self._hooks = worker, hooks
         self._patches = contextlib.ExitStack()
         self._copied: dict[nn.Module, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -86,7 +80,7 @@ class Reload:
         if self._hooks.is_rebuilt(layer):
             step(layer, *args)
 
-    def _load(self, load_weights: Callable[..., Iterable[str] | None], weights: object) -> Any:
+    def _load(self, load_weights: Callable[..., Iterable[str] | None], weights: object) -> object:
         # Until it has its values, a rebuilt layer is on the meta device, where a copy does
         # nothing. gpt-oss copies its experts by itself, so put those copies off.
         for layer in filter(is_experts, self._worker.get_model().modules()):
@@ -101,7 +95,9 @@ class Reload:
         info = layerwise.get_layerwise_info(layer)
         info.load_numel = max(info.load_numel, 1)  # so that vLLM rebuilds it at the end
 
-    def _allocate(self, materialize: Callable[..., None], layer: Any, info: Any) -> None:
+    def _allocate(
+        self, materialize: Callable[..., None], layer: Any, info: LayerReloadingInfo
+    ) -> None:
         materialize(layer, info)
         for parameter in layer.parameters(recurse=False):
             vars(parameter).pop("copy_", None)
@@ -169,7 +165,7 @@ def repack(layer: Any) -> None:
 
 
 def refresh_fused_gates(model: nn.Module) -> None:
-    """vLLM 0.32 joins a router's weight to a shared expert's gate once, in the first pass."""
+    """vLLM 0.32 joins a router's weight to a shared expert's gate once, in the first step."""
     for layer in model.modules():
         if (joined := vars(layer).get("_combined_gate_weight")) is not None:
             runner: Any = layer
@@ -201,12 +197,3 @@ def repacking_experts(layer: Any) -> Iterator[None]:
         yield
     finally:
         method.moe_kernel, method.moe_quant_config = kept
-
-
-def redirect_adapters(model_runner: Any, path_of: Callable[[int], str]) -> None:
-    """Have the runner read each adapter from the folder that `path_of` gives for its id."""
-    manager = model_runner.lora_manager
-    load = manager._load_adapter
-    manager._load_adapter = lambda request: load(
-        msgspec.structs.replace(request, lora_path=path_of(request.lora_int_id))
-    )

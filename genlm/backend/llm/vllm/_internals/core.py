@@ -1,0 +1,252 @@
+"""For the engine core: vLLM's own scheduler, the steps that it makes, and its outputs."""
+
+import copy
+import dataclasses
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.kv_cache_interface import KVCacheSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+
+from .._messages import KEY, StepPlan, StepResult
+from .common import lora_request
+
+__all__ = ["ModelRunnerOutput", "Request", "SchedulerOutput"]
+
+Tables = Sequence[list[int]]  # the block ids of each group of layers
+Outputs = dict[int, EngineCoreOutputs]  # of a step, by client
+
+_MAX_HIT = f"{KEY}_max_hit"
+_GREEDY = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
+
+
+class SchedulerMixin:
+    """The base of our scheduler. `mix` puts vLLM's scheduler class below it."""
+
+    stock_class: type
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)
+        self.stock = StockScheduler(self, super())
+
+    def _get_local_prefix_cache_hit(self, request: Request, *args: object, **kwargs: object) -> Any:
+        return self.stock.find_cache_hit(request, *args, **kwargs)
+
+
+class StockScheduler:
+    """vLLM's own scheduler: its limits, its KV blocks, and the requests that we hand to it.
+
+    Args:
+        scheduler: The scheduler object, which also has our methods.
+        methods: Its methods as they are without ours.
+    """
+
+    def __init__(self, scheduler: Scheduler, methods: Scheduler) -> None:
+        self._scheduler, self._methods = scheduler, methods
+        self._pool = scheduler.kv_cache_manager.block_pool
+        self.config: VllmConfig = scheduler.vllm_config
+        self.kind: type = scheduler.stock_class
+        self.max_length: int = scheduler.max_model_len
+        self.max_sequences: int = scheduler.max_num_running_reqs  # in a step
+        self.max_tokens: int = scheduler.max_num_scheduled_tokens  # in a step
+        self.block_size: int = scheduler.block_size
+        self.block_count: int = scheduler.kv_cache_config.num_blocks
+        self.group_count = len(scheduler.kv_cache_config.kv_cache_groups)
+        self.has_connector = scheduler.connector is not None
+        self.needs_zeroed_blocks = bool(scheduler.needs_kv_cache_zeroing)
+        self._hasher = None  # as the engine core gives to the requests that it builds itself
+        cache = self.config.cache_config
+        if cache.enable_prefix_caching or self.config.kv_transfer_config:
+            function = get_hash_fn_by_name(cache.prefix_caching_hash_algo)
+            size = scheduler.hash_block_size
+            self._hasher = kv_cache_utils.get_request_block_hasher(size, function)
+
+    @property
+    def free_blocks(self) -> int:
+        return int(self._pool.get_num_free_blocks())
+
+    def kv_specs(self) -> list[tuple[str, list[KVCacheSpec]]]:
+        """For each group of layers with a block table: its manager's class name, and its specs."""
+        managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
+        groups = self._scheduler.kv_cache_config.kv_cache_groups
+        return [
+            # As vLLM 0.35 has them, or as earlier versions do.
+            (type(m).__name__, list(getattr(g, "distinct_specs", None) or [g.kv_cache_spec]))
+            for m, g in zip(managers, groups, strict=True)
+        ]
+
+    def add(
+        self, request_id: str, ids: list[int], adapter_id: int, salt: str, max_hit: int
+    ) -> None:
+        """Queue a request. At most its first `max_hit` tokens may come from the prefix cache."""
+        params = _sampling_params(request_id)
+        if self.has_connector and max_hit < len(ids) - 1:
+            params.skip_reading_prefix_cache = True  # a connector's hit can't be limited
+        params.extra_args[_MAX_HIT] = max_hit
+        request = Request(
+            request_id=request_id,
+            prompt_token_ids=ids,
+            sampling_params=params,
+            pooling_params=None,
+            lora_request=lora_request(adapter_id),
+            cache_salt=salt,
+            block_hasher=self._hasher,
+        )
+        self._methods.add_request(request)
+
+    def abort(self, request_ids: list[str]) -> None:
+        self._scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
+
+    def schedule(self, *args: object, **kwargs: object) -> SchedulerOutput:
+        return self._methods.schedule(*args, **kwargs)
+
+    def update(self, step: SchedulerOutput, output: ModelRunnerOutput) -> Outputs:
+        return dict(self._methods.update_from_output(step, output))
+
+    def find_cache_hit(self, request: Request, *args: object, **kwargs: object) -> Any:
+        """Look a request up in the prefix cache as vLLM does, but within its `max_hit`."""
+        length = request.sampling_params.extra_args[_MAX_HIT] + 1  # vLLM skips the last token
+        if length < request.num_tokens:
+            request = copy.copy(request)
+            request._all_token_ids = request._all_token_ids[:length]
+            request.num_prompt_tokens = length
+        return self._methods._get_local_prefix_cache_hit(request, *args, **kwargs)
+
+    def cached_tokens(self, request_id: str) -> int:
+        return int(self.find_cache_hit(self._scheduler.requests[request_id])[1])
+
+    def sort_waiting(self, rank: Callable[[str], int]) -> None:
+        """Reorder the waiting requests by the rank of their ids.
+
+        vLLM's priority policy can't do this: it fixes a request's rank when it is queued.
+        """
+        waiting = self._scheduler.waiting
+        requests = sorted(waiting, key=lambda request: rank(request.request_id))
+        waiting.remove_requests(requests)
+        for request in requests:
+            waiting.add_request(request)
+
+    def record_new_blocks(self, block_ids: list[int]) -> None:
+        """From now on, append to `block_ids` each block that is handed out."""
+        get_new_blocks = self._pool.get_new_blocks
+
+        def get_and_record(*args: object, **kwargs: object) -> object:
+            blocks = get_new_blocks(*args, **kwargs)
+            block_ids.extend(block.block_id for block in blocks)
+            return blocks
+
+        self._pool.get_new_blocks = get_and_record
+
+
+def open_request(request: Request) -> tuple[str, int, bytes]:
+    """A request's id, the client that sent it, and the message that it carries."""
+    return request.request_id, request.client_index, request.sampling_params.extra_args[KEY]
+
+
+def scheduled_ranges(step: SchedulerOutput) -> Iterator[tuple[str, int, int]]:
+    """The id of each request in a step, with the start and end of the tokens that it computes."""
+    cached = step.scheduled_cached_reqs
+    starts = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+    starts |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
+    for request_id, start in starts.items():
+        yield request_id, start, start + step.num_scheduled_tokens[request_id]
+
+
+def empty_step(copies: Sequence[tuple[int, int]], finished: set[str]) -> SchedulerOutput:
+    """A step with these (source, target) block copies and finished requests, and no others yet."""
+    step = SchedulerOutput.make_empty()
+    step.finished_req_ids = finished
+    step.kv_cache_block_copies = [kv_cache_utils.KVCacheBlockCopy(*c) for c in copies] or None
+    return step
+
+
+def add_request(
+    step: SchedulerOutput,
+    request_id: str,
+    tokens: bytes,
+    computed: int,
+    tables: Tables,
+    adapter_id: int,
+) -> None:
+    """Have a step compute all but the first `computed` tokens of a new request."""
+    ids = array("i", tokens)  # the runners copy a buffer much faster than a list
+    request = NewRequestData(
+        req_id=request_id,
+        prompt_token_ids=ids,
+        prefill_token_ids=ids,
+        mm_features=[],
+        sampling_params=_sampling_params(request_id),
+        pooling_params=None,
+        block_ids=tuple(tables),
+        num_computed_tokens=computed,
+        lora_request=lora_request(adapter_id),
+    )
+    step.scheduled_new_reqs.append(request)
+    step.num_scheduled_tokens[request_id] = len(ids) - computed
+    step.total_num_scheduled_tokens += len(ids) - computed
+
+
+def extend_request(
+    step: SchedulerOutput, request_id: str, computed: int, sampled: int, new_blocks: Tables | None
+) -> None:
+    """Decode one token for a request of the last step, which has `sampled` after its prompt."""
+    cached = step.scheduled_cached_reqs
+    cached.req_ids.append(request_id)
+    cached.new_block_ids.append(new_blocks and tuple(new_blocks))
+    cached.num_computed_tokens.append(computed)
+    cached.num_output_tokens.append(sampled)
+    step.num_scheduled_tokens[request_id] = 1
+    step.total_num_scheduled_tokens += 1
+
+
+def why_steps_are_unusable() -> str | None:
+    """What has changed, if this vLLM cannot take the steps that we build."""
+    try:
+        step = empty_step([(1, 2)], set())
+        add_request(step, "new", b"", 0, [], 0)
+        extend_request(step, "old", 1, 1, None)
+    except (TypeError, AttributeError) as error:
+        return str(error)
+    unknown = vars(step).keys() - {field.name for field in dataclasses.fields(step)}
+    return f"SchedulerOutput has no {unknown.pop()}" if unknown else None
+
+
+def attach_plan(step: SchedulerOutput, plan: StepPlan) -> None:
+    vars(step)[KEY] = plan  # a step reaches the workers pickled, with all its attributes
+
+
+def take_result(output: ModelRunnerOutput) -> StepResult | None:
+    result: StepResult | None = output.prompt_logprobs_dict.pop(KEY, None)
+    return result
+
+
+def clear_outputs(outputs: Outputs) -> None:
+    """Take out what the stock scheduler says of its own requests, and keep its statistics."""
+    for client, batch in list(outputs.items()):
+        batch.outputs, batch.finished_requests = [], None
+        if batch.scheduler_stats is None:
+            del outputs[client]
+
+
+def set_reply(outputs: Outputs, client: int, reply: bytes, messages: set[str]) -> None:
+    """Make a reply the step's only output, and finish the requests that carried `messages`."""
+    clear_outputs(outputs)
+    batch = outputs.setdefault(client, EngineCoreOutputs())
+    batch.outputs = [EngineCoreOutput(KEY, [], kv_transfer_params={KEY: reply})]
+    batch.finished_requests = messages or None
+
+
+def _sampling_params(request_id: str) -> SamplingParams:
+    """The cheapest sampling, with the id by which the capture knows the request's row."""
+    params = copy.copy(_GREEDY)
+    params.extra_args = {KEY: request_id}
+    return params

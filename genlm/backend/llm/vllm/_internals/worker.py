@@ -1,0 +1,110 @@
+"""For the workers: the model runner, V1 or V2, and what it takes and returns in a step."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import nn
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from ..._seam.transfer import upload
+from .._messages import KEY, NextToken, StepPlan, StepResult
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
+
+class ModelRunner:
+    """A worker's model runner, once that has loaded its model."""
+
+    def __init__(self, worker: "Worker") -> None:
+        self._runner = worker.model_runner
+        self.device: torch.device = self._runner.device
+
+    @property
+    def model(self) -> nn.Module:
+        model: nn.Module = self._runner.get_model()
+        return model
+
+    @torch.inference_mode()
+    def replace_sampled_tokens(self, next_tokens: Sequence[NextToken]) -> None:
+        """Make it as if the last step had sampled these tokens."""
+        runner = self._runner
+        if (states := getattr(runner, "req_states", None)) is not None:  # V2
+            cells = [(states.req_id_to_index[i], at, token) for i, at, token in next_tokens]
+            rows, positions, tokens = upload(np.array(cells), self.device).T
+            states.last_sampled_tokens[rows, 0] = tokens
+            states.all_token_ids.gpu[rows, positions] = tokens.int()
+            return
+        batch = runner.input_batch
+        for request_id, position, token in next_tokens:
+            batch.token_ids_cpu[batch.req_id_to_index[request_id], position] = token
+            runner.requests[request_id].output_token_ids[-1] = token
+
+    def hidden_states(self) -> torch.Tensor | None:
+        """The last layer's output for every token of a step that has run and awaits sampling."""
+        state = self._runner.execute_model_state
+        return None if state is None else state.hidden_states
+
+    def compute_logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self._runner.get_model().compute_logits(hidden)
+        return logits
+
+    def kv_caches(self) -> tuple[list[torch.Tensor], int]:
+        """Each layer's view of the KV memory, and how many blocks that holds."""
+        return list(self._runner.kv_caches), self._runner.kv_cache_config.num_blocks
+
+    def should_copy_blocks_itself(self) -> bool:
+        """Whether it has one kernel for all copies (from 0.35), or state outside its blocks."""
+        from vllm.v1.worker import utils
+
+        has_kernel = self.device.type == "cuda" and hasattr(utils, "_copy_runs_kernel")
+        return has_kernel or bool(getattr(self._runner, "replayssm_block_copy_tensors", None))
+
+
+def plan_of(step: SchedulerOutput) -> StepPlan | None:
+    """The plan that our scheduler attached to a step. vLLM's own warm-up steps have none."""
+    return vars(step).get(KEY)
+
+
+def take_block_copies(step: SchedulerOutput) -> list[tuple[int, int]]:
+    """Remove a step's (source, target) block copies, so that the runner does not make them."""
+    copies, step.kv_cache_block_copies = step.kv_cache_block_copies, None
+    pairs = [(source, target) for source, target in copies or ()]
+    if pairs and step.new_block_ids_to_zero:  # the runner would zero them after our copy
+        targets = {target for _, target in pairs}
+        step.new_block_ids_to_zero = [i for i in step.new_block_ids_to_zero if i not in targets]
+    return pairs
+
+
+def attach_result(
+    output: ModelRunnerOutput | AsyncModelRunnerOutput, result: StepResult
+) -> ModelRunnerOutput:
+    if isinstance(output, AsyncModelRunnerOutput):
+        output = output.get_output()
+    # The scheduler only looks up request ids here, so another key passes through.
+    output.prompt_logprobs_dict = {**output.prompt_logprobs_dict, KEY: result}
+    return output
+
+
+def has_logits() -> bool:
+    return bool(get_pp_group().is_last_rank)
+
+
+def is_first_tensor_rank() -> bool:
+    return bool(get_tp_group().rank_in_group == 0)
+
+
+def unlink_collective_buffers() -> None:
+    """Unlink the shared memory that CPU workers would leave behind if killed.
+
+    Call it once every rank has mapped that memory.
+    """
+    if engine := os.environ.get("VLLM_DIST_IDENT"):
+        for file in Path("/dev/shm").glob(f"{engine}-*-cpushm_*"):
+            file.unlink(missing_ok=True)
