@@ -131,7 +131,7 @@ class Stats:
     Attributes:
         rows_served: Next-token distributions asked about, whole or reduced.
         cache_hits: Those of them that came from the row cache.
-        forward_steps: Forward passes of the model.
+        forward_steps: Steps of the model, each of which runs it once over a batch.
         tokens_computed: Tokens that went through the model.
         tokens_reused: Context tokens that did not have to, as their KV state was at hand.
     """

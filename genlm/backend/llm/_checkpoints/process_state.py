@@ -1,9 +1,16 @@
-"""Keeps the loading of a model from changing the caller's process."""
+"""Checks the caller's process before a model is loaded, and keeps the loading from changing it."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 
 import torch
+
+
+def require_module(name: str, advice: str) -> None:
+    """Raise `ImportError` if a module is not installed. A broken one raises its own error later."""
+    if importlib.util.find_spec(name) is None:
+        raise ImportError(advice)
 
 
 @contextlib.contextmanager

@@ -72,7 +72,10 @@ def _seeds(seed: int | None, items: Iterable[int]) -> list[tuple[int, int, int] 
 
 
 class DrawBuilder:
-    """One model's limits. A mask becomes bytes in which token `t` is bit `t % 8` of `t // 8`."""
+    """Makes the queries for draws and generations, within one model's limits.
+
+    A mask becomes bytes in which token `t` is bit `t % 8` of byte `t // 8`.
+    """
 
     def __init__(self, width: int, info: ModelInfo, end_ids: Iterable[int]) -> None:
         self._width = width
@@ -126,7 +129,7 @@ class DrawBuilder:
     def masks(
         self, count: int, allowed: object, bitmask: object = None, is_batch: bool = False
     ) -> Sequence[bytes | None]:
-        """One for each context, from arguments that give one for all or one for each."""
+        """A packed mask for each context. The arguments may give one for all, or one for each."""
         rows: NDArray[np.uint8] | None = None
         if allowed is not None:
             # Each is packed before the next is read, since a generator may refill one buffer.

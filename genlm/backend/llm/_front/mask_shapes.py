@@ -1,6 +1,7 @@
-"""Refuses a mask of integers where token ids are expected, as which it would be read wrongly.
+"""Refuses a mask of integers that is given where token ids are expected.
 
-Ids may repeat and may be padded, so only what has both a mask's size and its values is refused.
+It would silently be read as ids. Ids may repeat and may be padded, so only what has both a mask's
+size and its values is refused.
 """
 
 from collections.abc import Sized

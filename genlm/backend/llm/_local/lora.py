@@ -35,7 +35,10 @@ class Adapters(Generic[Matrix]):
                 self._runs.append((int(adapter_ids[start]), run))
 
     def updates(self, name: str, shape: tuple[int, ...]) -> Iterator[tuple[slice, Factors[Matrix]]]:
-        """What a layer must add, by slice of the last axis but one of its output."""
+        """Yield the factors that a layer must apply, each with the slice of tokens that it is for.
+
+        The tokens are the last axis but one of the layer's output, which has this `shape`.
+        """
         self.reached.add(name)
         for adapter_id, run in self._runs:
             if (factors := self.loaded[adapter_id].get(name)) is None:

@@ -1,4 +1,4 @@
-"""What a framework must do with a model. Everything else is decided without tensors."""
+"""The interface between the in-process runner and a model in torch or MLX."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -66,7 +66,10 @@ class Packed:
 
 
 def visibility(branches: Sequence[Branch]) -> tuple[Indices, Indices, NDArray[np.bool_]]:
-    """The slots that the branches read, their positions, and a [tokens, slots] ancestor mask."""
+    """Return the slots that the branches read, those slots' positions, and an attention mask.
+
+    The mask is [tokens, slots], and shows each token only its own context.
+    """
     if len(branches) == 1:
         _, path, positions = branches[0]
         depths = np.arange(len(path))
@@ -101,9 +104,11 @@ def plain_attributes(owner: object) -> str:
 
 
 class Network(ABC, Generic[Array]):
-    """One model. A step runs its layers at once, and its head lazily for each chunk of `rows`.
+    """One model, behind the calls that the strategies need.
 
-    Rows index the step's tokens, flattened. The logits must be read before the next step.
+    A step runs the model's layers, its *trunk*, once. The head then runs for one chunk of `rows` at
+    a time, as the logits are read, which must be before the next step. `rows` are indices into the
+    step's flattened tokens.
     """
 
     info: ModelInfo  # the runner fills in the kind of KV reuse
@@ -187,7 +192,7 @@ class Network(ABC, Generic[Array]):
 
     @abstractmethod
     def find_layer(self, name: str) -> tuple[str, int, int] | None:
-        """The own name, inputs and outputs of the layer that an adapter calls `name`.
+        """Find the layer that an adapter calls `name`, and return its name here and its two widths.
 
         Only linear layers and the input embedding are found.
         """
@@ -202,10 +207,10 @@ class Network(ABC, Generic[Array]):
 
     @abstractmethod
     def upload(self, name: str, weight: torch.Tensor) -> Array:
-        """A float32 adapter matrix, where that layer runs."""
+        """Copy a float32 adapter matrix to the device of the layer `name`."""
 
     def hidden_states(self) -> torch.Tensor:
-        """What the head read for the chunk of logits that was last yielded."""
+        """The hidden states for the chunk of logits that was last yielded."""
         if self.info.hidden_size is None:  # the model has changed since it was loaded
             raise UnsupportedModelError("this model's hidden states can't be told from its logits")
         tokens, chunk = self._chunk
@@ -264,7 +269,7 @@ class Network(ABC, Generic[Array]):
         return chunks()
 
     def _run_trunk(self, trunk: Callable[..., object], *args: object, **kwargs: object) -> object:
-        """Stands in for the model's layers, and gives its head only the current chunk's rows."""
+        """Call the trunk once in a step, and return its output for the current chunk's rows."""
         output = trunk(*args, **kwargs) if self._trunk_output is None else self._trunk_output
         self._hidden = self._hidden_of(output)
         if self._select is None:
@@ -285,7 +290,11 @@ class Network(ABC, Generic[Array]):
         return trunk_output
 
     def _note_hidden_size(self) -> None:
-        """Call this after a step. A trunk whose output is as wide as the logits holds the head."""
+        """Set `info.hidden_size` from the last step's trunk output.
+
+        An output that is as wide as the logits means that the trunk includes the head, and so gives
+        no hidden states.
+        """
         if (
             getattr(self._hidden, "ndim", 0) == 3
             and self._hidden.shape[2] != self.info.num_embeddings

@@ -94,7 +94,11 @@ class Calls:
     def _named_by(
         self, function: types.FunctionType, owner: type | None
     ) -> Iterator[tuple[object, type | None]]:
-        """What each name in a function may mean: a global, or an attribute of what it may use."""
+        """Yield everything that a name in a function's code may refer to.
+
+        That is a method of `owner` or of a tensor, a global, or an attribute of a module that the
+        function uses.
+        """
         names = _names(function.__code__)
         for methods in map(vars, owner.__mro__ if owner else ()):
             yield from ((methods[name], owner) for name in names if name in methods)
@@ -121,7 +125,7 @@ def _names(code: types.CodeType) -> list[str]:
 
 
 def _enclosed(function: types.FunctionType) -> Iterator[object]:
-    """What its closure holds, as a decorator's holds the function that it wraps."""
+    """Yield the values in a function's closure, such as the function that a decorator wraps."""
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents

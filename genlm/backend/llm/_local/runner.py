@@ -166,7 +166,7 @@ class LocalRunner(Runner):
 
     @torch.no_grad()
     def _make_strategies(self) -> None:
-        """Set the strategy to use, and the one for contexts that are too long for it."""
+        """Choose the model's strategy, and the plain one for contexts too long for that."""
         network, budget = self.network, self._kv_bytes
         choice = self._choose(keep_kv=budget > 0)
         self._plain = choice._replace(kv=None).make_strategy(network, budget)

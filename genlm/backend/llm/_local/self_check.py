@@ -12,9 +12,8 @@ from .._seam.jobs import BASE_MODEL, Job, Piece
 from .._seam.tokens import pack
 from .kv.hybrid import HybridStrategy
 from .kv.packed import PackedStrategy
-from .kv.recompute import RecomputeStrategy
 from .kv.snapshot import SnapshotStrategy
-from .kv.strategy import Strategy
+from .kv.strategy import RecomputeStrategy, Strategy
 from .network import PROBE_ERRORS, Network, UnsupportedModelError
 
 _log = logging.getLogger("genlm.backend")
@@ -32,7 +31,7 @@ class Choice(NamedTuple):
     """The shortcuts that leave a model's rows as they are. By default, none."""
 
     batched: bool = False  # contexts may share a step
-    causal: bool = False  # one pass gives the rows after all of a context's prefixes
+    causal: bool = False  # one step gives the rows after all of a context's prefixes
     split_head: bool = False
     kv: str | None = None  # "packed", "hybrid" or "snapshot"
     one_by_one: bool = False  # a snapshot is resumed by one token in each step
@@ -49,7 +48,7 @@ class Choice(NamedTuple):
 
 
 class Probe:
-    """A few sequences, their logits from the ordinary forward pass, and how much those round."""
+    """Compares the strategies with the model's ordinary forward pass, on a few random sequences."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
@@ -68,7 +67,7 @@ class Probe:
                 break
 
     def choose(self, keep_kv: bool) -> Choice:
-        """The fastest choice that agrees with the ordinary pass. Raises if none does."""
+        """The fastest choice that agrees with the ordinary forward pass. Raises if none does."""
         length, fork = self._length, self._fork
         last_rows = [[(index, length - 1, length) for index in range(3)]]
         prefills = [[(0, 0, fork), (1, fork - 1, fork)]]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 from torch._C._nn import scaled_dot_product_attention  # its public name may be patched
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedConfig
 from transformers.masking_utils import causal_mask_function
 
 from .._local.network import Packed, UnsupportedModelError
@@ -17,6 +17,11 @@ _SCORES_AT_ONCE = 1 << 24
 _HARMLESS = frozenset(
     {"use_cache", "position_ids", "cache_position", "sliding_window", "logits_to_keep"}
 )
+
+# The cache layers that `RecurrentCache` takes.
+# Others, such as those of compressed attention, act on lengths that a short probe never reaches.
+_ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+_RECURRENT_LAYERS = {"LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer"}
 
 Pool = list[tuple[torch.Tensor, torch.Tensor]]  # per attention call: [slots, key heads, size]
 
@@ -41,7 +46,7 @@ class PooledAttention:
         softcap: float | None = None,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """[tokens, heads, size] each, and so is the result."""
+        """Store a layer's new KV and attend. Inputs and result are [tokens, heads, size]."""
         if not query.shape[0] == key.shape[0] == len(self._packed.tokens):
             raise UnsupportedModelError("attention is not over the tokens alone")
         softcap = softcap if self._softcaps else None
@@ -92,7 +97,7 @@ def _grown(old: torch.Tensor, size: int) -> torch.Tensor:
 
 
 def _read(pool: torch.Tensor, slots: slice | torch.Tensor) -> torch.Tensor:
-    """[key heads, keys, size]"""
+    """Gather slots of the pool as [key heads, keys, size]."""
     return (pool[slots] if isinstance(slots, slice) else pool.index_select(0, slots)).transpose(
         0, 1
     )
@@ -185,6 +190,21 @@ def _is_off(name: str, value: object) -> bool:
     if name in ("is_causal", "return_dict"):
         return value is True
     return isinstance(value, int | float) and not value
+
+
+class RecurrentCache(DynamicCache):
+    """A transformers cache that keeps recurrent layers' state, and leaves KV to the pool."""
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config=config)
+        kinds = {type(layer).__name__ for layer in self.layers}
+        if not kinds & _RECURRENT_LAYERS or kinds - _RECURRENT_LAYERS - _ATTENTION_LAYERS:
+            raise UnsupportedModelError("its cache is not one of recurrent and attention layers")
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        return keys, values
 
 
 class OpaqueMask:

@@ -24,7 +24,7 @@ def parse_hf_opts(hf_opts: Mapping[str, object] | None) -> dict[str, Any]:
 
 
 def load_model(name: str, opts: dict[str, object], config: dict[str, Any]) -> PreTrainedModel:
-    """`opts` are for `from_pretrained`, and `config` is the model's as saved."""
+    """Load a model. `opts` are for `from_pretrained`, and `config` is the model's as saved."""
     loader = _auto_class(name, config)
     model = _load_whole(loader, name, {"dtype": "auto"} | opts)
     if (
@@ -42,7 +42,7 @@ def load_model(name: str, opts: dict[str, object], config: dict[str, Any]) -> Pr
 
 
 def _auto_class(name: str, config: dict[str, Any]) -> type[PreTrainedModel]:
-    """transformers lists most vision-language models apart from its causal language models."""
+    """The auto class that loads a model. Most vision-language models have one of their own."""
     from transformers.models.auto import CONFIG_MAPPING, modeling_auto
 
     family = config.get("model_type")
@@ -63,7 +63,7 @@ def _auto_class(name: str, config: dict[str, Any]) -> type[PreTrainedModel]:
 def _load_whole(
     loader: type[PreTrainedModel], name: str, opts: Mapping[str, object]
 ) -> PreTrainedModel:
-    """transformers gives random values to the weights that it does not find."""
+    """Load a model, and refuse it if weights are missing. transformers would make those random."""
     model, report = loader.from_pretrained(name, **{**opts, "output_loading_info": True})
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if missing := [key for key in absent if not is_for_other_media(key)]:

@@ -47,7 +47,11 @@ class Masked(NamedTuple):
 def make_groups(
     branches: list[Branch], window: Window, repeats: int, like: torch.Tensor, fused: bool
 ) -> list[Prompts | Masked]:
-    """`repeats` query heads share each key head. `Prompts` are only for `fused` attention."""
+    """Group a step's branches, each group for one attention call.
+
+    `repeats` query heads share each key head. Groups of `Prompts` are made only for `fused`
+    attention.
+    """
     call_cost = _CALL_COST_CPU if like.device.type == "cpu" else _CALL_COST_ACCELERATOR
     groups: list[Prompts | Masked] = []
     start = 0

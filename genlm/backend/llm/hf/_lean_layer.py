@@ -1,4 +1,4 @@
-"""Llama-style decoder layers in fewer torch calls, for packed passes in float32 on a CPU.
+"""Llama-style decoder layers in fewer torch calls, for packed steps in float32 on a CPU.
 
 Reading a layer's weights empties the CPU's caches, which makes each small call after it slow.
 """
@@ -61,7 +61,7 @@ class _Norm:
 
 
 class _Rotation:
-    """RoPE for [tokens, heads, size] queries and keys. All layers share its tables of a pass."""
+    """RoPE for [tokens, heads, size] queries and keys. All layers share its tables of a step."""
 
     def __init__(self) -> None:
         self._source: torch.Tensor | None = None

@@ -131,9 +131,23 @@ class AsyncTransformer(LocalLM):
         return lm
 
     def _prepare_update(self, source: WeightSource) -> Write:
-        from ._weights import prepare_update
+        from .._checkpoints.weights.layout import Layout
+        from . import _traits
 
-        write = prepare_update(self.model, source, self._as_saved)
+        inner = _traits.find_language_model(self.model)
+        if not _traits.is_plain(inner):
+            raise ValueError(
+                "the weights of a quantised, offloaded or GGUF model can't be updated; "
+                "load it again"
+            )
+        layout = Layout(inner, inner.dtype, self._as_saved)
+        weights = layout.read(source, _traits.spare_bytes(inner) or 0)
+
+        @torch.inference_mode()  # the model may have been made in that mode
+        def write() -> None:
+            for name, tensor in weights:
+                layout.own[name].copy_(tensor)
+
         return functools.partial(self._engine.call, write)
 
     def _copy_model(self, model: nn.Module) -> Callable[[], Network]:

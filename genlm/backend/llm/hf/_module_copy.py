@@ -23,7 +23,10 @@ _SHARED_ATTRIBUTES = ("merged_adapters",)
 
 
 class ModuleCopy(NamedTuple):
-    """A model as it was at one moment, in eval mode and not compiled, but for its weights."""
+    """A model's modules as they were at one moment, in eval mode and not compiled.
+
+    Its weights are still the original's.
+    """
 
     model: nn.Module
     configs: list[PreTrainedConfig]  # its own copies
@@ -93,7 +96,7 @@ def _call_with_global_hooks(
 def _call_hook(
     hook: Callable[..., object], original: nn.Module, copied: nn.Module, *args: object
 ) -> object:
-    """Give a user's hook the module that it knows, and the copy whatever it sets on that."""
+    """Call a user's hook on the original module, and pass on to the copy any attribute it sets."""
     before = dict(vars(original))
     result = hook(original, *args)
     vars(copied).update({k: v for k, v in vars(original).items() if v is not before.get(k, before)})
@@ -127,7 +130,7 @@ class _Copier:
         vars(self.copies[id(module)]).update(state)
 
     def _attribute(self, value: Any) -> object:
-        """Containers are copied too: they hold children, hooks and peft's switches."""
+        """Copy one attribute, and its containers, which hold children, hooks and peft's flags."""
         kind = type(value)
         if kind in (dict, OrderedDict):
             return kind({k: self._attribute(v) for k, v in value.items()}) if value else kind()
@@ -138,7 +141,7 @@ class _Copier:
         return self._rebind(value)
 
     def _rebind(self, value: object) -> Any:
-        """The value, made to refer to the copies if it is a module or a function that calls one."""
+        """Replace a module by its copy, and make a function that refers to one use the copy."""
         if id(value) in self.copies:
             return self.copies[id(value)]
         if isinstance(value, types.MethodType):

@@ -23,12 +23,11 @@ from .._seam.engine import ModelInfo
 from .._seam.reduce import Indices
 from .._seam.transfer import upload
 from . import _traits
-from ._attention import IMPLEMENTATION, Pool, PooledAttention, current_attention
+from ._attention import IMPLEMENTATION, Pool, PooledAttention, RecurrentCache, current_attention
 from ._device import without_cudnn_attention
 from ._lean_layer import make_layers_lean
 from ._module_copy import ModuleCopy, sample_logits
 from ._prepack import linear_is_patched, prepack
-from ._recurrent_cache import RecurrentCache
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 

@@ -1,4 +1,4 @@
-"""What a model's config and modules say that a short probe can't show."""
+"""Reads from a model's config and modules the traits that running a few tokens can't reveal."""
 
 import contextlib
 import sys
@@ -77,7 +77,7 @@ def find_calls(model: nn.Module, configs: list[PreTrainedConfig]) -> Calls:
 
 
 def why_attention_is_its_own(model: nn.Module, config: PreTrainedConfig) -> str | None:
-    """Why our attention may not replace the model's, whatever a short probe shows."""
+    """Why the model's attention function must not be replaced with ours, or None if it may be."""
     name = config._attn_implementation
     attention = modeling_utils.ALL_ATTENTION_FUNCTIONS.get(name)
     if attention is not None and not _origin(attention).startswith("transformers."):
@@ -131,7 +131,11 @@ def structure(model: nn.Module, configs: list[PreTrainedConfig]) -> int:
 
 
 def is_plain(model: nn.Module) -> bool:
-    """Whether no layer is quantised or offloaded. Those store tensors that their owner uses."""
+    """Whether no layer is quantised or offloaded.
+
+    Such layers keep tensors between calls, so they must not run in inference mode, and their
+    weights can't be overwritten.
+    """
     return not any(getattr(m, "is_quantized", False) for m in model.modules()) and all(
         type(parameter) is nn.Parameter and not parameter.is_meta
         for parameter in model.parameters()
@@ -157,7 +161,7 @@ def spare_bytes(model: nn.Module) -> int | None:
 
 
 def _rounds_activations(module: nn.Module) -> bool:
-    """compressed-tensors does so in layers whose weights it has unpacked to floats."""
+    """Whether a layer quantises its activations, as compressed-tensors may with float weights."""
     scheme = vars(module).get("quantization_scheme")
     return any(getattr(scheme, key, None) for key in ("input_activations", "output_activations"))
 

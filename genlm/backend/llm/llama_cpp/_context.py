@@ -19,7 +19,7 @@ _DEFAULT_RECURRENT_SEQUENCES = 32  # each has a whole state, allocated at the st
 
 
 class Context:
-    """A cell holds the KV of one token, and may belong to many sequences."""
+    """Its KV cache is made of *cells*. A cell holds a token's KV, for any number of sequences."""
 
     def __init__(self, weights: LoadedModel, options: LlamaCppOptions) -> None:
         self.cells = _count_cells(weights, options.n_ctx)
@@ -77,7 +77,7 @@ class Context:
         return _view(llama_cpp.llama_get_logits(self._handle), int(rows), self._vocab_size)
 
     def hidden_states(self, rows: list[int]) -> torch.Tensor:
-        """A copy of some that the last decode kept."""
+        """Copy some rows of the hidden states that the last `decode` kept."""
         states = llama_cpp.llama_get_embeddings(self._handle)
         return _view(states, max(rows) + 1, self._hidden_size)[rows]
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from .._checkpoints.process_state import preserved_state
+from .._checkpoints.gguf.files import find_gguf, shard_names
+from .._checkpoints.locating import locate
+from .._checkpoints.process_state import preserved_state, require_module
 from .._front.options import without_retired
 from .._local.engine import ThreadEngine
 from ..base import AsyncLM
-from ._files import find_file
 from ._options import parse_llama_cpp_options
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+
+_NOT_INSTALLED = "AsyncLlamaCppLM needs llama-cpp-python: install 'genlm-backend[llama-cpp]'"
 
 
 class _NamedFile(NamedTuple):
@@ -55,8 +58,8 @@ class AsyncLlamaCppLM(AsyncLM):
     ) -> None:
         name = model_path.name if isinstance(model_path, _NamedFile) else os.fspath(model_path)
         parsed = parse_llama_cpp_options(**options)
-        _require_llama_cpp()
-        path = find_file(os.fspath(model_path), None, {})
+        require_module("llama_cpp", _NOT_INSTALLED)
+        path = _find_file(os.fspath(model_path), None, {})
         with preserved_state():
             from ._loaded_model import LoadedModel
             from ._log import captured_log
@@ -90,14 +93,23 @@ class AsyncLlamaCppLM(AsyncLM):
             **options: As for the constructor.
         """
         parse_llama_cpp_options(**without_retired(options))  # to fail before any download
-        _require_llama_cpp()
+        require_module("llama_cpp", _NOT_INSTALLED)
         name = os.fspath(model_name)
-        path = find_file(name, gguf_file, hub_opts or {})
+        path = _find_file(name, gguf_file, hub_opts or {})
         return cls(_NamedFile(path, name), tokenizer, **options)
 
 
-def _require_llama_cpp() -> None:
-    if importlib.util.find_spec("llama_cpp") is None:
-        raise ImportError(
-            "AsyncLlamaCppLM needs llama-cpp-python: install 'genlm-backend[llama-cpp]'"
+def _find_file(name: str, gguf_file: str | None, hub_opts: Mapping[str, Any]) -> Path:
+    """Find a GGUF file. `name` is a file, a folder, or the hub repository of `gguf_file`."""
+    if path := find_gguf(name, gguf_file):
+        return path
+    place = locate(name)
+    if gguf_file is None or Path(place).exists():
+        raise ValueError(
+            f"{name!r} is not a GGUF file; for a hub repository, or a folder that holds other "
+            "weights too, name the file in it with the option gguf_file"
         )
+    from huggingface_hub import hf_hub_download
+
+    first, *_ = [hf_hub_download(place, shard, **hub_opts) for shard in shard_names(gguf_file)]
+    return Path(first)

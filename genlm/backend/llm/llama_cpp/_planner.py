@@ -12,7 +12,7 @@ _MAX_DISPLACED = 32  # generations that lose their sequences to short jobs in on
 
 
 class StepPlanner:
-    """One step. Making the plan forks and evicts sequences, and `commit` records the step."""
+    """Plans one step. The constructor forks and evicts sequences, and `commit` records the step."""
 
     def __init__(
         self, context: Context, sequences: Sequences, number: int, jobs: list[Job]
@@ -51,7 +51,7 @@ class StepPlanner:
         self._sequences.append(decoded)
 
     def _add(self, job: Job, end: int, may_cut: bool) -> bool:
-        """Take a job if there is room. For the first there always is, at the others' expense."""
+        """Add a job to the step if there is room. The first job evicts whatever it must."""
         match = source, start = self._matches[job]
         if source is not None and source not in self._sequences.live:
             return False  # it will find another in the next step
@@ -100,7 +100,11 @@ class StepPlanner:
         return sequences.fork(match)
 
     def _drop_resampled(self, parent: Sequence) -> None:
-        """When a context has two children, drop one that was computed with it and has none."""
+        """Free the sequence of a particle that resampling has probably dropped.
+
+        `parent` has just got a second child. So another context of the last step, of the same
+        length and with no child, is unlikely to be extended.
+        """
         for sequence in self._unwanted():
             if (
                 sequence.used == self._number - 1
@@ -130,9 +134,10 @@ class StepPlanner:
         return False
 
     def _find_displaceable(self, jobs: list[Job]) -> list[Sequence]:
-        """Sequences that only longer generations than the hurried ones want, last in turn last.
+        """The sequences that short jobs may take from longer generations.
 
-        A generation would keep its sequence until it ends, so short jobs can't wait for one.
+        A generation would keep its sequence until it ends, so short jobs can't wait for one. The
+        list is in the order of the jobs, and is used from its end.
         """
         if not jobs[0].progress.hurried:
             return []
@@ -141,7 +146,7 @@ class StepPlanner:
         return [s for s in sources if s and s not in kept and not s.favoured][-_MAX_DISPLACED:]
 
     def _unwanted(self) -> list[Sequence]:
-        """Those that are not favoured and that no waiting job starts from, newest first."""
+        """The sequences that are not favoured and that no waiting job starts from, newest first."""
         if self._victims is None:
             victims = [s for s in self._idle() if not (s.favoured or s in self._wanted)]
             self._victims = sorted(victims, key=self._worth, reverse=True)
@@ -154,7 +159,7 @@ class StepPlanner:
         return sequence.favoured, sequence.used
 
     def _expire(self) -> None:
-        """Remove what has long been idle, and leave favour to at most half of the cache."""
+        """Remove long-idle sequences, and keep the favoured ones within half of the cache."""
         cells, count = self._context.cells // 2, max(self._context.sequences // 2, 1)
         favoured = [each for each in self._sequences.live if each.favoured]
         for sequence in sorted(favoured, key=self._worth, reverse=True):

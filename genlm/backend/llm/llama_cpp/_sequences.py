@@ -34,7 +34,11 @@ class SequenceMatch(NamedTuple):
 
 
 class Sequences:
-    """Every change goes to llama.cpp too, except that the caller decodes what it appends."""
+    """Our record of llama.cpp's sequences.
+
+    Each method changes llama.cpp's cache too, except `append`, whose tokens the caller has already
+    decoded.
+    """
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -42,7 +46,7 @@ class Sequences:
         self._reset()
 
     def find(self, tokens: bytes) -> SequenceMatch:
-        """The longest start of `tokens` that need not be computed."""
+        """Find the sequence that has the KV of the longest prefix of `tokens`."""
         if whole := self._by_tokens.values.get((None, tokens)):
             return SequenceMatch(whole, whole.length)
         if not self._context.can_rewind:

@@ -1,4 +1,4 @@
-"""Restates a config that transformers saved for mlx-lm, and finds what mlx-lm does otherwise."""
+"""Translates a transformers config for mlx-lm, and finds the settings that mlx-lm ignores."""
 
 import functools
 import types
@@ -127,7 +127,7 @@ def _older_rope_keys(config: Config) -> Config:
 
 
 def _implied_keys(family: str, config: Config) -> Config:
-    """What mlx-lm must be told, and transformers derives or takes for granted."""
+    """The settings that mlx-lm needs and that transformers derives or leaves out."""
     hidden = config.get("hidden_size", 0)
     head = config.get("head_dim") or hidden // (config.get("num_attention_heads") or 1)
     match family:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Self
 
 from .._checkpoints.locating import end_ids
-from .._checkpoints.process_state import preserved_state
+from .._checkpoints.process_state import preserved_state, require_module
 from .._checkpoints.weights.pairs import WeightSource
 from .._front.options import without_retired
 from .._front.weight_updates import Write
@@ -18,7 +18,6 @@ from .._local.engine import Runner, ThreadEngine
 from .._local.network import Network
 from .._local.runner import parse_local_options
 from .._local_lm import LocalLM
-from ._thread import using_mlx
 
 if TYPE_CHECKING:
     from mlx import nn
@@ -69,11 +68,13 @@ class AsyncMlxLM(LocalLM):
         parsed = parse_local_options(**options)
         self._end_ids = end_ids(tokenizer)
         self._config: dict[str, Any] = {}  # `_as_saved`, with the user's overrides
+        _require_mlx_lm()
         with preserved_state():
-            mlx_lm = _import_mlx_lm()
+            from mlx_lm.tokenizer_utils import TokenizerWrapper
+
             from ._checkpoint import warn_of_longrope
 
-        if isinstance(tokenizer, mlx_lm.tokenizer_utils.TokenizerWrapper):
+        if isinstance(tokenizer, TokenizerWrapper):
             tokenizer = tokenizer._tokenizer
         super().__init__(mlx_lm_model, tokenizer, parsed)
         warn_of_longrope(mlx_lm_model)
@@ -95,12 +96,12 @@ class AsyncMlxLM(LocalLM):
             **options: As for the constructor.
         """
         parse_local_options(**without_retired(options))  # to fail before anything is loaded
+        _require_mlx_lm()
         # Building a model draws from MLX's generator, of which each thread has its own.
         with preserved_state(), ThreadPoolExecutor(1) as thread:
-            _import_mlx_lm()
             from ._checkpoint import load_model
 
-            load = using_mlx()(load_model)
+            load = _using_mlx()(load_model)
             loading = thread.submit(load, model_name, mlx_opts or {})
             model, tokenizer, config = loading.result()
         lm = cls(model, tokenizer, **options)
@@ -122,15 +123,23 @@ class AsyncMlxLM(LocalLM):
         return functools.partial(MlxNetwork, copy, logits_if_patched(model), self._end_ids)
 
     def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine:
-        return ThreadEngine(make_runner, width, using_mlx())
+        return ThreadEngine(make_runner, width, _using_mlx())
 
 
-def _import_mlx_lm() -> ModuleType:
-    try:
-        import mlx_lm
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("mlx", "mlx_lm"):
-            raise
-        raise ImportError("AsyncMlxLM needs mlx-lm: install 'genlm-backend[mlx]'") from error
-    module: ModuleType = mlx_lm
-    return module
+def _require_mlx_lm() -> None:
+    for module in ("mlx_lm", "mlx"):
+        require_module(module, "AsyncMlxLM needs mlx-lm: install 'genlm-backend[mlx]'")
+
+
+@contextlib.contextmanager
+def _using_mlx() -> Iterator[None]:
+    """Keep the weights wired, as mlx-lm does while it generates, and clear the thread's streams."""
+    import mlx.core as mx
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(mx.clear_streams)
+        if mx.metal.is_available():
+            before = mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+            stack.callback(mx.set_wired_limit, before)
+            stack.callback(mx.synchronize)  # the limit must not change under running work
+        yield

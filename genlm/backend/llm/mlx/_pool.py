@@ -1,4 +1,4 @@
-"""A pool of KV that mlx-lm's models take for their own cache."""
+"""A pool of KV, with the interface of mlx-lm's caches."""
 
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +52,7 @@ class PoolCache:
         return self._step.mask(window_size or self._window)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, ...]:
-        """[1, key heads, tokens, size] each -> the same for every slot that the step reads."""
+        """Store [1, key heads, tokens, size] keys and values, and return all the step reads."""
         if self._written:
             raise UnsupportedModelError("it uses one cache for several layers")
         self._written = True
@@ -69,7 +69,10 @@ class PoolCache:
 
 
 def rotate(rope: Callable[..., mx.array], x: mx.array, *args: object, **kwargs: object) -> mx.array:
-    """A rotary embedding takes one offset per sequence, so make each token a sequence."""
+    """Apply a rotary embedding at each token's own position.
+
+    It takes one offset for each sequence, so each token is passed as a sequence.
+    """
     step = kwargs.get("offset", args[0] if args else None)
     if not isinstance(step, PackedStep):
         return rope(x, *args, **kwargs)

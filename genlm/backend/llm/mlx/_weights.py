@@ -52,7 +52,7 @@ def prepare_update(
 def _read_folder(
     model: nn.Module, own: Arrays, folder: Folder, config: Settings, as_saved: Settings
 ) -> Arrays:
-    """The folder may be one that mlx-lm saved, so transformers' names are not asked for."""
+    """Read a folder's weights. They need not have transformers' names, as mlx-lm saves others."""
     tensors = {name: tensor for name, tensor in folder.tensors.items() if not is_unused(name)}
     try:
         for name, tensor in tensors.items():
@@ -99,7 +99,7 @@ def _read_pairs(model: nn.Module, own: Arrays, pairs: WeightSource, settings: Se
 
 
 def _sanitize(model: nn.Module, own: Arrays, arrays: Arrays) -> Arrays:
-    """A whole checkpoint as the model holds it. Raises unless that is exactly its `own` weights."""
+    """Convert a whole checkpoint to mlx-lm's layout. It must give exactly the `own` weights."""
     arrays = rearranged(model.args.model_type, arrays)
     if hasattr(model, "sanitize"):
         spare = copy_modules(model)

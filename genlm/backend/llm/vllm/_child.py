@@ -25,8 +25,10 @@ def _follow_parent(parent: int, scratch: str | None) -> None:
 
 
 def _record_causes(path: str) -> None:
-    """vLLM tells the caller only that the engine failed. A record factory, unlike a handler,
-    survives vLLM's configuring of logging."""
+    """Append each logged exception to a file, since vLLM tells the caller only that it failed.
+
+    This uses a record factory, because vLLM's set-up of logging would remove a handler.
+    """
     make_record = logging.getLogRecordFactory()
 
     def make_and_note(*args: object, **kwargs: object) -> logging.LogRecord:

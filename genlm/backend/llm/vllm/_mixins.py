@@ -1,7 +1,7 @@
-"""Names for a mixin of ours on top of whichever class vLLM or the user chose.
+"""Builds our worker and scheduler classes on top of whichever ones vLLM or the user chose.
 
-vLLM takes its worker and scheduler by dotted name and imports them in other processes. The base is
-spelled into the name, and the mixin's module builds the class in its `__getattr__`.
+vLLM takes these classes by dotted name, and imports them in other processes. So the base class is
+encoded in the name, and the mixin's module builds the class in its `__getattr__`.
 """
 
 import functools

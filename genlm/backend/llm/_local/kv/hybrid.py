@@ -9,12 +9,12 @@ from ..._seam.jobs import Job, Piece
 from ..._seam.reduce import Indices
 from ..engine import Chunks
 from ..network import Branch, Network, Packed
-from .slots import SlotPool, measure_slot
+from .slots import PooledStrategy, SlotPool, measure_slot
 from .snapshot import SnapshotStrategy
 from .states import State
 
 
-class HybridStrategy(SnapshotStrategy):
+class HybridStrategy(PooledStrategy, SnapshotStrategy):
     """Contexts of any lengths share a step, if each computes as many tokens."""
 
     name = "hybrid"
@@ -36,23 +36,8 @@ class HybridStrategy(SnapshotStrategy):
             self.clear()  # the tree lists slots that were never written
             raise
 
-    def discard(self, job: Job) -> None:
-        super().discard(job)
-        self.pool.tree.discard(job.adapter_id, job.tokens)
-
-    def drop(self, adapter_id: int) -> None:
-        super().drop(adapter_id)
-        self.pool.tree.drop(adapter_id)
-
-    def clear(self) -> None:
-        super().clear()
-        self.pool.clear()
-
-    def audit(self) -> None:
-        self.pool.tree.audit()
-
     def _known(self, job: Job) -> int:
-        return min(job.first, self.pool.tree.cached(job.adapter_id, job.tokens))
+        return self._pooled(job)
 
     def _shape(self, piece: Piece[State | None]) -> Hashable:
         job, start, end, state = piece

@@ -7,11 +7,10 @@ from ..._seam.reduce import Indices, in_chunks
 from ..._seam.tokens import unpack
 from ..engine import Chunks
 from ..network import Branch, Network, Packed
-from .slots import SlotPool, measure_slot
-from .strategy import Strategy
+from .slots import PooledStrategy, SlotPool, measure_slot
 
 
-class PackedStrategy(Strategy):
+class PackedStrategy(PooledStrategy):
     name = "packed"
 
     def __init__(self, network: Network, budget: int) -> None:
@@ -31,19 +30,7 @@ class PackedStrategy(Strategy):
             raise
 
     def cached(self, job: Job) -> int:
-        return min(job.first, self.pool.tree.cached(job.adapter_id, job.tokens))
-
-    def discard(self, job: Job) -> None:
-        self.pool.tree.discard(job.adapter_id, job.tokens)
-
-    def drop(self, adapter_id: int) -> None:
-        self.pool.tree.drop(adapter_id)
-
-    def clear(self) -> None:
-        self.pool.clear()
-
-    def audit(self) -> None:
-        self.pool.tree.audit()
+        return self._pooled(job)
 
     def _pack(
         self, jobs: list[Job], pieces: list[Piece], max_tokens: int

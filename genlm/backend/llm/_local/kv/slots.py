@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..._seam.jobs import Job
 from ..network import Branch, Network, Packed
+from .strategy import Strategy
 from .tree import KVTree
 
 _MIN_SLOTS = 256
@@ -49,3 +51,28 @@ class SlotPool:
         self.tree.clear()
         self._size = 0
         self._network.release_pool()
+
+
+class PooledStrategy(Strategy):
+    """A strategy that keeps attention's KV in a `SlotPool`."""
+
+    pool: SlotPool
+
+    def discard(self, job: Job) -> None:
+        super().discard(job)
+        self.pool.tree.discard(job.adapter_id, job.tokens)
+
+    def drop(self, adapter_id: int) -> None:
+        super().drop(adapter_id)
+        self.pool.tree.drop(adapter_id)
+
+    def clear(self) -> None:
+        super().clear()
+        self.pool.clear()
+
+    def audit(self) -> None:
+        self.pool.tree.audit()
+
+    def _pooled(self, job: Job) -> int:
+        """How many of a job's tokens have KV in the pool, up to its first wanted position."""
+        return min(job.first, self.pool.tree.cached(job.adapter_id, job.tokens))

@@ -16,7 +16,10 @@ _MAX_MISFITS = 256  # jobs that a step looks at in vain before it goes with thos
 
 
 class SnapshotStrategy(Strategy):
-    """Some recurrent models resume rightly only `one_by_one`, a token per step."""
+    """Keeps a snapshot for each context.
+
+    Some recurrent models resume correctly only with one token in a step. `one_by_one` is for those.
+    """
 
     name = "snapshot"
 

@@ -63,7 +63,11 @@ def join_states(network: Network, states: list[State]) -> object:
 
 
 class StateStore:
-    """Least recently used states go first. Favoured ones go last, for up to half the budget."""
+    """Snapshots under a byte budget. The least recently used are evicted first.
+
+    Those that `cache_kv` asked for, the *favoured* ones, are evicted last while they take at most
+    half of the budget.
+    """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget

@@ -1,4 +1,4 @@
-"""The engine interface over `AsyncLLM`. Its thread is that of the launch's event loop."""
+"""The `Engine` of the vLLM backend. It runs on the thread of `AsyncLLM`'s event loop."""
 
 import asyncio
 import contextlib
@@ -55,9 +55,10 @@ class VllmEngine(Engine):
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=10)
 
     def connect(self, shared_memory: bool, cached_rows: int | None) -> None:
-        """Start listening, and give the workers shared memory for whole rows if there is room.
+        """Start listening for replies, and give the workers shared memory for whole rows.
 
-        If it also holds the row cache's `cached_rows`, those are left there rather than copied.
+        If there is room for `cached_rows` more, the row cache keeps its rows there and saves a
+        copy.
         """
         self.call(lambda: self.launch.llm.listen(self._on_reply, self._on_death))
         in_flight = max_rows(self._width) + HEADROOM

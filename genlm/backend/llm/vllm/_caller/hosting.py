@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import importlib.machinery
-import importlib.util
 import logging
 import os
 import sys
@@ -11,7 +10,7 @@ import threading
 import types
 from collections.abc import Iterator, Mapping
 
-from ..._checkpoints.process_state import preserved_state
+from ..._checkpoints.process_state import preserved_state, require_module
 from .._mixins import PACKAGE
 
 # How a launch reaches `_child`: two environment variables and a file.
@@ -24,18 +23,17 @@ _one_at_a_time = threading.RLock()  # all that is borrowed here is process-wide
 
 
 def require_vllm() -> None:
-    """Tells a missing vLLM from a broken one, whose own import error is left to surface."""
-    if importlib.util.find_spec("vllm") is None:
-        raise ImportError(
-            "vLLM is not installed. With a GPU, install this package's `vllm` extra "
-            "(pip install '.[vllm]' in its repository); without one, a CPU build of vLLM. "
-            "Or use backend='hf'."
-        )
+    require_module(
+        "vllm",
+        "vLLM is not installed. With a GPU, install this package's `vllm` extra "
+        "(pip install '.[vllm]' in its repository); without one, a CPU build of vLLM. "
+        "Or use backend='hf'.",
+    )
 
 
 @contextlib.contextmanager
 def quiet_vllm() -> Iterator[None]:
-    """Errors only, unless the user has asked vLLM for more."""
+    """Let vLLM log only errors, unless the user has set its level."""
     names = () if "VLLM_LOGGING_LEVEL" in os.environ else _CHATTY_LOGGERS
     unset = [logger for logger in map(logging.getLogger, names) if logger.level == logging.NOTSET]
     for logger in unset:
@@ -70,7 +68,7 @@ def hosting_vllm(defaults: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_running_loop() -> Iterator[None]:
-    """AsyncLLM binds to a loop that is running as it is built. It must get ours, later."""
+    """Hide the caller's running loop. `AsyncLLM` would bind to it, and must get ours later."""
     loop = asyncio._get_running_loop()
     asyncio._set_running_loop(None)
     try:
@@ -80,8 +78,10 @@ def _no_running_loop() -> Iterator[None]:
 
 
 class _StandInMain(types.ModuleType):
-    """Spawned processes import the module that `__main__.__spec__` names. To the caller's other
-    threads, this still looks like their `__main__`."""
+    """Replaces `__main__` during a launch, so that spawned processes import `_child` instead.
+
+    The caller's other threads still find the real module's attributes on it.
+    """
 
     def __init__(self, real: types.ModuleType) -> None:
         super().__init__("__main__")

@@ -30,7 +30,7 @@ _MAX_SOCKET_FOLDER = 66  # bytes; leaves a Unix socket's path room for vLLM's fi
 
 
 class Launch:
-    """`llm` may only be used on `loop`, which has a thread of its own."""
+    """A running `AsyncLLM`. Use `llm` only on `loop`, which has a thread of its own."""
 
     def __init__(
         self, model_name: str, opts: Mapping[str, object], why_by_block: str | None

@@ -25,7 +25,7 @@ _NO_TF32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
 def options_for_model(
     args: dict[str, object], users: Mapping[str, Any], on_cpu: bool, by_token: bool
 ) -> dict[str, object]:
-    """What to change in the engine's `args`, of which the user chose those in `users`."""
+    """The engine arguments to change for this model. `users` are those that the user chose."""
     from .._internals import caller
 
     choose_dtype = on_cpu and "dtype" not in users
@@ -140,7 +140,7 @@ def _quantised_cpu_dtypes(model: ModelConfig) -> list[torch.dtype]:
 
 
 def _estimate_parameters(model: ModelConfig) -> int:
-    """From the config, as for a Llama or a mixture of experts, since no weights are here yet."""
+    """Estimate the parameters from the config, as if it were a Llama or a mixture of experts."""
     config, hidden = model.hf_text_config, model.get_hidden_size()
     heads = getattr(config, "num_attention_heads", 0) + model.get_total_num_kv_heads()
     inner = getattr(config, "moe_intermediate_size", 0) or getattr(config, "intermediate_size", 0)

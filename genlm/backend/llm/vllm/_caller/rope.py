@@ -1,4 +1,4 @@
-"""Keeps vLLM to the positions that it encodes as the model does."""
+"""Limits contexts to the lengths at which vLLM's rotary embeddings equal the model's own."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def table_length(config: PreTrainedConfig) -> int:
-    """The positions that all of vLLM's rotary tables cover. It reads past them without an error."""
+    """How many positions all of vLLM's rotary tables cover. It reads past them without an error."""
     stated = positions.stated_length(config)
 
     def length(rope: positions.Rope) -> int:

@@ -19,7 +19,7 @@ _EXPERT = re.compile(r"(.*\.experts\.)\d+\.")
 
 
 class WeightUpdater:
-    """`as_saved` is the config that the model was loaded from."""
+    """Updates one engine's weights. `as_saved` is the config that the model was loaded from."""
 
     def __init__(self, engine: VllmEngine, as_saved: Settings) -> None:
         self._engine = engine
@@ -48,14 +48,17 @@ class WeightUpdater:
         return Layout(model, config.dtype, self._as_saved)
 
     def _check_experts(self, names: list[str]) -> None:
-        """vLLM keeps all experts of a layer in one tensor, where some models have one for each."""
+        """Refuse an update of only some of a layer's experts, which vLLM keeps in one tensor."""
         layers = tuple({match[1] for name in names if (match := _EXPERT.match(name))})
         for name in sorted(self._layout.own.keys() - set(names)):
             if name.startswith(layers):
                 raise ValueError(f"vLLM reloads a layer's experts whole, but {name!r} is missing")
 
     def _check_head(self, names: list[str]) -> None:
-        """vLLM unties a head that the checkpoint stores, and can't tie it again in a pipeline."""
+        """Refuse a new embedding without its tied head, where vLLM holds the two apart.
+
+        It does so in a pipeline, if the checkpoint stores the head.
+        """
         if self._config.word_embeddings_untied_by_checkpoint:
             embedding, head = self._layout.embedding_and_head()
             if embedding in names and head not in names:

@@ -10,7 +10,7 @@ Copies = list[tuple[int, int]]  # (source, target) blocks, to copy before a step
 
 
 class Holder(ABC):
-    """Something that is cached in blocks."""
+    """Something that owns blocks: a node of the prefix tree, or a snapshot."""
 
     __slots__ = ("ids", "step")
     ids: Ids
@@ -18,11 +18,14 @@ class Holder(ABC):
 
     @abstractmethod
     def unlink(self) -> None:
-        """Leave the index that finds it, as its blocks are being taken away."""
+        """Remove this from the index that finds it, because its blocks are being evicted."""
 
 
 class BlockPool:
-    """What a step uses is pinned for that step. All else can go, least recently used first."""
+    """Hands out block ids. Those that a step uses are *pinned* until it ends.
+
+    Any other can be evicted, the least recently used first.
+    """
 
     def __init__(self, block_ids: Iterable[int]) -> None:
         self.step = 0

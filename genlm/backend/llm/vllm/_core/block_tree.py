@@ -3,7 +3,7 @@
 Within one step:
 
 - A sequence that continues a partly filled block appends to it in place. Only forks pay for a copy.
-- Copies run before the forward pass, so they carry only what a block held before the step.
+- Copies run before the model, so they carry only what a block held before the step.
 - Each layer stores the step's new KV before it attends, so a sequence may share a block that
   another fills in the same step. It may also recompute a position in place, writing the same KV.
 """
@@ -28,7 +28,8 @@ class _Block(Holder):
         # Only full blocks have children, and no child's tokens are a prefix of another's.
         self.children: dict[bytes, _Block] = {}
         self.keys: list[bytes] = []  # of `children`, sorted
-        # In the step that pins this, copying `origin` gives its first `settled` tokens.
+        # While this is pinned: the blocks to copy for a fork, and how many of this block's
+        # tokens they hold before the step runs.
         self.origin: Ids = ()
         self.settled = 0
 
@@ -47,7 +48,7 @@ class _Block(Holder):
 
 
 class Case(Enum):
-    """How a sequence goes on after the blocks that it matches whole."""
+    """Where a sequence continues, after the blocks that it matches whole."""
 
     APPEND = auto()  # in a cached block that is a prefix of its tail, or has its tail as a prefix
     FORK = auto()  # in a copy of a cached block from which it parts
@@ -90,12 +91,12 @@ class BlockTree:
         return offset + self._nearest(path[-1], self._tail(tokens, offset))[1]
 
     def blocks_needed(self, match: BlockMatch, end: int) -> int:
-        """At most how many more ids `place` would take out of the available ones."""
+        """An upper bound on how many of the available blocks `place` would take."""
         pinned = len(match.path) - 1 + (match.case is Case.APPEND)
         return self._groups * (max(0, -(-end // self._size) - pinned) + (match.case is Case.FORK))
 
     def match(self, owner: Hashable, tokens: bytes, first: int, may_wait: bool) -> BlockMatch:
-        """Pin the blocks that a sequence matches whole, and see how it can go on after them."""
+        """Pin the blocks that a sequence matches whole, and choose where it continues."""
         path, offset = self._walk(owner, tokens)
         for block in path[1:]:
             self._pin(block)
@@ -161,8 +162,11 @@ class BlockTree:
         return path, at // TOKEN_BYTES
 
     def _nearest(self, node: _Block, tail: bytes) -> tuple[_Block | None, int, _Block | None, int]:
-        """The child that has most in common with `tail`, then the one that is best to copy, each
-        with how many tokens. Both lie next to `tail` in sorted order."""
+        """Find two children of `node`: the closest to `tail`, and the best to copy.
+
+        Each is returned with how many tokens of `tail` it has. They differ if this step is still
+        filling the closest one. Both lie next to `tail` in sorted order.
+        """
         near, common, source, settled = None, 0, None, 0
         index = bisect_left(node.keys, tail)
         for key in node.keys[max(index - 1, 0) : index + 1]:
@@ -201,7 +205,7 @@ class BlockTree:
     def _grow(
         self, node: _Block, tokens: bytes, offset: int, end: int, blocks: list[_Block]
     ) -> int:
-        """Hang empty blocks from `offset` to `end` under `node`. Returns how far they reach."""
+        """Add empty blocks below `node`, from `offset` to `end`. Returns how far they reach."""
         tokens = tokens[: end * TOKEN_BYTES] if offset < end else b""
         while offset < end:
             if self._pool.available < self._groups:

@@ -101,7 +101,7 @@ class ByBlock(Mode):
             self._stock.sort_waiting(lambda request_id: rank[self._jobs[request_id]])
 
     def _is_kept_out(self, job: Job, budget: int) -> bool:
-        """Whether the prefills that have begun, which vLLM serves first, hold what a job needs."""
+        """Whether running prefills hold the room that a job needs. vLLM serves those first."""
         stock, config = self._stock, self._stock.config
         if not self._begun or job in self._begun or not config.cache_config.enable_prefix_caching:
             return False

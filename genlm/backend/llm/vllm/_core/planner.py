@@ -49,7 +49,7 @@ class Planner:
         return self._pool.lost_blocks(self._holders())
 
     def plan(self, backlog: Backlog) -> tuple[list[Piece[Tables]], list[int], Copies]:
-        """Choose a step's pieces, and return them with the two results of `BlockPool.end_step`."""
+        """Choose a step's pieces. Also returns the blocks to zero and the copies to make."""
         pieces: list[Piece[Tables]] = []
         adapters: set[int] = set()
         waiting: set[Job] = set()

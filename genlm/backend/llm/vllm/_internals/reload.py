@@ -165,7 +165,7 @@ def repack(layer: Any) -> None:
 
 
 def refresh_fused_gates(model: nn.Module) -> None:
-    """vLLM 0.32 joins a router's weight to a shared expert's gate once, in the first step."""
+    """Join each router's weight to its shared expert's gate again. vLLM 0.32 does so only once."""
     for layer in model.modules():
         if (joined := vars(layer).get("_combined_gate_weight")) is not None:
             runner: Any = layer
@@ -186,7 +186,7 @@ def unpacked(layer: nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def repacking_experts(layer: Any) -> Iterator[None]:
-    """A CPU repacks experts only while they have no kernel, so hide theirs for a while."""
+    """Hide a layer's expert kernel. On a CPU, vLLM repacks only experts that have none."""
     if not (is_experts(layer) and current_platform.is_cpu()):
         yield
         return

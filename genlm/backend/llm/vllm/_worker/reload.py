@@ -60,7 +60,7 @@ class Reloader:
 
     @torch.no_grad()
     def reload(self, tensors: dict[str, torch.Tensor]) -> tuple[str | None, bool]:
-        """Returns an error, if any, and whether the model may have changed.
+        """Load the tensors. Returns an error, if any, and whether the model may have changed.
 
         Raising would leave the other ranks' replies unread.
         """
