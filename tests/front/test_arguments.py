@@ -14,6 +14,7 @@ from genlm.backend.llm._front.draws import DrawBuilder
 from genlm.backend.llm._seam.engine import ModelInfo
 
 from ..support import WIDTH, assert_close
+from ..support.internals import draws_of
 
 pytestmark = pytest.mark.parametrize("backend", ["mock"])
 
@@ -66,8 +67,10 @@ def test_ids_may_repeat_and_be_padded(lm, size):
     forms = [*anywhere, *lists, *map(torch.tensor, anywhere + lists)]
     for ids in forms + [np.array(ids, np.int32) for ids in anywhere]:
         distinct = sorted(set(map(int, ids)))
-        assert lm._draws.masks(1, ids) == lm._draws.masks(1, np.isin(np.arange(WIDTH), distinct))
-        assert np.frombuffer(lm._draws.stop_ids(ids, "ids"), np.int32).tolist() == distinct
+        assert draws_of(lm).masks(1, ids) == draws_of(lm).masks(
+            1, np.isin(np.arange(WIDTH), distinct)
+        )
+        assert np.frombuffer(draws_of(lm).stop_ids(ids, "ids"), np.int32).tolist() == distinct
     assert lm.sample_next_sync([1], zeros).token_id == 0
     assert lm.sample_sync([1], 2, zeros, seed=0) == lm.sample_sync([1], 2, [0], seed=0)
 

@@ -10,6 +10,10 @@ def dispatcher_of(lm):
     return lm._front.batcher._dispatcher
 
 
+def draws_of(lm):
+    return lm._front._draws
+
+
 def engine_of(lm):
     return lm._engine
 
