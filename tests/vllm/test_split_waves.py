@@ -20,7 +20,7 @@ from ..support import (
     nan,
     tokens,
 )
-from ..support.engines import BLOCK_BYTES, start
+from ..support.engines import BLOCK_BYTES, once_the_engine_is_busy, start
 from ..support.internals import audit, engine_of, on_workers
 from ..support.traffic import run_traffic
 
@@ -217,6 +217,22 @@ async def test_fairness(engines, name, rng, check):
         await check(lm, rng)
     finally:
         (folder / "delay").unlink()
+    audit(lm)
+
+
+@pytest.mark.parametrize("name", ["by token", "by block"])
+async def test_a_cancellation_cuts_a_prefill_at_the_end_of_a_step(engines, name, rng):
+    lm, oracle, folder = engines[name]
+    context = tokens(rng, 4 * CRAMPED["max_num_batched_tokens"] + 1)
+    (folder / "delay").write_text("0.1")
+    try:
+        calls = map(lm.next_token_logprobs, [context[:-1], context])  # these make one job
+        shorter, longer = await once_the_engine_is_busy(lm, calls)
+        assert longer.cancel()
+        assert_close(await shorter, oracle.row(context[:-1]))
+    finally:
+        (folder / "delay").unlink()
+    assert_close(await lm.next_token_logprobs(context[:3]), oracle.row(context[:3]))
     audit(lm)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class LocalLM(AsyncLM, ABC):
+class LocalLM(AsyncLM):
     """Runs a copy of a model's module tree, which shares the model's weights."""
 
     def __init__(

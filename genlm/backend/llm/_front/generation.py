@@ -15,7 +15,11 @@ from .blocking import blocking
 
 
 def make_generation(query: Query[Answer], draws: Answer, vocab: Sequence[bytes]) -> Generation:
-    """`draws` has a row for each token, as `Generate` answers."""
+    """Make a `Generation` of the answer to a `Generate` op.
+
+    `draws` is [tokens, 4]: the id, its logprob as drawn, the log of the allowed mass, and the
+    model's logprob.
+    """
     op = query.op
     assert isinstance(op, Generate)
     dead = len(draws) > 0 and draws[-1, 0] < 0

@@ -57,7 +57,7 @@ class Progress:
 
     def __init__(self, age: int = 0) -> None:
         self.age = age  # the job's serial, or for a generation that of its first job
-        self.done = 0  # the position that steps have taken the job to
+        self.done = 0  # how many of its tokens are computed or scheduled
         self.cost: int | None = None  # an estimate of the tokens left to compute
         self.hurried = False  # it is short, and goes ahead of other jobs in this step
 
@@ -74,7 +74,7 @@ class Job(msgspec.Struct, omit_defaults=True, eq=False, gc=False):
     reads: list[Read]
     lane: int = 0  # the engine shares its steps equally among lanes; see the dispatcher
     isolated: bool = False  # it must share no KV, and no memory that may hold another job's NaN
-    steps: int = 1  # the fewest tokens that any of its queries generates, or 1
+    steps: int = 1  # the tokens in its shortest generation; 1 if any read does not generate
     serial: int = 0  # the job's id, in order of arrival. `Backlog.add` sets this and `progress`.
     progress: Progress = _UNSCHEDULED
 

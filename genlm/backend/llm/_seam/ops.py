@@ -253,7 +253,7 @@ class Draw(Drawing[SampledToken], frozen=True):
 
 
 class Generate(Drawing[Answer], frozen=True):
-    """Draws and appends tokens until a stop or `max_tokens`. The result has a line for each."""
+    """Draws and appends tokens until a stop or `max_tokens`. The result is [tokens, 4]."""
 
     max_tokens: int
     stop_ids: bytes  # sorted

@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from .._checkpoints.gguf.files import find_gguf, shard_names
 from .._checkpoints.locating import locate
@@ -23,18 +23,8 @@ if TYPE_CHECKING:
 _NOT_INSTALLED = "AsyncLlamaCppLM needs llama-cpp-python: install 'genlm-backend[llama-cpp]'"
 
 
-class _NamedFile(NamedTuple):
-    """A file, and the name that the user asked for it by."""
-
-    path: Path
-    name: str
-
-    def __fspath__(self) -> str:
-        return os.fspath(self.path)
-
-
 class AsyncLlamaCppLM(AsyncLM):
-    """A GGUF model on llama.cpp, with automatic batching and KV reuse. LoadedModel stay quantised.
+    """A GGUF model on llama.cpp, with automatic batching and KV reuse. Weights stay quantised.
 
     Args:
         model_path: A GGUF file, any of a split model's files, or a folder with one GGUF model.
@@ -56,10 +46,10 @@ class AsyncLlamaCppLM(AsyncLM):
         tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
-        name = model_path.name if isinstance(model_path, _NamedFile) else os.fspath(model_path)
+        name = os.fspath(model_path)
         parsed = parse_llama_cpp_options(**options)
         require_module("llama_cpp", _NOT_INSTALLED)
-        path = _find_file(os.fspath(model_path), None, {})
+        path = _find_file(name, None, {})
         with preserved_state():
             from ._loaded_model import LoadedModel
             from ._log import captured_log
@@ -96,7 +86,10 @@ class AsyncLlamaCppLM(AsyncLM):
         require_module("llama_cpp", _NOT_INSTALLED)
         name = os.fspath(model_name)
         path = _find_file(name, gguf_file, hub_opts or {})
-        return cls(_NamedFile(path, name), tokenizer, **options)
+        lm = cls(path, tokenizer, **options)
+        runner = cast(ThreadEngine, lm._engine).runner
+        runner.info = runner.info._replace(name=name)
+        return lm
 
 
 def _find_file(name: str, gguf_file: str | None, hub_opts: Mapping[str, Any]) -> Path:

@@ -142,12 +142,13 @@ class VllmEngine(Engine):
 
     @property
     def accepts_jobs(self) -> bool:
-        # If that step leaves work undone, new jobs have to compete with it and are sent at once.
+        # Hold new jobs until an idle engine's first step replies, so that they go as one batch.
         return not self._in_first_step
 
     def submit(self, jobs: list[Job]) -> None:
         generates = any(isinstance(read.op, Generate) for job in jobs for read in job.reads)
-        self._in_first_step = not self._sent and not generates  # whose steps get no reply
+        # A generation's steps send no reply, so nothing would clear this flag.
+        self._in_first_step = not self._sent and not generates
         for rank, share in self._router.assign(jobs).items():
             message = Message(share)
             reads = [read for job in share for read in job.reads]

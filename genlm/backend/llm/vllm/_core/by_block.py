@@ -1,6 +1,7 @@
 """Reuses whole KV blocks: each job is a request to vLLM's own scheduler."""
 
 import itertools
+from typing import NamedTuple
 
 from ..._seam.backlog import Backlog
 from ..._seam.jobs import BASE_MODEL, Job, Piece
@@ -10,11 +11,17 @@ from .._messages import StepPlan
 from .mode import Mode
 
 
+class _StockRequest(NamedTuple):
+    id: str
+    length: int  # the job's when this was made. A job gets shorter if one of its reads is dropped.
+    request: core.Request
+
+
 class ByBlock(Mode):
     def __init__(self, stock: core.StockScheduler, backlog: Backlog) -> None:
         super().__init__(stock, backlog)
         self._request_ids = map(str, itertools.count())
-        self._requests: dict[Job, str] = {}  # ids, until a step has taken their last token
+        self._requests: dict[Job, _StockRequest] = {}  # until a step has taken their last token
         self._jobs: dict[str, Job] = {}  # the same, by request id
         self._begun: set[Job] = set()  # of those, the ones whose requests vLLM is running
         self._salt = 0
@@ -30,7 +37,7 @@ class ByBlock(Mode):
         for request_id, start, end in core.scheduled_ranges(step):
             job = self._jobs[request_id]
             pieces[request_id] = Piece(job, start, end)
-            if end == job.length:
+            if end == self._requests[job].length:
                 self._forget(job)
             else:
                 self._begun.add(job)
@@ -52,7 +59,7 @@ class ByBlock(Mode):
             self._stock.record_new_blocks(self._new_blocks)
 
     def lost_blocks(self) -> int:
-        return self._stock.block_count - 1 - self._stock.free_blocks
+        return len(self._stock.block_ids) - self._stock.free_blocks
 
     def _follow_backlog(self) -> None:
         """Abort the requests whose jobs have gone, and add one for each new job."""
@@ -66,7 +73,7 @@ class ByBlock(Mode):
 
     def _forget(self, job: Job) -> str:
         """Drop a job from our records, and return the id of its request."""
-        request_id = self._requests.pop(job)
+        request_id = self._requests.pop(job).id
         del self._jobs[request_id]
         self._begun.discard(job)
         return request_id
@@ -74,9 +81,10 @@ class ByBlock(Mode):
     def _add_request(self, job: Job) -> None:
         request_id = next(self._request_ids)
         salt = f"genlm-isolated-{request_id}" if job.isolated else f"genlm-{self._salt}"
-        self._jobs[request_id], self._requests[job] = job, request_id
+        self._jobs[request_id], ids = job, unpack(job.tokens).tolist()
         # A cache hit must end before the first position whose logits are wanted.
-        self._stock.add(request_id, unpack(job.tokens).tolist(), job.adapter_id, salt, job.first)
+        request = self._stock.add(request_id, ids, job.adapter_id, salt, job.first)
+        self._requests[job] = _StockRequest(request_id, len(ids), request)
 
     def _share_fairly(self) -> None:
         """Sort the waiting requests fairly, and have long prefills leave room for short ones."""
@@ -95,7 +103,7 @@ class ByBlock(Mode):
         if short and long and is_held_up and self._settings.enable_chunked_prefill:
             running = sum(job in self._begun for job in long)
             chunk = min(chunk or budget, max(budget - short, budget // 4) // max(running, 1) or 1)
-        self._settings.long_prefill_token_threshold = chunk
+        self._stock.limit_prefills(chunk)
         if short or long:
             rank = {job: i for i, job in enumerate(jobs)}
             self._stock.sort_waiting(lambda request_id: rank[self._jobs[request_id]])
@@ -116,5 +124,5 @@ class ByBlock(Mode):
         )
 
     def _cost(self, job: Job) -> int:
-        cached = job.progress.done or self._stock.cached_tokens(self._requests[job])
+        cached = job.progress.done or self._stock.cached_tokens(self._requests[job].request)
         return job.length - min(cached, job.first)

@@ -5,8 +5,8 @@ from ..._seam.jobs import Job
 from ..._seam.tokens import last_token
 from .._internals import core
 from .._internals.common import on_cpu
+from .._internals.kv_layout import KvLayout
 from .._messages import StepPlan
-from .kv_layout import KvLayout
 from .mode import Mode
 from .planner import Limits, Planner, RecurrentPlanner
 from .requests import Requests

@@ -7,6 +7,7 @@ from ..._remote.shared_counts import SharedCounts
 from ..._seam.backlog import Backlog, Work
 from ..._seam.jobs import Job, Piece
 from .._internals import core
+from .._internals.kv_layout import KvLayout
 from .._messages import (
     KEY,
     Failure,
@@ -20,7 +21,6 @@ from .._messages import (
 from .._mixins import mix
 from .by_block import ByBlock
 from .by_token import ByToken
-from .kv_layout import KvLayout
 from .mode import Mode
 
 
@@ -34,17 +34,17 @@ class _JobScheduler(core.SchedulerMixin):
         self._mask_changes: MaskChanges = {}  # not yet passed on to the workers
         self._has_message = False  # one has arrived since the last step was scheduled
         self._next_reply = Reply()
-        # For each step that has not ended: its jobs by serial, and the beginnings of its reply.
+        # For each running step: its jobs by serial, and its reply so far.
         self._steps_in_flight: deque[tuple[dict[int, Job], Reply]] = deque()
         self._unacknowledged: set[str] = set()  # the ids of the requests that carried messages
         self._counts: SharedCounts | None = None
-        self._layout = KvLayout(self.stock)
-        asked = self.stock.config.additional_config[KEY]["why_by_block"]
+        self._layout = KvLayout(self._genlm_stock)
+        asked = self._genlm_stock.config.additional_config[KEY]["why_by_block"]
         self._why_by_block: str | None = asked or self._layout.why_by_block()
         self._mode: Mode = (
-            ByBlock(self.stock, self._backlog)
+            ByBlock(self._genlm_stock, self._backlog)
             if self._why_by_block
-            else ByToken(self.stock, self._backlog, self._layout)
+            else ByToken(self._genlm_stock, self._backlog, self._layout)
         )
 
     def add_request(self, request: core.Request) -> None:

@@ -1,7 +1,10 @@
-"""Everything that we use of vLLM, other than its config classes and plug-in interfaces.
+"""The backend's uses of vLLM's private members. Check them against each new release.
 
-Check these files against each new release of vLLM. `caller` runs in the caller's process and `core`
-in the engine core. `worker`, `loading`, `adapters` and `reload` run in the workers.
+Elsewhere the backend uses only vLLM's config classes, `AsyncLLM`'s public methods, and the methods
+that a scheduler, a worker or a logits processor overrides.
+
+`caller` runs in the caller's process, and `core` and `kv_layout` in the engine core. `worker`,
+`loading`, `adapters` and `reload` run in the workers.
 
 Importing any of them loads vLLM, so only code that runs during or after a launch may.
 """

@@ -30,16 +30,16 @@ _GREEDY = SamplingParams(max_tokens=1, temperature=0, detokenize=False)
 
 
 class SchedulerMixin:
-    """The base of our scheduler. `mix` puts vLLM's scheduler class below it."""
+    """The base of our scheduler. `mix` adds vLLM's scheduler class after it in the MRO."""
 
     stock_class: type
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self.stock = StockScheduler(self, super())
+        self._genlm_stock = StockScheduler(self, super())
 
     def _get_local_prefix_cache_hit(self, request: Request, *args: object, **kwargs: object) -> Any:
-        return self.stock.find_cache_hit(request, *args, **kwargs)
+        return self._genlm_stock.find_cache_hit(request, *args, **kwargs)
 
 
 class StockScheduler:
@@ -56,10 +56,8 @@ class StockScheduler:
         self.config: VllmConfig = scheduler.vllm_config
         self.kind: type = scheduler.stock_class
         self.max_length: int = scheduler.max_model_len
-        self.max_sequences: int = scheduler.max_num_running_reqs  # in a step
-        self.max_tokens: int = scheduler.max_num_scheduled_tokens  # in a step
         self.block_size: int = scheduler.block_size
-        self.block_count: int = scheduler.kv_cache_config.num_blocks
+        self.block_ids = range(1, scheduler.kv_cache_config.num_blocks)  # 0 is vLLM's padding
         self.group_count = len(scheduler.kv_cache_config.kv_cache_groups)
         self.has_connector = scheduler.connector is not None
         self.needs_zeroed_blocks = bool(scheduler.needs_kv_cache_zeroing)
@@ -69,6 +67,16 @@ class StockScheduler:
             function = get_hash_fn_by_name(cache.prefix_caching_hash_algo)
             size = scheduler.hash_block_size
             self._hasher = kv_cache_utils.get_request_block_hasher(size, function)
+
+    @property
+    def max_sequences(self) -> int:
+        """In one step."""
+        return int(self._scheduler.max_num_running_reqs)
+
+    @property
+    def max_tokens(self) -> int:
+        """In one step."""
+        return int(self._scheduler.max_num_scheduled_tokens)
 
     @property
     def free_blocks(self) -> int:
@@ -86,7 +94,7 @@ class StockScheduler:
 
     def add(
         self, request_id: str, ids: list[int], adapter_id: int, salt: str, max_hit: int
-    ) -> None:
+    ) -> Request:
         """Queue a request. At most its first `max_hit` tokens may come from the prefix cache."""
         params = _sampling_params(request_id)
         if self.has_connector and max_hit < len(ids) - 1:
@@ -102,6 +110,7 @@ class StockScheduler:
             block_hasher=self._hasher,
         )
         self._methods.add_request(request)
+        return request
 
     def abort(self, request_ids: list[str]) -> None:
         self._scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
@@ -121,8 +130,12 @@ class StockScheduler:
             request.num_prompt_tokens = length
         return self._methods._get_local_prefix_cache_hit(request, *args, **kwargs)
 
-    def cached_tokens(self, request_id: str) -> int:
-        return int(self.find_cache_hit(self._scheduler.requests[request_id])[1])
+    def cached_tokens(self, request: Request) -> int:
+        return int(self.find_cache_hit(request)[1])
+
+    def limit_prefills(self, tokens: int) -> None:
+        """Give each prefill at most this many tokens of the next step. 0 means no limit."""
+        self._scheduler.scheduler_config.long_prefill_token_threshold = tokens
 
     def sort_waiting(self, rank: Callable[[str], int]) -> None:
         """Reorder the waiting requests by the rank of their ids.

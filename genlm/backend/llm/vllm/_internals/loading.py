@@ -3,12 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from unittest.mock import patch
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor import model_loader
+from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
 
@@ -29,29 +31,37 @@ def hooked_loader(
         on_read: Gets the model while its weights are as the checkpoint has them.
         on_repacked: Is called once vLLM has also rearranged them for its kernels.
     """
-    stock = type(model_loader.get_model_loader(config))
 
-    def load_weights(loader: object, model: nn.Module, model_config: ModelConfig) -> None:
-        load = functools.partial(stock.load_weights, loader, model, model_config)
-        is_default = isinstance(loader, model_loader.DefaultModelLoader)
-        if is_default and getattr(loader, "enable_weights_track", None) is not False:
-            load_and_check(load, model, model_config.hf_text_config)
-        else:
-            load()
-        on_read(model)
+    def hooks(stock: type[BaseModelLoader]) -> dict[str, Callable[..., object]]:
+        read, read_and_repack = stock.load_weights, stock.load_model
 
-    def load_model(loader: object, *args: object, **kwargs: object) -> object:
-        model = stock.load_model(loader, *args, **kwargs)
-        on_repacked()
-        return model
+        def load_weights(loader: object, model: nn.Module, model_config: ModelConfig) -> None:
+            load = functools.partial(read, loader, model, model_config)
+            is_default = isinstance(loader, DefaultModelLoader)
+            if is_default and getattr(loader, "enable_weights_track", None) is not False:
+                load_and_check(load, model, model_config.hf_text_config)
+            else:
+                load()
+            on_read(model)
 
-    register = model_loader.register_model_loader(config.load_format)
-    methods = {"load_weights": load_weights, "load_model": load_model}
-    register(type(stock.__name__, (stock,), methods))
-    try:
+        def load_model(loader: object, *args: object, **kwargs: object) -> object:
+            model = read_and_repack(loader, *args, **kwargs)
+            on_repacked()
+            return model
+
+        return {"load_weights": load_weights, "load_model": load_model}
+
+    stock = model_loader._LOAD_FORMAT_TO_MODEL_LOADER.get(config.load_format)
+    with contextlib.ExitStack() as stack:
+        if stock is not None:
+            register = model_loader.register_model_loader(config.load_format)
+            register(type(stock.__name__, (stock,), hooks(stock)))
+            stack.callback(register, stock)
+        if stock is None or not issubclass(stock, DefaultModelLoader):
+            # Such a loader may fall back on the default one, which it builds without the registry.
+            for name, hook in hooks(DefaultModelLoader).items():
+                stack.enter_context(patch.object(DefaultModelLoader, name, hook))
         yield
-    finally:
-        register(stock)
 
 
 def unquantised_parts(layer: nn.Module) -> list[int] | None:

@@ -149,6 +149,15 @@ def has_packed_copy(layer: nn.Module) -> bool:
     return vars(layer).get("cpu_linear") is not None
 
 
+def is_only_packed(name: str, tensor: torch.Tensor) -> bool:
+    """Whether a CPU kernel holds this tensor's values, and the layer just an empty stand-in."""
+    return name == "weight" and not tensor.numel()
+
+
+def layer_name(layer: nn.Module) -> str:
+    return getattr(layer, "prefix", type(layer).__name__)
+
+
 def derived_tensors(layer: nn.Module) -> dict[str, torch.Tensor]:
     """What a layer holds beside its parameters, such as a router's split weight on ROCm."""
     held = vars(layer) | layer._buffers if is_processed(layer) else {}

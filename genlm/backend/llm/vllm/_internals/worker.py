@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,8 +23,12 @@ class ModelRunner:
     """A worker's model runner, once that has loaded its model."""
 
     def __init__(self, worker: "Worker") -> None:
-        self._runner = worker.model_runner
+        self._worker = worker
         self.device: torch.device = self._runner.device
+
+    @property
+    def _runner(self) -> Any:
+        return self._worker.model_runner
 
     @property
     def model(self) -> nn.Module:

@@ -66,7 +66,7 @@ class GlobalLogprobsCapture:
         pieces: Sequence[Piece | None],
         hidden: Callable[[], torch.Tensor],
     ) -> None:
-        """Start whole rows on their way to their buffers, and reduce the rest."""
+        """Normalise the logits, start copying whole rows out, and compute the other ops."""
         picks = [self._with_mask(*found) for found in find_picks(pieces)] if self.width else []
         if not picks:  # a warm-up, or prefills that have not reached a wanted position
             return

@@ -116,7 +116,7 @@ class Reloader:
                 continue
             if internals.is_experts(layer) and isinstance(new, nn.Parameter):
                 new.data.zero_()  # each is given whole, or else kept as it is
-            elif name == "weight" and not old.numel():
+            elif internals.is_only_packed(name, old):
                 _read_packed_weight(layer, new.data)
             else:
                 new.data.copy_(internals.unpacked(layer, name, old).view_as(new))
@@ -127,7 +127,7 @@ class Reloader:
         weight = None if weight is None else weight.data
         with internals.repacking_experts(layer):
             process()
-        given, name = self._rebuilt[layer], getattr(layer, "prefix", type(layer).__name__)
+        given, name = self._rebuilt[layer], internals.layer_name(layer)
         if layer in self._plain:
             for missed in (given & _unchanged(layer, before)) - self._plain[layer]:
                 if before[missed].unique().numel() > _SAMPLE_SIZE // 8:  # or it may only seem so

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 
 
 class _CaptureWorker:
-    """`mix` puts vLLM's worker class below this. The caller calls the `genlm_` methods."""
+    """`mix` adds vLLM's worker class after this in the MRO. The caller calls `genlm_` methods."""
 
     vllm_config: VllmConfig
 

@@ -1,6 +1,6 @@
-"""How an engine lays out its KV blocks, and whether they can be reused token by token."""
+"""For the engine core: how KV blocks are laid out, and whether they can be reused by token."""
 
-from .._internals import core
+from . import core
 
 # With a block for every token, these layers' kernels still apply their own window.
 _ATTENTION_MANAGERS = (
@@ -19,7 +19,7 @@ class KvLayout:
         self._attention = [
             spec for name, specs in self._groups if name != _RECURRENT_MANAGER for spec in specs
         ]
-        self.block_ids = range(1, stock.block_count)  # 0 is vLLM's padding
+        self.block_ids = stock.block_ids
         self.recurrent = [name == _RECURRENT_MANAGER for name, _ in self._groups]  # by group
         self.block_size: int = self._attention[0].block_size if self._attention else 1
         text_config = stock.config.model_config.hf_text_config
