@@ -22,6 +22,7 @@ from genlm.backend.harness import HarnessLM
 
 from .support import TOLERANCE, save_adapter, save_tiny_model
 from .support.backends import on_vllm
+from .support.internals import adapter_names
 
 PIECES = ["</s>", "<s>", "<turn>", "▁", "\n", *string.ascii_lowercase, *"<>/:"]
 PIECES += [f"▁{letter}" for letter in string.ascii_lowercase]
@@ -176,7 +177,7 @@ def test_adapters_that_share_a_model(saved, tmp_path, monkeypatch):
     compare(first, HFLM(folder, device="cpu", peft=str(tmp_path / "0")), monkeypatch)
     del second
     gc.collect()
-    assert len(lm._build.adapters) == 1
+    assert len(adapter_names(lm)) == 1
 
 
 def test_lengths(saved, tmp_path):

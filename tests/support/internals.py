@@ -1,6 +1,10 @@
 """The tests' way into a model's private parts, so that a rename there is one edit here."""
 
 
+def adapter_names(lm):
+    return list(lm._front.adapters._by_name)
+
+
 def audit(lm):
     """Assert that an idle model holds nothing of any call, and that its caches add up."""
     lm._front.batcher.audit()

@@ -95,6 +95,7 @@ async def test_a_family_on_vllm(family, tmp_path, rng):
         exercise_updates(lm, oracle, tmp_path, tmp_path / "updates", rng, singles=4)
 
 
+@pytest.mark.slow
 async def test_a_hybrid_with_an_adapter_on_two_workers(tmp_path, rng, monkeypatch):
     monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
     oracles = {None: save("granitemoehybrid", tmp_path / "model")}

@@ -106,6 +106,7 @@ def python(*args, cwd, **env):
             process.kill()
 
 
+@pytest.mark.slow
 def test_an_unguarded_script_runs_once_keeps_its_state_and_exits_quietly(load, tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED.format(load=load))
     with (
@@ -123,6 +124,7 @@ def test_an_unguarded_script_runs_once_keeps_its_state_and_exits_quietly(load, t
     ]
 
 
+@pytest.mark.slow
 def test_ctrl_c_spares_the_engine_until_the_program_ends(load, tmp_path):
     with python("-c", BUSY.format(load=load), cwd=tmp_path) as process:
         assert process.stdout.readline() == "\n", process.stderr.read()
@@ -135,12 +137,14 @@ def test_ctrl_c_spares_the_engine_until_the_program_ends(load, tmp_path):
     wait_until(lambda: not alive(children), 5)
 
 
+@pytest.mark.slow
 def test_random_interrupts_and_cleanup_from_a_signal_handler(load):
     with python("-c", load + INTERRUPTED + TERMINATED, cwd=ROOT) as process:
         out, err = process.communicate(timeout=300)
     assert (out, err, process.returncode) == ("whole\nclosed\n", "", 0)
 
 
+@pytest.mark.slow
 def test_a_killed_caller_leaves_no_process_and_no_file(tiny_model, tmp_path):
     load = LOAD.format(model=tiny_model, opts={"distributed_executor_backend": "mp"})
     with python("-c", BUSY.format(load=load), cwd=tmp_path) as process:
@@ -155,6 +159,7 @@ def test_a_killed_caller_leaves_no_process_and_no_file(tiny_model, tmp_path):
         wait_until(lambda: not alive(children) and not any(f.exists() for f in files), 20)
 
 
+@pytest.mark.slow
 def test_a_notebook_with_top_level_await(load, tmp_path):
     manager, client = start_new_kernel(cwd=str(tmp_path))
     printed = []

@@ -23,6 +23,7 @@ def two_numa_nodes(monkeypatch):
     monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
 
 
+@pytest.mark.slow
 async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng, monkeypatch):
     """Here shared memory has room for the rows in flight, but not for the row cache's too."""
     create = SharedRows.create
@@ -54,6 +55,7 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
     assert not any(file.exists() for file in files)
 
 
+@pytest.mark.slow
 async def test_data_parallel_workers_that_cannot_see_our_memory(
     tiny_model, tiny_oracle, rng, monkeypatch
 ):

@@ -54,6 +54,7 @@ async def test_a_llama(lm, tiny_model, rng):
     await assert_agree_on_every_column(lm, tiny_model, tokens(rng, 45))
 
 
+@pytest.mark.slow
 async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
     with AsyncVirtualLM.from_name(pinned(GPT2)) as lm:
         assert lm.token_exact_kv

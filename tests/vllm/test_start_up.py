@@ -91,6 +91,7 @@ async def test_a_killed_core_fails_everyone(tiny_model, tiny_oracle, rng, leaves
                 call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("worker", "dtype", "reason"),
     [

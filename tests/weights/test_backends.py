@@ -189,6 +189,7 @@ def assert_faults_are_noticed(lm, served, other, context):
         lm.next_token_logprobs_sync(context)
 
 
+@pytest.mark.slow
 def test_experts_on_two_vllm_workers_in_small_pieces(tmp_path, rng, monkeypatch):
     monkeypatch.setenv("VLLM_CPU_SIM_MULTI_NUMA", "1")
     monkeypatch.setattr(vllm_weights, "_BATCH_BYTES", 1)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class LocalLM(AsyncLM):
+class _LocalLM(AsyncLM):
     """Runs a copy of a model's module tree, which shares the model's weights."""
 
     def __init__(

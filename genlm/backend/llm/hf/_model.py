@@ -18,7 +18,7 @@ from .._front.weight_updates import Write
 from .._local.engine import Runner, ThreadEngine
 from .._local.network import Network
 from .._local.runner import parse_local_options
-from .._local_lm import LocalLM
+from .._local_lm import _LocalLM
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
 from ._gguf import find_file, load_gguf_model
@@ -37,7 +37,7 @@ _SHARED_WITH_TOKENIZER = (
 _TOKENIZER_REMEDY = "give the original model's name or tokenizer as the option tokenizer"
 
 
-class AsyncTransformer(LocalLM):
+class AsyncTransformer(_LocalLM):
     """A transformers causal language model, with automatic batching and KV reuse.
 
     The model object is not changed and stays usable. Call `clear_cache()` after changing it in any

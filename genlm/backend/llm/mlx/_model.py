@@ -17,7 +17,7 @@ from .._front.weight_updates import Write
 from .._local.engine import Runner, ThreadEngine
 from .._local.network import Network
 from .._local.runner import parse_local_options
-from .._local_lm import LocalLM
+from .._local_lm import _LocalLM
 
 if TYPE_CHECKING:
     from mlx import nn
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-class AsyncMlxLM(LocalLM):
+class AsyncMlxLM(_LocalLM):
     """An mlx-lm model, for Apple silicon, with automatic batching and KV reuse.
 
     The model object is not changed and stays usable. Rows come from the model as it was at the
