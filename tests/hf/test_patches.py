@@ -17,7 +17,7 @@ from transformers.models.llama import modeling_llama as llama
 from genlm.backend.llm._local import runner
 
 from ..support import Oracle, assert_close, tokens
-from ..support.models import build, lean_layers, serve, strategy_of
+from ..support.models import build, prepacked_layers, serve, strategy_of
 from ..support.probes import wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model takes the slower")
@@ -92,7 +92,7 @@ def check(lm, model, context):
 
 @pytest.fixture(scope="module")
 def served():
-    """Its layers are lean and prepacked."""
+    """Its layers are prepacked."""
     model = build(hidden_size=256, initializer_range=0.05)
     with serve(model) as lm:
         yield lm, model
@@ -105,7 +105,8 @@ def test_a_patch_applies_until_it_is_undone(served, path, patch, rng):
         patched = check(lm, model, context)
         assert strategy_of(lm).name == path
     assert (check(lm, model, context) - patched).abs().max() > 0.01
-    assert (strategy_of(lm).name, lean_layers(lm)) == ("packed", 2)
+    assert strategy_of(lm).name == "packed"
+    assert prepacked_layers(lm)
 
 
 def test_a_patch_from_before_loading(rng):

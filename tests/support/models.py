@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from genlm.backend.llm import AsyncTransformer
-from genlm.backend.llm.hf._lean_layer import LeanLayer
+from genlm.backend.llm.hf._prepack import PrepackedLinear
 
 from . import assert_close, assert_rows, make_tokenizer, tokens
 from .internals import runner_of
@@ -49,8 +49,8 @@ def running(lm):
     return runner_of(lm).network._model
 
 
-def lean_layers(lm):
-    return sum(isinstance(module.forward, LeanLayer) for module in running(lm).modules())
+def prepacked_layers(lm):
+    return sum(isinstance(module.forward, PrepackedLinear) for module in running(lm).modules())
 
 
 def exercise(lm, oracle, rng, lora_name=None):

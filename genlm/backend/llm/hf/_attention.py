@@ -174,7 +174,7 @@ def _attention(
     s_aux: torch.Tensor | None = None,
     **others: object,
 ) -> tuple[torch.Tensor, None]:
-    if not isinstance(attention_mask, OpaqueMask):
+    if not isinstance(attention_mask, _OpaqueMask):
         raise UnsupportedModelError("it makes its own attention mask")
     for name, given in others.items():
         if given is not None and name not in _HARMLESS and not _is_off(name, given):
@@ -207,7 +207,7 @@ class RecurrentCache(DynamicCache):
         return keys, values
 
 
-class OpaqueMask:
+class _OpaqueMask:
     """Stands in for a mask, so that a model which would compute with one fails the self-check."""
 
     def __init__(self, window: Window) -> None:
@@ -219,12 +219,12 @@ def _mask(
     local_size: int | None = None,
     use_vmap: bool = False,
     **_: object,
-) -> OpaqueMask:
+) -> _OpaqueMask:
     if mask_function is causal_mask_function:
-        return OpaqueMask(Window())
+        return _OpaqueMask(Window())
     if local_size is None or use_vmap:
         raise UnsupportedModelError("its mask is neither causal nor a window")
-    return OpaqueMask(Window(local_size, mask_function))
+    return _OpaqueMask(Window(local_size, mask_function))
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

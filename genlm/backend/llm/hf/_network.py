@@ -25,7 +25,6 @@ from .._seam.transfer import upload
 from . import _traits
 from ._attention import IMPLEMENTATION, Pool, PooledAttention, RecurrentCache, current_attention
 from ._device import without_cudnn_attention
-from ._lean_layer import make_layers_lean
 from ._module_copy import ModuleCopy, sample_logits
 from ._prepack import linear_is_patched, prepack
 
@@ -158,9 +157,7 @@ class TorchNetwork(Network[torch.Tensor]):
         return weight.to(_device_of(self._inner.get_submodule(name)))
 
     def prepack(self) -> None:
-        # Both stand in for library code, and so would skip a patch to it.
-        if not self._is_patched:
-            make_layers_lean(self._model)
+        # Prepacked layers stand in for torch's code, and so would skip a patch to it.
         if self._prepack_weights and not (self._is_patched and linear_is_patched()):
             prepack(self._model)
 

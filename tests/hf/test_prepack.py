@@ -1,11 +1,11 @@
-"""Layers that are run in fewer calls give the model's own rows, and skip nothing of a user's."""
+"""Prepacked layers give the model's own rows, and skip nothing of a user's."""
 
 import pytest
 import torch
 from torch import nn
 
 from ..support import Oracle, assert_close, tokens, with_lora
-from ..support.models import build, exercise, lean_layers, serve
+from ..support.models import build, exercise, prepacked_layers, serve
 
 
 def uneven(family="llama", **config):
@@ -35,7 +35,7 @@ def test_families(family, config, rng):
     model(torch.tensor([[1]]), output_hidden_states=True)  # this leaves hooks
     with serve(model) as lm:
         assert "kv_reuse=packed" in repr(lm)
-        assert lean_layers(lm) == 2
+        assert prepacked_layers(lm)
         exercise(lm, Oracle(model), rng)
         context = tokens(rng, 12)
         rows = [lm.next_token_logprobs_sync(context[: n + 1]) for n in range(12)]
@@ -44,10 +44,9 @@ def test_families(family, config, rng):
 
 
 @pytest.mark.parametrize(
-    ("name", "lean"),
-    [("input_layernorm", 1), ("self_attn", 1), ("mlp", 1), ("mlp.act_fn", 1), ("mlp.up_proj", 2)],
+    "name", ["input_layernorm", "self_attn", "mlp", "mlp.act_fn", "mlp.up_proj", "self_attn.o_proj"]
 )
-def test_a_hook_inside_a_layer_applies(name, lean, rng):
+def test_a_hook_inside_a_layer_applies(name, rng):
     def double(module, args, output):
         return (2 * output[0], None) if isinstance(output, tuple) else 2 * output
 
@@ -55,7 +54,7 @@ def test_a_hook_inside_a_layer_applies(name, lean, rng):
     model.model.layers[0].get_submodule(name).register_forward_hook(double)
     with serve(model) as lm:
         assert "kv_reuse=packed" in repr(lm)
-        assert lean_layers(lm) == lean
+        assert prepacked_layers(lm)
         exercise(lm, Oracle(model), rng)
 
 
@@ -71,14 +70,13 @@ def test_a_global_hook_applies(rng):
 def test_peft_layers_apply(rng):
     model = with_lora(uneven(), target_modules=["q_proj", "down_proj"])
     with serve(model) as lm:
-        assert lean_layers(lm) == 2
+        assert prepacked_layers(lm)
         exercise(lm, Oracle(model), rng)
 
 
-def test_other_activations_and_dtypes_keep_their_own_code():
-    for model in (uneven(hidden_act="relu"), uneven().bfloat16()):
-        with serve(model) as lm:
-            assert lean_layers(lm) == 0
+def test_half_precision_is_not_prepacked():
+    with serve(uneven().bfloat16()) as lm:
+        assert not prepacked_layers(lm)
 
 
 @pytest.mark.parametrize("threads", [2, 3])
