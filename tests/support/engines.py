@@ -45,6 +45,12 @@ def shared_files(processes):
     return [Path(p.removesuffix(" (deleted)")) for p in mapped if p.startswith("/dev/shm/")]
 
 
+def sockets_of(lm):
+    """If they outlive the model, a garbage collection can block for ever on their context."""
+    context = engine_of(lm).launch.llm.engine_core.ctx
+    return [socket for socket in context._sockets if not socket.closed]
+
+
 def alive(processes):
     def running(process):
         try:

@@ -12,6 +12,7 @@ from ..support.engines import (
     engine_processes,
     once_the_engine_is_busy,
     shared_files,
+    sockets_of,
     start,
 )
 from ..support.internals import audit, engine_of, on_workers
@@ -70,7 +71,7 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
 
     monkeypatch.setattr(SharedRows, "create", create_elsewhere)
     with start(tiny_model, {"data_parallel_size": 2}) as lm:
-        processes = engine_processes(lm)
+        processes, sockets = engine_processes(lm), sockets_of(lm)
         assert len(on_workers(lm, "check_health")) == 2
         contexts = [[n, *tokens(rng, 40)] for n in range(8)]
         await lm.batch_next_token_logprobs(contexts)
@@ -84,5 +85,6 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
         audit(lm)
         assert not engine_of(lm).shared.rows.any()
         assert not engine_of(lm).launch.llm.engine_core.reqs_in_flight
+    assert {socket.closed for socket in sockets} == {True}
     assert len(processes) >= 4
     assert not alive(processes)

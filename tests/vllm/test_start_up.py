@@ -16,6 +16,7 @@ from ..support.engines import (
     assert_answered_or_dead,
     engine_processes,
     once_the_engine_is_busy,
+    sockets_of,
     start,
 )
 from ..support.internals import engine_of
@@ -69,6 +70,12 @@ def test_without_vllm_the_error_says_what_to_install(tiny_model, monkeypatch):
             load(tiny_model)
 
 
+def test_cleanup_closes_the_engines_sockets(tiny_model, leaves_nothing):
+    with start(tiny_model) as lm:
+        sockets = sockets_of(lm)
+    assert [socket.closed for socket in sockets] == [True, True]
+
+
 def test_too_little_memory_gives_the_cause(tiny_model, leaves_nothing):
     with pytest.raises(EngineStartError, match="less than requested memory"):
         start(tiny_model, {"kv_cache_memory_bytes": 1 << 50})
@@ -84,11 +91,13 @@ async def test_a_killed_core_fails_everyone(tiny_model, tiny_oracle, rng, leaves
 
         calls = [lm.next_token_logprobs(tokens(rng, 300)) for _ in range(3000)]
         calls = await once_the_engine_is_busy(lm, calls)
+        sockets = sockets_of(lm)
         engine_processes(lm)[0].kill()
         await assert_answered_or_dead(calls)
         for call in (lambda: lm.next_token_logprobs_sync([1]), engine_of(lm).reports):
             with pytest.raises(EngineDeadError, match="engine has died"):
                 call()
+    assert [socket.closed for socket in sockets] == [True, True]
 
 
 @pytest.mark.slow

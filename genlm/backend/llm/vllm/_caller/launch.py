@@ -107,6 +107,10 @@ class Launch:
                 with contextlib.suppress(RuntimeError):  # a second `close` has stopped the loop
                     self.loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
                 self.llm.shutdown(timeout=_SHUTDOWN_SECONDS)
+                # vLLM closes its sockets in a callback on the loop. If they stayed open, a later
+                # garbage collection could block for ever in their ZeroMQ context's finalizer.
+                with contextlib.suppress(RuntimeError):
+                    self.loop.run_until_complete(asyncio.sleep(0))
                 del self.llm
         finally:
             self.loop.close()
