@@ -82,6 +82,7 @@ def test_every_backend_gives_the_same_results(lm, shared, folder):
     assert_same(ours, theirs)
 
 
+@pytest.mark.slow
 def test_the_command_passes_its_flags_to_lm_eval(model, folder, tmp_path):
     flags = f"--model genlm --model_args pretrained={model},backend=hf --tasks choice --limit 2"
     paths = ["--include_path", folder, "--output_path", tmp_path]

@@ -116,6 +116,7 @@ def test_steps_get_the_limits_of_vllms_own_llm_class(tiny_model):
     assert (limits.max_num_seqs, limits.max_num_batched_tokens) == (256, 4096)
 
 
+@pytest.mark.slow
 def test_a_model_with_two_head_sizes_goes_without_the_hybrid_manager(tmp_path):
     save("gemma4_text", tmp_path)
     assert configure(tmp_path).scheduler_config.disable_hybrid_kv_cache_manager

@@ -169,6 +169,7 @@ async def test_a_storm_of_cancellations_and_timeouts(engine, rng):
     audit(lm)
 
 
+@pytest.mark.slow
 async def test_five_thousand_callers(engine, rng):
     """Far more than there are transport slots, on a KV cache of a few hundred tokens."""
     lm, oracle = engine
