@@ -181,7 +181,7 @@ def test_runner_v2_rows_follow_the_index_mapping(shared, logits):
     from genlm.backend.llm.vllm._worker.capture_v2 import Capture
 
     capture = publishing(Capture(None, None), shared, *(piece(n, n) for n in (1, 2, 5)))
-    assert all(capture.add_request(buffer, params(str(buffer))) for buffer in (1, 2, 5))
+    assert all(capture.add_request(index, params(str(index))) for index in (1, 2, 5))
     assert not capture.add_request(2, params(None))
     capture.apply(logits[:3], SimpleNamespace(idx_mapping_np=np.array([5, 2, 1])))
     capture.collect()

@@ -20,7 +20,7 @@ PLAIN, HYBRID, RECURRENT = [False], [True, False, True], [True]
 
 
 class Machine:
-    """A KV buffer, or a state, holds its group, its adapter and the prefix that it is for."""
+    """A KV slot, or a state, holds its group, its adapter and the prefix that it is for."""
 
     def __init__(self, blocks=50, block_size=4, max_seqs=8, max_tokens=100, groups=PLAIN):
         self.size, self.groups = block_size, groups

@@ -239,8 +239,6 @@ def test_a_router_that_vllm_has_joined_to_another_gate_follows_an_update():
 
     from genlm.backend.llm.vllm._internals.reload import refresh_fused_gates
 
-    if not hasattr(MoERunner, "_maybe_fuse_gate_weights"):
-        pytest.skip("this vLLM joins them again by itself")
     runner = MoERunner.__new__(MoERunner)
     torch.nn.Module.__init__(runner)
     runner.gate, runner.shared_expert_gate = torch.nn.Linear(4, 3), torch.nn.Linear(4, 1)

@@ -168,8 +168,9 @@ class AsyncLM:
             top_p: Keep the fewest likeliest tokens that have this share of the probability.
             min_p: Keep the tokens that have this share of the likeliest one's probability.
         """
+        context = self._front.queries.query(token_ids, lora_name, ROW)
         shaping = Shaping(temperature, top_k, top_p, min_p)
-        return (await self._front.draw([token_ids], lora_name, allowed, bitmask, shaping, seed))[0]
+        return (await self._front.draw([context], allowed, bitmask, shaping, seed))[0]
 
     async def batch_sample_next(
         self,
@@ -188,10 +189,9 @@ class AsyncLM:
 
         Item `i`'s draw depends on the seed and on `i`, so equal contexts draw independently.
         """
+        contexts = self._front.queries.batch(token_ids_list, lora_name, ROW)
         shaping = Shaping(temperature, top_k, top_p, min_p)
-        return await self._front.draw(
-            token_ids_list, lora_name, allowed, bitmask, shaping, seed, is_batch=True
-        )
+        return await self._front.draw(contexts, allowed, bitmask, shaping, seed, is_batch=True)
 
     async def generate(
         self,

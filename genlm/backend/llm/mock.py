@@ -12,6 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ._checkpoints.locating import load_tokenizer
+from ._checkpoints.positions import UNLIMITED
 from ._front.options import parse_options
 from ._local.engine import ThreadEngine
 from ._local.function_runner import FunctionRunner
@@ -43,7 +44,9 @@ class MockAsyncLM(AsyncLM):
         self._rng = np.random.RandomState(0)
 
         def start_engine(width: int) -> ThreadEngine:
-            runner = _MockRunner(self, ModelInfo("mock", 1 << 20, width, allows_empty_context=True))
+            runner = _MockRunner(
+                self, ModelInfo("mock", UNLIMITED, width, allows_empty_context=True)
+            )
             return ThreadEngine(lambda: runner, width)
 
         super().__init__(tokenizer, start_engine, parse_options(**options))

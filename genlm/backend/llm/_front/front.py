@@ -65,17 +65,15 @@ class Front:
 
     async def draw(
         self,
-        contexts: Iterable[TokenIds],
-        lora_name: str | None,
+        contexts: Sequence[Query[object]],
         allowed: Allowed | Iterable[Allowed | None] | None,
         bitmask: Bitmask | None,
         shaping: Shaping,
         seed: int | None,
         is_batch: bool = False,
     ) -> list[SampledToken]:
-        queries = self.queries.batch(contexts, lora_name, ROW)
-        masks = self._draws.masks(len(queries), allowed, bitmask, is_batch)
-        return await self.batcher.ask(self._draws.draws(queries, masks, shaping, seed))
+        masks = self._draws.masks(len(contexts), allowed, bitmask, is_batch)
+        return await self.batcher.ask(self._draws.draws(contexts, masks, shaping, seed))
 
     def generation_queries(
         self,

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Generic
 
 import numpy as np
 
-from .._checkpoints.adapter_files import Factors
+from .._checkpoints.adapter_files import Factors, Matrix
 from .._seam.jobs import BASE_MODEL
 from .._seam.reduce import Indices
-
-Matrix = TypeVar("Matrix")
 
 
 class Adapters(Generic[Matrix]):

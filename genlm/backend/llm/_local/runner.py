@@ -54,9 +54,8 @@ class LocalRunner(Runner):
     def __init__(self, copies: deque[Callable[[], Network]], options: LocalOptions) -> None:
         self._copies = copies
         self._step_size = options.prefill_step_size
-        self._adapters: dict[
-            int, dict[str, Factors[torch.Tensor]]
-        ] = {}  # as saved, to outlive a network
+        # As saved, so that they outlive a network.
+        self._adapters: dict[int, dict[str, Factors[torch.Tensor]]] = {}
         self._choices: dict[int, Choice] = {}  # by the network's structure
         self._warnings: set[str] = set()
         self._cleared = False

@@ -21,10 +21,8 @@ from .._checkpoints.weights.names import is_unused
 from .._checkpoints.weights.pairs import WeightSource
 from .._front.weight_updates import Write
 from ._config import restated
-from ._layouts import rearranged
+from ._layouts import Arrays, rearranged
 from ._module_copy import copy_modules
-
-Arrays = dict[str, mx.array]
 
 _HEADS = ("lm_head.weight", "embed_out.weight")
 _TORCH_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))

@@ -20,7 +20,7 @@ class ByToken(Mode):
         limits = Limits(
             stock.max_sequences, stock.max_tokens, lora_config.max_loras if lora_config else 0
         )
-        ids, size = layout.block_ids, layout.block_size
+        ids, size = stock.block_ids, layout.block_size
         self._planner = (
             RecurrentPlanner(ids, size, layout.recurrent, limits)
             if any(layout.recurrent)

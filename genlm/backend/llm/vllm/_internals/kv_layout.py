@@ -19,7 +19,6 @@ class KvLayout:
         self._attention = [
             spec for name, specs in self._groups if name != _RECURRENT_MANAGER for spec in specs
         ]
-        self.block_ids = stock.block_ids
         self.recurrent = [name == _RECURRENT_MANAGER for name, _ in self._groups]  # by group
         self.block_size: int = self._attention[0].block_size if self._attention else 1
         text_config = stock.config.model_config.hf_text_config
@@ -36,7 +35,7 @@ class KvLayout:
         if not by_token and [name for name, _ in self._groups] != ["FullAttentionManager"]:
             return longest  # vLLM has checked that it fits
         # A recurrent piece holds its source's state and its own, and may copy an attention block.
-        spare = len(self.block_ids) - (2 * states + attention if states else 0)
+        spare = len(self._stock.block_ids) - (2 * states + attention if states else 0)
         if not attention:
             return longest if spare >= 0 else 0
         return min(longest, max(0, spare) // attention * self.block_size)

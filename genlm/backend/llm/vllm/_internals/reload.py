@@ -14,7 +14,8 @@ from torch import nn
 from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import layerwise, meta
-from vllm.platforms import current_platform
+
+from .common import on_cpu
 
 if TYPE_CHECKING:
     from vllm.model_executor.model_loader.reload.types import LayerReloadingInfo
@@ -196,7 +197,7 @@ def unpacked(layer: nn.Module, name: str, tensor: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def repacking_experts(layer: Any) -> Iterator[None]:
     """Hide a layer's expert kernel. On a CPU, vLLM repacks only experts that have none."""
-    if not (is_experts(layer) and current_platform.is_cpu()):
+    if not (is_experts(layer) and on_cpu()):
         yield
         return
     method = layer.quant_method
