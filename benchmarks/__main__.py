@@ -6,6 +6,7 @@ import sys
 
 COMMANDS = {
     "speed": "samplers' workloads against stock vLLM and the other baselines",
+    "host": "the milliseconds of a step whose model costs nothing, by width and length",
     "llama": "the llama.cpp and transformers backends against llama.cpp driven by hand",
     "harness": "lm-eval with our model and with its own",
     "trie": "building a byte trie and reducing weights with it",

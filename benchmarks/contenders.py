@@ -8,13 +8,13 @@ import importlib.metadata
 import os
 import pickle
 import sys
-import time
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from . import lockstep
 from .models import options
+from .populations import STOPWATCH
 from .workloads import Cold, Control, Prefixes, Ragged, Rollouts, Scoring, Smc, whole
 
 INCUMBENT_BATCH_SIZE = 32
@@ -41,6 +41,9 @@ class Library:
 
     def unmasked(self, workload, *traffic):
         return self.ask(workload, *traffic, masked=False)
+
+    def step(self, population):
+        return lambda: self.loop.run_until_complete(population.run(self.lm))
 
 
 class Incumbent(Library):
@@ -113,6 +116,15 @@ class Stock:
 
         return run
 
+    def step(self, population):
+        def run():
+            with STOPWATCH.paused():
+                prompts = [context.tolist() for context in population.contexts()]
+            self.generate(prompts, max_tokens=population.steps)
+            return []
+
+        return run
+
     def sampling(self, workload, *traffic):
         return self.limit(workload, *traffic, temperature=1)
 
@@ -177,8 +189,8 @@ def serve():
     while request := pickle.load(requests):
         method, workload = request
         run = getattr(host, method)(workload, *workload.prepare())
-        start = time.perf_counter()
+        start = STOPWATCH.read()
         answers = run()
         answers = [(c, ids, torch.as_tensor(values).cpu()) for c, ids, values in answers]
-        seconds = time.perf_counter() - start
+        seconds = STOPWATCH.read() - start
         replies.write(pickle.dumps((seconds, [(c, i, v.tolist()) for c, i, v in answers])))

@@ -15,7 +15,7 @@ from transformers.utils import logging
 PROSE = inspect.getdoc(textwrap.TextWrapper)  # English that every Python has
 PROSE_TOKENS = 128  # how much of it is used
 SMOLLM, _SMOLLM_COMMIT = "HuggingFaceTB/SmolLM2-135M", "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
-WEIGHTLESS = "weightless"
+WEIGHTLESS, BARE = "weightless", "bare"
 _TWO_LAYERS = {
     "model_type": "llama",
     "vocab_size": 49152,
@@ -25,7 +25,31 @@ _TWO_LAYERS = {
     "num_attention_heads": 2,
     "initializer_range": 0.15,  # so that a wrong context gives a visibly wrong row
 }
+_NEXT_TO_NOTHING = {
+    "vocab_size": 384,
+    "hidden_size": 32,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "max_position_embeddings": 32768,
+    "initializer_range": 0.15,
+}
 RANDOM_MODELS = {
+    BARE: _NEXT_TO_NOTHING
+    | {  # with a window, so that attention costs the same at any length
+        "model_type": "mistral",
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "sliding_window": 48,
+    },
+    "bare-recurrent": _NEXT_TO_NOTHING
+    | {
+        "model_type": "mamba2",
+        "num_hidden_layers": 1,
+        "num_heads": 1,
+        "head_dim": 64,
+        "state_size": 16,
+        "n_groups": 1,
+    },
     WEIGHTLESS: _TWO_LAYERS,
     "weightless-wide": _TWO_LAYERS | {"vocab_size": 151936},
     "dense": {  # the shape of Qwen3 0.6B
@@ -92,7 +116,7 @@ def located(name):
         yield name
         return
     with tempfile.TemporaryDirectory() as folder:
-        config = AutoConfig.for_model(**RANDOM_MODELS[name], max_position_embeddings=4096)
+        config = AutoConfig.for_model(**{"max_position_embeddings": 4096} | RANDOM_MODELS[name])
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         made_up_tokenizer(config.vocab_size).save_pretrained(folder)

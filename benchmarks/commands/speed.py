@@ -68,6 +68,10 @@ def entered_for(workload, args):
     }
 
 
+def has_gpu():
+    return torch.cuda.is_available() or torch.xpu.is_available()
+
+
 def engine_options(args, on_gpu):
     """Each host's vLLM options. All their engines are alive at once, so they share a GPU evenly."""
     if args.backend != "vllm" or not on_gpu:
@@ -80,7 +84,7 @@ def engine_options(args, on_gpu):
 class Host:
     """A process of `contenders.serve`. It is idle whenever another is being timed."""
 
-    def __init__(self, name, path, args):
+    def __init__(self, name, path, args, engine_opts=None):
         env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         if name == "stock":
             env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
@@ -97,7 +101,8 @@ class Host:
             stdout=subprocess.PIPE,
             env=env | os.environ,
         )
-        engine_opts = engine_options(args, torch.cuda.is_available() or torch.xpu.is_available())
+        if engine_opts is None:
+            engine_opts = engine_options(args, has_gpu())
         self.version = self.call((name, path, args.backend, args.dtype, engine_opts))
 
     def call(self, request):
