@@ -10,7 +10,7 @@ import torch
 from genlm.backend.llm._remote.shared_rows import SharedRows
 from genlm.backend.llm._seam.jobs import Job, Piece, Read
 from genlm.backend.llm._seam.ops import ROW, Analyze, Draw, Score, Top
-from genlm.backend.llm._seam.tokens import pack
+from genlm.backend.llm._seam.tokens import NO_TOKENS, pack
 from genlm.backend.llm._seam.transfer import wait_for
 from genlm.backend.llm.vllm._messages import StepPlan
 from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
@@ -66,7 +66,7 @@ def measure(label, count, width, device, repeats):
     for _ in range(repeats + 1):  # the first warms up
         ops = [CASES[label](rng, width) for _ in range(count)]
         reads = [Read(i, 0, op, i if op is ROW else None) for i, op in enumerate(ops)]
-        pieces = {str(r.id): Piece(Job(b"", 0, 0, [r], serial=r.id), 0, 1) for r in reads}
+        pieces = {str(r.id): Piece(Job(NO_TOKENS, 0, 0, [r], serial=r.id), 0, 1) for r in reads}
         logits = (3 * torch.randn(count, width, device=device)).bfloat16()
         wait_for(device)
         start = time.perf_counter()

@@ -23,6 +23,7 @@ from genlm.backend.llm._seam.tokens import pack
 
 from ..support import WIDTH, assert_close, counted, make_tokenizer
 from ..support.internals import audit, engine_of
+from ..support.stems import stems_of, tokens_of
 
 POISON = 13
 
@@ -200,10 +201,26 @@ def test_the_row_cache_is_a_bounded_lru(capacity, actions):
         )
     )
 )
-def test_jobs_answer_every_query_and_compute_no_unwanted_row(specs):
+@pytest.mark.parametrize("unit", [1, 2, 128])
+def test_jobs_answer_every_query_and_compute_no_unwanted_row(unit, specs):
+    with stems_of(unit):
+        check_merged_jobs(specs)
+
+
+def test_the_prefixes_of_a_long_sequence_make_one_job():
+    ids = list(range(700))
+    contexts = [ids[:n] for n in range(100, 701)] + [[*ids[:n], 0, 0] for n in (126, 128, 255)]
+    jobs = merge_jobs(make_job(i, Query(tokens_of(c), None, ROW)) for i, c in enumerate(contexts))
+    assert sum(job.length - job.first for job in jobs) == len(contexts)
+    assert max(len(job.reads) for job in jobs) > 500
+
+
+def check_merged_jobs(specs):
     adapter = Adapter(1)
     queries = [
-        Query(pack(ids), adapter if adapted else None, Score(pack(ids[:span])) if span else ROW)
+        Query(
+            tokens_of(ids), adapter if adapted else None, Score(pack(ids[:span])) if span else ROW
+        )
         for ids, adapted, span in specs
     ]
     jobs = merge_jobs(make_job(*numbered) for numbered in enumerate(queries))
@@ -213,7 +230,7 @@ def test_jobs_answer_every_query_and_compute_no_unwanted_row(specs):
         wanted = set()
         for read in job.reads:
             query, stop = queries[read.id], read.position + read.op.span
-            assert (job.adapter_id, job.tokens[: 4 * stop]) == (query.adapter_id, query.tokens)
+            assert (job.adapter_id, job.tokens.prefix(stop)) == (query.adapter_id, query.tokens)
             wanted |= set(range(read.position, stop))
         assert wanted == set(range(job.first, job.length))
 

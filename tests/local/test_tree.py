@@ -13,6 +13,8 @@ from genlm.backend.llm._seam.jobs import Adapter, Query, make_job, merge_jobs
 from genlm.backend.llm._seam.ops import ROW, Score, Warm
 from genlm.backend.llm._seam.tokens import pack, unpack
 
+from ..support.stems import tokens_of
+
 
 class Recorder:
     """A token's logits spell out its adapter and everything that it attends to."""
@@ -54,7 +56,7 @@ def padded(values):
 def query(context, adapter_id=0, op=ROW):
     if op == "score":
         op = Score(pack(context[len(context) // 2 :]))
-    return Query(pack(context), Adapter(adapter_id), op)
+    return Query(tokens_of(context), Adapter(adapter_id), op)
 
 
 def answer(path, queries, step_size=1000):
@@ -65,7 +67,7 @@ def answer(path, queries, step_size=1000):
         pieces, order = [], backlog.in_fair_order(lambda job: job.length - path.cached(job))
         for logits, chunk in path.forward(order, pieces, step_size):
             assert logits.tolist() == [
-                padded([job.adapter_id, *unpack(job.tokens)[: position + 1]])
+                padded([job.adapter_id, *unpack(job.tokens.packed())[: position + 1]])
                 for job, start, end, _ in chunk
                 for position in range(start, end)
             ]

@@ -15,7 +15,7 @@ from genlm.backend.llm._remote import shared_rows
 from genlm.backend.llm._remote.shared_rows import SharedRows
 from genlm.backend.llm._seam.jobs import Job, Piece, Read
 from genlm.backend.llm._seam.ops import ROW, Chosen
-from genlm.backend.llm._seam.tokens import pack
+from genlm.backend.llm._seam.tokens import NO_TOKENS, pack
 from genlm.backend.llm._seam.transfer import wait_for
 from genlm.backend.llm.vllm._messages import KEY, StepPlan
 from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
@@ -47,7 +47,7 @@ def publishing(capture, shared, *pieces):
 
 def piece(serial, buffer, end=4, op=ROW):
     """For the row after four tokens, in a step that has computed `end` of them."""
-    return Piece(Job(b"", 0, 3, [Read(serial, 3, op, buffer)], serial=serial), 0, end)
+    return Piece(Job(NO_TOKENS, 0, 3, [Read(serial, 3, op, buffer)], serial=serial), 0, end)
 
 
 def params(request_id):

@@ -3,14 +3,15 @@
 from genlm.backend.llm._remote.routing import Router
 from genlm.backend.llm._seam.jobs import Query, make_job
 from genlm.backend.llm._seam.ops import ROW
-from genlm.backend.llm._seam.tokens import pack
+
+from ..support.stems import tokens_of
 
 
 def test_one_prompts_descendants_spread_out_and_then_stay():
     router = Router(4)
 
     def engines_of(contexts):
-        jobs = [make_job(i, Query(pack(ids), None, ROW)) for i, ids in enumerate(contexts)]
+        jobs = [make_job(i, Query(tokens_of(ids), None, ROW)) for i, ids in enumerate(contexts)]
         shares = router.assign(jobs)
         for engine, share in shares.items():
             for job in share:

@@ -10,6 +10,7 @@ from genlm.backend.llm._seam.reduce import Reduction, find_picks, gather_parts
 from genlm.backend.llm._seam.tokens import pack
 
 from ..support.probes import Counting
+from ..support.stems import tokens_of
 
 WIDTH = 203
 
@@ -32,7 +33,7 @@ def every_kind(n):
 
 def reduce(logprobs, ops):
     """Op `i` reads row `i`, or the last row if there are fewer."""
-    jobs = [make_job(i, Query(pack([0]), None, op)) for i, op in enumerate(ops)]
+    jobs = [make_job(i, Query(tokens_of([0]), None, op)) for i, op in enumerate(ops)]
     pieces = [Piece(job, 0, 1) for job in merge_jobs(jobs[len(logprobs) - 1 :])]
     pieces[:0] = [Piece(job, 0, 1) for job in jobs[: len(logprobs) - 1]]
     parts, _ = gather_parts([Reduction(Rows(logprobs, logprobs.exp), find_picks(pieces))])

@@ -11,9 +11,12 @@ from genlm.backend.llm._seam.backlog import Backlog, Work
 from genlm.backend.llm._seam.jobs import Adapter, Job, Piece, Query, Read, make_job
 from genlm.backend.llm._seam.ops import ROW, Generate
 from genlm.backend.llm._seam.reduce import Part
-from genlm.backend.llm._seam.tokens import pack, unpack
+from genlm.backend.llm._seam.tokens import unpack
+from genlm.backend.llm.vllm._core.placement import Placement
 from genlm.backend.llm.vllm._core.planner import Limits, Planner, RecurrentPlanner
 from genlm.backend.llm.vllm._core.requests import Requests
+
+from ..support.stems import stems_of, tokens_of
 
 # For each group of layers, whether it is recurrent.
 PLAIN, HYBRID, RECURRENT = [False], [True, False, True], [True]
@@ -38,7 +41,9 @@ class Machine:
 
     def run(self, *jobs):
         """Jobs are (adapter, ids, first, ...). Returns each step's (tokens computed, copies)."""
-        jobs = [Job(pack(ids), adapter, first, [], *rest) for adapter, ids, first, *rest in jobs]
+        jobs = [
+            Job(tokens_of(ids), adapter, first, [], *rest) for adapter, ids, first, *rest in jobs
+        ]
         unread = {job: set(range(job.first, job.length)) for job in jobs}
         self.backlog.add(jobs)
         steps = []
@@ -56,7 +61,7 @@ class Machine:
         pieces, fresh, copies = self.planner.plan(self.backlog)
         assert pieces
         self.take_in(pieces)
-        self.execute(pieces, fresh, copies)
+        self.execute([p._replace(kv=p.kv.tables()) for p in pieces], fresh, copies)
         parts = []
         for piece in pieces:
             self.backlog.advance(piece)
@@ -69,7 +74,7 @@ class Machine:
     def generate(self, prompts, length, adapter):
         """Add one wave, and return the ids of its reads."""
         op, wave = Generate(None, None, 1, 0, 1, 0, length, b"", ()), next(self.ids)
-        queries = {next(self.ids): Query(pack(ids), Adapter(adapter), op) for ids in prompts}
+        queries = {next(self.ids): Query(tokens_of(ids), Adapter(adapter), op) for ids in prompts}
         self.backlog.add(make_job(*numbered, wave) for numbered in queries.items())
         return set(queries)
 
@@ -84,8 +89,8 @@ class Machine:
         requests, ended = self.requests.assign(pieces)
         for request_id in ended:
             del self.held[request_id]
-        for (job, start, end, tables), request in zip(pieces, requests, strict=True):
-            ids = unpack(job.tokens)[:end].tolist()
+        for (job, start, end, placement), request in zip(pieces, requests, strict=True):
+            ids, tables = unpack(job.tokens.slice(0, end)).tolist(), placement.tables()
             if request.added:
                 _, held_ids, held_tables, _ = self.held[request.id]
                 assert len(held_ids) == start
@@ -130,7 +135,7 @@ class Machine:
             assert not (a.job.isolated and set(a.kv[0]) & set(b.kv[0]))
 
     def value(self, group, job, length):
-        return group, job.adapter_id, unpack(job.tokens)[:length].tolist()
+        return group, job.adapter_id, unpack(job.tokens.packed())[:length].tolist()
 
     def slots(self, piece):
         for group, table in enumerate(piece.kv):
@@ -144,6 +149,13 @@ TOKENS = st.lists(st.sampled_from([1, 257, 65537]), max_size=14)
 MOVES = st.tuples(
     st.integers(0, 50), st.integers(0, 12), TOKENS, st.integers(0, 2), st.integers(0, 9)
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_stems():
+    """So that short contexts have anchors, some inside a block and some at its edge."""
+    with stems_of(6):
+        yield
 
 
 @pytest.mark.parametrize("groups", [PLAIN, [False, False], HYBRID, RECURRENT])
@@ -170,7 +182,7 @@ def test_every_token_sees_its_own_prefix(groups, waves, blocks, block_size, max_
             jobs.append((adapter, ids, first, parent % 2, parent == 7))
         machine.run(*jobs)
         if wave[0][0] == 9:
-            machine.planner.discard(Job(pack(known[-1]), jobs[-1][0], 0, []))
+            machine.planner.discard(Job(tokens_of(known[-1]), jobs[-1][0], 0, []))
 
 
 @pytest.mark.parametrize("groups", [PLAIN, HYBRID, RECURRENT])
@@ -184,14 +196,14 @@ def test_with_room_an_extension_computes_one_token(groups, generations):
         known += children
 
 
-@pytest.mark.parametrize(("groups", "new"), [(PLAIN, 0), ([False, False], 0), (HYBRID, 2)])
-def test_extensions_go_on_in_their_requests_unless_their_state_is_copied(groups, new):
+@pytest.mark.parametrize("groups", [PLAIN, [False, False], HYBRID, RECURRENT])
+def test_extensions_go_on_in_their_requests(groups):
     machine = Machine(200, groups=groups)
     machine.extend([1], [2])
     for length in range(2, 11):
         before = set(machine.held)
         machine.extend([2] * length, [1] * length)
-        assert len(machine.held.keys() - before) == new
+        assert machine.held.keys() == before
 
 
 @pytest.mark.parametrize(
@@ -200,9 +212,10 @@ def test_extensions_go_on_in_their_requests_unless_their_state_is_copied(groups,
 )
 def test_requests_go_on_only_where_whole_rows_stay_in_order(may_go_on, buffer, order, added):
     requests, reads = Requests(may_go_on, True), [Read(0, 0, ROW, buffer)]
+    places = {i: Placement(RECURRENT, None, None, (i,)) for i in order}
     for end, ids in enumerate([[1, 2], order], 1):
-        jobs = {i: Job(pack([i] * end), 0, end - 1, reads) for i in ids}
-        assigned, _ = requests.assign([Piece(jobs[i], end - 1, end, [[i]]) for i in ids])
+        jobs = {i: Job(tokens_of([i] * end), 0, end - 1, reads) for i in ids}
+        assigned, _ = requests.assign([Piece(jobs[i], end - 1, end, places[i]) for i in ids])
     assert [request.added for request in assigned] == [added] * 2
 
 
@@ -272,7 +285,7 @@ def test_an_oldest_job_that_needs_all_the_kv_is_not_evicted_for_ever():
 def test_a_discarded_sequence_is_recomputed_and_others_are_not():
     machine, bad, other = Machine(groups=HYBRID), [1] * 6, [2] * 6
     machine.extend(bad, other)
-    machine.planner.discard(Job(pack(bad), 0, 0, []))
+    machine.planner.discard(Job(tokens_of(bad), 0, 0, []))
     assert (machine.tokens_for([*bad, 3]), machine.tokens_for([*other, 3])) == (7, 1)
 
 
@@ -310,5 +323,5 @@ def test_the_least_recently_used_goes_first():
 def test_the_audit_notices_a_lost_block():
     machine = Machine()
     machine.extend([1, 2, 3, 4, 5])
-    machine.planner._pool._idle.popitem()
+    machine.planner._pool._idle.popitem(last=False)
     assert machine.planner.lost_blocks() == 1

@@ -13,7 +13,7 @@ import torch
 from ._front.rounding import Precision, distance, passes, rounding_limit
 from ._seam.jobs import Query
 from ._seam.ops import ROW
-from ._seam.tokens import pack
+from ._seam.tokens import Tokens
 from .base import AsyncLM
 from .vllm._caller.engine import VllmEngine
 from .vllm._caller.model_options import precision_of
@@ -79,7 +79,7 @@ def _check_rows(
 ) -> bool:
     def recomputed(*contexts: list[int]) -> list[torch.Tensor]:
         lm.clear_cache()
-        queries = [Query(pack(context), None, ROW) for context in contexts]
+        queries = [Query(Tokens.from_ids(context), None, ROW) for context in contexts]
         return lm._front.batcher.ask_sync(queries, isolated=True)
 
     forks, backtrack, tail = (

@@ -17,7 +17,8 @@ from ._front.draws import Allowed, Bitmask, Shaping
 from ._front.front import Front
 from ._front.generation import Stream
 from ._front.options import Options
-from ._front.validation import Pairs, TokenIds, check_int, pack_ids
+from ._front.queries import Pairs
+from ._front.validation import TokenIds, check_int, pack_ids
 from ._front.weight_updates import Write
 from ._seam.engine import Engine
 from ._seam.ops import ROW, Chosen, Score, Top, Warm

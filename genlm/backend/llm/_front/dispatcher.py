@@ -12,12 +12,12 @@ from .._seam.backlog import USUAL_STEP_TOKENS
 from .._seam.engine import HEADROOM, MAX_QUERIES, Engine, Outcome, Waiter, max_rows
 from .._seam.jobs import FEW_STEPS, Job, Query, make_job, merge_jobs
 from .._seam.ops import ROW, Answer
-from .._seam.tokens import TOKEN_BYTES
+from .._seam.tokens import Tokens
 from .call import Call, CallEnd, wake
 from .pacing import Pacer
 from .row_cache import RowCache
 
-RowKey = tuple[int, int, bytes]  # a cache epoch, an adapter id and a context
+RowKey = tuple[int, int, Tokens]  # a cache epoch, an adapter id and a context
 
 
 def row_key(call: Call, query: Query[object]) -> RowKey:
@@ -74,7 +74,7 @@ def _headroom(lane: _Lane) -> int:
     query = entry.query
     if query.op.steps > 1:
         return HEADROOM // 4
-    if len(lane.queued) > HEADROOM or len(query.tokens) > USUAL_STEP_TOKENS * TOKEN_BYTES:
+    if len(lane.queued) > HEADROOM or query.tokens.length > USUAL_STEP_TOKENS:
         return HEADROOM * 3 // 4
     return HEADROOM
 

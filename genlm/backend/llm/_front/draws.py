@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from .._seam.engine import ModelInfo
 from .._seam.jobs import Query
 from .._seam.ops import Answer, Draw, Generate
-from .._seam.tokens import TOKEN_BYTES, pack, unpack
+from .._seam.tokens import pack, unpack
 from ..results import SampledToken
 from .mask_shapes import refuse_packed_mask
 from .validation import BOOLS, as_sequence, check_int, is_lazy, iterate, pack_id_set
@@ -112,7 +112,7 @@ class DrawBuilder:
         seeds = _seeds(seed, [0] * len(prompts) if share_seed else range(len(prompts)))
         queries = []
         for (tokens, adapter, _), mask, stream in zip(prompts, masks, seeds, strict=True):
-            most = min(max_tokens, self._max_length - len(tokens) // TOKEN_BYTES + 1)
+            most = min(max_tokens, self._max_length - tokens.length + 1)
             op = Generate(mask, stream, *settings, most, stop_ids, strings)
             queries.append(Query(tokens, adapter, op))
         return queries

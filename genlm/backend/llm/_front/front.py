@@ -16,8 +16,9 @@ from .batcher import Batcher
 from .draws import Allowed, Bitmask, DrawBuilder, Shaping
 from .generation import make_generation
 from .options import Options
+from .queries import Pairs, QueryBuilder
 from .row_cache import default_capacity
-from .validation import Pairs, QueryBuilder, TokenIds, check_int
+from .validation import TokenIds, check_int
 from .weight_updates import Committer
 
 Result = TypeVar("Result", Analysis, Generation)

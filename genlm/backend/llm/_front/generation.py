@@ -8,7 +8,6 @@ import torch
 
 from .._seam.jobs import Query
 from .._seam.ops import Answer, Generate
-from .._seam.tokens import appended
 from ..results import FinishReason, Generation, StreamStep
 from .batcher import Batcher
 from .blocking import blocking
@@ -90,7 +89,7 @@ class Stream:
         content, end = self._held, None
         reason: FinishReason | None = "dead"
         if token >= 0:
-            self._query = self._query._replace(tokens=appended(self._query.tokens, token))
+            self._query = self._query._replace(tokens=self._query.tokens.appended(token))
             _, self._op = op.follow(draws[0], self._vocab) or (token, None)
             content += self._vocab[token]
             end = _stop_position(op, content, token, self._vocab)

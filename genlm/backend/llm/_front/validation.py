@@ -1,34 +1,29 @@
-"""Turns callers' arguments into queries, or says what is wrong with them."""
+"""Checks and packs callers' numbers and token ids, or says what is wrong with them."""
 
 import itertools
 import numbers
 import operator
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._seam.engine import ModelInfo
-from .._seam.jobs import Query
-from .._seam.ops import ROW, Op
-from .._seam.tokens import TOKEN_BYTES
-from .adapters import AdapterRegistry
 from .mask_shapes import refuse_integer_mask
 
 T = TypeVar("T")
 
 TokenIds = Sequence[int] | NDArray[np.integer] | torch.Tensor
-Pairs = Iterable[tuple[TokenIds, TokenIds]]
 
 # Far above real use. They are there so that an endless generator is refused.
 MAX_BATCH_SIZE = 1 << 20
-MAX_BATCH_TOKENS = 1 << 28
 MAX_IDS = 1 << 22  # in `allowed`, `candidates` or `eos_token_ids`
 
 BOOLS = (bool, np.bool_)
+_FEW_IDS = 128  # NumPy takes longer to start than Python takes for these
+_ARRAYS = (np.ndarray, torch.Tensor)
 _TEXT = (str, bytes, bytearray)
 _HELD = (list, tuple, set, frozenset, range, np.ndarray, torch.Tensor, *_TEXT)
 
@@ -55,22 +50,6 @@ def check_batch(items: Iterable[T], name: str) -> Iterator[T]:
         yield item
 
 
-def _collect(queries: Iterable[Query[T]]) -> list[Query[T]]:
-    batch, size = [], 0
-    for query in queries:
-        batch.append(query)
-        size += len(query.tokens)
-        if size > MAX_BATCH_TOKENS * TOKEN_BYTES:
-            raise ValueError(f"the batch has more than {MAX_BATCH_TOKENS:,} tokens; split it")
-    return batch
-
-
-def _pair(item: object) -> tuple[TokenIds, TokenIds]:
-    if not isinstance(item, Sequence) or len(item) != 2:
-        raise TypeError("each item of pairs must be a (context, continuation) pair")
-    return item[0], item[1]
-
-
 def _hint(value: object) -> str:
     """The likely cause, for a value that stands where token ids should."""
     if isinstance(value, Mapping) and "input_ids" in value:
@@ -87,10 +66,10 @@ def _hint(value: object) -> str:
 
 def count_ids(ids: object, name: str) -> int:
     """The length of a sequence of token ids, without reading them."""
-    if not isinstance(ids, list | tuple):
+    if not isinstance(ids, (list, tuple)):
         if isinstance(ids, _TEXT):
             raise TypeError(f"{name} must be token ids, not text; use lm.tokenizer.encode")
-        if isinstance(ids, np.ndarray | torch.Tensor):
+        if isinstance(ids, _ARRAYS):
             if ids.ndim != 1:
                 raise TypeError(f"{name} must be one-dimensional, not of shape {tuple(ids.shape)}")
         elif not isinstance(ids, Sequence):
@@ -103,12 +82,19 @@ def pack_ids(ids: TokenIds, name: str, limit: int) -> bytes:
     """A packed copy of `ids`, all of which must lie in `range(limit)`."""
     if count_ids(ids, name) > MAX_IDS:
         raise ValueError(f"{name} has more than {MAX_IDS:,} ids")
-    return _pack(ids, name, limit)
+    return pack_counted(ids, name, limit)
 
 
-def _pack(ids: TokenIds, name: str, limit: int) -> bytes:
+def pack_counted(ids: TokenIds, name: str, limit: int) -> bytes:
     """`pack_ids`, for what `count_ids` has accepted."""
-    if isinstance(ids, np.ndarray | torch.Tensor):
+    if (
+        len(ids) > _FEW_IDS
+        and type(ids) is np.ndarray
+        and ids.dtype.kind in "iu"
+        and 0 <= ids.min() <= ids.max() < limit
+    ):
+        return ids.astype(np.int32, copy=False).tobytes()
+    if isinstance(ids, _ARRAYS):
         ids = ids.tolist()
     try:
         packed = array("I", ids).tobytes()
@@ -178,55 +164,3 @@ def _value(item: object) -> object:
     if isinstance(item, np.ndarray | np.generic | torch.Tensor):
         return item if item.ndim else item.item()
     return operator.index(item) if hasattr(item, "__index__") else item
-
-
-class QueryBuilder:
-    """Makes queries that are within one model's limits. Used from every caller's thread."""
-
-    def __init__(self, width: int, info: ModelInfo, adapters: AdapterRegistry) -> None:
-        self._adapters = adapters
-        self._readable = min(width, info.num_embeddings)  # the ids that may stand in a context
-        self._max_length = info.max_context_length
-        self._allow_empty = info.allows_empty_context
-
-    def query(self, token_ids: TokenIds, lora_name: str | None, op: Op[T]) -> Query[T]:
-        self._check_length(count_ids(token_ids, "the context"), "the context")
-        tokens = _pack(token_ids, "the context", self._readable)
-        if not tokens and not self._allow_empty:
-            raise ValueError(
-                "the context is empty; give at least one token, such as the BOS token "
-                "(lm.tokenizer.bos_token_id), which is never added for you"
-            )
-        return Query(tokens, self._adapters.find(lora_name), op)
-
-    def batch(
-        self, token_ids_list: Iterable[TokenIds], lora_name: str | None, op: Op[T]
-    ) -> list[Query[T]]:
-        self._adapters.find(lora_name)
-        contexts = check_batch(token_ids_list, "the batch")
-        return _collect(self.query(ids, lora_name, op) for ids in contexts)
-
-    def pairs(
-        self,
-        pairs: Pairs,
-        lora_name: str | None,
-        make_op: Callable[[bytes], Op[T]],
-    ) -> list[Query[T]]:
-        """For each (context, continuation), the op that is made from the continuation's tokens."""
-
-        def build(context: TokenIds, continuation: TokenIds) -> Query[T]:
-            head, adapter, _ = self.query(context, lora_name, ROW)
-            length = len(head) // TOKEN_BYTES + count_ids(continuation, "the continuation") - 1
-            self._check_length(length, "the context of the continuation's last token")
-            targets = _pack(continuation, "the continuation", self._readable)
-            return Query(head + targets[:-TOKEN_BYTES], adapter, make_op(targets))
-
-        self._adapters.find(lora_name)
-        return _collect(build(*_pair(pair)) for pair in check_batch(pairs, "pairs"))
-
-    def _check_length(self, length: int, name: str) -> None:
-        if length > self._max_length:
-            raise ValueError(
-                f"{name} has {length} tokens, more than max_context_length ({self._max_length}), "
-                "which comes from the model's max_position_embeddings or vLLM's max_model_len"
-            )

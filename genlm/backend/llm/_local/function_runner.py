@@ -37,7 +37,7 @@ class FunctionRunner(Runner, Generic[Model]):
             for position in range(job.first, job.length):
                 if len(row_of) == self.step_tokens or tokens >= _MAX_TOKENS:
                     break
-                context = job.slice(0, position + 1)
+                context = job.tokens.slice(0, position + 1)
                 if context not in row_of:
                     row_of[context] = len(row_of)
                     tokens += position + 1

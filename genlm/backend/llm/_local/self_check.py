@@ -9,7 +9,7 @@ import torch
 
 from .._seam.backlog import Backlog, Work
 from .._seam.jobs import BASE_MODEL, Job, Piece
-from .._seam.tokens import pack
+from .._seam.tokens import Tokens
 from .kv.hybrid import HybridStrategy
 from .kv.packed import PackedStrategy
 from .kv.snapshot import SnapshotStrategy
@@ -139,8 +139,8 @@ class Probe:
 
     def _check(self, strategy: Strategy, trial: Trial) -> None:
         expected = {
-            Job(pack(self._sequences[index][:length]), BASE_MODEL, first, []): self._expected[index]
-            for index, first, length in trial
+            Job(Tokens.from_ids(self._sequences[i][:end]), BASE_MODEL, first, []): self._expected[i]
+            for i, first, end in trial
         }
         backlog = Backlog(Work())
         backlog.add(expected)

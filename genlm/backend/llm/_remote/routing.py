@@ -2,12 +2,39 @@
 
 from bisect import bisect_left
 from collections import deque
+from typing import NamedTuple
 
 from .._seam.jobs import Job
-from .._seam.tokens import TOKEN_BYTES, common_length, pack
+from .._seam.tokens import Tokens, common_length, unpack
 
 _REMEMBERED = 4096
 _TOLERATED_EXCESS = 1.25  # moving a context costs a prefill, so loads need not be quite even
+_STRIDE = 16  # stems are compared by one in this many tokens. A mistake only costs a prefill.
+
+
+class _Key(NamedTuple):
+    """A context in brief."""
+
+    adapter_id: int
+    sample: bytes  # of the stem
+    tip: bytes
+
+    @staticmethod
+    def of(adapter_id: int, tokens: Tokens) -> "_Key":
+        return _Key(adapter_id, unpack(tokens.stem)[_STRIDE - 1 :: _STRIDE].tobytes(), tokens.tip)
+
+    def shared_with(self, other: "_Key") -> int:
+        """About how many leading tokens the contexts share."""
+        if self.adapter_id != other.adapter_id:
+            return 0
+        in_stem = _STRIDE * common_length(self.sample, other.sample)
+        short, long = sorted((self, other), key=lambda key: len(key.sample))
+        if short.sample == long.sample:
+            return in_stem + common_length(short.tip, long.tip)
+        if long.sample.startswith(short.sample):
+            tip = unpack(short.tip)[_STRIDE - 1 :: _STRIDE].tobytes()
+            return in_stem + _STRIDE * common_length(tip, long.sample[len(short.sample) :])
+        return in_stem
 
 
 class Router:
@@ -16,9 +43,9 @@ class Router:
     def __init__(self, engines: int) -> None:
         self._loads = [0] * engines  # reads in flight
         self._engines: dict[int, int] = {}  # by read id, if there are several engines
-        self._homes: dict[bytes, int] = {}  # the engine that last got each recent context
-        self._sorted: list[bytes] = []
-        self._by_age: deque[bytes] = deque()
+        self._homes: dict[_Key, int] = {}  # the engine that last got each recent context
+        self._sorted: list[_Key] = []
+        self._by_age: deque[_Key] = deque()
 
     def assign(self, jobs: list[Job]) -> dict[int, list[Job]]:
         """The jobs for each engine."""
@@ -27,8 +54,8 @@ class Router:
             return {0: jobs}
         total = sum(loads) + sum(len(job.reads) for job in jobs)
         limit = _TOLERATED_EXCESS * total / len(loads) + 1
-        keys = [pack([job.adapter_id]) + job.tokens for job in jobs]
-        homes = [self._home(key) for key in keys]
+        keys = [_Key.of(job.adapter_id, job.tokens) for job in jobs]
+        homes = [self._home(key, job.tokens) for key, job in zip(keys, jobs, strict=True)]
         shares: dict[int, list[Job]] = {}
         # Place jobs that have a home first; the rest go to the emptiest engine.
         for i in sorted(range(len(jobs)), key=lambda i: homes[i] is None):
@@ -49,16 +76,19 @@ class Router:
         if read_id in self._engines:
             self._loads[self._engines.pop(read_id)] -= 1
 
-    def _home(self, key: bytes) -> int | None:
+    def _home(self, key: _Key, tokens: Tokens) -> int | None:
+        parent = _Key.of(key.adapter_id, tokens.prefix(tokens.length - 1))
+        if (engine := self._homes.get(key, self._homes.get(parent))) is not None:
+            return engine
         index = bisect_left(self._sorted, key)
-        # On a tie the earlier wins: a parent sorts just before its extensions.
+        # On a tie the earlier wins: an ancestor sorts before its extensions.
         neighbours = self._sorted[max(index - 1, 0) : index + 1]
-        closest = max(neighbours, key=lambda other: common_length(key, other), default=None)
-        if closest is None or 2 * TOKEN_BYTES * common_length(key, closest) <= len(key):
+        closest = max(neighbours, key=key.shared_with, default=None)
+        if closest is None or 2 * key.shared_with(closest) < tokens.length:
             return None
         return self._homes[closest]
 
-    def _remember(self, key: bytes, engine: int) -> None:
+    def _remember(self, key: _Key, engine: int) -> None:
         if key not in self._homes:
             self._sorted.insert(bisect_left(self._sorted, key), key)
             self._by_age.append(key)

@@ -11,7 +11,6 @@ from .jobs import Job, Piece, Progress, Read, merge_jobs
 from .ops import Answer, AnyOp
 from .order import FairOrder
 from .reduce import Part
-from .tokens import appended
 
 USUAL_STEP_TOKENS = 512
 
@@ -90,7 +89,7 @@ class Backlog:
             if first >= job.length:
                 del self._jobs[job]
                 continue
-            job.tokens = job.slice(0, max(read.end for read in job.reads))
+            job.tokens = job.tokens.prefix(max(read.end for read in job.reads))
             job.first, job.progress.cost = first, None
         return list(closed)
 
@@ -103,7 +102,7 @@ class Backlog:
         self._jobs.pop(job, None)
         self.add(
             Job(
-                job.slice(0, e.read.end),
+                job.tokens.prefix(e.read.end),
                 job.adapter_id,
                 e.read.position,
                 [e.read],
@@ -187,7 +186,7 @@ class Backlog:
 def _next_job(entry: _Open, token: int, op: AnyOp) -> Job:
     job, position = entry.job, entry.read.end
     read = msgspec.structs.replace(entry.read, position=position, op=op)
-    tokens = appended(job.slice(0, position), token)
+    tokens = job.tokens.prefix(position).appended(token)
     return Job(
         tokens,
         job.adapter_id,

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 import msgspec
 
 from .ops import AnyOp, Generate, Op, Warm
-from .tokens import TOKEN_BYTES
+from .tokens import STEM_UNIT, TOKEN_BYTES, Tokens, outline
 
 T = TypeVar("T", covariant=True)
 KV = TypeVar("KV", covariant=True)
@@ -26,7 +26,7 @@ class Adapter:
 class Query(NamedTuple, Generic[T]):
     """One question from a caller: apply `op` to the rows after the last `op.span` tokens."""
 
-    tokens: bytes
+    tokens: Tokens
     adapter: Adapter | None
     op: Op[T]
 
@@ -68,7 +68,7 @@ _UNSCHEDULED = Progress()  # a default, so msgspec leaves it out of messages
 class Job(msgspec.Struct, omit_defaults=True, eq=False, gc=False):
     """One token sequence for the model to compute, and the reads that want its rows."""
 
-    tokens: bytes
+    tokens: Tokens
     adapter_id: int
     first: int  # logits are needed from this position on. It advances as steps produce them.
     reads: list[Read]
@@ -77,10 +77,11 @@ class Job(msgspec.Struct, omit_defaults=True, eq=False, gc=False):
     steps: int = 1  # the tokens in its shortest generation; 1 if any read does not generate
     serial: int = 0  # the job's id, in order of arrival. `Backlog.add` sets this and `progress`.
     progress: Progress = _UNSCHEDULED
+    stem_id: int = 0  # in a message to another process, replaces the stem of `tokens`
 
     @property
     def length(self) -> int:
-        return len(self.tokens) // TOKEN_BYTES
+        return self.tokens.length
 
     @property
     def favoured(self) -> bool:
@@ -90,10 +91,6 @@ class Job(msgspec.Struct, omit_defaults=True, eq=False, gc=False):
     @property
     def only_generates(self) -> bool:
         return all(isinstance(read.op, Generate) for read in self.reads)
-
-    def slice(self, start: int, end: int) -> bytes:
-        """The packed tokens at positions `start` to `end - 1`."""
-        return self.tokens[start * TOKEN_BYTES : end * TOKEN_BYTES]
 
 
 class Piece(NamedTuple, Generic[KV]):
@@ -112,37 +109,55 @@ class Piece(NamedTuple, Generic[KV]):
 def make_job(read_id: int, query: Query[object], lane: int = 0, isolated: bool = False) -> Job:
     """A job that answers just this query."""
     op = cast(AnyOp, query.op)
-    first = len(query.tokens) // TOKEN_BYTES - op.span
+    first = query.tokens.length - op.span
     reads = [Read(read_id, first, op)]
     return Job(query.tokens, query.adapter_id, first, reads, lane, isolated, op.steps)
 
 
 def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
-    """Sort jobs by their tokens, and join them wherever that computes no extra row.
+    """Put jobs with a common prefix side by side, and join those that need no extra row for it.
 
     Equal contexts are joined, and so are consecutive prefixes of a sequence.
     """
+    merged = _join_neighbours(sorted(jobs, key=_by_stem_and_tip))
+    # That order can part two prefixes that have different stems.
+    on_edges = [job for job in merged if _reaches_another_stem(job)]
+    if len({len(job.tokens.stem) for job in on_edges}) > 1:
+        on_edges.sort(key=lambda job: (job.adapter_id, job.tokens.packed()))
+        joined = set(on_edges).difference(_join_neighbours(on_edges))
+        return [job for job in merged if job not in joined]
+    return merged
+
+
+def _by_stem_and_tip(job: Job) -> tuple[int, bytes, bytes, bytes]:
+    stem = job.tokens.stem  # its outline comes first, to spare comparing long stems
+    return job.adapter_id, stem and outline(stem), stem, job.tokens.tip
+
+
+def _reaches_another_stem(job: Job) -> bool:
+    tokens = job.tokens
+    return job.first * TOKEN_BYTES <= len(tokens.stem) or not tokens.length % STEM_UNIT
+
+
+def _join_neighbours(jobs: list[Job]) -> list[Job]:
+    """Join sorted jobs. If any of them extends a prefix, then the prefix's neighbour does."""
     merged: list[Job] = []
-    # Longest first, so that a prefix finds its extension. In sorted order, if any sequence extends
-    # a prefix then its neighbour does.
-    for job in reversed(sorted(jobs, key=lambda job: (job.adapter_id, job.tokens))):
-        longer = merged[-1] if merged else None
+    longer = None
+    for job in reversed(jobs):
         if (
             longer is not None
+            and longer.first <= job.tokens.length
+            and longer.tokens.starts_with(job.tokens)
             and longer.adapter_id == job.adapter_id
-            and job.length >= longer.first
-            and longer.tokens.startswith(job.tokens)
             and not (job.isolated or longer.isolated)
         ):
             longer.first = min(longer.first, job.first)
             longer.lane = max(longer.lane, job.lane)
             longer.steps = min(longer.steps, job.steps)
-            longer.reads += job.reads
+            longer.reads[:0] = job.reads
             if job.progress.age < longer.progress.age:
                 longer.progress = job.progress
         else:
-            merged.append(job)
+            merged.append(longer := job)
     merged.reverse()
-    for job in merged:
-        job.reads.reverse()
     return merged

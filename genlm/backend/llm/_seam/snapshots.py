@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 from .jobs import Job
-from .tokens import TOKEN_BYTES, common_length
+from .tokens import Tokens, common_length
 
 T = TypeVar("T")
-Key = tuple[Hashable, bytes]  # whose tokens they are, such as an adapter id, and the tokens
+Key = tuple[Hashable, Tokens]  # whose tokens they are, such as an adapter id, and the tokens
 
 MIN_SAVING = 8  # split a step for a snapshot only if that saves this many tokens
 _BACKTRACKS = (4096, 512, 64)  # how far before a context's end to leave snapshots
@@ -21,27 +21,27 @@ class PrefixMap(Generic[T]):
 
     def __init__(self) -> None:
         self.values: dict[Key, T] = {}
-        self._sizes: Counter[int] = Counter()
+        self._lengths: Counter[int] = Counter()
 
     def add(self, key: Key, value: T) -> None:
         if key not in self.values:
-            self._sizes[len(key[1])] += 1
+            self._lengths[key[1].length] += 1
         self.values[key] = value
 
     def remove(self, key: Key) -> T:
-        size = len(key[1])
-        self._sizes[size] -= 1
-        if not self._sizes[size]:
-            del self._sizes[size]
+        length = key[1].length
+        self._lengths[length] -= 1
+        if not self._lengths[length]:
+            del self._lengths[length]
         return self.values.pop(key)
 
-    def prefixes(self, owner: Hashable, tokens: bytes) -> Iterator[tuple[int, T]]:
+    def prefixes(self, owner: Hashable, tokens: Tokens) -> Iterator[tuple[int, T]]:
         """The length and value of each stored prefix of `tokens`, longest first."""
         if (owner, tokens) in self.values:  # the usual case needs no search
-            yield len(tokens) // TOKEN_BYTES, self.values[owner, tokens]
-        for size in sorted((n for n in self._sizes if n < len(tokens)), reverse=True):
-            if (key := (owner, tokens[:size])) in self.values:
-                yield size // TOKEN_BYTES, self.values[key]
+            yield tokens.length, self.values[owner, tokens]
+        for length in sorted((n for n in self._lengths if n < tokens.length), reverse=True):
+            if (key := (owner, tokens.prefix(length))) in self.values:
+                yield length, self.values[key]
 
 
 class SnapshotPoints:
@@ -63,10 +63,10 @@ class SnapshotPoints:
         """
         if job.isolated or job.first - start < MIN_SAVING:
             return job.length
-        shared = self._fork_points.prefixes(job.adapter_id, job.slice(0, job.first))
+        shared = self._fork_points.prefixes(job.adapter_id, job.tokens.prefix(job.first))
         forks = [length for length, _ in shared if length - start >= MIN_SAVING]
         if forks:
-            key = job.adapter_id, job.slice(0, forks[-1])
+            key = job.adapter_id, job.tokens.prefix(forks[-1])
             if key in self._claimed:
                 return None
             self._claimed.add(key)
@@ -84,9 +84,10 @@ class SnapshotPoints:
     def _fork_points(self) -> PrefixMap[None]:
         """The prefixes at which jobs part. In sorted order, neighbours show them all."""
         points: PrefixMap[None] = PrefixMap()
-        jobs = sorted(self._jobs, key=lambda job: (job.adapter_id, job.tokens))
-        for a, b in itertools.pairwise(job for job in jobs if not job.isolated):
+        keyed = [(job.adapter_id, job.tokens.packed(), job) for job in self._jobs]
+        keyed = sorted((item for item in keyed if not item[2].isolated), key=lambda item: item[:2])
+        for (_, one, a), (_, other, b) in itertools.pairwise(keyed):
             if a.adapter_id == b.adapter_id:
-                length = min(common_length(a.tokens, b.tokens), a.first, b.first)
-                points.add((a.adapter_id, a.slice(0, length)), None)
+                length = min(common_length(one, other), a.first, b.first)
+                points.add((a.adapter_id, a.tokens.prefix(length)), None)
         return points

@@ -3,10 +3,13 @@
 import sys
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 TOKEN_BYTES = 4
+STEM_UNIT = 128  # tokens
+_OUTLINE_STRIDE = 16 * TOKEN_BYTES
 
 
 def pack(ids: Sequence[int]) -> bytes:
@@ -18,16 +21,84 @@ def unpack(tokens: bytes) -> NDArray[np.int32]:
     return np.frombuffer(tokens, dtype=np.int32)
 
 
-def appended(tokens: bytes, token: int) -> bytes:
-    return tokens + token.to_bytes(TOKEN_BYTES, sys.byteorder)
-
-
-def last_token(tokens: bytes) -> int:
-    return int.from_bytes(tokens[-TOKEN_BYTES:], sys.byteorder)
-
-
 def common_length(a: bytes, b: bytes) -> int:
     """How many leading tokens two packed sequences share."""
     size = min(len(a), len(b))
+    if size > STEM_UNIT * TOKEN_BYTES:  # NumPy takes longer to start, and is faster from there
+        differs = np.frombuffer(a, np.int32, size // 4) != np.frombuffer(b, np.int32, size // 4)
+        first = int(differs.argmax())
+        return first if differs[first] else len(differs)
     difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
     return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
+
+
+def stem_length(length: int) -> int:
+    """How many tokens of a sequence of this length are in its stem."""
+    return (length - 1) // STEM_UNIT * STEM_UNIT if length else 0
+
+
+def outline(packed: bytes) -> bytes:
+    """A sample of packed tokens that tells most sequences apart, and keeps shared prefixes."""
+    return packed[::_OUTLINE_STRIDE] + packed[-_OUTLINE_STRIDE:]
+
+
+class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A token sequence in two packed parts, so that a step need not touch all of a long one.
+
+    The *stem* has a multiple of `STEM_UNIT` tokens, and the *tip* the other 1 to `STEM_UNIT`. So a
+    context mostly has the stem of its parent. If they hold the same `bytes` object, which keeps its
+    hash, then hashing and comparing them reads only the tips. Equal copies work too, more slowly.
+    """
+
+    stem: bytes
+    tip: bytes
+    length: int
+
+    @staticmethod
+    def of(packed: bytes) -> "Tokens":
+        length = len(packed) // TOKEN_BYTES
+        cut = stem_length(length) * TOKEN_BYTES
+        return Tokens(packed[:cut], packed[cut:], length)
+
+    @staticmethod
+    def from_ids(ids: Sequence[int]) -> "Tokens":
+        return Tokens.of(pack(ids))
+
+    @property
+    def last(self) -> int:
+        return int.from_bytes(self.tip[-TOKEN_BYTES:], sys.byteorder)
+
+    def packed(self) -> bytes:
+        return self.stem + self.tip
+
+    def slice(self, start: int, end: int) -> bytes:
+        """The packed tokens at positions `start` to `end - 1`."""
+        low, high, cut = start * TOKEN_BYTES, end * TOKEN_BYTES, len(self.stem)
+        if low >= cut:
+            return self.tip[low - cut : max(high - cut, 0)]
+        return self.stem[low:high] + self.tip[: max(high - cut, 0)]
+
+    def prefix(self, length: int) -> "Tokens":
+        if length >= self.length:
+            return self
+        in_tip = length * TOKEN_BYTES - len(self.stem)
+        if in_tip > 0:
+            return Tokens(self.stem, self.tip[:in_tip], length)
+        return Tokens.of(self.stem[: length * TOKEN_BYTES])
+
+    def starts_with(self, other: "Tokens") -> bool:
+        if len(other.stem) == len(self.stem):
+            return self.tip.startswith(other.tip) and self.stem == other.stem
+        return self.stem.startswith(other.tip, len(other.stem)) and self.stem.startswith(other.stem)
+
+    def extended(self, packed: bytes) -> "Tokens":
+        tip = self.tip + packed
+        if len(tip) > STEM_UNIT * TOKEN_BYTES:
+            return Tokens.of(self.stem + tip)
+        return Tokens(self.stem, tip, self.length + len(packed) // TOKEN_BYTES)
+
+    def appended(self, token: int) -> "Tokens":
+        return self.extended(token.to_bytes(TOKEN_BYTES, sys.byteorder))
+
+
+NO_TOKENS = Tokens.of(b"")

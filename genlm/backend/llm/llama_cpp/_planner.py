@@ -25,7 +25,7 @@ class StepPlanner:
         self._reserved = 0  # cells that the chosen jobs need, up to their ends
         self._busy: set[Sequence] = set()
         self._expire()
-        self._matches = {job: sequences.find(job.slice(0, job.first)) for job in jobs}
+        self._matches = {job: sequences.find(job.tokens.slice(0, job.first)) for job in jobs}
         self._wanted = {match.source for match in self._matches.values()}
         self._victims: list[Sequence] | None = None
         self._fewest_steps = jobs[0].steps  # of the hurried jobs, if there are any
@@ -47,7 +47,7 @@ class StepPlanner:
         decoded = {}
         for job, start, end, sequence in self.pieces:
             sequence.favoured = job.favoured and end == job.length
-            decoded[sequence] = job.slice(start, end)
+            decoded[sequence] = job.tokens.slice(start, end)
         self._sequences.append(decoded)
 
     def _add(self, job: Job, end: int, may_cut: bool) -> bool:

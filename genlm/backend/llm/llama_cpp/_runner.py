@@ -51,7 +51,7 @@ class LlamaCppRunner(Runner):
             self._has_nan = False
 
     def cost(self, job: Job) -> int:
-        return job.length - self._sequences.find(job.slice(0, job.first)).length
+        return job.length - self._sequences.find(job.tokens.slice(0, job.first)).length
 
     def kind(self, job: Job) -> Hashable:
         return job if job.isolated else None
@@ -112,7 +112,7 @@ class LlamaCppRunner(Runner):
         keep_hidden = any(isinstance(read.op, Hidden) for job in jobs for read in job.reads)
         wanted = needed | keep_hidden
         logits = self._context.decode(
-            unpack(b"".join(map(Job.slice, jobs, starts, ends))),
+            unpack(b"".join(job.tokens.slice(start, end) for job, start, end, _ in pieces)),
             positions,
             np.repeat([sequence.id for sequence in sequences], counts),
             wanted,

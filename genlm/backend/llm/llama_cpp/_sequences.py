@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._seam.reduce import Indices
-from .._seam.snapshots import PrefixMap
-from .._seam.tokens import TOKEN_BYTES, common_length
+from .._seam.snapshots import Key, PrefixMap
+from .._seam.tokens import TOKEN_BYTES, Tokens, common_length
 from ._context import Context
 
 
@@ -33,6 +33,10 @@ class SequenceMatch(NamedTuple):
     length: int
 
 
+def _key(tokens: bytes) -> Key:
+    return None, Tokens.of(tokens)
+
+
 class Sequences:
     """Our record of llama.cpp's sequences.
 
@@ -47,10 +51,10 @@ class Sequences:
 
     def find(self, tokens: bytes) -> SequenceMatch:
         """Find the sequence that has the KV of the longest prefix of `tokens`."""
-        if whole := self._by_tokens.values.get((None, tokens)):
+        if whole := self._by_tokens.values.get(_key(tokens)):
             return SequenceMatch(whole, whole.length)
         if not self._context.can_rewind:
-            found = self._by_tokens.prefixes(None, tokens)
+            found = self._by_tokens.prefixes(*_key(tokens))
             return next(
                 (SequenceMatch(source, length) for length, source in found), SequenceMatch(None, 0)
             )
@@ -103,10 +107,10 @@ class Sequences:
         self._owners[cells] = 1
         sequence.tokens += tokens
         sequence.cells = np.concatenate([sequence.cells, cells])
-        if twin := self._by_tokens.values.get((None, sequence.tokens)):
+        if twin := self._by_tokens.values.get(_key(sequence.tokens)):
             sequence.favoured |= twin.favoured
             self.remove(twin)
-        self._by_tokens.add((None, sequence.tokens), sequence)
+        self._by_tokens.add(_key(sequence.tokens), sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self._context.truncate(sequence.id, 0)
@@ -157,5 +161,5 @@ class Sequences:
 
     def _unlist(self, sequence: Sequence) -> None:
         self._sorted = None
-        if self._by_tokens.values.get((None, sequence.tokens)) is sequence:
-            self._by_tokens.remove((None, sequence.tokens))
+        if self._by_tokens.values.get(_key(sequence.tokens)) is sequence:
+            self._by_tokens.remove(_key(sequence.tokens))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from .._remote.masks import MaskChanges
+from .._remote.stems import StemChanges
 from .._seam.backlog import Work
 from .._seam.jobs import Job, Piece
 from .._seam.reduce import Part
@@ -27,6 +28,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     """From the caller to an engine core."""
 
     jobs: list[Job] = []
+    stems: StemChanges = msgspec.field(default_factory=StemChanges)
     masks: MaskChanges = {}
     vocab: list[bytes] = []  # sent once, with the first job that has a stop string
     drop: list[int] = []  # the ids of reads that nobody wants any more

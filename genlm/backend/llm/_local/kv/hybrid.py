@@ -46,11 +46,11 @@ class HybridStrategy(PooledStrategy, SnapshotStrategy):
     def _admit(self, piece: Piece[State | None]) -> bool:
         job, start, end, _ = piece
         tree = self.pool.tree
-        node, path = tree.match(job.adapter_id, job.slice(0, end))
+        node, path = tree.match(job.adapter_id, job.tokens.slice(0, end))
         if end - len(path) > tree.capacity - tree.pinned:
             return False
         if end > len(path):
-            node, slots = tree.append(node, job.slice(len(path), end))
+            node, slots = tree.append(node, job.tokens.slice(len(path), end))
             path = np.concatenate([path, slots])
         if job.favoured and end == job.length:
             tree.favour(node)

@@ -44,14 +44,14 @@ class PackedStrategy(PooledStrategy):
         row_of: dict[int, int] = {}  # by slot: a token that several contexts need goes in once
         for job in jobs:
             limit = self.stable_end(job)
-            node, path = tree.match(job.adapter_id, job.slice(0, limit))
+            node, path = tree.match(job.adapter_id, job.tokens.slice(0, limit))
             start = min(len(path), job.first)
             room = self.pool.token_limit(max_tokens) - len(row_of)
             end = min(limit, start + room, len(path) + tree.capacity - tree.pinned)
             if end <= start:
                 break
             if end > len(path):
-                node, slots = tree.append(node, job.slice(len(path), end))
+                node, slots = tree.append(node, job.tokens.slice(len(path), end))
                 path = np.concatenate([path, slots])
             needed = path[start:end].tolist()
             positions = np.array([p for p, slot in enumerate(needed, start) if slot not in row_of])
@@ -59,7 +59,8 @@ class PackedStrategy(PooledStrategy):
             pieces.append(Piece(job, end - len(positions), end))
             if len(positions):
                 branches.append(Branch(job.adapter_id, path[: positions[-1] + 1], positions))
-                tokens.append(unpack(job.tokens)[positions].astype(np.int64))
+                ids = unpack(job.tokens.slice(start, end))
+                tokens.append(ids[positions - start].astype(np.int64))
             if end > job.first:
                 wanted.append((job, job.first, np.array(rows[job.first - start :])))
             if job.favoured and end == limit:

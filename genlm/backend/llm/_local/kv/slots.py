@@ -60,7 +60,7 @@ class PooledStrategy(Strategy):
 
     def discard(self, job: Job) -> None:
         super().discard(job)
-        self.pool.tree.discard(job.adapter_id, job.tokens)
+        self.pool.tree.discard(job.adapter_id, job.tokens.packed())
 
     def drop(self, adapter_id: int) -> None:
         super().drop(adapter_id)
@@ -75,4 +75,4 @@ class PooledStrategy(Strategy):
 
     def _pooled(self, job: Job) -> int:
         """How many of a job's tokens have KV in the pool, up to its first wanted position."""
-        return min(job.first, self.pool.tree.cached(job.adapter_id, job.tokens))
+        return min(job.first, self.pool.tree.cached(job.adapter_id, job.tokens.packed()))

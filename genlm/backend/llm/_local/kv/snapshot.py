@@ -38,11 +38,11 @@ class SnapshotStrategy(Strategy):
         yield from zip(logits, chunks, strict=True)
         for (job, _, end, _), state in zip(batch, split_cache(self._network, cache), strict=True):
             favoured = job.favoured and end >= job.first
-            self._store.put((job.adapter_id, job.slice(0, end)), state, favoured)
+            self._store.put((job.adapter_id, job.tokens.prefix(end)), state, favoured)
             self.peak_bytes = max(self.peak_bytes, self._bytes_kept())
 
     def cached(self, job: Job) -> int:
-        return self._store.longest(job.adapter_id, job.slice(0, job.first))[0]
+        return self._store.longest(job.adapter_id, job.tokens.prefix(job.first))[0]
 
     def discard(self, job: Job) -> None:
         self._store.discard(job.adapter_id, job.tokens)
@@ -75,7 +75,7 @@ class SnapshotStrategy(Strategy):
     ) -> Piece[State | None] | None:
         known, limit = self._known(job), self.stable_end(job)
         latest = job.first if known is None else known
-        start, state = self._store.longest(job.adapter_id, job.slice(0, latest))
+        start, state = self._store.longest(job.adapter_id, job.tokens.prefix(latest))
         lost = start < job.progress.done  # its last step's snapshot was too large, or was evicted
         if self._one_by_one:
             if state is not None and limit - start <= MIN_SAVING and not lost:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from ..._seam.snapshots import Key, PrefixMap
-from ..._seam.tokens import TOKEN_BYTES
+from ..._seam.tokens import Tokens
 from ..network import ArrayLike, Network, UnsupportedModelError
 
 
@@ -79,10 +79,10 @@ class StateStore:
         self._by_use: OrderedDict[Key, None] = OrderedDict()
         self._favoured: dict[Key, int] = {}  # to bytes, oldest first
 
-    def longest(self, adapter_id: int, tokens: bytes) -> tuple[int, State | None]:
+    def longest(self, adapter_id: int, tokens: Tokens) -> tuple[int, State | None]:
         """The length of the longest stored prefix of `tokens`, and the state after it."""
         for length, state in self._states.prefixes(adapter_id, tokens):
-            self._by_use.move_to_end((adapter_id, tokens[: length * TOKEN_BYTES]))
+            self._by_use.move_to_end((adapter_id, tokens.prefix(length)))
             return length, state
         return 0, None
 
@@ -103,10 +103,10 @@ class StateStore:
             while sum(self._favoured.values()) > self.budget // 2:
                 del self._favoured[next(iter(self._favoured))]
 
-    def discard(self, adapter_id: int, tokens: bytes) -> None:
+    def discard(self, adapter_id: int, tokens: Tokens) -> None:
         """Forget the states after the prefixes of `tokens`."""
         for length, _ in list(self._states.prefixes(adapter_id, tokens)):
-            self._remove((adapter_id, tokens[: length * TOKEN_BYTES]))
+            self._remove((adapter_id, tokens.prefix(length)))
 
     def drop(self, adapter_id: int) -> None:
         for key in [key for key in self._by_use if key[0] == adapter_id]:

@@ -52,7 +52,7 @@ class Strategy(ABC):
         tokens, wanted = [], []
         for index, (job, start, end, _) in enumerate(pieces):
             first = max(job.first, start)
-            tokens.append(unpack(job.slice(start, end)))
+            tokens.append(unpack(job.tokens.slice(start, end)))
             wanted.append((job, first, np.arange(first, end) - start + index * (end - start)))
         return np.stack(tokens).astype(np.int64), *in_chunks(
             wanted, self._network.info.num_embeddings

@@ -19,6 +19,7 @@ from ..._remote.masks import MaskLedger
 from ..._remote.routing import Router
 from ..._remote.shared_counts import SharedCounts
 from ..._remote.shared_rows import SharedRows
+from ..._remote.stems import StemLedger
 from ..._remote.tensor_pieces import cut_into_messages
 from ..._seam.backlog import Work
 from ..._seam.engine import HEADROOM, Engine, ModelInfo, Outcome, Waiter, max_rows
@@ -41,6 +42,7 @@ class VllmEngine(Engine):
         self._ranks = range(config.parallel_config.data_parallel_size)
         self._router = Router(len(self._ranks))
         self._masks = [MaskLedger() for _ in self._ranks]
+        self._stems = [StemLedger() for _ in self._ranks]
         self._counts = [SharedCounts(self._counts_path(rank), create=True) for rank in self._ranks]
         self._uncounted = np.zeros(1, np.int64)  # the work of starting up
         self._sent: dict[int, Read] = {}  # by id
@@ -150,7 +152,7 @@ class VllmEngine(Engine):
         # A generation's steps send no reply, so nothing would clear this flag.
         self._in_first_step = not self._sent and not generates
         for rank, share in self._router.assign(jobs).items():
-            message = Message(share)
+            message = Message(share, self._stems[rank].take_stems(share))
             reads = [read for job in share for read in job.reads]
             self._sent.update((read.id, read) for read in reads)
             if self.shared is not None:

@@ -20,7 +20,7 @@ from ..._front.rounding import (
 from ..._front.row_cache import default_capacity
 from ..._seam.jobs import Query
 from ..._seam.ops import ROW, Score
-from ..._seam.tokens import pack
+from ..._seam.tokens import Tokens, pack
 from ...errors import BackendError, EngineDeadError, EngineStartError, NonFiniteError
 from .engine import VllmEngine
 from .launch import Launch
@@ -113,8 +113,8 @@ class _StartUpCheck:
         sequence = self._tokens(min(_LONG, self._engine.info.max_context_length))
         head, rest = sequence[:_TAIL], [*sequence[_TAIL:], sequence[0]]
         queries: list[Query[torch.Tensor]] = [
-            Query(pack(head), None, ROW),
-            Query(pack(sequence), None, Score(pack(rest))),
+            Query(Tokens.from_ids(head), None, ROW),
+            Query(Tokens.from_ids(sequence), None, Score(pack(rest))),
         ]
         inner, _ = self._batcher.ask_sync(queries)
         alone, other = self._rows([head, self._with_other_tail(head)], isolated=True)
@@ -188,5 +188,5 @@ class _StartUpCheck:
 
     def _rows(self, contexts: list[list[int]], isolated: bool = False) -> list[torch.Tensor]:
         return self._batcher.ask_sync(
-            [Query(pack(ids), None, ROW) for ids in contexts], isolated=isolated
+            [Query(Tokens.from_ids(ids), None, ROW) for ids in contexts], isolated=isolated
         )

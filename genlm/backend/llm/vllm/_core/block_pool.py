@@ -12,69 +12,91 @@ Copies = list[tuple[int, int]]  # (source, target) blocks, to copy before a step
 class Holder(ABC):
     """Something that owns blocks: a node of the prefix tree, or a snapshot."""
 
-    __slots__ = ("ids", "step")
-    ids: Ids
+    __slots__ = ("ids", "origin", "step")
+    ids: Ids  # empty once it is evicted
+    origin: Ids  # while it is pinned: the blocks that hold its contents before the step runs
     step: int  # the last that pinned it
 
+    @property
+    def has_dependants(self) -> bool:
+        """Whether other holders need this one, which keeps it from being evicted."""
+        return False
+
     @abstractmethod
-    def unlink(self) -> None:
-        """Remove this from the index that finds it, because its blocks are being evicted."""
+    def unlink(self) -> "Holder | None":
+        """Leave the index that finds this. Returns a holder that has lost its last dependant."""
 
 
 class BlockPool:
     """Hands out block ids. Those that a step uses are *pinned* until it ends.
 
-    Any other can be evicted, the least recently used first.
+    Any other without dependants can be evicted, the least recently used first. So a step pins only
+    a sequence's last block. The blocks before it come up for eviction when it has gone.
     """
 
     def __init__(self, block_ids: Iterable[int]) -> None:
         self.step = 0
         self._all_ids = sorted(block_ids, reverse=True)
-        self._pinned: list[Holder] = []
+        self._pinned: dict[Holder, None] = {}
         self._fresh: list[int] = []
         self._copies: Copies = []
         self.clear()
 
     def clear(self) -> None:
-        self.available = len(self._all_ids)  # free, or evictable
         self._free = self._all_ids.copy()
+        # Least recently used first. A holder with dependants may be missing.
         self._idle: OrderedDict[Holder, None] = OrderedDict()
 
     def pin(self, holder: Holder) -> None:
         if holder.step != self.step:
-            del self._idle[holder]
-            holder.step = self.step
-            self._pinned.append(holder)
-            self.available -= len(holder.ids)
+            self._idle.pop(holder, None)
+            holder.step, holder.origin = self.step, holder.ids
+            self._pinned[holder] = None
 
-    def allocate(self, holder: Holder, count: int, source: Ids | None = None) -> None:
-        """Give a new holder pinned blocks, which are filled from `source` before the step."""
+    def make_room(self, count: int) -> bool:
+        """Evict until this many blocks are free. Returns whether that was possible."""
         while len(self._free) < count:
-            self.evict(next(iter(self._idle)))
-        holder.ids, holder.step = tuple(self._free.pop() for _ in range(count)), self.step
-        self._pinned.append(holder)
-        self.available -= count
+            if not self._idle:
+                return False
+            holder, _ = self._idle.popitem(last=False)
+            if not holder.has_dependants:
+                self.evict(holder)
+        return True
+
+    def allocate(self, holder: Holder, count: int, source: Holder | None = None) -> None:
+        """Pin a new holder with free blocks, which get a copy of `source` if that is given."""
+        holder.ids = holder.origin = tuple(self._free[: -count - 1 : -1])
+        del self._free[-count:]
+        holder.step = self.step
+        self._pinned[holder] = None
         if source is None:
             self._fresh += holder.ids
         else:
-            self._copies += zip(source, holder.ids, strict=True)
+            holder.origin = source.origin
+            self._copies += zip(source.origin, holder.ids, strict=True)
 
     def evict(self, holder: Holder) -> None:
-        del self._idle[holder]
-        holder.unlink()
+        """Free the blocks of a holder that has no dependants, and that this step does not use."""
+        self._idle.pop(holder, None)
+        self._pinned.pop(holder, None)
         self._free += holder.ids
+        holder.ids = ()
+        freed = holder.unlink()
+        if freed is not None and freed.step != self.step and freed not in self._idle:
+            self._idle[freed] = None
+            self._idle.move_to_end(freed, last=False)
 
     def end_step(self) -> tuple[list[int], Copies]:
         """Unpin all. Returns the new blocks that nothing fills, and the (source, target) copies."""
-        for holder in reversed(self._pinned):  # so a block is evicted before its parent
-            self._idle[holder] = None
+        idle = self._idle
+        for holder in reversed(self._pinned):  # so the step's first job is evicted last
+            idle[holder] = None
         changes = self._fresh, self._copies
-        self._pinned, self._fresh, self._copies = [], [], []
-        self.available = len(self._all_ids)
+        self._pinned, self._fresh, self._copies = {}, [], []
         self.step += 1
         return changes
 
     def lost_blocks(self, indexed: Iterable[Holder]) -> int:
-        """How many blocks are neither free nor with one of these. Call it between steps."""
-        held = [i for holder in indexed if holder in self._idle for i in holder.ids]
+        """How many blocks can't be got back from these holders. Call it between steps."""
+        held = [i for h in indexed if h in self._idle or h.has_dependants for i in h.ids]
         return len(self._all_ids) - len({*self._free, *held})

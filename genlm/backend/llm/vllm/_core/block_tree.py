@@ -1,5 +1,7 @@
 """Token-exact KV reuse: a prefix tree over vLLM's KV blocks. Knows nothing else of vLLM.
 
+A search starts from the *anchor* of a sequence's stem, so it reads only the tip.
+
 Within one step:
 
 - A sequence that continues a partly filled block appends to it in place. Only forks pay for a copy.
@@ -11,34 +13,42 @@ Within one step:
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from enum import Enum, auto
-from typing import NamedTuple
 
-from ..._seam.tokens import TOKEN_BYTES, common_length
-from .block_pool import BlockPool, Holder, Ids, Tables
+import msgspec
+
+from ..._seam.recent import Recent
+from ..._seam.tokens import TOKEN_BYTES, Tokens, common_length
+from .block_pool import BlockPool, Holder, Tables
 
 _WORTH_WAITING = 8  # a fork waits a step for its source rather than recompute this many tokens
 
 
-class _Block(Holder):
-    __slots__ = ("children", "keys", "origin", "parent", "settled", "tokens")
+class Block(Holder):
+    """A node of the tree. A root has no tokens, no ids and no parent."""
 
-    def __init__(self, tokens: bytes, parent: "_Block | None") -> None:
+    __slots__ = ("children", "depth", "keys", "parent", "settled", "tokens")
+
+    def __init__(self, tokens: bytes, parent: "Block | None") -> None:
         self.tokens = tokens
         self.parent = parent
+        self.depth: int = parent.depth + 1 if parent else 0
         # Only full blocks have children, and no child's tokens are a prefix of another's.
-        self.children: dict[bytes, _Block] = {}
+        self.children: dict[bytes, Block] = {}
         self.keys: list[bytes] = []  # of `children`, sorted
-        # While this is pinned: the blocks to copy for a fork, and how many of this block's
-        # tokens they hold before the step runs.
-        self.origin: Ids = ()
-        self.settled = 0
+        self.settled = 0  # while this is pinned: how many of its tokens its `origin` holds
 
-    def unlink(self) -> None:
-        assert self.parent is not None and not self.children
-        del self.parent.keys[bisect_left(self.parent.keys, self.tokens)]
-        del self.parent.children[self.tokens]
+    @property
+    def has_dependants(self) -> bool:
+        return bool(self.children)
 
-    def descendants(self) -> Iterator["_Block"]:
+    def unlink(self) -> "Block | None":
+        parent, self.parent = self.parent, None
+        assert parent is not None and not self.children
+        del parent.keys[bisect_left(parent.keys, self.tokens)]
+        del parent.children[self.tokens]
+        return parent if parent.depth and not parent.children else None
+
+    def descendants(self) -> Iterator["Block"]:
         """Parents before their children."""
         pending = list(self.children.values())
         while pending:
@@ -47,24 +57,47 @@ class _Block(Holder):
             yield block
 
 
+class Anchor(msgspec.Struct, gc=False):
+    """A full block, or a root, with the tables of the path to it."""
+
+    block: Block
+    tables: Tables
+
+    def tables_to(self, last: Block) -> Tables:
+        """The tables of the path to a block that is below this one, or on the way to it."""
+        below, block = [], last
+        while block.depth > self.block.depth:
+            below.append(block.ids)
+            assert block.parent is not None
+            block = block.parent
+        tables = [table[: block.depth] for table in self.tables]
+        for table, ids in zip(tables, zip(*reversed(below), strict=True), strict=False):
+            table += ids
+        return tables
+
+
 class Case(Enum):
     """Where a sequence continues, after the blocks that it matches whole."""
 
-    APPEND = auto()  # in a cached block that is a prefix of its tail, or has its tail as a prefix
+    APPEND = auto()  # in a cached block that is a prefix of its rest, or has its rest as a prefix
     FORK = auto()  # in a copy of a cached block from which it parts
     WAIT = auto()  # not in this step, which is still filling the block that it would copy
     FRESH = auto()  # in an empty block
 
 
-class BlockMatch(NamedTuple):
+_APPEND, _FORK, _WAIT, _FRESH = Case  # looking them up on the class is slow
+
+
+class BlockMatch(msgspec.Struct, gc=False):
     case: Case
     known: int  # how many of the tokens need not be computed
-    tokens: bytes
-    path: list[_Block]  # the root, then the blocks that match whole
+    anchor: Anchor
+    node: Block  # the last of the blocks that match whole, or the root
     offset: int  # the tokens in those
-    near: _Block | None  # the child of the last that has most in common with the rest
+    rest: bytes  # the tokens after those
+    near: Block | None  # the child of `node` that has most in common with the rest
     common: int
-    source: _Block | None  # the child that is best to copy
+    source: Block | None  # the child that is best to copy
 
 
 class BlockTree:
@@ -73,107 +106,138 @@ class BlockTree:
     def __init__(self, pool: BlockPool, block_tokens: int, groups: int) -> None:
         self._pool = pool
         self._size = block_tokens
+        self._bytes = block_tokens * TOKEN_BYTES
         self._groups = groups  # of layers; a node has one block for each
-        self._roots: dict[Hashable, _Block] = {}
+        self.clear()
 
     def clear(self) -> None:
-        self._roots.clear()
+        self._roots: dict[Hashable, Anchor] = {}
+        self._anchors: Recent[Anchor] = Recent()  # by owner and stem: the last block within that
 
     def blocks(self) -> Iterator[Holder]:
-        return (block for root in self._roots.values() for block in root.descendants())
+        return (block for root in self._roots.values() for block in root.block.descendants())
 
     def end_step(self) -> None:
-        self._roots = {owner: root for owner, root in self._roots.items() if root.children}
+        self._roots = {owner: root for owner, root in self._roots.items() if root.block.children}
 
-    def cached(self, owner: Hashable, tokens: bytes) -> int:
+    def cached(self, owner: Hashable, tokens: Tokens) -> int:
         """How many leading tokens are in the tree. It pins nothing."""
-        path, offset = self._walk(owner, tokens)
-        return offset + self._nearest(path[-1], self._tail(tokens, offset))[1]
+        _, node, offset, rest = self._walk(owner, tokens)
+        return offset + self._nearest(node, rest[: self._bytes])[1]
 
     def blocks_needed(self, match: BlockMatch, end: int) -> int:
-        """An upper bound on how many of the available blocks `place` would take."""
-        pinned = len(match.path) - 1 + (match.case is Case.APPEND)
-        return self._groups * (max(0, -(-end // self._size) - pinned) + (match.case is Case.FORK))
+        """An upper bound on how many free blocks `place` would take."""
+        has = match.node.depth + (match.case is _APPEND)
+        return self._groups * max(0, -(-end // self._size) - has)
 
-    def match(self, owner: Hashable, tokens: bytes, first: int, may_wait: bool) -> BlockMatch:
+    def match(self, owner: Hashable, tokens: Tokens, first: int, may_wait: bool) -> BlockMatch:
         """Pin the blocks that a sequence matches whole, and choose where it continues."""
-        path, offset = self._walk(owner, tokens)
-        for block in path[1:]:
-            self._pin(block)
-        tail = self._tail(tokens, offset)
-        near, common, source, settled = self._nearest(path[-1], tail)
-        room_to_copy = self._pool.available >= 2 * self._groups  # for the source and the copy
-        case, known = Case.FRESH, offset
-        if near is not None and common * TOKEN_BYTES == min(len(tail), len(near.tokens)):
-            case, known = Case.APPEND, offset + common
+        anchor, node, offset, rest = self._walk(owner, tokens)
+        head, pool = rest[: self._bytes], self._pool
+        near, common, source, settled = self._nearest(node, head)
+        if near is not None and common * TOKEN_BYTES == min(len(head), len(near.tokens)):
             self._pin(near)
-        elif near is not None and near.step != self._pool.step and not room_to_copy:
-            # Only `near` can be evicted, so evict it and recompute.
-            self._pool.evict(near)
-            near, common, source = None, 0, None
-        elif may_wait and min(common, first - offset) - settled >= _WORTH_WAITING:
-            case = Case.WAIT
-        elif settled and room_to_copy:
-            case, known = Case.FORK, offset + settled
-        return BlockMatch(case, known, tokens, path, offset, near, common, source)
+            known = offset + common
+            return BlockMatch(_APPEND, known, anchor, node, offset, rest, near, common, None)
+        if node.depth:
+            self._pin(node)
+        case, known = _FRESH, offset
+        if near is not None:
+            is_in_use = near.step == pool.step
+            self._pin(near)
+            if may_wait and min(common, first - offset) - settled >= _WORTH_WAITING:
+                case = _WAIT
+            elif source is not None:
+                self._pin(source)
+                if pool.make_room(self._groups):
+                    case, known = _FORK, offset + settled
+                elif not (is_in_use or near.children):
+                    pool.evict(near)  # nothing else can be, so recompute its tokens
+                    near, common, source = None, 0, None
+        return BlockMatch(case, known, anchor, node, offset, rest, near, common, source)
 
-    def place(self, match: BlockMatch, start: int, end: int) -> tuple[int, Tables]:
+    def place(self, match: BlockMatch, start: int, end: int) -> tuple[int, Block]:
         """Give blocks to a sequence that computes from `start <= match.known` on.
 
-        Returns how far towards `end` the available blocks reach, and each group's block table.
+        Returns how far towards `end` the blocks reach, and the last of them.
         """
-        case, known, tokens, path, offset, near, common, source = match
-        blocks = path[1:]
+        last, offset, near = match.node, match.offset, match.near
         if end <= offset:  # it only recomputes
-            del blocks[-(-end // self._size) :]
-        elif near is not None and (case is Case.APPEND or end <= offset + common):
-            self._append(near, self._tail(tokens[: end * TOKEN_BYTES], offset))
-            blocks.append(near)
-            end = self._grow(near, tokens, offset + self._size, end, blocks)
-        elif source is not None and case is Case.FORK and start > offset:
-            self._pin(source)
-            copy = self._add(path[-1], self._tail(tokens[: end * TOKEN_BYTES], offset), source)
-            copy.origin, copy.settled = source.origin, known - offset
-            blocks.append(copy)
-            end = self._grow(copy, tokens, offset + self._size, end, blocks)
+            while last.parent is not None and (last.depth - 1) * self._size >= end:
+                last = last.parent
+            return end, last
+        rest, at = match.rest[: (end - offset) * TOKEN_BYTES], self._bytes
+        if near is not None and (match.case is _APPEND or end <= offset + match.common):
+            self._append(last := near, rest[:at])
+        elif match.case is _FORK and start > offset:
+            last = self._add(last, rest[:at], match.source)
+            last.settled = match.known - offset
         else:
-            end = self._grow(path[-1], tokens, offset, end, blocks)
-        return end, [[block.ids[group] for block in blocks] for group in range(self._groups)]
+            at = 0
+        while at < len(rest):
+            if not self._pool.make_room(self._groups):
+                return offset + at // TOKEN_BYTES, last
+            last = self._add(last, rest[at : at + self._bytes])
+            at += self._bytes
+        return end, last
 
-    def discard(self, owner: Hashable, tokens: bytes) -> None:
+    def discard(self, owner: Hashable, tokens: Tokens) -> None:
         """Evict the blocks of a sequence, and all that follow from them. Call it between steps."""
-        root, head = self._walk(owner, b"")[0][0], self._tail(tokens, 0)
+        root, head = self._root(owner).block, tokens.slice(0, self._size)
         for first in [b for b in root.children.values() if common_length(b.tokens, head)]:
             for block in reversed([first, *first.descendants()]):
                 self._pool.evict(block)
 
-    def _tail(self, tokens: bytes, offset: int) -> bytes:
-        return tokens[offset * TOKEN_BYTES : (offset + self._size) * TOKEN_BYTES]
+    def _root(self, owner: Hashable) -> Anchor:
+        root = self._roots.get(owner)
+        if root is None:
+            root = self._roots[owner] = Anchor(Block(b"", None), [[]] * self._groups)
+        return root
 
-    def _walk(self, owner: Hashable, tokens: bytes) -> tuple[list[_Block], int]:
-        node = self._roots.get(owner)
-        if node is None:
-            node = self._roots[owner] = _Block(b"", None)
-        path, at, size = [node], 0, self._size * TOKEN_BYTES
-        while (child := node.children.get(tokens[at : at + size])) is not None:
-            path.append(child)
+    def _anchor(self, owner: Hashable, stem: bytes) -> Anchor:
+        """The last block that lies within a stem, as far as the tree has the stem."""
+        size = self._bytes
+        if len(stem) < size:
+            return self._root(owner)
+        anchor = self._anchors.get((owner, stem))
+        if anchor is None or not anchor.block.ids:
+            anchor = self._root(owner)
+        block = anchor.block
+        at = block.depth * size
+        while at + size <= len(stem) and (child := block.children.get(stem[at : at + size])):
+            block = child
+            at += size
+        if block is not anchor.block:
+            anchor = Anchor(block, anchor.tables_to(block))
+            self._anchors.put((owner, stem), anchor, len(stem))
+        return anchor
+
+    def _walk(self, owner: Hashable, tokens: Tokens) -> tuple[Anchor, Block, int, bytes]:
+        """A sequence's anchor, its last block that matches whole, that one's end, and the rest."""
+        anchor = self._anchor(owner, tokens.stem)
+        node, at, size = anchor.block, 0, self._bytes
+        start = node.depth * self._size
+        rest = tokens.slice(start, tokens.length)
+        while (child := node.children.get(rest[at : at + size])) is not None:
             at += len(child.tokens)
             node = child
-        return path, at // TOKEN_BYTES
+        return anchor, node, start + at // TOKEN_BYTES, rest[at:]
 
-    def _nearest(self, node: _Block, tail: bytes) -> tuple[_Block | None, int, _Block | None, int]:
-        """Find two children of `node`: the closest to `tail`, and the best to copy.
+    def _nearest(self, node: Block, head: bytes) -> tuple[Block | None, int, Block | None, int]:
+        """Find two children of `node`: the closest to `head`, and the best to copy.
 
-        Each is returned with how many tokens of `tail` it has. They differ if this step is still
-        filling the closest one. Both lie next to `tail` in sorted order.
+        Each is returned with how many tokens of `head` it has. They differ if this step is still
+        filling the closest one. Both lie next to `head` in sorted order.
         """
+        if (child := node.children.get(head[:-TOKEN_BYTES])) is not None:  # a plain extension
+            return child, len(child.tokens) // TOKEN_BYTES, None, 0
         near, common, source, settled = None, 0, None, 0
-        index = bisect_left(node.keys, tail)
+        index = bisect_left(node.keys, head)
         for key in node.keys[max(index - 1, 0) : index + 1]:
             child = node.children[key]
-            if tail.startswith(key):
+            if head.startswith(key):
                 return child, len(key) // TOKEN_BYTES, None, 0
-            shared = common_length(key, tail)
+            shared = common_length(key, head)
             if shared > common:
                 near, common = child, shared
             usable = min(shared, child.settled) if child.step == self._pool.step else shared
@@ -181,13 +245,12 @@ class BlockTree:
                 source, settled = child, usable
         return near, common, source, settled
 
-    def _pin(self, block: _Block) -> None:
+    def _pin(self, block: Block) -> None:
         if block.step != self._pool.step:
             self._pool.pin(block)
-            block.origin, block.settled = block.ids, len(block.tokens) // TOKEN_BYTES
+            block.settled = len(block.tokens) // TOKEN_BYTES
 
-    def _append(self, block: _Block, tokens: bytes) -> None:
-        self._pin(block)
+    def _append(self, block: Block, tokens: bytes) -> None:
         if len(tokens) > len(block.tokens):
             parent = block.parent
             assert parent is not None
@@ -195,22 +258,9 @@ class BlockTree:
             parent.children[tokens] = parent.children.pop(block.tokens)
             block.tokens = tokens
 
-    def _add(self, parent: _Block, tokens: bytes, source: _Block | None = None) -> _Block:
-        block = _Block(tokens, parent)
-        self._pool.allocate(block, self._groups, source.origin if source else None)
+    def _add(self, parent: Block, tokens: bytes, source: Block | None = None) -> Block:
+        block = Block(tokens, parent)
+        self._pool.allocate(block, self._groups, source)
         parent.keys.insert(bisect_left(parent.keys, tokens), tokens)
         parent.children[tokens] = block
         return block
-
-    def _grow(
-        self, node: _Block, tokens: bytes, offset: int, end: int, blocks: list[_Block]
-    ) -> int:
-        """Add empty blocks below `node`, from `offset` to `end`. Returns how far they reach."""
-        tokens = tokens[: end * TOKEN_BYTES] if offset < end else b""
-        while offset < end:
-            if self._pool.available < self._groups:
-                return offset
-            node = self._add(node, self._tail(tokens, offset))
-            blocks.append(node)
-            offset += self._size
-        return end

@@ -81,7 +81,7 @@ class ByBlock(Mode):
     def _add_request(self, job: Job) -> None:
         request_id = next(self._request_ids)
         salt = f"genlm-isolated-{request_id}" if job.isolated else f"genlm-{self._salt}"
-        self._jobs[request_id], ids = job, unpack(job.tokens).tolist()
+        self._jobs[request_id], ids = job, unpack(job.tokens.packed()).tolist()
         # A cache hit must end before the first position whose logits are wanted.
         request = self._stock.add(request_id, ids, job.adapter_id, salt, job.first)
         self._requests[job] = _StockRequest(request_id, len(ids), request)

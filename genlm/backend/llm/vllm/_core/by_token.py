@@ -2,7 +2,6 @@
 
 from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
-from ..._seam.tokens import last_token
 from .._internals import core
 from .._internals.common import on_cpu
 from .._internals.kv_layout import KvLayout
@@ -40,12 +39,13 @@ class ByToken(Mode):
         step = core.empty_step(copies, ended)
         plan = StepPlan({}, fresh if self._zeroing else [])
         for piece, request in zip(pieces, requests, strict=True):
-            job, start, _, tables = plan.pieces[request.id] = piece
+            job, start, _, placement = plan.pieces[request.id] = piece
             if request.added:
                 core.extend_request(step, request.id, start, request.added, request.new_blocks)
-                plan.next_tokens.append((request.id, start, last_token(request.tokens)))
+                plan.next_tokens.append((request.id, start, request.tokens.last))
             else:
-                core.add_request(step, request.id, request.tokens, start, tables, job.adapter_id)
+                tokens, tables = request.tokens.packed(), placement.tables()
+                core.add_request(step, request.id, tokens, start, tables, job.adapter_id)
         return step, plan
 
     def update(self, step: core.SchedulerOutput, output: core.ModelRunnerOutput) -> core.Outputs:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job, Piece
 from ..._seam.snapshots import Key, PrefixMap, SnapshotPoints
-from .block_pool import BlockPool, Copies, Holder, Tables
+from .block_pool import BlockPool, Copies, Holder
 from .block_tree import BlockTree, Case
+from .placement import Placement
 
 
 class Limits(NamedTuple):
@@ -34,6 +35,7 @@ class Planner:
     ) -> None:
         self._pool = BlockPool(block_ids)
         self._tree = BlockTree(self._pool, block_tokens, groups)
+        self._recurrent = [False] * groups  # by layer group
         self._limits = limits
         self._waited: set[Job] = set()  # in the last step. A job waits for a copy only once.
 
@@ -48,9 +50,9 @@ class Planner:
     def lost_blocks(self) -> int:
         return self._pool.lost_blocks(self._holders())
 
-    def plan(self, backlog: Backlog) -> tuple[list[Piece[Tables]], list[int], Copies]:
+    def plan(self, backlog: Backlog) -> tuple[list[Piece[Placement]], list[int], Copies]:
         """Choose a step's pieces. Also returns the blocks to zero and the copies to make."""
-        pieces: list[Piece[Tables]] = []
+        pieces: list[Piece[Placement]] = []
         adapters: set[int] = set()
         waiting: set[Job] = set()
         budget = self._limits.tokens
@@ -80,17 +82,19 @@ class Planner:
     def _cost(self, job: Job) -> int:
         return job.length - min(job.first, self._tree.cached(_owner(job), job.tokens))
 
-    def _place(self, job: Job, max_tokens: int) -> Piece[Tables] | None:
+    def _place(self, job: Job, max_tokens: int) -> Piece[Placement] | None:
         match = self._tree.match(_owner(job), job.tokens, job.first, job not in self._waited)
         if match.case is Case.WAIT:
             return None
         start = min(match.known, job.first)
-        end, tables = self._tree.place(match, start, min(job.length, start + max_tokens))
-        return Piece(job, start, end, tables) if end > start else None
+        end, last = self._tree.place(match, start, min(job.tokens.length, start + max_tokens))
+        if end <= start:
+            return None
+        return Piece(job, start, end, Placement(self._recurrent, match.anchor, last))
 
 
 class _Snapshot(Holder):
-    """The recurrent layers' state after some tokens. It is never written to again."""
+    """The recurrent layers' state after some tokens."""
 
     __slots__ = ("index", "key")
 
@@ -102,13 +106,18 @@ class _Snapshot(Holder):
 
 
 class RecurrentPlanner(Planner):
-    """For models with recurrent layers. Each piece runs on a copy of an earlier piece's state."""
+    """For models with recurrent layers. A step copies each state that a piece starts from.
+
+    The first piece goes on in the original blocks, so that its request can continue, and leaves
+    the copy to the snapshot. Any other runs on the copy.
+    """
 
     def __init__(
         self, block_ids: Iterable[int], block_tokens: int, recurrent: list[bool], limits: Limits
     ) -> None:
         super().__init__(block_ids, block_tokens, recurrent.count(False), limits)
-        self._recurrent = recurrent  # by layer group
+        self._recurrent = recurrent
+        self._attends, self._states = not all(recurrent), sum(recurrent)
         self._snapshots: PrefixMap[_Snapshot] = PrefixMap()
         self._taken: list[_Snapshot] = []  # in this step, so not yet there to be copied
 
@@ -121,7 +130,7 @@ class RecurrentPlanner(Planner):
         for _, snapshot in list(self._snapshots.prefixes(_owner(job), job.tokens)):
             self._pool.evict(snapshot)
 
-    def plan(self, backlog: Backlog) -> tuple[list[Piece[Tables]], list[int], Copies]:
+    def plan(self, backlog: Backlog) -> tuple[list[Piece[Placement]], list[int], Copies]:
         plan = super().plan(backlog)
         for snapshot in self._taken:
             if (older := self._snapshots.values.get(snapshot.key)) is not None:
@@ -143,11 +152,11 @@ class RecurrentPlanner(Planner):
         return job.length - self._resume(job, job.first)[0]
 
     def _resume(self, job: Job, latest: int) -> tuple[int, _Snapshot | None]:
-        return next(self._snapshots.prefixes(_owner(job), job.slice(0, latest)), (0, None))
+        return next(self._snapshots.prefixes(_owner(job), job.tokens.prefix(latest)), (0, None))
 
-    def _place(self, job: Job, max_tokens: int) -> Piece[Tables] | None:
-        attends, groups = not all(self._recurrent), sum(self._recurrent)
-        match = self._tree.match(_owner(job), job.tokens, job.first, False) if attends else None
+    def _place(self, job: Job, max_tokens: int) -> Piece[Placement] | None:
+        owner, tree = _owner(job), self._tree
+        match = tree.match(owner, job.tokens, job.first, False) if self._attends else None
         known = min(match.known, job.first) if match else job.first
         start, source = self._resume(job, known)
         end = self._points.choose(job, start, known)
@@ -156,12 +165,14 @@ class RecurrentPlanner(Planner):
         end = min(end, start + max_tokens)
         if source is not None:
             self._pool.pin(source)
-        if self._pool.available < groups + (self._tree.blocks_needed(match, end) if match else 0):
+        needed = self._states + (tree.blocks_needed(match, end) if match else 0)
+        if not self._pool.make_room(needed):
             return None
-        attention = iter(self._tree.place(match, start, end)[1] if match else ())
-        snapshot = _Snapshot(self._snapshots, (_owner(job), job.slice(0, end)))
-        self._pool.allocate(snapshot, groups, source.ids if source else None)
+        last = tree.place(match, start, end)[1] if match else None
+        snapshot = _Snapshot(self._snapshots, (owner, job.tokens.prefix(end)))
+        self._pool.allocate(snapshot, self._states, source)
+        if source is not None and source.ids == source.origin:
+            source.ids, snapshot.ids = snapshot.ids, source.ids
         self._taken.append(snapshot)
-        states = iter(snapshot.ids)
-        tables = [[next(states)] if is_state else next(attention) for is_state in self._recurrent]
-        return Piece(job, start, end, tables)
+        anchor = match.anchor if match else None
+        return Piece(job, start, end, Placement(self._recurrent, anchor, last, snapshot.ids))

@@ -4,8 +4,10 @@ import os
 from collections import deque
 
 from ..._remote.shared_counts import SharedCounts
+from ..._remote.stems import StemStore
 from ..._seam.backlog import Backlog, Work
 from ..._seam.jobs import Job, Piece
+from ..._seam.tokens import NO_TOKENS
 from .._internals import core
 from .._internals.kv_layout import KvLayout
 from .._messages import (
@@ -30,6 +32,7 @@ class _JobScheduler(core.SchedulerMixin):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._backlog = Backlog(Work())
+        self._stems = StemStore()
         self._client = self._rank = 0
         self._mask_changes: MaskChanges = {}  # not yet passed on to the workers
         self._has_message = False  # one has arrived since the last step was scheduled
@@ -63,6 +66,7 @@ class _JobScheduler(core.SchedulerMixin):
             self._mode.clear()
         if message.report_id is not None:
             self._next_reply.report_ids.append(message.report_id)
+        self._stems.restore_stems(message.jobs, message.stems)
         self._backlog.add(message.jobs)
 
     def get_num_unfinished_requests(self) -> int:
@@ -73,7 +77,7 @@ class _JobScheduler(core.SchedulerMixin):
         jobs = {}
         for request_id, piece in plan.pieces.items():
             job = jobs[piece.job.serial] = piece.job
-            for_workers = Job(b"", job.adapter_id, job.first, job.reads, serial=job.serial)
+            for_workers = Job(NO_TOKENS, job.adapter_id, job.first, job.reads, serial=job.serial)
             plan.pieces[request_id] = Piece(for_workers, piece.start, piece.end)
             self._backlog.advance(piece)
         self._backlog.work.forward_steps += bool(jobs)

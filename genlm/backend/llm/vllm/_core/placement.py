@@ -1,0 +1,40 @@
+"""Where a piece's KV state is, in a form that costs the same for a context of any length."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from .block_pool import Ids, Tables
+from .block_tree import Anchor, Block
+
+
+class Placement(msgspec.Struct, gc=False):
+    """A piece's blocks. Its methods hold only until the next step is planned."""
+
+    recurrent: Sequence[bool]  # by layer group
+    anchor: Anchor | None  # this and `last` are None if no layer attends
+    last: Block | None
+    states: Ids = ()  # the block of each recurrent group
+
+    def tables(self) -> Tables:
+        attention = self.anchor.tables_to(self.last) if self.anchor and self.last else []
+        return self._by_group(attention, [[state] for state in self.states])
+
+    def continues(self, before: "Placement") -> bool:
+        """Whether this keeps all the blocks of a piece that was one token shorter."""
+        last = self.last
+        return self.states == before.states and (
+            last is before.last or (last is not None and last.parent is before.last)
+        )
+
+    def gained_since(self, before: "Placement") -> Tables | None:
+        """Each group's new block, if there are any, since a placement that this `continues`."""
+        if self.last is None or self.last is before.last:
+            return None
+        return self._by_group([[block] for block in self.last.ids], [[] for _ in self.states])
+
+    def _by_group(self, attention: Tables, states: Tables) -> Tables:
+        if not states:
+            return attention
+        kinds = iter(attention), iter(states)
+        return [next(kinds[is_recurrent]) for is_recurrent in self.recurrent]
