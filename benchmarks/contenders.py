@@ -119,7 +119,7 @@ class Stock:
     def step(self, population):
         def run():
             with STOPWATCH.paused():
-                prompts = [context.tolist() for context in population.contexts()]
+                prompts = population.contexts(as_lists=True)
             self.generate(prompts, max_tokens=population.steps)
             return []
 

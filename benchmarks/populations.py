@@ -48,17 +48,19 @@ class Population:
     def prepare(self):
         return ()
 
-    def contexts(self):
+    def contexts(self, as_lists):
         """The prompt is the same for every seed, so that only the first run has to compute it."""
         prompt = np.random.default_rng(self.length).integers(self.vocabulary, size=self.length - 3)
         seed = self.seed % self.vocabulary
         ends = [(seed, *divmod(n, self.vocabulary)) for n in range(self.size)]
+        if as_lists:
+            prompt = prompt.tolist()
+            return [[*prompt, *end] for end in ends]
         return [np.append(prompt, end).astype(np.int32) for end in ends]
 
     async def run(self, lm):
         with STOPWATCH.paused():
-            rng, contexts = np.random.default_rng(self.seed), self.contexts()
-            contexts = [c.tolist() for c in contexts] if self.as_lists else contexts
+            rng, contexts = np.random.default_rng(self.seed), self.contexts(self.as_lists)
         if self.call == "generate":
             made = (await lm.batch_generate(contexts, self.steps, stop_ids=[], temperature=0))[-1]
             context, token_ids = [*contexts[-1], *made.token_ids[:-1]], made.token_ids[-1:]

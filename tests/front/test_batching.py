@@ -210,7 +210,7 @@ def test_jobs_answer_every_query_and_compute_no_unwanted_row(unit, specs):
 def test_the_prefixes_of_a_long_sequence_make_one_job():
     ids = list(range(700))
     contexts = [ids[:n] for n in range(100, 701)] + [[*ids[:n], 0, 0] for n in (126, 128, 255)]
-    jobs = merge_jobs(make_job(i, Query(tokens_of(c), None, ROW)) for i, c in enumerate(contexts))
+    jobs = merge_jobs([make_job(i, Query(tokens_of(c), None, ROW)) for i, c in enumerate(contexts)])
     assert sum(job.length - job.first for job in jobs) == len(contexts)
     assert max(len(job.reads) for job in jobs) > 500
 
@@ -223,7 +223,7 @@ def check_merged_jobs(specs):
         )
         for ids, adapted, span in specs
     ]
-    jobs = merge_jobs(make_job(*numbered) for numbered in enumerate(queries))
+    jobs = merge_jobs([make_job(*numbered) for numbered in enumerate(queries)])
     assert sorted(read.id for job in jobs for read in job.reads) == list(range(len(queries)))
     assert len({(job.adapter_id, job.tokens) for job in jobs}) == len(jobs)
     for job in jobs:

@@ -74,7 +74,7 @@ def answer(path, queries, step_size=1000):
             unread -= len(logits)
         backlog.work.forward_steps += 1
         for piece in pieces:
-            backlog.advance(piece)
+            backlog.advance([piece])
     assert unread == 0
     path.audit()
     return backlog.work

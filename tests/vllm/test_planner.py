@@ -63,8 +63,8 @@ class Machine:
         self.take_in(pieces)
         self.execute([p._replace(kv=p.kv.tables()) for p in pieces], fresh, copies)
         parts = []
+        self.backlog.advance(pieces)
         for piece in pieces:
-            self.backlog.advance(piece)
             if piece.end == (job := piece.job).length:
                 parts += [Part(job.serial, r.id, 0, 4, np.ones(4, np.float32)) for r in job.reads]
         self.answered.update(read_id for read_id, _ in self.backlog.collect(parts))
@@ -212,8 +212,9 @@ def test_extensions_go_on_in_their_requests(groups):
 )
 def test_requests_go_on_only_where_whole_rows_stay_in_order(may_go_on, buffer, order, added):
     requests, reads = Requests(may_go_on, True), [Read(0, 0, ROW, buffer)]
-    places = {i: Placement(RECURRENT, None, None, (i,)) for i in order}
+    places = {}
     for end, ids in enumerate([[1, 2], order], 1):
+        places = {i: Placement(RECURRENT, None, None, (i,), places.get(i)) for i in ids}
         jobs = {i: Job(tokens_of([i] * end), 0, end - 1, reads) for i in ids}
         assigned, _ = requests.assign([Piece(jobs[i], end - 1, end, places[i]) for i in ids])
     assert [request.added for request in assigned] == [added] * 2

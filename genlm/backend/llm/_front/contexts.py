@@ -1,6 +1,7 @@
 """Packs callers' contexts. A stem that is in use is only compared, and not packed again."""
 
-from collections.abc import Hashable
+from array import array
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,19 +9,29 @@ import torch
 from numpy.typing import NDArray
 
 from .._seam.recent import Recent
-from .._seam.tokens import TOKEN_BYTES, Tokens, outline, stem_length
+from .._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, outline, stem_length, unpack
 from .validation import TokenIds, pack_counted
 
 _NAME = "the context"
-_SAMPLED = 16  # how many of a list's ids are taken from all over its stem, and from the stem's end
+_SAMPLED = 8  # how many of a list's ids are taken from all over its stem, and from the stem's end
+_INT32 = np.dtype(np.int32)
+_INT = frozenset([int])
 _INTEGER_TENSORS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
-class _Seen(NamedTuple):
-    """A stem, and the same tokens in the form in which a caller gave them."""
+class _Array(NamedTuple):
+    """A stem, and its bytes in the dtype in which a caller gave it."""
 
     stem: bytes
-    given: bytes | list[int]
+    given: bytes
+
+
+class _List(NamedTuple):
+    """A stem, and the int objects that a caller's lists have for it."""
+
+    stem: bytes
+    sample: list[int]  # the key has their addresses, which nothing else may take
+    given: list[int] | None  # all of them, and then scratch space. None until they come again.
 
 
 class ContextPacker:
@@ -33,63 +44,104 @@ class ContextPacker:
     def __init__(self, limit: int) -> None:
         self._limit = limit  # ids lie below this
         self._stems: Recent[bytes] = Recent()  # by themselves
-        self._seen: Recent[_Seen] = Recent()  # by a sample
+        self._arrays: Recent[_Array] = Recent()  # by a sample, as are the lists
+        self._lists: Recent[_List] = Recent()
 
-    def pack(self, ids: TokenIds) -> Tokens:
-        """Pack what `count_ids` has accepted."""
-        cut = stem_length(len(ids))
-        if not cut:
-            return Tokens.of(pack_counted(ids, _NAME, self._limit))
-        if isinstance(ids, torch.Tensor) and ids.dtype in _INTEGER_TENSORS:
-            ids = ids.cpu().numpy()
-        if type(ids) is np.ndarray and ids.dtype.kind in "iu":
-            stem = self._stem_of_array(ids[:cut])
+    def pack(self, ids: TokenIds, length: int) -> Tokens:
+        """Pack what `count_ids` has accepted. The result must still pass `check_tips`."""
+        cut = stem_length(length)
+        if type(ids) is not list:
+            ids = _as_list_or_integer_array(ids)
+        if isinstance(ids, list):
+            stem = self._stem_of_list(ids, cut) if cut else b""
+            tip = self._pack_tip(ids[cut:])
         else:
-            ids = ids.tolist() if isinstance(ids, np.ndarray | torch.Tensor) else ids
-            ids = ids if type(ids) is list else list(ids)
-            stem = self._stem_of_list(ids, cut)
-        tip = pack_counted(ids[cut:], _NAME, self._limit)
-        return Tokens(stem, tip, cut + len(tip) // TOKEN_BYTES)
+            stem = self._stem_of_array(ids[:cut]) if cut else b""
+            tip = ids[cut:].tobytes() if ids.dtype is _INT32 else self._pack_tip(ids[cut:].tolist())
+        if len(stem) + len(tip) != length * TOKEN_BYTES:
+            raise ValueError("the context changed its length while it was being read")
+        return Tokens(stem, tip, length)
+
+    def check_tips(self, contexts: Iterable[Tokens]) -> None:
+        """Raise if an id is out of range. One call for a whole batch costs little more than one."""
+        tips = b"".join([tokens.tip for tokens in contexts])
+        if tips and np.frombuffer(tips, np.uint32).max() >= self._limit:
+            pack_counted(unpack(tips), _NAME, self._limit)  # raises, and names the id
+
+    def _pack_tip(self, ids: list[int]) -> bytes:
+        if _INT.issuperset(map(type, ids)):
+            try:
+                return array("I", ids).tobytes()
+            except OverflowError:
+                pass  # the check below names the id
+        return pack_counted(ids, _NAME, self._limit)
 
     def _stem_of_array(self, ids: NDArray[np.integer]) -> bytes:
         given = ids.tobytes()
         key = ids.dtype, len(given), outline(given)
-        seen = self._seen.get(key)
+        seen = self._arrays.get(key)
         if seen is not None and seen.given == given:
-            return self._keep(seen.stem)
-        stem = self._keep(pack_counted(ids, _NAME, self._limit))
+            return seen.stem
+        stem = self._shared(pack_counted(ids, _NAME, self._limit))
         if seen is None:
-            self._seen.put(key, _Seen(stem, stem if given == stem else given), len(stem))
+            self._arrays.put(key, _Array(stem, stem if given == stem else given), len(stem))
         return stem
 
     def _stem_of_list(self, ids: list[int], cut: int) -> bytes:
-        key: Hashable = cut, *ids[: cut : cut // _SAMPLED], *ids[cut - _SAMPLED : cut]
-        try:
-            seen = self._seen.get(key)
-        except TypeError:  # an item that cannot be hashed, such as an array
-            return self._keep(pack_counted(ids[:cut], _NAME, self._limit))
-        if seen is not None and isinstance(seen.given, list):
-            # Comparing is faster than slicing, which touches each item. If another thread puts its
-            # own tip here meanwhile, we only take the slow way.
-            seen.given[cut:] = ids[cut:]
-            if seen.given == ids:
-                return self._keep(seen.stem)
-        given = ids[:cut]
-        packed = pack_counted(given, _NAME, self._limit)
-        stem = self._keep(packed)
-        is_repeated = stem is not packed
-        # A tensor among the ids could change its value and still compare as equal to itself.
-        if seen is None and is_repeated and all(map(_is_integer_type, set(map(type, given)))):
-            self._seen.put(key, _Seen(stem, given), len(stem))
+        """Lists compare fast only where they hold the same objects, so those are what is kept."""
+        sample = _sample(ids, cut)
+        key = cut, *map(id, sample)
+        seen = self._lists.get(key)
+        if seen is not None and seen.given is not None and _starts_alike(ids, seen.given, cut):
+            return seen.stem
+        stem, known = self._shorter_stem(ids, cut - STEM_UNIT)
+        added = ids[len(known) : cut]
+        stem = self._shared(stem + pack_counted(added, _NAME, self._limit))
+        if seen is None or seen.given is None:
+            is_worth_keeping = (seen is not None or known) and _cannot_change(added)
+            given = known + added if is_worth_keeping else None
+            self._lists.put(key, _List(stem, sample, given), len(stem))
         return stem
 
-    def _keep(self, stem: bytes) -> bytes:
-        """The object that stands for these tokens."""
+    def _shorter_stem(self, ids: list[int], cut: int) -> tuple[bytes, list[int]]:
+        """The stem that a context has just outgrown, and its ids. Both are empty if it is new."""
+        seen = self._lists.get((cut, *map(id, _sample(ids, cut))))
+        if seen is not None and seen.given is not None and _starts_alike(ids, seen.given, cut):
+            return seen.stem, seen.given[:cut]
+        return b"", []
+
+    def _shared(self, stem: bytes) -> bytes:
+        """The one object for these tokens."""
         kept = self._stems.get(stem)
         if kept is None:
             self._stems.put(stem, kept := stem, len(stem))
         return kept
 
 
-def _is_integer_type(kind: type) -> bool:
-    return issubclass(kind, int | np.integer)
+def _as_list_or_integer_array(ids: TokenIds) -> list[int] | NDArray[np.integer]:
+    if type(ids) is np.ndarray and ids.dtype.kind in "iu":
+        return ids
+    if isinstance(ids, torch.Tensor) and ids.dtype in _INTEGER_TENSORS:
+        return ids.cpu().numpy()
+    return ids.tolist() if isinstance(ids, np.ndarray | torch.Tensor) else list(ids)
+
+
+def _sample(ids: list[int], cut: int) -> list[int]:
+    return ids[: cut : cut // _SAMPLED + 1] + ids[max(cut - _SAMPLED, 0) : cut]
+
+
+def _starts_alike(ids: list[int], ours: list[int], length: int) -> bool:
+    """Compare the first items, by overwriting our others. A slice would touch each item.
+
+    If another thread does the same meanwhile, the lists merely differ.
+    """
+    ours[length:] = ids[length:]
+    try:
+        return ours == ids
+    except (ValueError, RuntimeError):  # an item is an array, which packing will refuse
+        return False
+
+
+def _cannot_change(ids: list[int]) -> bool:
+    """False if an id is a tensor, which could take another value and still equal itself."""
+    return all(issubclass(kind, int | np.integer) for kind in set(map(type, ids)))

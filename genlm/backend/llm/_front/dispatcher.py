@@ -18,6 +18,7 @@ from .pacing import Pacer
 from .row_cache import RowCache
 
 RowKey = tuple[int, int, Tokens]  # a cache epoch, an adapter id and a context
+Place = tuple[Call, int]  # a call, and the index of one of its queries
 
 
 def row_key(call: Call, query: Query[object]) -> RowKey:
@@ -25,15 +26,15 @@ def row_key(call: Call, query: Query[object]) -> RowKey:
 
 
 class _Entry:
-    """A distinct query, and the places in each call where its answer goes."""
+    """A distinct query, and the places where its answer goes."""
 
-    __slots__ = ("isolated", "key", "lane", "query", "read_id", "waiters")
+    __slots__ = ("isolated", "key", "lane", "places", "query", "read_id")
     lane: "_Lane"  # the lane from which it went to the engine
 
     def __init__(self, key: RowKey | None, query: Query[object], isolated: bool) -> None:
         self.key = key  # only whole rows are shared; draws must not be
         self.query = query
-        self.waiters: dict[Call, list[int]] = {}
+        self.places: dict[Place, None] = {}
         self.read_id: int | None = None  # once the engine has it
         self.isolated = isolated
 
@@ -54,7 +55,7 @@ def _next_wanted(lane: _Lane) -> _Entry | None:
     """A lane's first entry, after dropping those that are abandoned or already running."""
     while lane.queued:
         entry = lane.queued[0]
-        if entry.waiters and entry.read_id is None:
+        if entry.places and entry.read_id is None:
             return entry
         lane.queued.popleft()
     return None
@@ -90,7 +91,7 @@ class Dispatcher:
         self._engine = engine
         self._max_rows = max_rows(width)
         self._pacer = Pacer()
-        self._calls: dict[Call, tuple[_Lane, list[_Entry]]] = {}
+        self._calls: dict[Call, tuple[_Lane, dict[int, _Entry]]] = {}  # entries by index
         self._row_entries: dict[Hashable, _Entry] = {}
         self._lanes: deque[_Lane] = deque()  # those with queued entries, next turn first
         self._running: dict[int, _Entry] = {}  # by read id
@@ -125,7 +126,7 @@ class Dispatcher:
             lane = lanes[_kind(call)]
             lane.calls += 1
             lane.open_calls += 1
-            self._calls[call] = lane, []
+            self._calls[call] = lane, {}
             try:
                 self._queue(call)
             except MemoryError as error:
@@ -153,8 +154,9 @@ class Dispatcher:
             return
         lane, entries = self._calls.pop(call)
         lane.open_calls -= 1
-        for entry in entries:
-            if entry.waiters.pop(call, None) and not entry.waiters:
+        for index, entry in entries.items():
+            entry.places.pop((call, index), None)
+            if not entry.places:
                 self._row_entries.pop(entry.key, None)
                 if entry.read_id is not None:
                     self._unwanted[entry.read_id] = self._take_running(entry.read_id)
@@ -178,21 +180,25 @@ class Dispatcher:
 
     def receive(self, outcomes: Iterable[Outcome]) -> None:
         endings: list[CallEnd] = []
+        errors: dict[Call, Exception | None] = {}  # of the calls that end
         lanes = set()
         for read_id, answer in outcomes:
             if read_id not in self._running:
                 continue
             entry = self._take_running(read_id)
-            waiters, entry.waiters = entry.waiters, {}
             if entry.key is not None:
                 del self._row_entries[entry.key]
                 if entry.key[0] == self.epoch and not isinstance(answer, Exception):
                     self.cache.put(entry.key, answer)
-            for call, indices in waiters.items():
-                error = self._deliver(call, indices, answer)
+            for call, index in entry.places:
+                del self._calls[call][1][index]
+                error = answer if isinstance(answer, Exception) else self._fill(call, index, answer)
                 if error is not None or not call.missing:
-                    lanes.add(self._calls[call][0])
-                    self._end(call, error, endings)
+                    errors.setdefault(call, error)
+            entry.places.clear()
+        for call, error in errors.items():
+            lanes.add(self._calls[call][0])
+            self._end(call, error, endings)
         finished = [lane for lane in lanes if not lane.open_calls]
         waves = {lane.wave for lane in finished}
         self._pacer.step_ended(len(waves), sum(lane.calls for lane in finished))
@@ -202,7 +208,7 @@ class Dispatcher:
         self.poll()
         assert not (self._calls or self._row_entries or self._running or self._rows_running)
         assert not self._in_headroom
-        assert not any(entry.waiters for lane in self._lanes for entry in lane.queued)
+        assert not any(entry.places for lane in self._lanes for entry in lane.queued)
 
     def _queue(self, call: Call) -> None:
         lane, entries = self._calls[call]
@@ -217,8 +223,8 @@ class Dispatcher:
                 entry = _Entry(key, query, call.isolated)
                 if key is not None:
                     self._row_entries[key] = entry
-            entry.waiters.setdefault(call, []).append(index)
-            entries.append(entry)
+            entries[index] = entry
+            entry.places[call, index] = None
             if entry.read_id is None:
                 lane.queued.append(entry)  # also if another lane has it, far back in its queue
             else:
@@ -258,8 +264,8 @@ class Dispatcher:
         entry.read_id, entry.lane = next(self._engine.ids), lane
         lane.running += 1
         self._running[entry.read_id] = entry
-        for call, indices in entry.waiters.items():
-            call.unsent -= len(indices)
+        for call, _ in entry.places:
+            call.unsent -= 1
         return make_job(entry.read_id, entry.query, lane.id, entry.isolated)
 
     def _take_running(self, read_id: int) -> _Entry:
@@ -271,17 +277,12 @@ class Dispatcher:
             self._rows_running -= entry.key is not None
         return entry
 
-    def _deliver(
-        self, call: Call, indices: list[int], answer: Answer | Exception
-    ) -> Exception | None:
-        if isinstance(answer, Exception):
-            return answer
+    def _fill(self, call: Call, index: int, answer: Answer) -> Exception | None:
         try:
-            for index in indices:
-                call.fill(index, answer)
+            call.fill(index, answer)
         except MemoryError as error:
             return error
-        self.rows_served += len(indices) * call.queries[indices[0]].op.rows_read(answer)
+        self.rows_served += call.queries[index].op.rows_read(answer)
         return None
 
     def _end(self, call: Call, error: Exception | None, endings: list[CallEnd]) -> None:

@@ -111,10 +111,10 @@ class DrawBuilder:
         max_tokens = check_int(max_tokens, "max_tokens", 0)
         seeds = _seeds(seed, [0] * len(prompts) if share_seed else range(len(prompts)))
         queries = []
-        for (tokens, adapter, _), mask, stream in zip(prompts, masks, seeds, strict=True):
-            most = min(max_tokens, self._max_length - tokens.length + 1)
+        for prompt, mask, stream in zip(prompts, masks, seeds, strict=True):
+            most = min(max_tokens, self._max_length - prompt.tokens.length + 1)
             op = Generate(mask, stream, *settings, most, stop_ids, strings)
-            queries.append(Query(tokens, adapter, op))
+            queries.append(Query(prompt.tokens, prompt.adapter, op))
         return queries
 
     def stop_ids(self, ids: object, name: str) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 import torch
+from msgspec.structs import replace
 
 from .._seam.jobs import Query
 from .._seam.ops import Answer, Generate
@@ -81,7 +82,7 @@ class Stream:
         self._op = None
 
     async def _step(self, op: Generate) -> StreamStep:
-        (draws,) = await self._batcher.ask([self._query._replace(op=op.first_step())])
+        (draws,) = await self._batcher.ask([replace(self._query, op=op.first_step())])
         if op is not self._op:
             raise RuntimeError("a stream takes one reader at a time, and none after it is closed")
         drawn, proposal_logprob, _, logprob = draws[0].tolist()
@@ -89,7 +90,7 @@ class Stream:
         content, end = self._held, None
         reason: FinishReason | None = "dead"
         if token >= 0:
-            self._query = self._query._replace(tokens=self._query.tokens.appended(token))
+            self._query = replace(self._query, tokens=self._query.tokens.appended(token))
             _, self._op = op.follow(draws[0], self._vocab) or (token, None)
             content += self._vocab[token]
             end = _stop_position(op, content, token, self._vocab)

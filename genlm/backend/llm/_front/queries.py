@@ -29,14 +29,18 @@ class QueryBuilder:
         self._allow_empty = info.allows_empty_context
 
     def query(self, token_ids: TokenIds, lora_name: str | None, op: Op[T]) -> Query[T]:
-        return Query(self._context(token_ids), self._adapters.find(lora_name), op)
+        tokens = self._context(token_ids)
+        self._packer.check_tips([tokens])
+        return Query(tokens, self._adapters.find(lora_name), op)
 
     def batch(
         self, token_ids_list: Iterable[TokenIds], lora_name: str | None, op: Op[T]
     ) -> list[Query[T]]:
         adapter = self._adapters.find(lora_name)
         contexts = check_batch(token_ids_list, "the batch")
-        return _collect(Query(self._context(ids), adapter, op) for ids in contexts)
+        queries = _collect(Query(self._context(ids), adapter, op) for ids in contexts)
+        self._packer.check_tips([query.tokens for query in queries])
+        return queries
 
     def pairs(
         self, pairs: Pairs, lora_name: str | None, make_op: Callable[[bytes], Op[T]]
@@ -45,6 +49,7 @@ class QueryBuilder:
 
         def build(context: TokenIds, continuation: TokenIds) -> Query[T]:
             head = self._context(context)
+            self._packer.check_tips([head])
             length = head.length + count_ids(continuation, "the continuation") - 1
             if length > self._max_length:
                 raise self._too_long(length, "the context of the continuation's last token")
@@ -63,7 +68,7 @@ class QueryBuilder:
                 "the context is empty; give at least one token, such as the BOS token "
                 "(lm.tokenizer.bos_token_id), which is never added for you"
             )
-        return self._packer.pack(ids)
+        return self._packer.pack(ids, length)
 
     def _too_long(self, length: int, name: str) -> ValueError:
         return ValueError(

@@ -45,7 +45,7 @@ def check_batch(items: Iterable[T], name: str) -> Iterator[T]:
         raise TypeError(f"{name} must be a sequence, not {type(items).__name__}{_hint(items)}")
     known_size = len(items) if isinstance(items, Sized) else 0
     for count, item in enumerate(items, 1):
-        if max(count, known_size) > MAX_BATCH_SIZE:
+        if count > MAX_BATCH_SIZE or known_size > MAX_BATCH_SIZE:
             raise ValueError(f"{name} has more than {MAX_BATCH_SIZE:,} items; split it")
         yield item
 
@@ -67,11 +67,11 @@ def _hint(value: object) -> str:
 def count_ids(ids: object, name: str) -> int:
     """The length of a sequence of token ids, without reading them."""
     if not isinstance(ids, (list, tuple)):
-        if isinstance(ids, _TEXT):
-            raise TypeError(f"{name} must be token ids, not text; use lm.tokenizer.encode")
         if isinstance(ids, _ARRAYS):
             if ids.ndim != 1:
                 raise TypeError(f"{name} must be one-dimensional, not of shape {tuple(ids.shape)}")
+        elif isinstance(ids, _TEXT):
+            raise TypeError(f"{name} must be token ids, not text; use lm.tokenizer.encode")
         elif not isinstance(ids, Sequence):
             kind = type(ids).__name__
             raise TypeError(f"{name} must be a sequence of token ids, not {kind}{_hint(ids)}")

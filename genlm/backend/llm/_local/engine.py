@@ -235,8 +235,8 @@ class ThreadEngine(Engine):
         parts, nan_jobs = gather_parts(reductions)
         outcomes: list[Outcome] = [*self._backlog.collect(parts)]
         self._backlog.work.forward_steps += 1
+        self._backlog.advance(pieces)
         for piece in pieces:
-            self._backlog.advance(piece)
             self._served[piece.job.lane] = self._backlog.work.forward_steps
         for job in nan_jobs:
             self.runner.discard(job)

@@ -150,8 +150,7 @@ class Probe:
                 each = logits.split([piece.end - piece.start for piece in chunk])
                 for (job, start, end, _), rows in zip(chunk, each, strict=True):
                     self._compare(rows, expected[job][start:end])
-            for piece in pieces:
-                backlog.advance(piece)
+            backlog.advance(pieces)
 
     def _compare(self, logits: torch.Tensor, expected: torch.Tensor) -> None:
         if not (error := _error(logits, expected)) <= self._tolerance:

@@ -71,10 +71,13 @@ class Router:
     def engine_of(self, read_id: int) -> int:
         return self._engines.get(read_id, 0)
 
-    def release(self, read_id: int) -> None:
-        """Record that a read has ended."""
-        if read_id in self._engines:
-            self._loads[self._engines.pop(read_id)] -= 1
+    def release(self, read_id: int) -> int:
+        """Record that a read has ended, and return its engine."""
+        if read_id not in self._engines:
+            return 0
+        engine = self._engines.pop(read_id)
+        self._loads[engine] -= 1
+        return engine
 
     def _home(self, key: _Key, tokens: Tokens) -> int | None:
         parent = _Key.of(key.adapter_id, tokens.prefix(tokens.length - 1))

@@ -24,15 +24,36 @@ class Work:
     tokens_reused: int = 0
 
 
-@dataclass(slots=True)
-class _Open:
+class _Open(msgspec.Struct, gc=False):
     """A read that has not had its whole answer."""
 
     job: Job
     read: Read
     earlier: list[Answer]  # for a generation, the answers of its earlier steps
-    values: Answer | None = None
+    values: Answer | None = None  # of an answer that comes in several parts
     filled: int = 0
+
+    @property
+    def steps(self) -> int:
+        return len(self.earlier) + self.read.op.steps
+
+    def gather(self, part: Part) -> Answer | None:
+        """Add one of several parts, and return the answer if it is now whole."""
+        if self.values is None:
+            self.values = np.empty(part.size, np.float32)
+        self.values[part.offset : part.offset + len(part.values)] = part.values
+        self.filled += len(part.values)
+        return self.values if self.filled >= part.size else None
+
+    def next_job(self, token: int, op: AnyOp) -> Job:
+        """The job for a generation's next token."""
+        job, read = self.job, self.read
+        position = read.position + 1
+        tokens = job.tokens.prefix(position).appended(token)
+        reads = [Read(read.id, position, op, read.buffer, read.mask_id)]
+        return Job(
+            tokens, job.adapter_id, position, reads, job.lane, False, self.steps, 0, job.progress
+        )
 
 
 class Backlog:
@@ -108,7 +129,7 @@ class Backlog:
                 [e.read],
                 job.lane,
                 isolated,
-                _steps(e),
+                e.steps,
                 progress=job.progress,
             )
             for e in self._open_in([job])
@@ -134,17 +155,27 @@ class Backlog:
         """
         return self._order.arrange(list(self._jobs), estimate_cost, budget) if self._jobs else []
 
-    def advance(self, piece: Piece) -> None:
-        """Record that a step computes this piece. Any tokens that it skips count as reused."""
-        job, start, end, _ = piece
-        progress = job.progress
-        self._order.advancing(job, end, end - start)
-        self.work.tokens_computed += end - start
-        self.work.tokens_reused += max(0, start - progress.done)
-        progress.done, progress.cost = max(progress.done, end), job.length - end
-        job.first = max(job.first, end)
-        if end >= job.length:
-            self._jobs.pop(job, None)
+    def advance(self, pieces: Iterable[Piece]) -> None:
+        """Record that a step computes these pieces. Any tokens that they skip count as reused."""
+        computed = reused = 0
+        oldest = self._order.oldest
+        for job, start, end, _ in pieces:
+            progress = job.progress
+            if job is oldest:
+                self._order.oldest_advances(start, end)
+            computed += end - start
+            if start > progress.done:
+                reused += start - progress.done
+            if end > progress.done:
+                progress.done = end
+            if end > job.first:
+                job.first = end
+            progress.cost = job.tokens.length - end
+            if progress.cost <= 0:
+                self._jobs.pop(job, None)
+        self._order.count_tokens(computed)
+        self.work.tokens_computed += computed
+        self.work.tokens_reused += reused
 
     def collect(self, parts: Iterable[Part]) -> list[tuple[int, Answer]]:
         """Take in a step's parts, and return the read id and answer of each read that is finished.
@@ -152,51 +183,28 @@ class Backlog:
         A generation that has not ended gets a new job for its next token. Answers share no memory
         with `parts`.
         """
-        answers, following = [], []
-        for serial, read_id, offset, size, values in parts:
-            entry = self._open.get(read_id)
-            if entry is None or entry.job.serial != serial:
+        answers: list[tuple[int, Answer]] = []
+        following: list[Job] = []
+        siblings: list[Job] = []  # these follow from jobs with several reads, so they may be equal
+        lanes = set()
+        for part in parts:
+            entry = self._open.get(part.read_id)
+            if entry is None or entry.job.serial != part.serial:
                 continue
-            if len(values) == size:
-                entry.values = values.copy()
-            else:
-                if entry.values is None:
-                    entry.values = np.empty(size, np.float32)
-                entry.values[offset : offset + len(values)] = values
-                entry.filled += len(values)
-                if entry.filled < size:
-                    continue
-            if (step := entry.read.op.follow(entry.values, self.vocab)) is not None:
-                following.append(_next_job(entry, *step))
-                entry.earlier.append(entry.values)
+            values = part.values.copy() if len(part.values) == part.size else entry.gather(part)
+            if values is None:
                 continue
-            del self._open[read_id]
-            self._order.answered(entry.job)
-            whole = (
-                np.concatenate([*entry.earlier, entry.values]) if entry.earlier else entry.values
-            )
-            answers.append((read_id, whole))
-        self.add(merge_jobs(following))
+            if (step := entry.read.op.follow(values, self.vocab)) is not None:
+                (siblings if len(entry.job.reads) > 1 else following).append(entry.next_job(*step))
+                entry.earlier.append(values)
+                continue
+            del self._open[part.read_id]
+            lanes.add(entry.job.lane)
+            whole = np.concatenate([*entry.earlier, values]) if entry.earlier else values
+            answers.append((part.read_id, whole))
+        self._order.answered(lanes)
+        self.add(following + merge_jobs(siblings))
         return answers
 
     def _open_in(self, jobs: Collection[Job]) -> list[_Open]:
         return [entry for entry in self._open.values() if entry.job in jobs] if jobs else []
-
-
-def _next_job(entry: _Open, token: int, op: AnyOp) -> Job:
-    job, position = entry.job, entry.read.end
-    read = msgspec.structs.replace(entry.read, position=position, op=op)
-    tokens = job.tokens.prefix(position).appended(token)
-    return Job(
-        tokens,
-        job.adapter_id,
-        position,
-        [read],
-        job.lane,
-        steps=_steps(entry),
-        progress=job.progress,
-    )
-
-
-def _steps(entry: _Open) -> int:
-    return len(entry.earlier) + entry.read.op.steps

@@ -23,7 +23,7 @@ class Adapter:
     id: int
 
 
-class Query(NamedTuple, Generic[T]):
+class Query(msgspec.Struct, Generic[T], frozen=True, gc=False):
     """One question from a caller: apply `op` to the rows after the last `op.span` tokens."""
 
     tokens: Tokens
@@ -119,7 +119,14 @@ def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
 
     Equal contexts are joined, and so are consecutive prefixes of a sequence.
     """
-    merged = _join_neighbours(sorted(jobs, key=_by_stem_and_tip))
+    jobs = list(jobs)
+    outlines = {stem: outline(stem) for stem in {job.tokens.stem for job in jobs}}
+
+    def by_stem_and_tip(job: Job) -> tuple[int, bytes, bytes, bytes]:
+        stem = job.tokens.stem  # its outline comes first, to spare comparing long stems
+        return job.adapter_id, outlines[stem], stem, job.tokens.tip
+
+    merged = _join_neighbours(sorted(jobs, key=by_stem_and_tip))
     # That order can part two prefixes that have different stems.
     on_edges = [job for job in merged if _reaches_another_stem(job)]
     if len({len(job.tokens.stem) for job in on_edges}) > 1:
@@ -127,11 +134,6 @@ def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
         joined = set(on_edges).difference(_join_neighbours(on_edges))
         return [job for job in merged if job not in joined]
     return merged
-
-
-def _by_stem_and_tip(job: Job) -> tuple[int, bytes, bytes, bytes]:
-    stem = job.tokens.stem  # its outline comes first, to spare comparing long stems
-    return job.adapter_id, stem and outline(stem), stem, job.tokens.tip
 
 
 def _reaches_another_stem(job: Job) -> bool:

@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     dead: torch.Tensor | None = None  # [positions, 1]: where no token has any probability
 
 
-class Pick(NamedTuple, Generic[OpType]):
+class Pick(msgspec.Struct, Generic[OpType], gc=False):
     """The consecutive rows that one op reads from a `Rows`."""
 
     op: OpType
@@ -44,7 +44,7 @@ class Pick(NamedTuple, Generic[OpType]):
     size: int
 
 
-class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True):
+class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True, gc=False):
     """A question about the rows at `span` consecutive positions, whose result is a `T`."""
 
     @property
@@ -122,8 +122,9 @@ class Score(_TensorOp, frozen=True):
     def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
         width = rows.logprobs.shape[1]
         cells = [
-            np.arange(row, row + size) * width + unpack(op.targets)[offset : offset + size]
-            for op, row, offset, size in picks
+            np.arange(p.row, p.row + p.size) * width
+            + unpack(p.op.targets)[p.offset : p.offset + p.size]
+            for p in picks
         ]
         return _take(rows.logprobs, cells)
 
@@ -262,7 +263,7 @@ class Generate(Drawing[Answer], frozen=True):
 
     @property
     def span(self) -> int:
-        return min(self.max_tokens, 1)
+        return 1 if self.max_tokens else 0
 
     @property
     def steps(self) -> int:
@@ -273,7 +274,7 @@ class Generate(Drawing[Answer], frozen=True):
 
     def follow(self, answer: Answer, vocab: Sequence[bytes]) -> tuple[int, Self] | None:
         token = int(answer[0])
-        if token < 0 or self.max_tokens == 1 or self.is_stop_id(token):
+        if token < 0 or self.max_tokens == 1 or (self.stop_ids and self.is_stop_id(token)):
             return None
         tail = b""
         if self.stop_strings:

@@ -4,12 +4,14 @@ A step takes jobs from the front until it runs out of something: tokens, sequenc
 memory. Only the first job is sure of a place, so short jobs and the oldest take turns there.
 """
 
+import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from .jobs import FEW_STEPS, Job
 
 _OLDEST_SHARE = 4  # the oldest job is due at least one in this many of a step's tokens
+_age = operator.attrgetter("progress.age")
 
 
 class FairOrder:
@@ -32,7 +34,7 @@ class FairOrder:
         self._passed_over: Job | None = None  # a short job that later ones last went ahead of
         # Of the last step:
         self._hurried: list[Job] = []
-        self._oldest: Job | None = None
+        self.oldest: Job | None = None
         self._oldest_gain: int | None = None  # how much further it got. None if it was left out.
         self._tokens = 0
 
@@ -40,7 +42,7 @@ class FairOrder:
         """Order the jobs for a step of about `budget` tokens. They come in order of arrival."""
         left_over = jobs[0].serial <= self._newest_offered
         self._newest_offered = jobs[-1].serial
-        if not left_over and all(job.lane == jobs[0].lane for job in jobs):
+        if not left_over and len({job.lane for job in jobs}) == 1:
             self._answered = {}
             oldest = min(jobs, key=_age)
             self._begin_step(oldest, None, [])
@@ -50,10 +52,10 @@ class FairOrder:
         oldest, gain = min(jobs, key=_age), self._oldest_gain
         # Jobs that don't fit in the KV room together would evict each other at every turn.
         is_owed = oldest is self._evicted or (
-            oldest is self._oldest and (not gain or gain * _OLDEST_SHARE < self._tokens)
+            oldest is self.oldest and (not gain or gain * _OLDEST_SHARE < self._tokens)
         )
         # Short jobs may still evict it, but not before it has got further than it was.
-        is_recovering = gain == 0 and oldest is self._oldest is self.leader
+        is_recovering = gain == 0 and oldest is self.oldest is self.leader
         may_hurry = not (is_recovering or (left_over and self._hurried))
         if may_hurry and (short := self._short_jobs(jobs, budget, oldest)):
             self._begin_step(oldest, short[0], short)
@@ -61,16 +63,18 @@ class FairOrder:
         self._begin_step(oldest, oldest if is_owed else None, [])
         return _with_first(oldest, jobs) if is_owed else jobs
 
-    def advancing(self, job: Job, end: int, computed: int) -> None:
-        """Record that this step takes a job to `end`. Call it before updating `job.progress`."""
-        self._tokens += computed
-        if job is self._oldest:
-            self._oldest_gain = max(0, end - job.progress.done)
-            if self._oldest_gain < computed:
-                self._evicted = job
+    def oldest_advances(self, start: int, end: int) -> None:
+        """Record this step's piece of `oldest`. Call it before updating that job's progress."""
+        assert self.oldest is not None
+        self._oldest_gain = max(0, end - self.oldest.progress.done)
+        if self._oldest_gain < end - start:
+            self._evicted = self.oldest
 
-    def answered(self, job: Job) -> None:
-        self._answered[job.lane] = self._steps
+    def count_tokens(self, computed: int) -> None:
+        self._tokens += computed
+
+    def answered(self, lanes: Iterable[int]) -> None:
+        self._answered.update(dict.fromkeys(lanes, self._steps))
 
     def _begin_step(self, oldest: Job, leader: Job | None, hurried: list[Job]) -> None:
         for job in self._hurried:
@@ -78,7 +82,7 @@ class FairOrder:
         for job in hurried:
             job.progress.hurried = True
         self.leader, self._hurried = leader, hurried
-        self._oldest, self._oldest_gain, self._tokens = oldest, None, 0
+        self.oldest, self._oldest_gain, self._tokens = oldest, None, 0
         self._steps += 1
 
     def _short_jobs(self, jobs: list[Job], budget: int, oldest: Job) -> list[Job]:
@@ -122,10 +126,6 @@ def _by_turns(jobs: list[Job], estimate: Callable[[Job], int]) -> list[Job]:
 def _with_first(job: Job, jobs: list[Job]) -> list[Job]:
     jobs.insert(0, jobs.pop(jobs.index(job)))
     return jobs
-
-
-def _age(job: Job) -> int:
-    return job.progress.age
 
 
 def _cost(job: Job) -> int:

@@ -4,15 +4,17 @@ Only the answers are copied to the host, and the host waits for the device once 
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from .jobs import Job, Piece, Read
-from .ops import Answer, Pick, Rows
+from .ops import Answer, AnyOp, Pick, Rows
 from .transfer import start_download, wait_for
 
 # A score needs logits for every position. Engines compute at most this many of those at once.
@@ -20,8 +22,10 @@ LOGITS_PER_CHUNK = 1 << 23
 
 Indices = NDArray[np.int64]
 
+_NO_VALUES = np.empty(0, np.float32)
 
-class Part(NamedTuple):
+
+class Part(msgspec.Struct, gc=False):
     """Some or all of a read's answer. A long score arrives in several, from several chunks."""
 
     serial: int  # of the job that it came from
@@ -80,72 +84,78 @@ def with_dead_ends(rows: Rows, logits: torch.Tensor) -> Rows:
     return rows._replace(logprobs=rows.logprobs.masked_fill_(dead, -torch.inf), dead=dead)
 
 
-def find_picks(pieces: Iterable[Piece | None]) -> Iterator[tuple[Job, Read, Pick]]:
+class ReadPick(Pick[AnyOp], gc=False):
+    """A pick, and whose it is."""
+
+    job: Job
+    read: Read
+
+
+def find_picks(pieces: Iterable[Piece | None]) -> list[ReadPick]:
     """Find the reads that want rows of a chunk, and which rows each of them wants.
 
     The chunk has a row for each position of each piece, in order. `None` stands for one row that
     belongs to no job. Rows before `job.first` have been read already, or are not wanted.
     """
-    row = 0
+    picks, row = [], 0
     for piece in pieces:
         if piece is None:
             row += 1
             continue
         job, start, end, _ = piece
+        first = start if start > job.first else job.first  # `max` takes several times as long
         for read in job.reads:
-            low, high = max(start, job.first, read.position), min(end, read.end)
-            if low < high:
-                yield job, read, Pick(read.op, row + low - start, low - read.position, high - low)
+            op, position = read.op, read.position
+            low, high = first if first > position else position, position + op.span
+            if (size := (end if end < high else high) - low) > 0:
+                picks.append(ReadPick(op, row + low - start, low - position, size, job, read))
         row += end - start
+    return picks
 
 
 class Reduction:
     """Computes the answers in one chunk of rows, and starts to copy them to the host.
 
-    `is_shared(read)` is true if the read's row goes through shared memory. Its part is then empty.
+    If `has_buffers`, a read with a buffer gets its row through that. Its part is then empty.
     """
 
-    def __init__(
-        self,
-        rows: Rows,
-        picks: Iterable[tuple[Job, Read, Pick]],
-        is_shared: Callable[[Read], bool] = lambda read: False,
-    ) -> None:
+    def __init__(self, rows: Rows, picks: Iterable[ReadPick], has_buffers: bool = False) -> None:
         self.device = rows.logprobs.device
         rows = rows._replace(hidden=functools.cache(rows.hidden))
-        # The int is how many values the op gives for each row.
-        self._by_kind: dict[Hashable, list[tuple[Job, Read, Pick, int]]] = {}
-        for job, read, pick in picks:
-            kind = None if is_shared(read) else read.op.kind
-            each = 0 if kind is None else read.op.values_per_row(rows)
-            self._by_kind.setdefault(kind, []).append((job, read, pick, each))
+        by_kind: defaultdict[Hashable, list[ReadPick]] = defaultdict(list)
+        for pick in picks:
+            is_in_buffer = has_buffers and pick.read.buffer is not None
+            by_kind[None if is_in_buffer else pick.op.kind].append(pick)
         # A log-softmax turns any NaN or overflow into a whole row of NaN, so one column tells.
         self._first_column = start_download(rows.logprobs[:, 0].clone())
-        self._values = {}
-        for kind, members in self._by_kind.items():
-            if kind is not None:
-                same_kind = [pick for _, _, pick, _ in members]
-                self._values[kind] = start_download(same_kind[0].op.compute(rows, same_kind))
+        self._in_buffers = by_kind.pop(None, [])
+        # For each kind: its picks, how many values each gives for a row, and all those values.
+        self._kinds = [
+            (
+                some,
+                [pick.op.values_per_row(rows) for pick in some],
+                start_download(some[0].op.compute(rows, some)),  # type: ignore[arg-type]
+            )
+            for some in by_kind.values()
+        ]
 
     def parts(self) -> tuple[list[Part], set[Job]]:
         """The parts, and the jobs in which a read met a NaN row. Wait for `device` first."""
+        picks = self._in_buffers.copy()
+        parts = [Part(pick.job.serial, pick.read.id, 0, 0, _NO_VALUES) for pick in picks]
+        for some, counts, tensor in self._kinds:
+            picks += some
+            values, end = tensor.numpy(), 0
+            for pick, each in zip(some, counts, strict=True):
+                start, end = end, end + pick.size * each
+                offset, size = pick.offset * each, pick.op.span * each
+                parts.append(Part(pick.job.serial, pick.read.id, offset, size, values[start:end]))
         is_nan = np.isnan(self._first_column.numpy())
-        parts: list[Part] = []
-        nan_jobs: set[Job] = set()
-        any_nan = is_nan.any()
-        for kind, members in self._by_kind.items():
-            values = np.empty(0, np.float32) if kind is None else self._values[kind].numpy()
-            end = 0
-            for job, read, (op, row, offset, size), each in members:
-                start, end = end, end + size * each
-                if any_nan and is_nan[row : row + size].any():
-                    nan_jobs.add(job)
-                else:
-                    part = Part(
-                        job.serial, read.id, offset * each, op.span * each, values[start:end]
-                    )
-                    parts.append(part)
-        return parts, nan_jobs
+        if not is_nan.any():
+            return parts, set()
+        met_nan = [is_nan[pick.row : pick.row + pick.size].any() for pick in picks]
+        sound = [part for part, is_bad in zip(parts, met_nan, strict=True) if not is_bad]
+        return sound, {pick.job for pick in itertools.compress(picks, met_nan)}
 
 
 def gather_parts(reductions: Sequence[Reduction]) -> tuple[list[Part], set[Job]]:

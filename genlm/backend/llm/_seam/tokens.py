@@ -1,6 +1,6 @@
 """Token sequences as `bytes` of native int32, which hash, compare and travel at memcpy speed."""
 
-import sys
+import struct
 from collections.abc import Sequence
 
 import msgspec
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 TOKEN_BYTES = 4
 STEM_UNIT = 128  # tokens
+_TOKEN = struct.Struct("i")
 _OUTLINE_STRIDE = 16 * TOKEN_BYTES
 
 
@@ -66,7 +67,7 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def last(self) -> int:
-        return int.from_bytes(self.tip[-TOKEN_BYTES:], sys.byteorder)
+        return _TOKEN.unpack_from(self.tip, -TOKEN_BYTES)[0]
 
     def packed(self) -> bytes:
         return self.stem + self.tip
@@ -98,7 +99,7 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return Tokens(self.stem, tip, self.length + len(packed) // TOKEN_BYTES)
 
     def appended(self, token: int) -> "Tokens":
-        return self.extended(token.to_bytes(TOKEN_BYTES, sys.byteorder))
+        return self.extended(_TOKEN.pack(token))
 
 
 NO_TOKENS = Tokens.of(b"")

@@ -7,7 +7,7 @@ import multiprocessing.util
 from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -24,7 +24,7 @@ from ..._remote.tensor_pieces import cut_into_messages
 from ..._seam.backlog import Work
 from ..._seam.engine import HEADROOM, Engine, ModelInfo, Outcome, Waiter, max_rows
 from ..._seam.jobs import Job, Read
-from ..._seam.ops import Answer, Drawing, Generate, Row
+from ..._seam.ops import Answer, Draw, Drawing, Generate, Row
 from ...errors import BackendError
 from .._messages import Failure, Message, Report, decode_reply, encode
 from .adapters import check_verdicts, read_adapter
@@ -148,29 +148,30 @@ class VllmEngine(Engine):
         return not self._in_first_step
 
     def submit(self, jobs: list[Job]) -> None:
-        generates = any(isinstance(read.op, Generate) for job in jobs for read in job.reads)
-        # A generation's steps send no reply, so nothing would clear this flag.
-        self._in_first_step = not self._sent and not generates
+        was_idle, generates = not self._sent, False
         for rank, share in self._router.assign(jobs).items():
             message = Message(share, self._stems[rank].take_stems(share))
-            reads = [read for job in share for read in job.reads]
-            self._sent.update((read.id, read) for read in reads)
-            if self.shared is not None:
-                whole = [read for read in reads if isinstance(read.op, Row)]
+            by_type: dict[type, list[Read]] = defaultdict(list)
+            for job in share:
+                for read in job.reads:
+                    self._sent[read.id] = read
+                    by_type[type(read.op)].append(read)
+            if self.shared is not None and (whole := by_type[Row]):
                 for read, buffer in zip(whole, self.shared.take(len(whole)), strict=False):
                     read.buffer = buffer
-            for read in reads:
-                if isinstance(read.op, Drawing) and read.op.mask is not None:
+            for read in by_type[Draw] + by_type[Generate]:
+                assert isinstance(read.op, Drawing)
+                if read.op.mask is not None:
                     read.mask_id = self._masks[rank].acquire(read.op.mask, message.masks)
                     read.op = msgspec.structs.replace(read.op, mask=None)
-                if (
-                    isinstance(read.op, Generate)
-                    and read.op.stop_strings
-                    and rank not in self._has_vocab
-                ):
-                    self._has_vocab.add(rank)
-                    message.vocab = [bytes(token) for token in self.vocab]
+            generates |= bool(by_type[Generate])
+            ops = (cast(Generate, read.op) for read in by_type[Generate])
+            if rank not in self._has_vocab and any(op.stop_strings for op in ops):
+                self._has_vocab.add(rank)
+                message.vocab = [bytes(token) for token in self.vocab]
             self._send(rank, message)
+        # A generation's steps send no reply, so nothing would clear this flag.
+        self._in_first_step = was_idle and not generates
 
     def drop(self, read_ids: Collection[int]) -> None:
         by_rank = defaultdict(list)
@@ -278,8 +279,7 @@ class VllmEngine(Engine):
 
     def _finish(self, read_id: int) -> int | None:
         """Forget a read, and return its buffer."""
-        read, rank = self._sent.pop(read_id), self._router.engine_of(read_id)
-        self._router.release(read_id)
+        read, rank = self._sent.pop(read_id), self._router.release(read_id)
         if read.mask_id is not None:
             self._masks[rank].release(read.mask_id)
         return read.buffer

@@ -17,7 +17,7 @@ from enum import Enum, auto
 import msgspec
 
 from ..._seam.recent import Recent
-from ..._seam.tokens import TOKEN_BYTES, Tokens, common_length
+from ..._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, common_length
 from .block_pool import BlockPool, Holder, Tables
 
 _WORTH_WAITING = 8  # a fork waits a step for its source rather than recompute this many tokens
@@ -181,6 +181,15 @@ class BlockTree:
             at += self._bytes
         return end, last
 
+    def append_last(self, block: Block, tokens: Tokens) -> bool:
+        """Add a sequence's last token to the block of the token before, if its place is free."""
+        filled = (tokens.length - 1) % self._size
+        if len(block.tokens) != filled * TOKEN_BYTES or not block.ids:
+            return False
+        self._pin(block)
+        self._append(block, block.tokens + tokens.tip[-TOKEN_BYTES:])
+        return True
+
     def discard(self, owner: Hashable, tokens: Tokens) -> None:
         """Evict the blocks of a sequence, and all that follow from them. Call it between steps."""
         root, head = self._root(owner).block, tokens.slice(0, self._size)
@@ -199,7 +208,8 @@ class BlockTree:
         size = self._bytes
         if len(stem) < size:
             return self._root(owner)
-        anchor = self._anchors.get((owner, stem))
+        stored = self._anchors.get((owner, stem))
+        anchor = stored or self._anchors.get((owner, stem[: -STEM_UNIT * TOKEN_BYTES]))
         if anchor is None or not anchor.block.ids:
             anchor = self._root(owner)
         block = anchor.block
@@ -209,6 +219,7 @@ class BlockTree:
             at += size
         if block is not anchor.block:
             anchor = Anchor(block, anchor.tables_to(block))
+        if block.depth and anchor is not stored:
             self._anchors.put((owner, stem), anchor, len(stem))
         return anchor
 
@@ -229,8 +240,6 @@ class BlockTree:
         Each is returned with how many tokens of `head` it has. They differ if this step is still
         filling the closest one. Both lie next to `head` in sorted order.
         """
-        if (child := node.children.get(head[:-TOKEN_BYTES])) is not None:  # a plain extension
-            return child, len(child.tokens) // TOKEN_BYTES, None, 0
         near, common, source, settled = None, 0, None, 0
         index = bisect_left(node.keys, head)
         for key in node.keys[max(index - 1, 0) : index + 1]:

@@ -39,12 +39,12 @@ class ByToken(Mode):
         step = core.empty_step(copies, ended)
         plan = StepPlan({}, fresh if self._zeroing else [])
         for piece, request in zip(pieces, requests, strict=True):
-            job, start, _, placement = plan.pieces[request.id] = piece
+            job, start, end, placement = plan.pieces[request.id] = piece
             if request.added:
                 core.extend_request(step, request.id, start, request.added, request.new_blocks)
-                plan.next_tokens.append((request.id, start, request.tokens.last))
+                plan.next_tokens.append((request.id, start, job.tokens.last))
             else:
-                tokens, tables = request.tokens.packed(), placement.tables()
+                tokens, tables = job.tokens.slice(0, end), placement.tables()
                 core.add_request(step, request.id, tokens, start, tables, job.adapter_id)
         return step, plan
 

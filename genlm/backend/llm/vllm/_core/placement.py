@@ -8,13 +8,15 @@ from .block_pool import Ids, Tables
 from .block_tree import Anchor, Block
 
 
-class Placement(msgspec.Struct, gc=False):
+class Placement(msgspec.Struct, eq=False, gc=False):
     """A piece's blocks. Its methods hold only until the next step is planned."""
 
     recurrent: Sequence[bool]  # by layer group
     anchor: Anchor | None  # this and `last` are None if no layer attends
     last: Block | None
     states: Ids = ()  # the block of each recurrent group
+    # If the piece adds one token to a piece of the last step: that piece's placement.
+    parent: "Placement | None" = None
 
     def tables(self) -> Tables:
         attention = self.anchor.tables_to(self.last) if self.anchor and self.last else []

@@ -38,10 +38,12 @@ class Planner:
         self._recurrent = [False] * groups  # by layer group
         self._limits = limits
         self._waited: set[Job] = set()  # in the last step. A job waits for a copy only once.
+        self._ended: dict[Key, Placement] = {}  # of the jobs that the last step finished
 
     def clear(self) -> None:
         self._pool.clear()
         self._tree.clear()
+        self._ended = {}
 
     def discard(self, job: Job) -> None:
         """Evict all that a job may have read or written."""
@@ -55,21 +57,31 @@ class Planner:
         pieces: list[Piece[Placement]] = []
         adapters: set[int] = set()
         waiting: set[Job] = set()
-        budget = self._limits.tokens
+        ended: dict[Key, Placement] = {}
+        seats, budget, max_adapters = self._limits
         for job in self._ordered_jobs(backlog):
-            if not budget or len(pieces) == self._limits.sequences:
+            if not budget or len(pieces) == seats:
                 break
-            if job.adapter_id and len({*adapters, job.adapter_id}) > self._limits.adapters:
+            if job.adapter_id and len({*adapters, job.adapter_id}) > max_adapters:
                 continue
-            piece = self._place(job, budget)
+            owner, tokens = _owner(job), job.tokens
+            is_one_row = job.first == tokens.length - 1
+            parent = self._ended.get((owner, tokens.prefix(job.first))) if is_one_row else None
+            piece = (parent and self._extend(job, parent)) or self._place(job, budget)
             if piece is None:
                 waiting.add(job)
                 continue
+            _, start, end, placement = piece
+            if end == tokens.length:
+                ended[owner, tokens] = placement
+                placement.parent = parent if start == job.first else None
             pieces.append(piece)
-            budget -= piece.end - piece.start
+            budget -= end - start
             if job.adapter_id:
                 adapters.add(job.adapter_id)
-        self._waited = waiting
+        for placement in self._ended.values():
+            placement.parent = None  # or each would keep all of its ancestors
+        self._waited, self._ended = waiting, ended
         self._tree.end_step()
         return pieces, *self._pool.end_step()
 
@@ -81,6 +93,13 @@ class Planner:
 
     def _cost(self, job: Job) -> int:
         return job.length - min(job.first, self._tree.cached(_owner(job), job.tokens))
+
+    def _extend(self, job: Job, parent: Placement) -> Piece[Placement] | None:
+        """The usual piece, which needs no search: one more token in its parent's last block."""
+        if parent.last is None or not self._tree.append_last(parent.last, job.tokens):
+            return None
+        placement = Placement(self._recurrent, parent.anchor, parent.last)
+        return Piece(job, job.first, job.first + 1, placement)
 
     def _place(self, job: Job, max_tokens: int) -> Piece[Placement] | None:
         match = self._tree.match(_owner(job), job.tokens, job.first, job not in self._waited)
@@ -150,6 +169,9 @@ class RecurrentPlanner(Planner):
 
     def _cost(self, job: Job) -> int:
         return job.length - self._resume(job, job.first)[0]
+
+    def _extend(self, job: Job, parent: Placement) -> None:
+        return None  # it needs a state too
 
     def _resume(self, job: Job, latest: int) -> tuple[int, _Snapshot | None]:
         return next(self._snapshots.prefixes(_owner(job), job.tokens.prefix(latest)), (0, None))

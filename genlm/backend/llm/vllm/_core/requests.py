@@ -11,15 +11,12 @@ from collections.abc import Sequence
 import msgspec
 
 from ..._seam.jobs import Piece
-from ..._seam.tokens import Tokens
 from .block_pool import Tables
 from .placement import Placement
 
 
 class RunnerRequest(msgspec.Struct, eq=False, gc=False):
     id: str
-    tokens: Tokens  # up to the end of its piece
-    placement: Placement
     added: int  # how many tokens it has gained since it was new
     new_blocks: Tables | None  # by layer group, if it has gained any in this step
 
@@ -37,37 +34,27 @@ class Requests:
         self._may_continue = may_continue
         self._rows_in_order = rows_in_order
         self._ids = map(str, itertools.count())
-        self._last: list[RunnerRequest] = []
-        self._by_tokens: dict[tuple[int, Tokens], RunnerRequest] = {}  # by adapter id and tokens
+        self._last: dict[Placement, RunnerRequest] = {}  # in order
 
     def assign(self, pieces: Sequence[Piece[Placement]]) -> tuple[list[RunnerRequest], set[str]]:
         """A request for each piece, and the ids of the last step's that have ended."""
-        earlier = [self._take_earlier(piece) for piece in pieces]
-        if self._rows_in_order and _has_buffers(pieces) and earlier != self._last:
+        left = self._last.copy() if self._may_continue else {}
+        earlier = [
+            left.pop(new.parent, None) if new.parent and new.continues(new.parent) else None
+            for _, _, _, new in pieces
+        ]
+        if self._rows_in_order and _has_buffers(pieces) and earlier != [*self._last.values()]:
             earlier = [None] * len(pieces)
-        requests, self._by_tokens = [], {}
-        for (job, _, end, placement), before in zip(pieces, earlier, strict=True):
-            tokens = job.tokens.prefix(end)
-            if before is None:
-                request = RunnerRequest(next(self._ids), tokens, placement, 0, None)
+        requests = {}
+        for (_, _, _, placement), before in zip(pieces, earlier, strict=True):
+            if before is None or placement.parent is None:
+                requests[placement] = RunnerRequest(next(self._ids), 0, None)
             else:
-                gained = placement.gained_since(before.placement)
-                request = RunnerRequest(before.id, tokens, placement, before.added + 1, gained)
-            requests.append(request)
-            self._by_tokens[job.adapter_id, tokens] = request
-        ended = {r.id for r in self._last}.difference(r.id for r in requests)
+                gained = placement.gained_since(placement.parent)
+                requests[placement] = RunnerRequest(before.id, before.added + 1, gained)
+        ended = {request.id for request in set(self._last.values()).difference(earlier)}
         self._last = requests
-        return requests, ended
-
-    def _take_earlier(self, piece: Piece[Placement]) -> RunnerRequest | None:
-        job, start, end, placement = piece
-        if end != start + 1 or not self._may_continue:
-            return None
-        key = job.adapter_id, job.tokens.prefix(start)
-        before = self._by_tokens.get(key)
-        if before is None or not placement.continues(before.placement):
-            return None
-        return self._by_tokens.pop(key)
+        return list(requests.values()), ended
 
 
 def _has_buffers(pieces: Sequence[Piece[Placement]]) -> bool:

@@ -74,12 +74,12 @@ class _JobScheduler(core.SchedulerMixin):
 
     def schedule(self, *args: object, **kwargs: object) -> core.SchedulerOutput:
         step, plan = self._mode.schedule(*args, **kwargs)
-        jobs = {}
-        for request_id, piece in plan.pieces.items():
-            job = jobs[piece.job.serial] = piece.job
+        jobs, pieces = {}, list(plan.pieces.values())
+        for request_id, (job, start, end, _) in plan.pieces.items():
+            jobs[job.serial] = job
             for_workers = Job(NO_TOKENS, job.adapter_id, job.first, job.reads, serial=job.serial)
-            plan.pieces[request_id] = Piece(for_workers, piece.start, piece.end)
-            self._backlog.advance(piece)
+            plan.pieces[request_id] = Piece(for_workers, start, end)
+        self._backlog.advance(pieces)
         self._backlog.work.forward_steps += bool(jobs)
         plan.masks, self._mask_changes = self._mask_changes, {}
         core.attach_plan(step, plan)

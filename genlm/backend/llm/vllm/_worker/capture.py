@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from ..._remote.shared_rows import SharedRows
-from ..._seam.jobs import Job, Piece, Read
-from ..._seam.ops import Pick, Rows
+from ..._seam.jobs import Piece
+from ..._seam.ops import Rows
 from ..._seam.reduce import Reduction, find_picks, gather_parts, normalise
 from ..._seam.transfer import select_rows
 from .._messages import Failure, StepPlan, StepResult
@@ -67,13 +67,17 @@ class GlobalLogprobsCapture:
         hidden: Callable[[], torch.Tensor],
     ) -> None:
         """Normalise the logits, start copying whole rows out, and compute the other ops."""
-        picks = [self._with_mask(*found) for found in find_picks(pieces)] if self.width else []
+        picks = find_picks(pieces) if self.width else []
         if not picks:  # a warm-up, or prefills that have not reached a wanted position
             return
+        for pick in picks:
+            if pick.read.mask_id is not None:
+                pick.op = msgspec.structs.replace(pick.op, mask=self._masks[pick.read.mask_id])
         with self._lock:
-            rows = {read.buffer: p.row for _, read, p in picks if read.buffer is not None}
+            rows = {pick.read.buffer: pick.row for pick in picks if pick.read.buffer is not None}
             logprobs = self._normalise_into_buffers(logits, rows)
-            self._reductions.append(Reduction(Rows(logprobs, hidden), picks, self._is_in_buffer))
+            has_buffers = self._shared is not None
+            self._reductions.append(Reduction(Rows(logprobs, hidden), picks, has_buffers))
 
     def collect(self) -> StepResult:
         """Wait for the device, once, and return all that the step has published."""
@@ -101,12 +105,3 @@ class GlobalLogprobsCapture:
         if self._shared and rows:
             self._shared.write(logprobs, rows)
         return logprobs
-
-    def _is_in_buffer(self, read: Read) -> bool:
-        return self._shared is not None and read.buffer is not None
-
-    def _with_mask(self, job: Job, read: Read, pick: Pick) -> tuple[Job, Read, Pick]:
-        if read.mask_id is not None:
-            op = msgspec.structs.replace(pick.op, mask=self._masks[read.mask_id])
-            pick = pick._replace(op=op)
-        return job, read, pick
