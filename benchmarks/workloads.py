@@ -42,6 +42,7 @@ class Smc(Workload):
     size: int = 32
     prompt_length: int = 200
     steps: int = 24
+    resampled_every: int = 4
 
     @property
     def rows(self):
@@ -70,7 +71,9 @@ class Smc(Workload):
         return [
             (
                 self.tokens(self.size, step),
-                rng.choices(range(self.size), k=self.size) if resamples and step % 4 == 0 else None,
+                rng.choices(range(self.size), k=self.size)
+                if resamples and step % self.resampled_every == 0
+                else None,
             )
             for step in range(1, self.steps)
         ]
@@ -263,6 +266,7 @@ class Control(Workload):
 
 WORKLOADS = {
     "smc": Smc(),
+    "smc-24": Smc(size=24, resampled_every=3),
     "smc-wide": Smc(size=320),
     "smc-128": Smc(size=128),
     "smc-long": Smc(prompt_length=2000),

@@ -22,7 +22,7 @@ from ..models import WEIGHTLESS, Plain, located
 from ..workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
-SMC = ("smc", "smc-wide", "smc-128", "smc-long")
+SMC = ("smc", "smc-24", "smc-wide", "smc-128", "smc-long")
 DECODING = (*SMC, "single", "ragged", "cold", "prefixes", "rollouts", "rollouts-top-p")
 
 

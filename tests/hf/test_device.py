@@ -44,6 +44,7 @@ def test_a_pass_waits_for_the_device_once_and_avoids_cudnn(config, rng, monkeypa
     mode, prompt, waits = Waits(), tokens(rng, 30), []
     with serve(build("mistral", **config).to(device)) as lm:
         monkeypatch.setattr(reduce, "LOGITS_PER_CHUNK", 10 * 512)
+        monkeypatch.setattr(reduce, "LOGITS_PER_ACCELERATOR_CHUNK", 10 * 512)
         monkeypatch.setattr(reduce, "wait_for", lambda d: waits.append(transfer.wait_for(d)))
         engine_of(lm).call(mode.__enter__)
         with counted(lm) as used:

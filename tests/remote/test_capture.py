@@ -1,5 +1,6 @@
 """The capture and its transport, driven as a worker drives them."""
 
+import contextlib
 import os
 import resource
 import stat
@@ -103,6 +104,7 @@ def test_pinning_covers_all_slots_and_is_undone_while_they_are_still_mapped(gran
         cudaHostUnregister=lambda address: calls.append((address, memory() is not None)),
     )
     monkeypatch.setattr(torch.cuda, "cudart", lambda: driver)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch, "zeros", Mock(side_effect=RuntimeError))
     shared.pin(torch.device("cuda"))
     assert calls.pop() == (address, 8 * WIDTH * 4, 0)

@@ -54,23 +54,21 @@ class AsyncLM:
         self.byte_vocab, self.str_vocab = decode_vocab(tokenizer)
         self._engine = start_engine(len(self.byte_vocab))
         self._front = Front(self._engine, self.byte_vocab, end_ids(tokenizer), options)
-        self._close = weakref.finalize(self, self._front.batcher.close)
+        self._close = weakref.finalize(self, self._front.close)
         self.max_context_length = self._engine.info.max_context_length
 
     async def next_token_logprobs(
         self, token_ids: TokenIds, lora_name: str | None = None
     ) -> torch.Tensor:
         """The float32 logprob of every token after a context, of shape `[len(byte_vocab)]`."""
-        query = self._front.queries.query(token_ids, lora_name, ROW)
-        (row,) = await self._front.batcher.ask([query])
-        return self._front.to_device(row)
+        return await self._front.rows.row(self._front.queries.query(token_ids, lora_name, ROW))
 
     async def batch_next_token_logprobs(
         self, token_ids_list: Iterable[TokenIds], lora_name: str | None = None
     ) -> torch.Tensor:
         """One row per context, in order, of shape `[contexts, len(byte_vocab)]`."""
         queries = self._front.queries.batch(token_ids_list, lora_name, ROW)
-        return self._front.to_device(await self._front.batcher.ask_rows(queries))
+        return await self._front.rows.matrix(queries)
 
     async def score(
         self, context: TokenIds, continuation: TokenIds, lora_name: str | None = None
@@ -357,6 +355,7 @@ class AsyncLM:
         """Drop the cached rows and all KV state."""
         self.clear_kv_cache()
         self._front.batcher.clear_rows()
+        self._front.rows.memory.release()
 
     def reset_async_queries(self) -> None:
         """Discard the queries that the engine has not begun; they raise `QueryResetError`."""

@@ -9,15 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn, TypeVar
 
 import numpy as np
-import torch
 from tqdm.auto import tqdm
 
 from .._seam.engine import Engine, Waiter
 from .._seam.jobs import Query
-from .._seam.ops import ROW, Answer
+from .._seam.ops import ROW
 from ..errors import QueryResetError
 from .blocking import blocking, is_blocking
-from .call import Call, Loop
+from .call import Call, Loop, Store
 from .dispatcher import Dispatcher, row_key
 
 T = TypeVar("T")
@@ -37,7 +36,6 @@ class Batcher:
 
     def __init__(self, engine: Engine, width: int, cache_size: int) -> None:
         self._engine = engine
-        self._width = width
         self._dispatcher = engine.client = Dispatcher(engine, width, cache_size)
         self._epochs = itertools.count(1)
         # Each list belongs to its loop's thread, so a stalled loop holds up nobody else.
@@ -70,11 +68,9 @@ class Batcher:
 
     ask_sync = blocking(ask)
 
-    async def ask_rows(self, queries: Sequence[Query[torch.Tensor]]) -> torch.Tensor:
-        """Whole rows, written straight into one matrix."""
-        matrix = np.empty((len(queries), self._width), dtype=np.float32)
-        await self._wait(self._new_call(queries, matrix), None)
-        return torch.from_numpy(matrix)
+    async def ask_into(self, queries: Sequence[Query[object]], store: Store) -> None:
+        """Give `store` each answer as it is. It may keep an answer, but must not write to it."""
+        await self._wait(self._new_call(queries, store), None)
 
     def clear_rows(self) -> None:
         """Empty the row cache. Rows that are being computed now will not be cached either."""
@@ -113,9 +109,9 @@ class Batcher:
         self._engine.audit()
         assert not self._engine.waiters
 
-    def _new_call(self, queries: Sequence[Query[object]], matrix: Answer | None) -> Call:
+    def _new_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
         self._engine.check_alive()
-        call = Call(queries, matrix, self._dispatcher.epoch)
+        call = Call(queries, store, self._dispatcher.epoch)
         for index, query in enumerate(queries):
             if query.op is ROW:
                 self._dispatcher.fill_from_cache(call, index, row_key(call, query))

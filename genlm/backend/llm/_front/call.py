@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._seam.engine import Waiter, own_copy
@@ -11,14 +11,15 @@ from .._seam.jobs import Query
 from .._seam.ops import Answer
 
 Loop = asyncio.AbstractEventLoop
+Store = Callable[[int, Answer], object]  # takes a query's index and its answer, on any thread
 
 
 class Call:
-    """The queries of one method call. Their answers go into `results`, or `matrix` if given."""
+    """The queries of one method call. Their answers go into `results`, or to `store` if given."""
 
-    def __init__(self, queries: Sequence[Query[object]], matrix: Answer | None, epoch: int) -> None:
+    def __init__(self, queries: Sequence[Query[object]], store: Store | None, epoch: int) -> None:
         self.queries = queries
-        self.matrix = matrix
+        self.store = store
         self.results: list[Any] = [None] * len(queries)
         self.epoch = epoch  # how often the caches had been cleared when it was made
         self.missing = set(range(len(queries)))
@@ -28,10 +29,10 @@ class Call:
         self.ended = False  # answered, failed or abandoned
 
     def fill(self, index: int, answer: Answer) -> None:
-        if self.matrix is None:
+        if self.store is None:
             self.results[index] = self.queries[index].op.decode(answer)
         else:
-            self.matrix[index] = answer
+            self.store(index, answer)
         self.missing.remove(index)
 
     def restart(self, epoch: int) -> None:

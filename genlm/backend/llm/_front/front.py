@@ -18,6 +18,7 @@ from .generation import make_generation
 from .options import Options
 from .queries import Pairs, QueryBuilder
 from .row_cache import default_capacity
+from .rows import RowFetcher
 from .validation import TokenIds, check_int
 from .weight_updates import Committer
 
@@ -41,6 +42,7 @@ class Front:
         self.committer = Committer(engine, self.batcher)
         self._draws = DrawBuilder(width, engine.info, end_ids)
         self._device = options.device
+        self.rows = RowFetcher(self.batcher, width, options.device)
 
     async def tensors(
         self, queries: Sequence[Query[torch.Tensor]], progress: str | None = None
@@ -118,6 +120,11 @@ class Front:
             self._draws.generations(queries, masks, shaping, seed, max_tokens, ids, share_seed=True)
         )
         return [g.token_ids[: -1 if g.finish_reason == "stop" else None] for g in generations]
+
+    def close(self) -> None:
+        self.batcher.close()
+        self.rows.memory.release()
+        self.queries.forget_stems()
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._device is None:

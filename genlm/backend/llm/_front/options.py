@@ -21,7 +21,7 @@ _RETIRED = {
 @dataclass(frozen=True)
 class Options:
     cache_size: int | None
-    device: torch.device | None
+    device: torch.device | None  # of results; None for the CPU
 
 
 def warn_ignored(name: str, reason: str) -> None:
@@ -53,4 +53,5 @@ def parse_options(
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:  # varies with the torch build
         raise ValueError(f"rows cannot be placed on device {device!r}: {error}") from error
-    return Options(cache_size, torch.device(device))
+    device = torch.device(device)
+    return Options(cache_size, None if device.type == "cpu" else device)

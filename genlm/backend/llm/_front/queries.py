@@ -59,6 +59,9 @@ class QueryBuilder:
         adapter = self._adapters.find(lora_name)
         return _collect(build(*_pair(pair)) for pair in check_batch(pairs, "pairs"))
 
+    def forget_stems(self) -> None:
+        self._packer = ContextPacker(self._readable)
+
     def _context(self, ids: TokenIds) -> Tokens:
         length = count_ids(ids, "the context")
         if length > self._max_length:

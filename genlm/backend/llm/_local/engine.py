@@ -35,7 +35,7 @@ class Runner(ABC):
 
         Append the step's pieces to `pieces` before running the model, so that an error can be
         blamed on their jobs. Tokens that several jobs share count towards the first one's piece.
-        Then yield the logits of each job from `job.first` on, about `LOGITS_PER_CHUNK` at a time.
+        Then yield the logits of each job from `job.first` on, in the chunks of `in_chunks`.
         The runner must stay usable if this raises or is closed early.
         """
 

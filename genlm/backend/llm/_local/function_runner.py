@@ -51,7 +51,7 @@ class FunctionRunner(Runner, Generic[Model]):
         if (model := self._model()) is None:
             raise ModelClosedError("the model has been collected")
         logits = self._compute(model, [self._ids[unpack(context)].tolist() for context in row_of])
-        for indices, chunk in zip(*in_chunks(wanted, self.info.num_embeddings), strict=True):
+        for indices, chunk in zip(*in_chunks(wanted, self.info.num_embeddings, "cpu"), strict=True):
             yield logits(indices), chunk
 
     @abstractmethod

@@ -67,6 +67,10 @@ class SharedRows:
         """How many buffers belong to reads, as opposed to being free or lent."""
         return self._free.count(0) - len(self._lent)
 
+    @property
+    def lent(self) -> int:
+        return len(self._lent)
+
     def take(self, count: int) -> Sequence[int]:
         """Up to `count` buffers. They are consecutive where possible, to be written in one go."""
         start = self._free.find(b"\1" * count)
@@ -98,14 +102,15 @@ class SharedRows:
         lent[buffer] = weakref.ref(row, give_back)
         return row
 
-    # For a worker.
+    # For either.
 
     def pin(self, device: torch.device) -> None:
-        """Let a CUDA or ROCm device write to the buffers in the background, if it can."""
+        """Let a CUDA or ROCm device use the buffers in the background, if it can."""
         if device.type != "cuda":
             return
         driver = torch.cuda.cudart()
-        status = driver.cudaHostRegister(self.rows.ctypes.data, self.rows.nbytes, 0)
+        with torch.cuda.device(device):
+            status = driver.cudaHostRegister(self.rows.ctypes.data, self.rows.nbytes, 0)
         self._pinned = status == driver.cudaError.success
         if self._pinned:
             # Or the device would write to these pages in place of whatever is mapped here next.
@@ -113,6 +118,8 @@ class SharedRows:
         else:
             with contextlib.suppress(RuntimeError):  # the next kernel reports and clears the error
                 torch.zeros(1, device=device).add_(1)
+
+    # For a worker.
 
     def tensor(self, start: int, count: int) -> torch.Tensor:
         return torch.from_numpy(self.rows[start : start + count])

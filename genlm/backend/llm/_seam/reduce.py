@@ -19,6 +19,8 @@ from .transfer import start_download, wait_for
 
 # A score needs logits for every position. Engines compute at most this many of those at once.
 LOGITS_PER_CHUNK = 1 << 23
+# Each chunk reads the whole output head, which takes an accelerator longer than the product does.
+LOGITS_PER_ACCELERATOR_CHUNK = 1 << 26
 
 Indices = NDArray[np.int64]
 
@@ -36,15 +38,16 @@ class Part(msgspec.Struct, gc=False):
 
 
 def in_chunks(
-    wanted: Iterable[tuple[Job, int, Indices]], width: int
+    wanted: Iterable[tuple[Job, int, Indices]], width: int, device: str
 ) -> tuple[list[Indices], list[list[Piece]]]:
-    """Split the positions that need logits into chunks of at most `LOGITS_PER_CHUNK` logits.
+    """Split the positions that need logits into chunks of a size that suits the device.
 
     Each item of `wanted` has a job, the first position wanted, and the indices of that and the
     following positions among the step's tokens. Returns each chunk's indices, and each chunk's
     pieces, which say in the same order whose positions those are.
     """
-    size = max(1, LOGITS_PER_CHUNK // width)
+    is_large = device.startswith(("cuda", "xpu"))  # the others share the host's memory
+    size = max(1, (LOGITS_PER_ACCELERATOR_CHUNK if is_large else LOGITS_PER_CHUNK) // width)
     indices: list[Indices] = []
     chunks: list[list[Piece]] = []
     filled = size

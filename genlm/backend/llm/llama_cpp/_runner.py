@@ -126,6 +126,6 @@ class LlamaCppRunner(Runner):
         return self._chunks(logits, parts)
 
     def _chunks(self, logits: torch.Tensor, parts: list[tuple[Job, int, Indices]]) -> Chunks:
-        for rows, chunk in zip(*in_chunks(parts, self.info.num_embeddings), strict=True):
+        for rows, chunk in zip(*in_chunks(parts, self.info.num_embeddings, "cpu"), strict=True):
             self._rows = rows.tolist()
             yield select_rows(logits, self._rows), chunk

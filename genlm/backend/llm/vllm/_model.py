@@ -60,9 +60,7 @@ class AsyncVirtualLM(AsyncLM):
 
         def start_engine(width: int) -> Engine:
             asked = None if token_exact_kv else "it was turned off"
-            engine = start_checked_engine(
-                name, opts, width, asked, shared_memory, common.cache_size
-            )
+            engine = start_checked_engine(name, opts, width, asked, shared_memory, common)
             self._updater = WeightUpdater(engine, as_saved)
             reason = engine.report.why_by_block
             self.token_exact_kv = reason is None

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..._seam.jobs import Job, Piece
-from ..._seam.reduce import Indices, in_chunks
+from ..._seam.reduce import Indices
 from ..._seam.tokens import unpack
 from ..engine import Chunks
 from ..network import Branch, Network, Packed
@@ -23,7 +23,7 @@ class PackedStrategy(PooledStrategy):
         try:
             packed, wanted = self._pack(jobs, pieces, max_tokens)
             self.peak_bytes = max(self.peak_bytes, self.pool.resident_bytes)
-            rows, chunks = in_chunks(wanted, self._network.info.num_embeddings)
+            rows, chunks = self._in_chunks(wanted)
             yield from zip(self._network.run_packed(packed, rows), chunks, strict=True)
         except BaseException:
             self.clear()  # the tree lists slots that were never written

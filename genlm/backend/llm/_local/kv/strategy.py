@@ -54,9 +54,13 @@ class Strategy(ABC):
             first = max(job.first, start)
             tokens.append(unpack(job.tokens.slice(start, end)))
             wanted.append((job, first, np.arange(first, end) - start + index * (end - start)))
-        return np.stack(tokens).astype(np.int64), *in_chunks(
-            wanted, self._network.info.num_embeddings
-        )
+        return np.stack(tokens).astype(np.int64), *self._in_chunks(wanted)
+
+    def _in_chunks(
+        self, wanted: list[tuple[Job, int, Indices]]
+    ) -> tuple[list[Indices], list[list[Piece]]]:
+        info = self._network.info
+        return in_chunks(wanted, info.num_embeddings, info.device)
 
 
 class RecomputeStrategy(Strategy):

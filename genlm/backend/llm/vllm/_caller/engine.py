@@ -48,7 +48,7 @@ class VllmEngine(Engine):
         self._sent: dict[int, Read] = {}  # by id
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
-        self._lends_buffers = False
+        self._max_lent = 0  # row buffers
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[object]] = set()
@@ -56,19 +56,25 @@ class VllmEngine(Engine):
         # At exit multiprocessing waits for its children for ever. This runs just before that.
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=10)
 
-    def connect(self, shared_memory: bool, cached_rows: int | None) -> None:
+    def connect(
+        self, shared_memory: bool, cached_rows: int | None, device: torch.device | None
+    ) -> None:
         """Start listening for replies, and give the workers shared memory for whole rows.
 
         If there is room for `cached_rows` more, the row cache keeps its rows there and saves a
-        copy.
+        copy. So do callers that will upload their rows to a `device`.
         """
         self.call(lambda: self.launch.llm.listen(self._on_reply, self._on_death))
         in_flight = max_rows(self._width) + HEADROOM
         if shared_memory and cached_rows is not None:
-            self.shared = SharedRows.create(in_flight + cached_rows, self._width)
-            self._lends_buffers = self.shared is not None
+            spare = cached_rows + (in_flight if device else 0)
+            self.shared = SharedRows.create(in_flight + spare, self._width)
+            # The cache gives a buffer back for each that it takes, but a caller may be slow to.
+            self._max_lent = spare if device else spare + in_flight
         if shared_memory and self.shared is None:
-            self.shared = SharedRows.create(in_flight, self._width)
+            self.shared, self._max_lent = SharedRows.create(in_flight, self._width), 0
+        if self.shared is not None and self._max_lent and device is not None:
+            self.shared.pin(device)
         shared = self.shared
         try:
             path, count = (shared.path, len(shared.rows)) if shared else (None, 0)
@@ -262,7 +268,7 @@ class VllmEngine(Engine):
         buffer = self._finish(read_id)
         if self.shared is None or buffer is None:
             return np.frombuffer(values, np.float32)
-        if self._lends_buffers and not values:
+        if not values and self.shared.lent < self._max_lent:
             return self.shared.lend(buffer)
         # A worker that cannot see the shared memory sends the row itself.
         row = np.frombuffer(values, np.float32) if values else self.shared.rows[buffer].copy()

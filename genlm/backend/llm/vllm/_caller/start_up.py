@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..._front.batcher import Batcher
+from ..._front.options import Options
 from ..._front.rounding import (
     NOISE_MARGIN,
     Precision,
@@ -42,10 +43,10 @@ def start_checked_engine(
     width: int,
     why_by_block: str | None,
     shared_memory: bool,
-    cache_size: int | None,
+    options: Options,
 ) -> VllmEngine:
     """Start an engine. If reuse by token fails the check, start another that reuses by block."""
-    most = default_capacity(width)
+    most, cache_size = default_capacity(width), options.cache_size
     cached_rows = most if cache_size is None else cache_size if cache_size <= most else None
     with contextlib.ExitStack() as on_failure:
         launch = Launch(model_name, opts, why_by_block)
@@ -54,7 +55,7 @@ def start_checked_engine(
         on_failure.callback(engine.close)
         by_token = False
         try:
-            engine.connect(shared_memory, cached_rows)
+            engine.connect(shared_memory, cached_rows, options.device)
             by_token = engine.report.why_by_block is None
             _check(engine, width)
         except (_WrongForksError, EngineDeadError) as error:
@@ -69,7 +70,7 @@ def start_checked_engine(
             engine.restart_counts()
             on_failure.pop_all()
             return engine
-    return start_checked_engine(model_name, opts, width, why_by_block, shared_memory, cache_size)
+    return start_checked_engine(model_name, opts, width, why_by_block, shared_memory, options)
 
 
 def _check(engine: VllmEngine, width: int) -> None:

@@ -10,6 +10,8 @@ from .mode import Mode
 from .planner import Limits, Planner, RecurrentPlanner
 from .requests import Requests
 
+_WIDE = 1 << 14  # from here on, a CPU takes longer to copy a row than to start a request
+
 
 class ByToken(Mode):
     def __init__(self, stock: core.StockScheduler, backlog: Backlog, layout: KvLayout) -> None:
@@ -31,7 +33,8 @@ class ByToken(Mode):
             config.scheduler_config.async_scheduling
             or config.parallel_config.pipeline_parallel_size > 1
         )
-        self._requests = Requests(not overlaps, on_cpu())
+        is_wide = config.model_config.get_vocab_size() >= _WIDE
+        self._requests = Requests(not overlaps, on_cpu() and is_wide)
 
     def schedule(self, *args: object, **kwargs: object) -> tuple[core.SchedulerOutput, StepPlan]:
         pieces, fresh, copies = self._planner.plan(self._backlog)

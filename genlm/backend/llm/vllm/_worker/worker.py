@@ -119,7 +119,8 @@ class _CaptureWorker:
         All tensor-parallel ranks take part in this.
         """
         width = self.vllm_config.model_config.get_vocab_size()
-        for rows, chunk in zip(*in_chunks(_inner_rows(capture.batch), width), strict=True):
+        wanted = _inner_rows(capture.batch)
+        for rows, chunk in zip(*in_chunks(wanted, width, hidden.device.type), strict=True):
             if self.vllm_config.lora_config is not None:
                 ids = (p.job.adapter_id for p in chunk for _ in range(p.start, p.end))
                 self._genlm_adapters.manager.activate(tuple(ids))

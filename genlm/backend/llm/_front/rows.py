@@ -1,0 +1,60 @@
+"""Gets whole rows from the engine to where the caller wants them, with one copy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .._seam.jobs import Query
+from .._seam.ops import Answer
+from .._seam.transfer import exclusive, wait_for
+from .batcher import Batcher
+from .warm_memory import WarmMemory
+
+
+class RowFetcher:
+    """The tensors that it returns are the caller's own. `device` is None for the CPU."""
+
+    def __init__(self, batcher: Batcher, width: int, device: torch.device | None) -> None:
+        self.memory = WarmMemory()
+        self._batcher = batcher
+        self._width = width
+        self._device = device
+
+    async def row(self, query: Query[torch.Tensor]) -> torch.Tensor:
+        rows: dict[int, Answer] = {}
+        if self._device is not None:
+            await self._batcher.ask_into([query], rows.__setitem__)
+            return upload_rows([rows.pop(0)], (self._width,), self._device)
+
+        def store(index: int, row: Answer) -> None:
+            rows[index] = self.memory.copy(row)
+
+        await self._batcher.ask_into([query], store)
+        return torch.from_numpy(rows.pop(0))
+
+    async def matrix(self, queries: Sequence[Query[torch.Tensor]]) -> torch.Tensor:
+        shape = len(queries), self._width
+        if self._device is not None:
+            rows: dict[int, Answer] = {}
+            await self._batcher.ask_into(queries, rows.__setitem__)
+            return upload_rows([rows.pop(i) for i in range(len(queries))], shape, self._device)
+        matrix = self.memory.take(*shape)
+        await self._batcher.ask_into(queries, matrix.__setitem__)
+        return torch.from_numpy(matrix)
+
+
+def upload_rows(
+    rows: Sequence[Answer], shape: tuple[int, ...], device: torch.device
+) -> torch.Tensor:
+    """Copy rows to a device from where they lie, which for vLLM's is pinned shared memory."""
+    with exclusive(device):
+        result = torch.empty(shape, dtype=torch.float32, device=device)
+        try:
+            for target, row in zip(result.view(-1, shape[-1]), rows, strict=True):
+                source = torch.from_numpy(row if row.flags.writeable else np.array(row))
+                target.copy_(source, non_blocking=device.type == "cuda")
+        finally:
+            if device.type == "cuda":
+                wait_for(device)  # a row's buffer is used again as soon as the row is dropped
+    return result
