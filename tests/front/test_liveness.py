@@ -13,7 +13,7 @@ import torch
 from genlm.backend.llm import BackendError, CustomLM, EngineDeadError, MockAsyncLM
 from genlm.backend.llm._front import pacing
 from genlm.backend.llm._front.row_cache import RowCache
-from genlm.backend.llm._seam.ops import Row
+from genlm.backend.llm._front.warm_memory import WarmMemory
 
 from ..support import WIDTH, make_tokenizer
 from ..support.internals import audit, engine_of
@@ -148,7 +148,7 @@ async def test_any_exception_of_the_models_code_fails_its_own_caller_alone(make)
 
 async def test_running_out_of_memory_while_copying_a_row_fails_that_call_alone(monkeypatch):
     with MockAsyncLM(make_tokenizer()) as lm:
-        monkeypatch.setattr(Row, "decode", raising(MemoryError()))
+        monkeypatch.setattr(WarmMemory, "copy", raising(MemoryError()))
         calls = lm.next_token_logprobs([1]), lm.batch_next_token_logprobs([[1]])
         failed, rows = await asyncio.gather(*calls, return_exceptions=True)
         assert isinstance(failed, MemoryError)

@@ -13,6 +13,7 @@ from .._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, outline, stem_length,
 from .validation import TokenIds, pack_counted
 
 _NAME = "the context"
+_SHORT = 512  # tokens; to pack a lone context of up to this many is faster than to look it up
 _SAMPLED = 8  # how many of a list's ids are taken from all over its stem, and from the stem's end
 _INT32 = np.dtype(np.int32)
 _INT = frozenset([int])
@@ -48,7 +49,15 @@ class ContextPacker:
         self._lists: Recent[_List] = Recent()
 
     def pack(self, ids: TokenIds, length: int) -> Tokens:
-        """Pack what `count_ids` has accepted. The result must still pass `check_tips`."""
+        """Pack what `count_ids` has accepted."""
+        if length <= _SHORT:
+            return Tokens.of(pack_counted(ids, _NAME, self._limit))
+        tokens = self.pack_in_batch(ids, length)
+        self.check_tips([tokens])
+        return tokens
+
+    def pack_in_batch(self, ids: TokenIds, length: int) -> Tokens:
+        """`pack`, but the result must still pass `check_tips`."""
         cut = stem_length(length)
         if type(ids) is not list:
             ids = _as_list_or_integer_array(ids)

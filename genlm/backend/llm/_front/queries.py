@@ -6,7 +6,7 @@ from typing import TypeVar
 from .._seam.engine import ModelInfo
 from .._seam.jobs import Query
 from .._seam.ops import Op
-from .._seam.tokens import TOKEN_BYTES, Tokens
+from .._seam.tokens import TOKEN_BYTES
 from .adapters import AdapterRegistry
 from .contexts import ContextPacker
 from .validation import TokenIds, check_batch, count_ids, pack_counted
@@ -29,8 +29,7 @@ class QueryBuilder:
         self._allow_empty = info.allows_empty_context
 
     def query(self, token_ids: TokenIds, lora_name: str | None, op: Op[T]) -> Query[T]:
-        tokens = self._context(token_ids)
-        self._packer.check_tips([tokens])
+        tokens = self._packer.pack(token_ids, self._length(token_ids))
         return Query(tokens, self._adapters.find(lora_name), op)
 
     def batch(
@@ -38,7 +37,8 @@ class QueryBuilder:
     ) -> list[Query[T]]:
         adapter = self._adapters.find(lora_name)
         contexts = check_batch(token_ids_list, "the batch")
-        queries = _collect(Query(self._context(ids), adapter, op) for ids in contexts)
+        pack = self._packer.pack_in_batch
+        queries = _collect(Query(pack(ids, self._length(ids)), adapter, op) for ids in contexts)
         self._packer.check_tips([query.tokens for query in queries])
         return queries
 
@@ -48,8 +48,7 @@ class QueryBuilder:
         """For each (context, continuation), the op that is made from the continuation's tokens."""
 
         def build(context: TokenIds, continuation: TokenIds) -> Query[T]:
-            head = self._context(context)
-            self._packer.check_tips([head])
+            head = self._packer.pack(context, self._length(context))
             length = head.length + count_ids(continuation, "the continuation") - 1
             if length > self._max_length:
                 raise self._too_long(length, "the context of the continuation's last token")
@@ -62,7 +61,7 @@ class QueryBuilder:
     def forget_stems(self) -> None:
         self._packer = ContextPacker(self._readable)
 
-    def _context(self, ids: TokenIds) -> Tokens:
+    def _length(self, ids: TokenIds) -> int:
         length = count_ids(ids, "the context")
         if length > self._max_length:
             raise self._too_long(length, "the context")
@@ -71,7 +70,7 @@ class QueryBuilder:
                 "the context is empty; give at least one token, such as the BOS token "
                 "(lm.tokenizer.bos_token_id), which is never added for you"
             )
-        return self._packer.pack(ids, length)
+        return length
 
     def _too_long(self, length: int, name: str) -> ValueError:
         return ValueError(

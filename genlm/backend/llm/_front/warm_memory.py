@@ -21,6 +21,7 @@ class WarmMemory:
 
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[Answer]] = defaultdict(list)  # by size
+        self._idle_values = 0  # a race may put it off, until it next passes the limit
         self._in_use: dict[int, weakref.ref[Answer]] = {}  # by the id of the memory
 
     def take(self, *shape: int) -> Answer:
@@ -32,6 +33,7 @@ class WarmMemory:
         size = -(-count // step) * step
         try:
             memory = self._idle[size].pop()
+            self._idle_values -= size
         except IndexError:
             memory = np.empty(size, np.float32)
         array = memory[:count].reshape(shape)
@@ -45,13 +47,14 @@ class WarmMemory:
 
     def release(self) -> None:
         """Free the idle memory. What is in use now is freed with its array."""
-        self._in_use, self._idle = {}, defaultdict(list)
+        self._in_use, self._idle, self._idle_values = {}, defaultdict(list), 0
 
     def _give_back(self, memory: Answer) -> None:
         self._in_use.pop(id(memory), None)
-        idle, size = self._idle, len(memory)
-        if size + sum(n * len(some) for n, some in idle.copy().items()) > _MAX_IDLE:
-            idle = self._idle = defaultdict(list, {size: idle[size]})  # the other sizes are older
-            if size * (len(idle[size]) + 1) > _MAX_IDLE:
-                return
-        idle[size].append(memory)
+        size = len(memory)
+        if self._idle_values + size > _MAX_IDLE:  # the other sizes are older, so they go
+            self._idle = defaultdict(list, {size: self._idle[size]})
+            self._idle_values = size * len(self._idle[size])
+        if self._idle_values + size <= _MAX_IDLE:
+            self._idle[size].append(memory)
+            self._idle_values += size

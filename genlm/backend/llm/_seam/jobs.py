@@ -120,6 +120,8 @@ def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
     Equal contexts are joined, and so are consecutive prefixes of a sequence.
     """
     jobs = list(jobs)
+    if len(jobs) < 2:
+        return jobs
     outlines = {stem: outline(stem) for stem in {job.tokens.stem for job in jobs}}
 
     def by_stem_and_tip(job: Job) -> tuple[int, bytes, bytes, bytes]:
