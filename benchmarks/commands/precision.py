@@ -7,6 +7,12 @@ from genlm.backend import load_model_by_name
 
 from ..models import PROSE, PROSE_TOKENS, options
 
+BACKENDS = {
+    "`vllm` backend": ("vllm", {"hf_overrides": {"head_dtype": "model"}}),
+    "`vllm` backend, float32 head": ("vllm", {"hf_overrides": {"head_dtype": "float32"}}),
+    "`hf` backend": ("hf", {}),
+}
+
 
 @torch.no_grad()
 def plain_rows(model, dtype, ids, width):
@@ -24,14 +30,16 @@ def main(args):
     ids = tokenizer.encode(" ".join(PROSE.split()))[:PROSE_TOKENS]
     truth = plain_rows(args.model, "float32", ids, len(tokenizer))
     rows = {"plain forward pass": plain_rows(args.model, args.dtype, ids, len(tokenizer))}
-    for backend in ("vllm", "hf"):
-        with load_model_by_name(args.model, backend, options(backend, args.dtype)) as lm:
+    for label, (backend, engine_opts) in BACKENDS.items():
+        llm_opts = options(backend, args.dtype, **engine_opts)
+        with load_model_by_name(args.model, backend, llm_opts) as lm:
             steps = [lm.next_token_logprobs_sync(ids[: n + 1]) for n in range(len(ids))]
-        rows[f"`{backend}` backend"] = torch.stack(steps)[:, : truth.shape[1]]
+        rows[label] = torch.stack(steps)[:, : truth.shape[1]]
 
-    print(f"| In {args.dtype} | Mean error, nats | Largest error | Mean KL divergence |")
-    print("|---|--:|--:|--:|")
+    print(f"| In {args.dtype} | Mean error, nats | Weighted by probability | Largest | Mean KL |")
+    print("|---|--:|--:|--:|--:|")
     for label, actual in rows.items():
         error = truth - actual
-        kl = (truth.exp() * error).sum(1).mean()
-        print(f"| {label} | {error.abs().mean():.2f} | {error.abs().max():.1f} | {kl:.4f} |")
+        weighted, kl = ((truth.exp() * each).sum(1).mean() for each in (error.abs(), error))
+        cells = f"{error.abs().mean():.3f} | {weighted:.3f} | {error.abs().max():.1f} | {kl:.4f}"
+        print(f"| {label} | {cells} |")

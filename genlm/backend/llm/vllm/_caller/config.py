@@ -11,7 +11,7 @@ from ..._front.options import warn_ignored
 from ...errors import EngineStartError
 from .._messages import KEY
 from .._mixins import PACKAGE, mixed_name
-from .model_options import cpu_kv_bytes, float32_environment, options_for_model
+from .model_options import cpu_kv_bytes, float32_environment, options_for_model, use_float32_head
 from .rope import limit_positions
 
 if TYPE_CHECKING:
@@ -131,6 +131,7 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
     if config.speculative_config is not None:  # some checkpoints turn it on themselves
         raise ValueError(f"{model_name} cannot be used: {_INEXACT['speculative_config']}")
     limit_positions(model, asked_for_length=opts.get("max_model_len") not in (None, -1))
+    use_float32_head(config)
     if on_cpu and cache.kv_cache_memory_bytes is None and "gpu_memory_utilization" not in opts:
         cache.kv_cache_memory_bytes = cpu_kv_bytes(config, opts.get("max_model_len"))
 

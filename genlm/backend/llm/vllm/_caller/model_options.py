@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _GIB = 1 << 30
 _CPU_KV_TOKENS = 1 << 16
 _MAX_RECURRENT_SEQUENCES = 256  # vLLM captures no CUDA graphs unless each has a block of state
+_FLOAT32_HEAD_DEVICES = {"cuda"}  # on others, vLLM would convert the whole head in every step
 _NO_TF32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
 
 
@@ -49,6 +50,20 @@ def options_for_model(
     if overrides := yarn_overrides(model, args.get("hf_overrides")):
         options["hf_overrides"] = overrides
     return options
+
+
+def use_float32_head(config: VllmConfig) -> None:
+    """Spare a half-precision model's logits their rounding, unless a `head_dtype` is chosen."""
+    model = config.model_config
+    settings = model.hf_config, model.hf_text_config
+    if (
+        config.device_config.device_type in _FLOAT32_HEAD_DEVICES
+        and model.dtype.itemsize == 2
+        and not model.quantization  # vLLM refuses this for a quantised head
+        and all(getattr(each, "head_dtype", None) is None for each in settings)
+    ):
+        for each in settings:
+            each.head_dtype = "float32"
 
 
 def cpu_kv_bytes(config: VllmConfig, max_model_len: int | None) -> int:
