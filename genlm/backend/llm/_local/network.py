@@ -42,6 +42,7 @@ PROBE_ERRORS = (
     TypeError,
     ValueError,
 )
+_LATE = 512  # tokens before their end, within which a sampler's contexts mostly part
 SAMPLE_TOKENS = [list(range(3, 11))]  # on which a model is compared with its copy
 
 
@@ -65,6 +66,15 @@ class Packed:
     pool_size: int
 
 
+def shared_length(one: Indices, other: Indices) -> int:
+    """How many leading slots two paths share. Once they have parted, they never meet again."""
+    size = min(len(one), len(other))
+    start = size - _LATE
+    if start <= 0 or one[start] != other[start]:
+        start = 0
+    return start + int(np.count_nonzero(one[start:size] == other[start:size]))
+
+
 def visibility(branches: Sequence[Branch]) -> tuple[Indices, Indices, NDArray[np.bool_]]:
     """Return the slots that the branches read, those slots' positions, and an attention mask.
 
@@ -75,12 +85,13 @@ def visibility(branches: Sequence[Branch]) -> tuple[Indices, Indices, NDArray[np
         depths = np.arange(len(path))
         return path, depths, depths <= positions[:, None]
     # Only what follows the prefix common to all differs between the branches.
-    shortest = min(len(branch.path) for branch in branches)
-    lead = branches[0].path[:shortest]
-    shared = int((np.stack([b.path[:shortest] for b in branches]) == lead).all(axis=0).sum())
+    lead = branches[0].path
+    for branch in branches:
+        lead = lead[: shared_length(lead, branch.path)]
+    shared = len(lead)
     tails = [branch.path[shared:] for branch in branches]
     slots, columns = np.unique(np.concatenate(tails), return_inverse=True)
-    slots = np.concatenate([lead[:shared], slots])
+    slots = np.concatenate([lead, slots])
     columns += shared
     depths = np.arange(len(slots))
     depths[columns] = np.concatenate([np.arange(shared, len(b.path)) for b in branches])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._local.network import Branch, visibility
+from .._local.network import Branch, shared_length, visibility
 from .._seam.reduce import Indices
 from .._seam.transfer import upload
 
@@ -80,9 +80,8 @@ def _cluster(branches: list[Branch], call_cost: int) -> Iterator[list[Branch]]:
         count, length = len(branch.positions), len(branch.path)
         shared = 0
         if members:
-            # Branches come sorted, so the last one shares the most. Paths never meet again.
-            size = min(length, len(members[-1].path))
-            shared = int(np.count_nonzero(members[-1].path[:size] == branch.path[:size]))
+            # Branches come sorted, so the last one shares the most.
+            shared = shared_length(members[-1].path, branch.path)
             waste = (queries + count) * (keys + length - shared) - useful - count * length
             if waste > call_cost + _READ_COST * shared:
                 yield members

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +15,20 @@ _NO_SLOTS: Indices = np.empty(0, dtype=np.int64)
 class _Node:
     """A run of tokens without a fork. A root has no tokens and no parent."""
 
-    __slots__ = ("children", "favoured", "parent", "slots", "tokens", "used")
+    __slots__ = ("children", "favoured", "parent", "slots", "start", "tokens", "used")
 
     def __init__(self, parent: "_Node | None", tokens: bytes, slots: Indices) -> None:
         self.parent = parent
+        self.start: int = parent.end if parent else 0  # the position of its first token
         self.tokens = tokens
         self.slots = slots
         self.children: dict[bytes, _Node] = {}  # by first token
         self.favoured = False  # if so, its ancestors are too
         self.used = -1  # the last step that used it
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.slots)
 
     def walk(self) -> Iterator["_Node"]:
         stack = [self]
@@ -32,10 +38,18 @@ class _Node:
             yield node
 
 
+class _Match(NamedTuple):
+    adapter_id: int
+    tokens: bytes
+    node: _Node  # the last that they reached
+    slots: Indices
+
+
 class KVTree:
     """A radix tree per adapter over `capacity` slots, with least-recently-used eviction.
 
     What the current step has used is pinned. Favoured contexts go last, for up to half the slots.
+    A search starts where it parts from the last match, so a step walks a shared path only once.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -50,13 +64,15 @@ class KVTree:
         self._favoured_slots = 0
         self._roots: dict[int, _Node] = {}
         # The order of eviction, oldest first. A node comes after its children.
+        # Pinned nodes are in neither.
         self._ordinary: OrderedDict[_Node, None] = OrderedDict()
         self._favoured: OrderedDict[_Node, None] = OrderedDict()
+        self._pinned_nodes: list[_Node] = []
+        self._last_match: _Match | None = None  # of this step
 
     def begin_step(self) -> None:
         """Unpin everything."""
-        self._step += 1
-        self.pinned = 0
+        self._unpin()
         while self._favoured_slots > self.capacity // 2:
             node, _ = self._favoured.popitem(last=False)
             node.favoured = False
@@ -65,27 +81,28 @@ class KVTree:
 
     def cached(self, adapter_id: int, tokens: bytes) -> int:
         """How many leading tokens are stored. It pins nothing."""
-        node, at = self._roots.get(adapter_id), 0
-        while node is not None and (node := node.children.get(tokens[at : at + TOKEN_BYTES])):
-            if not tokens.startswith(node.tokens, at):
-                return at // TOKEN_BYTES + common_length(node.tokens, tokens[at:])
+        node, slots = self._resume(adapter_id, tokens)
+        at = len(slots) * TOKEN_BYTES
+        while (child := node.children.get(tokens[at : at + TOKEN_BYTES])) is not None:
+            if not tokens.startswith(child.tokens, at):
+                return at // TOKEN_BYTES + common_length(child.tokens, tokens[at:])
+            node = child
             at += len(node.tokens)
         return at // TOKEN_BYTES
 
     def match(self, adapter_id: int, tokens: bytes) -> tuple[_Node, Indices]:
         """Pin the longest stored prefix of `tokens`. Returns its last node and its slots."""
-        node = self._roots.get(adapter_id)
-        if node is None:
-            node = self._roots[adapter_id] = _Node(None, b"", _NO_SLOTS)
-        runs, at = [_NO_SLOTS], 0
+        node, slots = self._resume(adapter_id, tokens)
+        runs, at = [slots], len(slots) * TOKEN_BYTES
         while (child := node.children.get(tokens[at : at + TOKEN_BYTES])) is not None:
             if not tokens.startswith(child.tokens, at):
                 child = self._split(node, child, common_length(child.tokens, tokens[at:]))
             node = child
             runs.append(node.slots)
             at += len(node.tokens)
-        self._touch(node)
-        return node, np.concatenate(runs)
+        self._pin(node)
+        self._last_match = _Match(adapter_id, tokens, node, slots := np.concatenate(runs))
+        return node, slots
 
     def append(self, node: _Node, tokens: bytes) -> tuple[_Node, Indices]:
         """Store `tokens` after a node just matched. They must fit in the unpinned slots."""
@@ -96,18 +113,15 @@ class KVTree:
             self.pinned += len(slots)
             return node, slots
         child = node.children[tokens[:TOKEN_BYTES]] = _Node(node, tokens, slots)
-        self._touch(child)
+        self._pin(child)
         return child, slots
 
     def favour(self, node: _Node) -> None:
         """Favour the context that ends at a node just matched or appended."""
-        last = node
         while node.parent is not None and not node.favoured:
-            del self._ordinary[node]
             node.favoured = True
             self._favoured_slots += len(node.slots)
             node = node.parent
-        self._touch(last)
 
     def drop(self, adapter_id: int) -> None:
         self._free_all(self._roots.pop(adapter_id, None))
@@ -119,6 +133,7 @@ class KVTree:
 
     def audit(self) -> None:
         """Assert that every slot is free or has one owner, and that eviction finds leaves."""
+        self._unpin()
         nodes = [n for root in self._roots.values() for n in root.walk() if n.parent is not None]
         owned = [slot for node in nodes for slot in node.slots.tolist()]
         assert sorted(owned + self._free) == list(range(self.extent))
@@ -131,12 +146,13 @@ class KVTree:
             assert len(node.tokens) == len(node.slots) * TOKEN_BYTES > 0
             for key, child in node.children.items():
                 assert child.parent is node and child.tokens.startswith(key)
-                assert rank[child] < rank[node]
+                assert child.start == node.end and rank[child] < rank[node]
 
     def _queue_of(self, node: _Node) -> OrderedDict[_Node, None]:
         return self._favoured if node.favoured else self._ordinary
 
     def _free_all(self, top: _Node | None) -> None:
+        self._unpin()
         for node in top.walk() if top else ():
             self._queue_of(node).pop(node, None)
             self._trim(node, len(node.slots))
@@ -146,19 +162,38 @@ class KVTree:
         head = _Node(parent, node.tokens[:cut], node.slots[:length].copy())
         head.favoured, head.used = node.favoured, node.used
         node.parent, node.tokens, node.slots = head, node.tokens[cut:], node.slots[length:].copy()
+        node.start = head.end
+        if head.used == self._step:
+            self._pinned_nodes.append(head)
         head.children[node.tokens[:TOKEN_BYTES]] = node
         parent.children[head.tokens[:TOKEN_BYTES]] = head
         return head
 
-    def _touch(self, node: _Node) -> None:
-        while node.parent is not None:
-            queue = self._queue_of(node)
-            queue[node] = None
-            queue.move_to_end(node)
-            if node.used != self._step:
-                node.used = self._step
-                self.pinned += len(node.slots)
+    def _resume(self, adapter_id: int, tokens: bytes) -> tuple[_Node, Indices]:
+        """A node that `tokens` pass through, and the slots up to its end."""
+        last = self._last_match
+        if last is None or last.adapter_id != adapter_id:
+            if adapter_id not in self._roots:
+                self._roots[adapter_id] = _Node(None, b"", _NO_SLOTS)
+            return self._roots[adapter_id], _NO_SLOTS
+        node, shared = last.node, min(common_length(last.tokens, tokens), len(last.slots))
+        while node.parent is not None and node.end > shared:
             node = node.parent
+        return node, last.slots[: node.end]
+
+    def _pin(self, node: _Node) -> None:
+        while node.parent is not None and node.used != self._step:
+            self._queue_of(node).pop(node, None)
+            self._pinned_nodes.append(node)
+            node.used = self._step
+            self.pinned += len(node.slots)
+            node = node.parent
+
+    def _unpin(self) -> None:
+        for node in sorted(self._pinned_nodes, key=lambda node: -node.start):
+            self._queue_of(node)[node] = None
+        self._pinned_nodes, self._last_match, self.pinned = [], None, 0
+        self._step += 1
 
     def _allocate(self, count: int) -> Indices:
         assert count <= self.capacity - self.pinned
@@ -168,8 +203,6 @@ class KVTree:
         for queue in (self._ordinary, self._favoured):
             while len(self._free) < count and queue:
                 leaf = next(iter(queue))
-                if leaf.used == self._step:
-                    break
                 if count - len(self._free) >= len(leaf.slots):
                     assert leaf.parent is not None
                     del queue[leaf], leaf.parent.children[leaf.tokens[:TOKEN_BYTES]]
