@@ -35,6 +35,14 @@ def test_the_benchmark_command(tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_the_host_command():
+    arguments = "host --backend hf --sizes 4 --lengths 120 --repeats 1"
+    command = [sys.executable, "-m", "benchmarks", *arguments.split()]
+    headings, _, row = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    assert row.startswith("| 4 | 120 |") and row.count("|") == headings.count("|") == 8
+
+
 def test_the_benchmarks_engines_fit_on_one_gpu():
     def share(on_gpu=True, **changes):
         args = {"backend": "vllm", "workloads": ["smc"], "without": [], "incumbent": None}

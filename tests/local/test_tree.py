@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from genlm.backend.llm._local.kv.packed import PackedStrategy
+from genlm.backend.llm._local.kv.tree import KVTree
 from genlm.backend.llm._local.network import visibility
 from genlm.backend.llm._seam.backlog import Backlog, Work
 from genlm.backend.llm._seam.engine import ModelInfo
@@ -13,7 +14,7 @@ from genlm.backend.llm._seam.jobs import Adapter, Query, make_job, merge_jobs
 from genlm.backend.llm._seam.ops import ROW, Score, Warm
 from genlm.backend.llm._seam.tokens import pack, unpack
 
-from ..support.stems import tokens_of
+from ..support.stems import python_calls, tokens_of
 
 
 class Recorder:
@@ -73,8 +74,7 @@ def answer(path, queries, step_size=1000):
             ]
             unread -= len(logits)
         backlog.work.forward_steps += 1
-        for piece in pieces:
-            backlog.advance([piece])
+        backlog.advance(pieces)
     assert unread == 0
     path.audit()
     return backlog.work
@@ -120,3 +120,18 @@ def test_favoured_contexts_outlast_others_but_take_only_half():
     for n in range(2, 8):
         answer(path, [query([n] * 10)])
     assert [answer(path, [query([n] * 10)]).tokens_computed for n in (1, 0)] == [1, 10]
+
+
+def test_only_the_first_context_of_a_step_pays_for_the_forks_behind_it():
+    def calls_for_others(forks):
+        tree = KVTree(10_000)
+        for ids in [[*[1] * n, 2] for n in range(forks)] + [[*[1] * forks, n] for n in range(9)]:
+            tree.begin_step()
+            node, slots = tree.match(0, pack(ids))
+            tree.append(node, pack(ids[len(slots) :]))
+        tree.begin_step()
+        first, *others = (pack([*[1] * forks, n]) for n in range(9))
+        tree.match(0, first)
+        return python_calls(lambda: [(tree.cached(0, c), tree.match(0, c)) for c in others])
+
+    assert calls_for_others(200) == calls_for_others(600)

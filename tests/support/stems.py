@@ -1,6 +1,8 @@
-"""Shorter stems and shorter memories than the real ones, in this process."""
+"""For tests of what a long context costs: shorter stems and memories, and a count of calls."""
 
 import contextlib
+import gc
+import sys
 from unittest import mock
 
 from genlm.backend.llm._front import contexts
@@ -22,3 +24,26 @@ def stems_of(unit):
 
 def forgetting_after(lookups):
     return mock.patch.object(recent, "_LOOKUPS", lookups)
+
+
+def looking_up_short_contexts():
+    return mock.patch.object(contexts, "_SHORT", 0)
+
+
+def python_calls(function):
+    """How many functions, Python's and C's, Python code calls while this one runs."""
+    count = 0
+
+    def note(frame, event, argument):
+        nonlocal count
+        count += event in ("call", "c_call")
+
+    before = sys.getprofile()
+    gc.disable()  # a collection calls functions of its own
+    sys.setprofile(note)
+    try:
+        function()
+    finally:
+        sys.setprofile(before)
+        gc.enable()
+    return count

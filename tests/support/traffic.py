@@ -8,6 +8,7 @@ import torch
 
 from . import WIDTH, assert_close, tokens
 from .internals import engine_of
+from .stems import forgetting_after, looking_up_short_contexts
 
 MOST_GENERATED = 4  # Triton's interpreter takes a good part of a second for each step
 
@@ -220,13 +221,19 @@ def in_turn(calls, rng):
 async def run_traffic(lm, oracles, rng, rounds, size, longest=150, cancel=0.15):
     """Rounds of up to `size` calls at once: `rounds` of them, or until each call has been made.
 
-    `oracles` maps each adapter name in play, or None, to its oracle.
+    `oracles` maps each adapter name in play, or None, to its oracle. Some contexts outgrow their
+    stems, and the caller's side forgets stems all the time.
     """
+    with forgetting_after(6), looking_up_short_contexts():
+        await _run_rounds(lm, oracles, rng, rounds, size, longest, cancel)
+
+
+async def _run_rounds(lm, oracles, rng, rounds, size, longest, cancel):
     offered = [
         call for call in CALLS if engine_of(lm).info.hidden_size or "hidden_state" not in call
     ]
     calls, unmade = in_turn(offered + ["next_token_logprobs"] * 4, rng), set(offered)
-    known = [tokens(rng, 30)]
+    known = [tokens(rng, 30), tokens(rng, 126)[:longest]]
     while rounds > 0 or unmade:
         rounds -= 1
         callers = {}

@@ -1,10 +1,11 @@
-"""What vLLM is told about a checkpoint. Only one test starts an engine."""
+"""What vLLM is told about a checkpoint. Few of these tests start an engine."""
 
 import pytest
 import torch
 from transformers import LlamaConfig, Olmo3Config
 
 from genlm.backend.llm._front.rounding import Precision
+from genlm.backend.llm.vllm._caller import model_options
 from genlm.backend.llm.vllm._caller.config import (
     check_engine_opts,
     default_environment,
@@ -25,6 +26,7 @@ LONGROPE = {
     "original_max_position_embeddings": 64,
     "factor": 16.0,
 }
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
 
 
 def configure(folder, **opts):
@@ -141,3 +143,33 @@ def test_a_narrow_cache_makes_a_float32_model_imprecise(tiny_model, name):
 def test_one_host_stays_on_loopback_and_a_placement_group_does_not():
     assert default_environment({})["NCCL_SOCKET_IFNAME"] == "lo"
     assert "VLLM_HOST_IP" not in default_environment({"placement_group": object()})
+
+
+@pytest.fixture
+def head_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(model_options, "_FLOAT32_HEAD_DEVICES", {"cpu"})
+
+
+def test_a_cpu_keeps_its_head_in_half_precision(tiny_model):
+    assert configure(tiny_model, dtype="bfloat16").model_config.head_dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("opts", "head"),
+    [
+        ({}, torch.float32),
+        ({"hf_overrides": lambda config: config}, torch.float32),
+        ({"hf_overrides": {"head_dtype": "model"}}, torch.bfloat16),
+        ({"hf_overrides": {"quantization_config": GPTQ}}, torch.bfloat16),
+    ],
+)
+def test_a_gpu_gets_a_float32_head_where_it_may(opts, head, tiny_model, head_as_on_a_gpu):
+    assert configure(tiny_model, dtype="bfloat16", **opts).model_config.head_dtype == head
+
+
+@pytest.mark.slow
+def test_a_float32_head_adds_no_rounding(tiny_model, head_as_on_a_gpu, rng):
+    head, context = load_plain(tiny_model).lm_head.weight.bfloat16().float(), tokens(rng, 20)
+    with start(tiny_model, {"dtype": "bfloat16"}) as lm:
+        row, hidden = lm.next_token_logprobs_sync(context), lm.hidden_state_sync(context)
+    assert_close(row, (head @ hidden)[: len(row)].log_softmax(0).detach(), 1e-4)

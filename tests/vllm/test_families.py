@@ -41,13 +41,13 @@ def start(path, engine_opts):
 
 
 async def assert_one_token_per_context(lm, oracles, rng):
-    """An SMC run past the window, with a fork that comes late, and then scores."""
-    prompt = tokens(rng, 117)
+    """An SMC run past the window and a stem's end, with a fork that comes late, then scores."""
+    prompt = tokens(rng, 125)
     for name, oracle in oracles.items():
         history = [[[*prompt, token] for token in range(6)]]
         with counted(lm) as used:
             await lm.batch_next_token_logprobs(history[0], name)
-        assert used.tokens_computed == 117 + 6
+        assert used.tokens_computed == 125 + 6
         for step in range(4):
             parents = [*rng.choices(history[-1], k=5), rng.choice(history[max(step - 1, 0)])]
             history.append([[*parent, 10 * step + n] for n, parent in enumerate(parents)])

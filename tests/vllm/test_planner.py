@@ -1,6 +1,7 @@
 """The planner and its block tree, against a model of what the worker does with their steps."""
 
 import itertools
+import random
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from genlm.backend.llm.vllm._core.placement import Placement
 from genlm.backend.llm.vllm._core.planner import Limits, Planner, RecurrentPlanner
 from genlm.backend.llm.vllm._core.requests import Requests
 
-from ..support.stems import stems_of, tokens_of
+from ..support.stems import forgetting_after, python_calls, stems_of, tokens_of
 
 # For each group of layers, whether it is recurrent.
 PLAIN, HYBRID, RECURRENT = [False], [True, False, True], [True]
@@ -154,7 +155,7 @@ MOVES = st.tuples(
 @pytest.fixture(scope="module", autouse=True)
 def short_stems():
     """So that short contexts have anchors, some inside a block and some at its edge."""
-    with stems_of(6):
+    with stems_of(6), forgetting_after(20):
         yield
 
 
@@ -204,6 +205,33 @@ def test_extensions_go_on_in_their_requests(groups):
         before = set(machine.held)
         machine.extend([2] * length, [1] * length)
         assert machine.held.keys() == before
+
+
+@pytest.mark.parametrize("groups", [PLAIN, HYBRID, RECURRENT])
+def test_the_calls_in_a_step_do_not_grow_with_length(groups):
+    def calls_per_step(length):
+        """Over forks, the edges of blocks and the end of a stem."""
+        machine, rng = Machine(9000, 16, 8, 1 << 20, groups), random.Random(0)
+        contexts, counts = [tokens_of([1] * length)] * 8, []
+
+        def step():
+            pieces, _, _ = machine.planner.plan(machine.backlog)
+            requests, _ = machine.requests.assign(pieces)
+            for piece, request in zip(pieces, requests, strict=True):
+                assert request.added or piece.kv.tables()
+            machine.backlog.advance(pieces)
+
+        for n in range(140):
+            contexts = rng.choices(contexts, k=8) if n % 5 == 4 else contexts
+            contexts = [c.appended(i) for i, c in enumerate(contexts)]
+            machine.backlog.add([Job(c, 0, c.length - 1, []) for c in contexts])
+            counts.append(0)
+            while machine.backlog:
+                counts[-1] += python_calls(step)
+        return counts[5:]
+
+    with stems_of(128), forgetting_after(10_000):
+        assert calls_per_step(300) == calls_per_step(300 + 128 * 60)
 
 
 @pytest.mark.parametrize(

@@ -1,40 +1,19 @@
 """Decides which data-parallel engine gets each job."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections import deque
-from typing import NamedTuple
 
 from .._seam.jobs import Job
-from .._seam.tokens import Tokens, common_length, unpack
+from .._seam.tokens import TOKEN_BYTES, Tokens, common_length
 
 _REMEMBERED = 4096
 _TOLERATED_EXCESS = 1.25  # moving a context costs a prefill, so loads need not be quite even
-_STRIDE = 16  # stems are compared by one in this many tokens. A mistake only costs a prefill.
+
+_Key = tuple[int, Tokens]  # an adapter id and a context
 
 
-class _Key(NamedTuple):
-    """A context in brief."""
-
-    adapter_id: int
-    sample: bytes  # of the stem
-    tip: bytes
-
-    @staticmethod
-    def of(adapter_id: int, tokens: Tokens) -> "_Key":
-        return _Key(adapter_id, unpack(tokens.stem)[_STRIDE - 1 :: _STRIDE].tobytes(), tokens.tip)
-
-    def shared_with(self, other: "_Key") -> int:
-        """About how many leading tokens the contexts share."""
-        if self.adapter_id != other.adapter_id:
-            return 0
-        in_stem = _STRIDE * common_length(self.sample, other.sample)
-        short, long = sorted((self, other), key=lambda key: len(key.sample))
-        if short.sample == long.sample:
-            return in_stem + common_length(short.tip, long.tip)
-        if long.sample.startswith(short.sample):
-            tip = unpack(short.tip)[_STRIDE - 1 :: _STRIDE].tobytes()
-            return in_stem + _STRIDE * common_length(tip, long.sample[len(short.sample) :])
-        return in_stem
+def _packed(key: _Key) -> bytes:
+    return b"".join((key[0].to_bytes(TOKEN_BYTES), key[1].stem, key[1].tip))
 
 
 class Router:
@@ -44,7 +23,8 @@ class Router:
         self._loads = [0] * engines  # reads in flight
         self._engines: dict[int, int] = {}  # by read id, if there are several engines
         self._homes: dict[_Key, int] = {}  # the engine that last got each recent context
-        self._sorted: list[_Key] = []
+        self._sorted: list[_Key] = []  # those contexts, but for the ones in `_unsorted`
+        self._unsorted: set[_Key] = set()  # a sampler's usual step needs no search, so no order
         self._by_age: deque[_Key] = deque()
 
     def assign(self, jobs: list[Job]) -> dict[int, list[Job]]:
@@ -54,8 +34,8 @@ class Router:
             return {0: jobs}
         total = sum(loads) + sum(len(job.reads) for job in jobs)
         limit = _TOLERATED_EXCESS * total / len(loads) + 1
-        keys = [_Key.of(job.adapter_id, job.tokens) for job in jobs]
-        homes = [self._home(key, job.tokens) for key, job in zip(keys, jobs, strict=True)]
+        keys = [(job.adapter_id, job.tokens) for job in jobs]
+        homes = [self._home(key) for key in keys]
         shares: dict[int, list[Job]] = {}
         # Place jobs that have a home first; the rest go to the emptiest engine.
         for i in sorted(range(len(jobs)), key=lambda i: homes[i] is None):
@@ -79,23 +59,32 @@ class Router:
         self._loads[engine] -= 1
         return engine
 
-    def _home(self, key: _Key, tokens: Tokens) -> int | None:
-        parent = _Key.of(key.adapter_id, tokens.prefix(tokens.length - 1))
+    def _home(self, key: _Key) -> int | None:
+        adapter_id, tokens = key
+        parent = adapter_id, tokens.prefix(tokens.length - 1)
         if (engine := self._homes.get(key, self._homes.get(parent))) is not None:
             return engine
-        index = bisect_left(self._sorted, key)
+        while self._unsorted:
+            insort(self._sorted, self._unsorted.pop(), key=_packed)
+        packed = _packed(key)
+        index = bisect_left(self._sorted, packed, key=_packed)
         # On a tie the earlier wins: an ancestor sorts before its extensions.
         neighbours = self._sorted[max(index - 1, 0) : index + 1]
-        closest = max(neighbours, key=key.shared_with, default=None)
-        if closest is None or 2 * key.shared_with(closest) < tokens.length:
+        shared = {other: common_length(packed, _packed(other)) for other in neighbours}
+        closest = max(shared, key=shared.__getitem__, default=None)
+        if closest is None or 2 * TOKEN_BYTES * shared[closest] <= len(packed):
             return None
         return self._homes[closest]
 
     def _remember(self, key: _Key, engine: int) -> None:
         if key not in self._homes:
-            self._sorted.insert(bisect_left(self._sorted, key), key)
+            self._unsorted.add(key)
             self._by_age.append(key)
         self._homes[key] = engine
         if len(self._by_age) > _REMEMBERED:
             oldest = self._by_age.popleft()
-            del self._homes[oldest], self._sorted[bisect_left(self._sorted, oldest)]
+            del self._homes[oldest]
+            if oldest in self._unsorted:
+                self._unsorted.remove(oldest)
+            else:
+                del self._sorted[bisect_left(self._sorted, _packed(oldest), key=_packed)]
