@@ -1,5 +1,5 @@
 site_name: genlm.backend
-site_description: Exact next-token distributions from language models, at close to decoding speed.
+site_description: Exact next-token distributions from language models, for samplers.
 theme:
   name: material
   font: false

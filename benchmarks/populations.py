@@ -15,16 +15,16 @@ class Stopwatch:
     """A clock that can leave out the sampler's own work."""
 
     def __init__(self):
-        self._left_out = 0.0
+        self.left_out = 0.0
 
     def read(self):
-        return time.perf_counter() - self._left_out
+        return time.perf_counter() - self.left_out
 
     @contextlib.contextmanager
     def paused(self):
         start = time.perf_counter()
         yield
-        self._left_out += time.perf_counter() - start
+        self.left_out += time.perf_counter() - start
 
 
 STOPWATCH = Stopwatch()

@@ -1,4 +1,4 @@
-"""Memory of all the processes of a vLLM engine on the weightless model. Needs Linux."""
+"""Memory of all the processes of a vLLM engine on the weightless and bare models. Needs Linux."""
 
 import asyncio
 import itertools
@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from genlm.backend import load_model_by_name
 
-from ..models import WEIGHTLESS, Plain, located, options
+from ..models import BARE, WEIGHTLESS, Plain, located, options
+from ..populations import Population
 from ..workloads import WORKLOADS
 
 MIB = 1 << 20
@@ -37,9 +38,40 @@ def peak_rise(function):
 
 def add_arguments(parser):
     parser.add_argument("--rows", type=int, default=100_000, help="the length of the soak")
+    parser.add_argument("--runs", type=int, default=12, help="of 1,000 steps of long contexts")
+
+
+def check(plain, answers):
+    error = max(plain.error(context, ids, values.tolist()) for context, ids, values in answers)
+    if not error <= 1e-3:
+        sys.exit(f"a row is off by {error} nats")
+
+
+def print_quarters(readings, subject):
+    for percent in (25, 50, 75, 100):
+        reading = readings[max(len(readings) * percent // 100 - 1, 0)]
+        print(f"| Resident at {percent}% of {subject} | {reading:.0f} |")
 
 
 def main(args):
+    print("| Measure | MiB |\n|---|--:|")
+    follow_short_contexts(args)
+    follow_long_contexts(args)
+
+
+def follow_long_contexts(args):
+    """Whole rows for 192 contexts that grow from 6,000 tokens, as lists and arrays by turns."""
+    with located(BARE) as path, load_model_by_name(path, "vllm", options("vllm", "float32")) as lm:
+        plain, readings, answers = Plain(path), [], []
+        for seed in tqdm(range(args.runs), "long contexts", leave=False):
+            population = Population("rows", 192, 6000, plain.vocabulary, 1000, seed % 2 == 0, seed)
+            answers = asyncio.run(population.run(lm))
+            readings.append(mebibytes("VmRSS"))
+    check(plain, answers)
+    print_quarters(readings, f"{1000 * args.runs:,} steps of 192 long contexts")
+
+
+def follow_short_contexts(args):
     with located(WEIGHTLESS) as path:
         plain, seeds = Plain(path), itertools.count()
         lm = load_model_by_name(path, "vllm", options("vllm", "float32"))
@@ -51,30 +83,22 @@ def main(args):
         workload = fresh(name)
         return asyncio.run(workload.run(lm, *workload.prepare()))
 
-    def check(answers):
-        error = max(plain.error(context, ids, values.tolist()) for context, ids, values in answers)
-        if not error <= 1e-3:
-            sys.exit(f"a row is off by {error} nats")
-
-    print("| Measure | MiB |\n|---|--:|")
     print(f"| Resident after loading | {mebibytes('VmRSS'):.0f} |")
     ids = fresh("smc").tokens(4001)
     rise, scores = peak_rise(lambda: lm.score_sync(ids[:1], ids[1:]))
-    check([(ids[:-1], ids[-1:], scores[-1:])])
+    check(plain, [(ids[:-1], ids[-1:], scores[-1:])])
     print(f"| Peak rise while scoring 4,000 tokens | {rise:.0f} |")
     print(f"| (A 4,000-row float32 matrix) | {4000 * plain.width * 4 / MIB:.0f} |")
 
     readings = []
     for _ in tqdm(range(-(-args.rows // fresh("smc").rows)), "soak", leave=False):
-        check(run("smc"))
+        check(plain, run("smc"))
         readings.append(mebibytes("VmRSS"))
-    for percent in (25, 50, 75, 100):
-        reading = readings[len(readings) * percent // 100 - 1]
-        print(f"| Resident at {percent}% of a soak of {args.rows:,} smc rows | {reading:.0f} |")
+    print_quarters(readings, f"a soak of {args.rows:,} smc rows")
 
     for name in ("smc-long", "smc-wide"):
         rise, answers = peak_rise(lambda name=name: run(name))
-        check(answers)
+        check(plain, answers)
         print(f"| Further peak rise during {name} | {rise:.0f} |")
     lm.cleanup()
     print(f"| Resident after `cleanup()` | {mebibytes('VmRSS'):.0f} |")

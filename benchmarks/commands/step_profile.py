@@ -1,4 +1,4 @@
-"""Where the time of an smc step on vLLM goes, on a CPU, where the engine core is the worker."""
+"""Where a step's time goes on vLLM, on a CPU, where the engine core is the worker."""
 
 import asyncio
 import functools
@@ -12,22 +12,29 @@ from genlm.backend.llm._front.dispatcher import Dispatcher
 from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
 
 from ..models import WEIGHTLESS, Plain, located, options
+from ..populations import STOPWATCH, Population
 from ..workloads import WORKLOADS
+
+# The cases of the `host` command. They are long enough that the first step counts for little.
+PROFILED = WORKLOADS | {
+    f"192-{call}": Population(call, 192, 6000, vocabulary=0, steps=128)
+    for call in ("draws", "rows")
+}
 
 SECONDS = Counter()  # of this process, by label, less what is timed inside
 _inside = [0.0]
 
 
-def time_calls(owner, name, label):
+def time_calls(owner, name, label, clock=time.perf_counter):
     function = getattr(owner, name)
 
     @functools.wraps(function)
     def timed(*args, **kwargs):
-        start, before = time.perf_counter(), _inside[0]
+        start, before = clock(), _inside[0]
         try:
             return function(*args, **kwargs)
         finally:
-            own = time.perf_counter() - start - (_inside[0] - before)
+            own = clock() - start - (_inside[0] - before)
             SECONDS[label] += own
             _inside[0] += own
 
@@ -59,7 +66,7 @@ class Timers:
 
 def add_arguments(parser):
     parser.add_argument("--model", default=WEIGHTLESS)
-    parser.add_argument("--workloads", nargs="+", default=["smc"], choices=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", default=["smc"], choices=list(PROFILED))
     parser.add_argument("--repeats", type=int, default=30)
 
 
@@ -70,24 +77,26 @@ def main(args):
         engine.on_workers("start_timers")
         time_calls(Call, "fill", "Caller | Copying each answer, so that its caller owns it")
         for name in ("admit", "poll", "receive"):
-            time_calls(Dispatcher, name, "Caller | Merging queries and handing out answers")
+            label = "Caller | Merging queries and handing out answers"
+            time_calls(
+                Dispatcher, name, label, time.thread_time
+            )  # a caller that wakes may run first
         for name in args.workloads:
             runs = [
-                replace(WORKLOADS[name], vocabulary=vocabulary, seed=n)
+                replace(PROFILED[name], vocabulary=vocabulary, seed=n)
                 for n in range(args.repeats + 1)
             ]
             for index, (workload, traffic) in enumerate([(run, run.prepare()) for run in runs]):
                 if index == 1:  # the first has warmed up
                     before = SECONDS + Counter(*engine.on_workers("read_timers"))
-                    steps, start, own = (
-                        lm.stats.forward_steps,
-                        time.perf_counter(),
-                        time.thread_time(),
-                    )
+                    steps, start = lm.stats.forward_steps, STOPWATCH.read()
+                    own = time.thread_time() - STOPWATCH.left_out
                 loop.run_until_complete(workload.run(lm, *traffic))
-            total, steps = time.perf_counter() - start, lm.stats.forward_steps - steps
+            total, steps = STOPWATCH.read() - start, lm.stats.forward_steps - steps
             parts = Counter(*engine.on_workers("read_timers")) + SECONDS - before
-            parts["Caller | The sampler's tasks, and validation"] = time.thread_time() - own
+            parts["Caller | The sampler's tasks, and validation"] = (
+                time.thread_time() - STOPWATCH.left_out - own
+            )
             parts["Both | The rest: sockets, and threads waking"] = total - parts.total()
             print("| Process | Work | ms |\n|---|---|--:|")
             for label, seconds in [*parts.items(), (f"| A step of {name}", total)]:

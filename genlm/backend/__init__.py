@@ -1,4 +1,4 @@
-"""Exact next-token distributions from language models, at close to decoding speed."""
+"""Exact next-token distributions from language models, for samplers."""
 
 from .llm import AsyncTransformer, AsyncVirtualLM, load_model_by_name
 from .tokenization import Token, decode_vocab

@@ -1,6 +1,7 @@
 """A context is packed as it is now, whatever was packed before."""
 
 import random
+import tracemalloc
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from genlm.backend.llm._front import contexts
 from genlm.backend.llm._front.contexts import ContextPacker
+from genlm.backend.llm._seam import recent
 
 from ..support.stems import forgetting_after, tokens_of
 
@@ -125,3 +127,26 @@ def test_threads_that_share_a_stem_get_their_own_tips():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(run, range(4)))
+
+
+@pytest.mark.parametrize("form", ["list", "int32"])
+def test_a_stem_that_looks_like_an_older_one_takes_its_place(form, monkeypatch):
+    ids = FORMS[form](context())
+    packer = knowing(ids)
+    ids[301] = 1
+    for _ in range(2):
+        packed(packer, ids)
+    monkeypatch.setattr(contexts, "pack_counted", None)
+    assert packed(packer, ids) == tokens_of(ids)
+
+
+def test_the_lists_that_are_kept_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr(recent, "_BYTES", 1 << 20)
+    packer, rng = ContextPacker(LIMIT), np.random.default_rng(0)
+    tracemalloc.start()
+    for _ in range(200):
+        ids = rng.integers(LIMIT, size=2000).tolist()
+        packed(packer, ids), packed(packer, ids)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 4 << 20

@@ -173,3 +173,17 @@ def test_a_float32_head_adds_no_rounding(tiny_model, head_as_on_a_gpu, rng):
     with start(tiny_model, {"dtype": "bfloat16"}) as lm:
         row, hidden = lm.next_token_logprobs_sync(context), lm.hidden_state_sync(context)
     assert_close(row, (head @ hidden)[: len(row)].log_softmax(0).detach(), 1e-4)
+
+
+def test_batch_invariance_keeps_the_models_own_head(tiny_model, head_as_on_a_gpu, monkeypatch):
+    config = configure(tiny_model, dtype="bfloat16", hf_overrides={"head_dtype": "model"})
+    config.model_config.hf_config.head_dtype = None
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    model_options.use_float32_head(config)
+    assert config.model_config.head_dtype == torch.bfloat16
+
+
+def test_replayssm_is_left_to_vllms_own_scheduler(tmp_path):
+    save("nemotron_h", tmp_path)
+    settings = configure(tmp_path, use_replayssm=True).additional_config["genlm"]
+    assert "use_replayssm" in settings["why_by_block"]

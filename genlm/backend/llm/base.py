@@ -355,7 +355,7 @@ class AsyncLM:
         """Drop the cached rows and all KV state."""
         self.clear_kv_cache()
         self._front.batcher.clear_rows()
-        self._front.rows.memory.release()
+        self._front.release_memory()
 
     def reset_async_queries(self) -> None:
         """Discard the queries that the engine has not begun; they raise `QueryResetError`."""

@@ -15,6 +15,7 @@ from .validation import TokenIds, pack_counted
 _NAME = "the context"
 _SHORT = 512  # tokens; to pack a lone context of up to this many is faster than to look it up
 _SAMPLED = 8  # how many of a list's ids are taken from all over its stem, and from the stem's end
+_POINTER_BYTES, _INT_BYTES = 8, 32
 _INT32 = np.dtype(np.int32)
 _INT = frozenset([int])
 _INTEGER_TENSORS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -32,7 +33,8 @@ class _List(NamedTuple):
 
     stem: bytes
     sample: list[int]  # the key has their addresses, which nothing else may take
-    given: list[int] | None  # all of them, and then scratch space. None until they come again.
+    # All of them, followed by the last tip that was compared. None until the stem comes again.
+    given: list[int] | None
 
 
 class ContextPacker:
@@ -92,8 +94,8 @@ class ContextPacker:
         if seen is not None and seen.given == given:
             return seen.stem
         stem = self._shared(pack_counted(ids, _NAME, self._limit))
-        if seen is None:
-            self._arrays.put(key, _Array(stem, stem if given == stem else given), len(stem))
+        given = stem if given == stem else given
+        self._arrays.put(key, _Array(stem, given), len(stem) + (given is not stem) * len(given))
         return stem
 
     def _stem_of_list(self, ids: list[int], cut: int) -> bytes:
@@ -106,10 +108,12 @@ class ContextPacker:
         stem, known = self._shorter_stem(ids, cut - STEM_UNIT)
         added = ids[len(known) : cut]
         stem = self._shared(stem + pack_counted(added, _NAME, self._limit))
-        if seen is None or seen.given is None:
-            is_worth_keeping = (seen is not None or known) and _cannot_change(added)
-            given = known + added if is_worth_keeping else None
-            self._lists.put(key, _List(stem, sample, given), len(stem))
+        is_in_use = known or (seen is not None and seen.stem == stem)
+        if is_in_use and _cannot_change(added):
+            size = len(stem) + _POINTER_BYTES * cut + _INT_BYTES * len(added)
+            self._lists.put(key, _List(stem, sample, known + added), size)
+        else:
+            self._lists.put(key, _List(stem, sample, None), len(stem))
         return stem
 
     def _shorter_stem(self, ids: list[int], cut: int) -> tuple[bytes, list[int]]:
@@ -140,9 +144,10 @@ def _sample(ids: list[int], cut: int) -> list[int]:
 
 
 def _starts_alike(ids: list[int], ours: list[int], length: int) -> bool:
-    """Compare the first items, by overwriting our others. A slice would touch each item.
+    """Whether two lists agree in their first `length` items. This changes the rest of `ours`.
 
-    If another thread does the same meanwhile, the lists merely differ.
+    Giving both the same rest is faster than slicing them, which touches each item. If another
+    thread changes the rest meanwhile, the lists merely differ.
     """
     ours[length:] = ids[length:]
     try:

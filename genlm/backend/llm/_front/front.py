@@ -121,10 +121,14 @@ class Front:
         )
         return [g.token_ids[: -1 if g.finish_reason == "stop" else None] for g in generations]
 
-    def close(self) -> None:
-        self.batcher.close()
+    def release_memory(self) -> None:
+        """Free what is kept only to make the caller's side of later calls faster."""
         self.rows.memory.release()
         self.queries.forget_stems()
+
+    def close(self) -> None:
+        self.batcher.close()
+        self.release_memory()
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         if self._device is None:

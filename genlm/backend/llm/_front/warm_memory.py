@@ -21,11 +21,11 @@ class WarmMemory:
 
     def __init__(self) -> None:
         self._idle: defaultdict[int, list[Answer]] = defaultdict(list)  # by size
-        self._idle_values = 0  # a race may put it off, until it next passes the limit
+        self._idle_values = 0  # a race may make it wrong, until it next reaches the limit
         self._in_use: dict[int, weakref.ref[Answer]] = {}  # by the id of the memory
 
     def take(self, *shape: int) -> Answer:
-        """An array of float32 that holds anything."""
+        """An uninitialised array of float32."""
         count = math.prod(shape)
         if count < _FEWEST:
             return np.empty(shape, np.float32)

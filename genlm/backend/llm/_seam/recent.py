@@ -35,7 +35,10 @@ class Recent(Generic[V]):
         return entry[0]
 
     def put(self, key: Hashable, value: V, size: int) -> None:
-        """Set an entry that holds about `size` bytes. Look its key up first."""
+        """Set an entry that holds about `size` bytes.
+
+        `get` its key first, or an older value for it may later be passed to `on_forget`.
+        """
         if self._bytes + size > _BYTES:
             self._begin_period()
         self._current[key] = value, size

@@ -46,8 +46,8 @@ def in_chunks(
     following positions among the step's tokens. Returns each chunk's indices, and each chunk's
     pieces, which say in the same order whose positions those are.
     """
-    is_large = device.startswith(("cuda", "xpu"))  # the others share the host's memory
-    size = max(1, (LOGITS_PER_ACCELERATOR_CHUNK if is_large else LOGITS_PER_CHUNK) // width)
+    has_own_memory = device.startswith(("cuda", "xpu"))
+    size = max(1, (LOGITS_PER_ACCELERATOR_CHUNK if has_own_memory else LOGITS_PER_CHUNK) // width)
     indices: list[Indices] = []
     chunks: list[list[Piece]] = []
     filled = size

@@ -104,6 +104,8 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
         )
     if why_by_block is None and opts.get("enable_prefix_caching") is False:
         why_by_block = "prefix caching is off"
+    if why_by_block is None and opts.get("use_replayssm"):
+        why_by_block = "use_replayssm keeps part of a recurrent state outside its blocks"
     on_cpu = common.on_cpu()
     defaults = default_options(on_cpu)
     if opts.get("enable_lora"):

@@ -48,7 +48,7 @@ class VllmEngine(Engine):
         self._sent: dict[int, Read] = {}  # by id
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
-        self._max_lent = 0  # row buffers
+        self._max_lent = 0  # how many row buffers may be lent at once
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[object]] = set()
@@ -61,20 +61,12 @@ class VllmEngine(Engine):
     ) -> None:
         """Start listening for replies, and give the workers shared memory for whole rows.
 
-        If there is room for `cached_rows` more, the row cache keeps its rows there and saves a
-        copy. So do callers that will upload their rows to a `device`.
+        If there is room, a finished row is lent where it lies, which saves a copy: to a row cache
+        of `cached_rows`, and to a caller that will upload it to a `device`.
         """
         self.call(lambda: self.launch.llm.listen(self._on_reply, self._on_death))
-        in_flight = max_rows(self._width) + HEADROOM
-        if shared_memory and cached_rows is not None:
-            spare = cached_rows + (in_flight if device else 0)
-            self.shared = SharedRows.create(in_flight + spare, self._width)
-            # The cache gives a buffer back for each that it takes, but a caller may be slow to.
-            self._max_lent = spare if device else spare + in_flight
-        if shared_memory and self.shared is None:
-            self.shared, self._max_lent = SharedRows.create(in_flight, self._width), 0
-        if self.shared is not None and self._max_lent and device is not None:
-            self.shared.pin(device)
+        if shared_memory:
+            self._create_buffers(cached_rows, device)
         shared = self.shared
         try:
             path, count = (shared.path, len(shared.rows)) if shared else (None, 0)
@@ -198,6 +190,21 @@ class VllmEngine(Engine):
         self._at_exit.cancel()
         self.launch.close()
         self.shared = self.client = None
+
+    def _create_buffers(self, cached_rows: int | None, device: torch.device | None) -> None:
+        in_flight = max_rows(self._width) + HEADROOM
+        # Each choice has the buffers to add for lending, and how many may be lent at once.
+        if device is not None:  # a slow caller must not hold those that the next step needs
+            spares = (cached_rows or 0) + in_flight, cached_rows or 0
+            choices = [(spare, spare) for spare in spares]
+        else:  # the cache gives one back for each that it takes
+            choices = [] if cached_rows is None else [(cached_rows, cached_rows + in_flight)]
+        for spare, max_lent in [*choices, (0, 0)]:
+            if (shared := SharedRows.create(in_flight + spare, self._width)) is not None:
+                self.shared, self._max_lent = shared, max_lent
+                if device is not None and max_lent:
+                    shared.pin(device)
+                return
 
     def _counts_path(self, rank: int) -> str:
         return str(self.launch.scratch / f"counts-{rank}")

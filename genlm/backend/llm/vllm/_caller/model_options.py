@@ -60,6 +60,7 @@ def use_float32_head(config: VllmConfig) -> None:
         config.device_config.device_type in _FLOAT32_HEAD_DEVICES
         and model.dtype.itemsize == 2
         and not model.quantization  # vLLM refuses this for a quantised head
+        and os.environ.get("VLLM_BATCH_INVARIANT", "0") == "0"  # 0.32 has no such product for it
         and all(getattr(each, "head_dtype", None) is None for each in settings)
     ):
         for each in settings:

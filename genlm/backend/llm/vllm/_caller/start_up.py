@@ -133,7 +133,8 @@ class _StartUpCheck:
         length = next((n + _TAIL for n in lengths if n + _TAIL <= longest), max(longest, 1))
         parent = self._tokens(length)
         children = self._children(parent)
-        self._rows([parent[:-1] or parent])
+        for missing in (3, 2, 1):  # a kernel may put off writing a state for some steps
+            self._rows([parent[:-missing] or parent])
         extended = self._rows([parent])  # in the same request
         forked = [*self._rows(children), *extended]
         recomputed = self._rows([*children, parent], isolated=True)

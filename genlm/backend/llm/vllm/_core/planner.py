@@ -171,7 +171,7 @@ class RecurrentPlanner(Planner):
         return job.length - self._resume(job, job.first)[0]
 
     def _extend(self, job: Job, parent: Placement) -> None:
-        return None  # it needs a state too
+        return None  # `_place` must find its state. Its request can still continue.
 
     def _resume(self, job: Job, latest: int) -> tuple[int, _Snapshot | None]:
         return next(self._snapshots.prefixes(_owner(job), job.tokens.prefix(latest)), (0, None))
