@@ -41,13 +41,13 @@ def start(path, engine_opts):
 
 
 async def assert_one_token_per_context(lm, oracles, rng):
-    """An SMC run past the window and a stem's end, with a fork that comes late, then scores."""
-    prompt = tokens(rng, 125)
+    """An SMC run past the window, with a fork that comes late, and then scores."""
+    prompt = tokens(rng, 117)
     for name, oracle in oracles.items():
         history = [[[*prompt, token] for token in range(6)]]
         with counted(lm) as used:
             await lm.batch_next_token_logprobs(history[0], name)
-        assert used.tokens_computed == 125 + 6
+        assert used.tokens_computed == 117 + 6
         for step in range(4):
             parents = [*rng.choices(history[-1], k=5), rng.choice(history[max(step - 1, 0)])]
             history.append([[*parent, 10 * step + n] for n, parent in enumerate(parents)])
@@ -61,6 +61,20 @@ async def assert_one_token_per_context(lm, oracles, rng):
             scores = await lm.batch_score(pairs, name)
         assert used.tokens_computed <= 40
         assert_close(scores[0], oracle.score(*pairs[0]), oracle.tolerance)
+
+
+async def assert_a_fork_after_a_long_run(lm, oracle, rng):
+    """One request goes on past the end of a stem. Its earlier states must have been kept whole."""
+    ids = tokens(rng, 132)
+    for length in range(126, 133):
+        row = await lm.next_token_logprobs(ids[:length])
+    assert_close(row, oracle.row(ids), oracle.tolerance)
+    forks = [[*ids[:length], 0] for length in (128, 131)]
+    with counted(lm) as used:
+        rows = await lm.batch_next_token_logprobs(forks)
+    assert used.tokens_computed == len(forks)
+    for row, fork in zip(rows, forks, strict=True):
+        assert_close(row, oracle.row(fork), oracle.tolerance)
 
 
 async def assert_forks_at_the_end_of_a_block(lm, oracle, rng):
@@ -90,6 +104,7 @@ async def test_a_family_on_vllm(family, tmp_path, rng):
             assert (oracle.row(context) - stale).abs().max() > 3 * oracle.tolerance
         await assert_one_token_per_context(lm, {None: oracle}, rng)
         await assert_forks_at_the_end_of_a_block(lm, oracle, rng)
+        await assert_a_fork_after_a_long_run(lm, oracle, rng)
         await run_traffic(lm, {None: oracle}, rng, rounds=6, size=14)
         audit(lm)
         exercise_updates(lm, oracle, tmp_path, tmp_path / "updates", rng, singles=4)
