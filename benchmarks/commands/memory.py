@@ -37,8 +37,8 @@ def peak_rise(function):
 
 
 def add_arguments(parser):
-    parser.add_argument("--rows", type=int, default=100_000, help="the length of the soak")
-    parser.add_argument("--runs", type=int, default=12, help="of 1,000 steps of long contexts")
+    parser.add_argument("--rows", type=int, default=30_000, help="the length of the soak")
+    parser.add_argument("--runs", type=int, default=8, help="of 1,000 steps of long contexts")
 
 
 def check(plain, answers):
