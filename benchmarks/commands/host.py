@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from ..models import BARE, Plain, located
 from ..populations import Population
-from .speed import Host, has_gpu
+from .speed import Host, has_gpu, tolerance
 
 SHORT, LONG = 4, 28  # steps; the difference leaves out the intake of the prompts
 # By heading: the host, the call, and whether contexts are lists.
@@ -54,7 +54,7 @@ def measure(hosts, columns, plain, size, length, args, seeds):
         times[heading] += [milliseconds] if repeat else []
         for answer in answers if repeat == args.repeats else ():
             error = plain.error(*answer, args.dtype)
-            if not error <= (1e-3 if args.dtype == "float32" else 0.25):
+            if not error <= tolerance(args.dtype):
                 sys.exit(f"{heading} is off by {error} nats")
     return {heading: statistics.median(each) for heading, each in times.items()}
 

@@ -68,6 +68,10 @@ def entered_for(workload, args):
     }
 
 
+def tolerance(dtype):
+    return 1e-3 if dtype == "float32" else 0.25
+
+
 def has_gpu():
     return torch.cuda.is_available() or torch.xpu.is_available()
 
@@ -175,7 +179,6 @@ def main(args):
     seeds = itertools.count()
     results = [result for model in args.models for result in measure(model, args, seeds)]
     print(report.write(results, args))
-    tolerance = 1e-3 if args.dtype == "float32" else 0.25
     for result in results:
-        if result["contender"] == "ours" and not result["max_error"] <= tolerance:
+        if result["contender"] == "ours" and not result["max_error"] <= tolerance(args.dtype):
             sys.exit(f"wrong rows: {result}")

@@ -78,9 +78,8 @@ def main(args):
         time_calls(Call, "fill", "Caller | Copying each answer, so that its caller owns it")
         for name in ("admit", "poll", "receive"):
             label = "Caller | Merging queries and handing out answers"
-            time_calls(
-                Dispatcher, name, label, time.thread_time
-            )  # a caller that wakes may run first
+            # By the thread's clock, since a caller that wakes may run before `receive` returns.
+            time_calls(Dispatcher, name, label, time.thread_time)
         for name in args.workloads:
             runs = [
                 replace(PROFILED[name], vocabulary=vocabulary, seed=n)

@@ -22,10 +22,9 @@ class RowFetcher:
         self._device = device
 
     async def row(self, query: Query[torch.Tensor]) -> torch.Tensor:
-        rows: dict[int, Answer] = {}
         if self._device is not None:
-            await self._batcher.ask_into([query], rows.__setitem__)
-            return upload_rows([rows.pop(0)], (self._width,), self._device)
+            return upload_rows(await self._uncopied([query]), (self._width,), self._device)
+        rows: dict[int, Answer] = {}
 
         def store(index: int, row: Answer) -> None:
             rows[index] = self.memory.copy(row)
@@ -36,12 +35,15 @@ class RowFetcher:
     async def matrix(self, queries: Sequence[Query[torch.Tensor]]) -> torch.Tensor:
         shape = len(queries), self._width
         if self._device is not None:
-            rows: dict[int, Answer] = {}
-            await self._batcher.ask_into(queries, rows.__setitem__)
-            return upload_rows([rows.pop(i) for i in range(len(queries))], shape, self._device)
+            return upload_rows(await self._uncopied(queries), shape, self._device)
         matrix = self.memory.take(*shape)
         await self._batcher.ask_into(queries, matrix.__setitem__)
         return torch.from_numpy(matrix)
+
+    async def _uncopied(self, queries: Sequence[Query[torch.Tensor]]) -> list[Answer]:
+        rows: dict[int, Answer] = {}
+        await self._batcher.ask_into(queries, rows.__setitem__)
+        return [rows.pop(i) for i in range(len(queries))]
 
 
 def upload_rows(

@@ -47,12 +47,15 @@ class _Open(msgspec.Struct, gc=False):
 
     def next_job(self, token: int, op: AnyOp) -> Job:
         """The job for a generation's next token."""
-        job, read = self.job, self.read
-        position = read.position + 1
-        tokens = job.tokens.prefix(position).appended(token)
-        reads = [Read(read.id, position, op, read.buffer, read.mask_id)]
+        job, position = self.job, self.read.position + 1
         return Job(
-            tokens, job.adapter_id, position, reads, job.lane, False, self.steps, 0, job.progress
+            job.tokens.prefix(position).appended(token),
+            job.adapter_id,
+            position,
+            [msgspec.structs.replace(self.read, position=position, op=op)],
+            job.lane,
+            steps=self.steps,
+            progress=job.progress,
         )
 
 

@@ -84,10 +84,9 @@ class SnapshotPoints:
     def _fork_points(self) -> PrefixMap[None]:
         """The prefixes at which jobs part. In sorted order, neighbours show them all."""
         points: PrefixMap[None] = PrefixMap()
-        keyed = [(job.adapter_id, job.tokens.packed(), job) for job in self._jobs]
-        keyed = sorted((item for item in keyed if not item[2].isolated), key=lambda item: item[:2])
-        for (_, one, a), (_, other, b) in itertools.pairwise(keyed):
+        packed = {job: job.tokens.packed() for job in self._jobs if not job.isolated}
+        for a, b in itertools.pairwise(sorted(packed, key=lambda j: (j.adapter_id, packed[j]))):
             if a.adapter_id == b.adapter_id:
-                length = min(common_length(one, other), a.first, b.first)
+                length = min(common_length(packed[a], packed[b]), a.first, b.first)
                 points.add((a.adapter_id, a.tokens.prefix(length)), None)
         return points

@@ -26,7 +26,7 @@ def common_length(a: bytes, b: bytes) -> int:
     """How many leading tokens two packed sequences share."""
     size = min(len(a), len(b))
     if size > STEM_UNIT * TOKEN_BYTES:  # NumPy takes longer to start, and is faster from there
-        differs = np.frombuffer(a, np.int32, size // 4) != np.frombuffer(b, np.int32, size // 4)
+        differs = unpack(a)[: size // TOKEN_BYTES] != unpack(b)[: size // TOKEN_BYTES]
         first = int(differs.argmax())
         return first if differs[first] else len(differs)
     difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])

@@ -22,16 +22,19 @@ class Placement(msgspec.Struct, eq=False, gc=False):
         attention = self.anchor.tables_to(self.last) if self.anchor and self.last else []
         return self._by_group(attention, [[state] for state in self.states])
 
-    def continues(self, before: "Placement") -> bool:
-        """Whether this keeps all the blocks of a piece that was one token shorter."""
-        last = self.last
-        return self.states == before.states and (
-            last is before.last or (last is not None and last.parent is before.last)
+    def continues_parent(self) -> bool:
+        """Whether this has a parent, and keeps all of its blocks."""
+        last, parent = self.last, self.parent
+        return (
+            parent is not None
+            and self.states == parent.states
+            and (last is parent.last or (last is not None and last.parent is parent.last))
         )
 
-    def gained_since(self, before: "Placement") -> Tables | None:
-        """Each group's new block, if there are any, since a placement that this `continues`."""
-        if self.last is None or self.last is before.last:
+    def gained(self) -> Tables | None:
+        """Each group's new block, if there are any, for a placement that continues its parent."""
+        assert self.parent is not None
+        if self.last is None or self.last is self.parent.last:
             return None
         return self._by_group([[block] for block in self.last.ids], [[] for _ in self.states])
 

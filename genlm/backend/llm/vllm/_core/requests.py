@@ -40,18 +40,17 @@ class Requests:
         """A request for each piece, and the ids of the last step's that have ended."""
         left = self._last.copy() if self._may_continue else {}
         earlier = [
-            left.pop(new.parent, None) if new.parent and new.continues(new.parent) else None
+            left.pop(new.parent, None) if new.parent and new.continues_parent() else None
             for _, _, _, new in pieces
         ]
         if self._rows_in_order and _has_buffers(pieces) and earlier != [*self._last.values()]:
             earlier = [None] * len(pieces)
         requests = {}
         for (_, _, _, placement), before in zip(pieces, earlier, strict=True):
-            if before is None or placement.parent is None:
+            if before is None:
                 requests[placement] = RunnerRequest(next(self._ids), 0, None)
             else:
-                gained = placement.gained_since(placement.parent)
-                requests[placement] = RunnerRequest(before.id, before.added + 1, gained)
+                requests[placement] = RunnerRequest(before.id, before.added + 1, placement.gained())
         ended = {request.id for request in set(self._last.values()).difference(earlier)}
         self._last = requests
         return list(requests.values()), ended
