@@ -4,6 +4,7 @@ A contender's method takes a workload and its prepared traffic, and returns the 
 """
 
 import asyncio
+import functools
 import importlib.metadata
 import os
 import pickle
@@ -12,7 +13,7 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM
 
-from . import lockstep
+from . import constrained, lockstep
 from .models import options
 from .populations import STOPWATCH
 from .workloads import Cold, Control, Prefixes, Ragged, Rollouts, Scoring, Smc, whole
@@ -44,6 +45,18 @@ class Library:
 
     def step(self, population):
         return lambda: self.loop.run_until_complete(population.run(self.lm))
+
+    def roll_out(self, workload, prompt):
+        return lambda: self.loop.run_until_complete(workload.roll_out(self.lm, prompt))
+
+    def smc(self, workload, prompt):
+        return lambda: workload.smc(self.lm, prompt)
+
+    def awrs_smc(self, workload, prompt, sampler="AWRS"):
+        return lambda: self.loop.run_until_complete(workload.control_smc(self.lm, prompt, sampler))
+
+    def eager_smc(self, workload, prompt):
+        return self.awrs_smc(workload, prompt, "eager")
 
 
 class Incumbent(Library):
@@ -150,6 +163,31 @@ class Stock:
         return run
 
 
+class StockStructured(Stock):
+    """Stock vLLM's structured output, on one of its back ends."""
+
+    def __init__(self, matcher, path, backend, dtype, engine_opts):
+        config = {"backend": matcher, "disable_any_whitespace": True}
+        super().__init__(path, backend, dtype, engine_opts | {"structured_outputs_config": config})
+
+    def roll_out(self, workload, prompt):
+        from vllm import SamplingParams
+        from vllm.sampling_params import StructuredOutputsParams
+
+        params = SamplingParams(
+            max_tokens=constrained.MAX_TOKENS,
+            detokenize=False,
+            structured_outputs=StructuredOutputsParams(json=constrained.SCHEMA),
+        )
+
+        def run():
+            prompts = [{"prompt_token_ids": prompt}] * workload.size
+            results = self.llm.generate(prompts, params, use_tqdm=False)
+            return [(prompt, list(result.outputs[0].token_ids), []) for result in results]
+
+        return run
+
+
 class Transformers:
     def __init__(self, path, backend, dtype, engine_opts):
         self.model = AutoModelForCausalLM.from_pretrained(path, dtype=dtype, device_map="auto")
@@ -175,6 +213,8 @@ HOSTS = {
     "blocks": lambda *args: Library(*args, token_exact_kv=False),
     "incumbent": Incumbent,
     "stock": Stock,
+    "guidance": functools.partial(StockStructured, "guidance"),
+    "xgrammar": functools.partial(StockStructured, "xgrammar"),
     "transformers": Transformers,
 }
 

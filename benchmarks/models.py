@@ -140,6 +140,12 @@ class Plain:
         self.positions = getattr(self.model.config, "max_position_embeddings", 1 << 20)
 
     @torch.no_grad()
+    def score(self, context, continuation):
+        logits = self.model(torch.tensor([context + continuation[:-1]])).logits[0]
+        rows = logits[len(context) - 1 :, : self.width].log_softmax(1)
+        return rows[range(len(continuation)), continuation]
+
+    @torch.no_grad()
     def error(self, context, token_ids, logprobs, dtype="float32"):
         """How far `logprobs` are from the truth about `token_ids` (None: all) after `context`.
 

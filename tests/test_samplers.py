@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from genlm.backend.llm import CustomLM
+from genlm.backend.llm import CustomLM, Grammar
 
 from .support import make_tokenizer
 from .support.pages import ROOT, blocks
@@ -94,11 +94,9 @@ def assert_follows(found, exact, tolerance=0.04):
 
 def test_json_smc(bigram):
     schema = {"type": "integer", "minimum": 1, "maximum": 10}
-    found = example("json_smc")(bigram, bigram.encode("?"), schema, 3000)
+    found = example("json_smc")(bigram, bigram.encode("?"), Grammar.json(schema), 3000, stride=1)
     assert_follows(found, {str(n): probability(f"{n}$") for n in (1, 2, 3, 10)})
     assert sum(found.values()) == pytest.approx(1, abs=1e-3)
-    with pytest.raises(ValueError, match="Unsatisfiable"):
-        example("json_smc")(bigram, bigram.encode("?"), schema | {"minimum": 11})
 
 
 async def test_constrained_smc(bigram):

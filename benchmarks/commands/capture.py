@@ -21,7 +21,7 @@ from ..report import environment
 def drawing(temperature=1.0, top_p=1.0, masked=False):
     def make(rng, width):
         mask = rng.bytes(-(-width // 8)) if masked else None
-        return Draw(mask, None, temperature, 0, top_p, 0)
+        return Draw(mask, None, temperature, 0, top_p, 0, None)
 
     return make
 

@@ -138,7 +138,7 @@ def test_draws_are_exact_at_any_temperature_and_under_any_mask(device, spread):
     masks = [np.ones(203, bool), (row < row.median()).numpy()]
     cases = list(itertools.product(masks, [1e-300, 1e-6, 0.5, 1, 1e3, 1e8, 1e30, 1e300], cuts))
     ops = [
-        Draw(np.packbits(mask, bitorder="little").tobytes(), (n, 0, 0), temperature, *cut)
+        Draw(np.packbits(mask, bitorder="little").tobytes(), (n, 0, 0), temperature, *cut, None)
         for n, (mask, temperature, cut) in enumerate(cases)
     ]
     together = draw(row[None].to(device), [0] * len(ops), ops).cpu()

@@ -25,9 +25,9 @@ def every_kind(n):
         Chosen(pack([n % WIDTH] * (n % 4))),
         Analyze(pack([n % WIDTH]), n % 3),
         Hidden(),
-        Draw(mask, (n, 0, 0), 0.5 + n / 100, n % 9, 1 - n % 5 / 10, n % 3 / 10),
-        Draw(mask, None, 0, 0, 1, 0),
-        Draw(None, (n, 0, 0), 1, 0, 1, 0),
+        Draw(mask, (n, 0, 0), 0.5 + n / 100, n % 9, 1 - n % 5 / 10, n % 3 / 10, None),
+        Draw(mask, None, 0, 0, 1, 0, None),
+        Draw(None, (n, 0, 0), 1, 0, 1, 0, None),
     ]
 
 
@@ -77,7 +77,7 @@ def test_a_large_k_costs_the_other_queries_nothing(make, device):
 def test_many_draws_from_one_row_take_bounded_memory():
     logprobs = torch.zeros(1, 50_000).log_softmax(-1)
     with Counting() as mode:
-        reduce(logprobs, [Draw(None, None, 1, 0, 1, 0)] * 200)
+        reduce(logprobs, [Draw(None, None, 1, 0, 1, 0, None)] * 200)
     assert mode.largest < 1 << 23
 
 

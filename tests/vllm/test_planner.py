@@ -74,7 +74,7 @@ class Machine:
 
     def generate(self, prompts, length, adapter):
         """Add one wave, and return the ids of its reads."""
-        op, wave = Generate(None, None, 1, 0, 1, 0, length, b"", ()), next(self.ids)
+        op, wave = Generate(None, None, 1, 0, 1, 0, None, length, b"", ()), next(self.ids)
         queries = {next(self.ids): Query(tokens_of(ids), Adapter(adapter), op) for ids in prompts}
         self.backlog.add(make_job(*numbered, wave) for numbered in queries.items())
         return set(queries)

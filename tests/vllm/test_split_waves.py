@@ -190,7 +190,7 @@ async def test_masks_are_sent_once_and_survive_turnover(engine, rng, monkeypatch
     monkeypatch.setattr(
         engine_of(lm),
         "_send",
-        lambda rank, message: sent.extend(message.masks) or send(rank, message),
+        lambda rank, message: sent.extend(message.blobs) or send(rank, message),
     )
     context = tokens(rng, 4)
     for _ in range(3):
@@ -200,7 +200,7 @@ async def test_masks_are_sent_once_and_survive_turnover(engine, rng, monkeypatch
         ids = range(start_id, start_id + 100)
         draws = await asyncio.gather(*[lm.sample_next(context, [i]) for i in ids])
         assert [drawn.token_id for drawn in draws] == list(ids)
-    assert len(engine_of(lm)._masks[0]._ids) <= 356
+    assert len(engine_of(lm)._blobs[0]._ids) <= 356
 
 
 @pytest.mark.equivalence

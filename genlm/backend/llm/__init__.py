@@ -11,6 +11,7 @@ from .errors import (
     NonFiniteError,
     QueryResetError,
 )
+from .grammar import Grammar
 from .hf import AsyncTransformer
 from .llama_cpp import AsyncLlamaCppLM
 from .mlx import AsyncMlxLM
@@ -31,6 +32,7 @@ __all__ = [
     "EngineDeadError",
     "EngineStartError",
     "Generation",
+    "Grammar",
     "MockAsyncLM",
     "ModelClosedError",
     "NonFiniteError",

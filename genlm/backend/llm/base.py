@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
@@ -13,7 +13,7 @@ from ..tokenization import decode_vocab
 from ._checkpoints.locating import end_ids
 from ._checkpoints.weights.pairs import WeightSource
 from ._front.blocking import blocking
-from ._front.draws import Allowed, Bitmask, Shaping
+from ._front.draws import Allowed, Bitmask, Bounds, Shaping
 from ._front.front import Front
 from ._front.generation import Stream
 from ._front.options import Options
@@ -22,6 +22,7 @@ from ._front.validation import TokenIds, check_int, pack_ids
 from ._front.weight_updates import Write
 from ._seam.engine import Engine
 from ._seam.ops import ROW, Chosen, Score, Top, Warm
+from .grammar import Grammar
 from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class AsyncLM:
         self.tokenizer = tokenizer
         self.byte_vocab, self.str_vocab = decode_vocab(tokenizer)
         self._engine = start_engine(len(self.byte_vocab))
-        self._front = Front(self._engine, self.byte_vocab, end_ids(tokenizer), options)
+        self._front = Front(self._engine, tokenizer, self.byte_vocab, end_ids(tokenizer), options)
         self._close = weakref.finalize(self, self._front.close)
         self.max_context_length = self._engine.info.max_context_length
 
@@ -152,8 +153,9 @@ class AsyncLM:
         top_k: int | None = None,
         top_p: float = 1.0,
         min_p: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
     ) -> SampledToken:
-        """Draw the next token. The row is tempered, masked, and cut by `top_k`, `top_p`, `min_p`.
+        """Draw the next token. The row is biased, tempered, masked, and then cut.
 
         Args:
             token_ids: The context.
@@ -166,9 +168,11 @@ class AsyncLM:
             top_k: Keep this many of the likeliest tokens.
             top_p: Keep the fewest likeliest tokens that have this share of the probability.
             min_p: Keep the tokens that have this share of the likeliest one's probability.
+            logit_bias: A number to add to the logits of some ids, before the temperature. It shapes
+                only the draw, and `log_weight` corrects for it. `-inf` bans a token.
         """
         context = self._front.queries.query(token_ids, lora_name, ROW)
-        shaping = Shaping(temperature, top_k, top_p, min_p)
+        shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         return (await self._front.draw([context], allowed, bitmask, shaping, seed))[0]
 
     async def batch_sample_next(
@@ -183,13 +187,14 @@ class AsyncLM:
         top_k: int | None = None,
         top_p: float = 1.0,
         min_p: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
     ) -> list[SampledToken]:
         """`sample_next` for each context. Give one mask for all, or a mask for each.
 
         Item `i`'s draw depends on the seed and on `i`, so equal contexts draw independently.
         """
         contexts = self._front.queries.batch(token_ids_list, lora_name, ROW)
-        shaping = Shaping(temperature, top_k, top_p, min_p)
+        shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         return await self._front.draw(contexts, allowed, bitmask, shaping, seed, is_batch=True)
 
     async def generate(
@@ -206,6 +211,9 @@ class AsyncLM:
         allowed: Allowed | None = None,
         seed: int | None = None,
         lora_name: str | None = None,
+        grammar: Grammar | None = None,
+        so_far: TokenIds = (),
+        logit_bias: Mapping[int, float] | None = None,
     ) -> Generation:
         """Continue a prompt inside the engine, and return the tokens, their text and logprobs.
 
@@ -223,11 +231,16 @@ class AsyncLM:
             allowed: As for `sample_next`, for every token.
             seed: Gives the same tokens whatever else the model is doing.
             lora_name: The adapter.
+            grammar: Constrains the generated text. One of `stop_ids` is allowed just where that
+                text is complete.
+            so_far: The tokens that earlier calls generated. They follow the prompt, and the
+                grammar, the stop strings and the seed go on from them. If they end in a stop,
+                nothing is added.
+            logit_bias: As for `sample_next`, for every token.
         """
-        shaping = Shaping(temperature, top_k, top_p, min_p)
-        queries = self._front.generation_queries(
-            [token_ids], lora_name, allowed, shaping, seed, max_tokens, stop_ids, stop
-        )
+        shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
+        bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, [so_far])
+        queries = self._front.generation_queries([token_ids], lora_name, shaping, bounds, seed)
         return (await self._front.generate(queries))[0]
 
     async def batch_generate(
@@ -245,19 +258,18 @@ class AsyncLM:
         seed: int | None = None,
         lora_name: str | None = None,
         progress: bool = False,
+        grammar: Grammar | Iterable[Grammar | None] | None = None,
+        so_far: Iterable[TokenIds] | None = None,
+        logit_bias: Mapping[int, float] | None = None,
     ) -> list[Generation]:
-        """`generate` for each prompt. Item `i`'s draws depend on the seed and on `i`."""
-        shaping = Shaping(temperature, top_k, top_p, min_p)
+        """`generate` for each prompt. Item `i`'s draws depend on the seed and on `i`.
+
+        Give one `grammar` for all or one for each, and a `so_far` for each.
+        """
+        shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
+        bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, so_far)
         queries = self._front.generation_queries(
-            token_ids_list,
-            lora_name,
-            allowed,
-            shaping,
-            seed,
-            max_tokens,
-            stop_ids,
-            stop,
-            is_batch=True,
+            token_ids_list, lora_name, shaping, bounds, seed, is_batch=True
         )
         return await self._front.generate(queries, progress)
 
@@ -275,12 +287,14 @@ class AsyncLM:
         allowed: Allowed | None = None,
         seed: int | None = None,
         lora_name: str | None = None,
+        grammar: Grammar | None = None,
+        so_far: TokenIds = (),
+        logit_bias: Mapping[int, float] | None = None,
     ) -> AsyncIterator[StreamStep]:
         """`generate`, a token at a time, for `async for`. A token is computed when it is read."""
-        shaping = Shaping(temperature, top_k, top_p, min_p)
-        queries = self._front.generation_queries(
-            [token_ids], lora_name, allowed, shaping, seed, max_tokens, stop_ids, stop
-        )
+        shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
+        bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, [so_far])
+        queries = self._front.generation_queries([token_ids], lora_name, shaping, bounds, seed)
         return Stream(self, self._front.batcher, queries[0], self._front.vocab)
 
     def stream_sync(

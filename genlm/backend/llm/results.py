@@ -36,7 +36,7 @@ class SampledToken(_Sampled):
         token_id: The token, or `None` if no allowed token has any probability.
         logprob: Its logprob under the distribution drawn from: restricted, truncated, renormalised.
         log_mass: The log of the allowed tokens' total tempered probability, before any cut. It
-            equals `log_weight` only at temperature 1, without `top_k`, `top_p` and `min_p`.
+            equals `log_weight` only at temperature 1, with no cut and no bias.
         model_logprob: The model's own logprob of the token, at temperature 1.
     """
 
@@ -53,9 +53,9 @@ class SampledToken(_Sampled):
     def log_weight(self) -> float:
         """The draw's log importance weight, `model_logprob - logprob`, or `-inf` with no token.
 
-        It corrects for the mask and the temperature, so that weighted draws follow the model's own
-        probabilities of the allowed tokens. No weight brings back a token that `top_k`, `top_p`,
-        `min_p` or temperature 0 has cut.
+        It corrects for the mask, the bias and the temperature, so that weighted draws follow the
+        model's own probabilities of the allowed tokens. No weight brings back a token that `top_k`,
+        `top_p`, `min_p` or temperature 0 has cut.
         """
         return -math.inf if self.token_id is None else self.model_logprob - self.logprob
 
@@ -73,7 +73,7 @@ class Generation:
 
     Attributes:
         token_ids: The generated tokens, including the one that ended it.
-        text: Their text, cut before the stop token or stop string.
+        text: The text of `so_far` and these tokens, cut before the stop token or stop string.
         logprobs: The model's own logprob of each token, at temperature 1.
         proposal_logprobs: Each token's logprob under the distribution that it was drawn from.
         finish_reason: `"stop"`, `"length"`, or `"dead"` when nothing allowed had any probability.
@@ -84,6 +84,17 @@ class Generation:
     logprobs: torch.Tensor
     proposal_logprobs: torch.Tensor
     finish_reason: FinishReason
+
+    @property
+    def log_weight(self) -> float:
+        """The log importance weight of these tokens, or `-inf` at a dead end.
+
+        It is the sum of `logprobs - proposal_logprobs`, and corrects for a grammar, a mask, a bias
+        and the temperature.
+        """
+        if self.finish_reason == "dead":
+            return -math.inf
+        return math.fsum((self.logprobs - self.proposal_logprobs).tolist())
 
 
 @dataclass(frozen=True)
@@ -103,6 +114,11 @@ class StreamStep:
     logprob: float
     proposal_logprob: float
     finish_reason: FinishReason | None
+
+    @property
+    def log_weight(self) -> float:
+        """The token's log importance weight, `logprob - proposal_logprob`, or `-inf` with none."""
+        return -math.inf if self.token_id is None else self.logprob - self.proposal_logprob
 
 
 @dataclass(frozen=True, eq=False)

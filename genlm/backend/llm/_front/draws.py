@@ -3,25 +3,38 @@
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from .._seam.engine import ModelInfo
 from .._seam.jobs import Query
 from .._seam.ops import Answer, Draw, Generate
 from .._seam.tokens import pack, unpack
+from ..grammar import Grammar
 from ..results import SampledToken
 from .mask_shapes import refuse_packed_mask
-from .validation import BOOLS, as_sequence, check_int, is_lazy, iterate, pack_id_set
+from .so_far import continued, pack_each
+from .validation import (
+    BOOLS,
+    TokenIds,
+    as_sequence,
+    check_int,
+    is_lazy,
+    iterate,
+    pack_id_set,
+    pack_ids,
+)
 
 Allowed = Iterable[int] | NDArray[np.generic] | torch.Tensor
 Bitmask = NDArray[np.int32] | torch.Tensor
 
 _MAX_PADDING = 1024  # of a bitmask, in tokens past the model's own count
+_MAX_BIAS = 1e30  # so that sums stay within float32
 _MAX_STOP_STRINGS = 1024
 _MAX_STOP_BYTES = 1 << 16
 
@@ -33,6 +46,18 @@ class Shaping(NamedTuple):
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+
+
+class Bounds(NamedTuple):
+    """Where generations start and end, and what they may hold. As given, so not yet checked."""
+
+    max_tokens: int
+    stop_ids: int | Iterable[int] | None
+    stop: str | Iterable[str] = ()
+    allowed: Allowed | None = None
+    grammar: Grammar | Iterable[Grammar | None] | None = None
+    so_far: Iterable[TokenIds] | None = None  # one for each prompt
 
 
 def _check_number(value: object, name: str, is_valid: Callable[[float], bool], valid: str) -> float:
@@ -64,6 +89,39 @@ def _check_stop_strings(stop: object) -> tuple[bytes, ...]:
     return tuple(strings)
 
 
+def _pack_bias(logit_bias: object, width: int) -> bytes | None:
+    if logit_bias is None:
+        return None
+    if not isinstance(logit_bias, Mapping):
+        raise TypeError(f"logit_bias must be a dict by token id, not {type(logit_bias).__name__}")
+    ids, values = pack_ids(list(logit_bias), "logit_bias", width), list(logit_bias.values())
+    for value in {type(value): value for value in values}.values():
+        _check_number(value, "each value of logit_bias", lambda _: True, "")
+    biases = np.array(values, np.float64)
+    if not (biases <= _MAX_BIAS).all():
+        raise ValueError(f"logit_bias holds {biases.max()}; give numbers from -inf to {_MAX_BIAS}")
+    if len(np.unique(unpack(ids))) < len(values):
+        raise ValueError("logit_bias has the same token id twice")
+    biases[biases < -_MAX_BIAS] = -np.inf
+    return ids + biases.astype(np.float32).tobytes() or None
+
+
+def _grammar_sources(grammar: object, count: int, is_batch: bool) -> list[bytes]:
+    """The source of each prompt's grammar, which is empty if it has none."""
+    given = [grammar] * count
+    if is_batch and isinstance(grammar, Iterable) and not isinstance(grammar, str | Mapping):
+        given = list(itertools.islice(grammar, count + 1))
+        if len(given) != count:
+            raise ValueError(f"grammar must be one Grammar, or one for each of {count} prompts")
+    for each in given:
+        if not isinstance(each, Grammar | None):
+            raise TypeError(
+                f"grammar must be a Grammar, not {type(each).__name__}; "
+                "make one with Grammar.json, .regex, .lark or .choice"
+            )
+    return [each._source if isinstance(each, Grammar) else b"" for each in given]
+
+
 def _seeds(seed: int | None, items: Iterable[int]) -> list[tuple[int, int, int] | None]:
     if seed is None:
         return [None for _ in items]
@@ -77,8 +135,9 @@ class DrawBuilder:
     A mask becomes bytes in which token `t` is bit `t % 8` of byte `t // 8`.
     """
 
-    def __init__(self, width: int, info: ModelInfo, end_ids: Iterable[int]) -> None:
-        self._width = width
+    def __init__(self, vocab: Sequence[bytes], info: ModelInfo, end_ids: Iterable[int]) -> None:
+        self._vocab = vocab
+        self._width = width = len(vocab)
         self._embeddings = info.num_embeddings
         self._max_length = info.max_context_length
         self._end_ids = pack(sorted({i for i in (*info.end_ids, *end_ids) if 0 <= i < width}))
@@ -99,23 +158,55 @@ class DrawBuilder:
     def generations(
         self,
         prompts: Sequence[Query[object]],
-        masks: Sequence[bytes | None],
         shaping: Shaping,
+        bounds: Bounds,
         seed: int | None,
-        max_tokens: int,
-        stop_ids: bytes,
-        stop: object = (),
-        share_seed: bool = False,
+        is_batch: bool = False,
+        is_sample: bool = False,
     ) -> list[Query[Answer]]:
-        settings, strings = self._check(shaping), _check_stop_strings(stop)
-        max_tokens = check_int(max_tokens, "max_tokens", 0)
-        seeds = _seeds(seed, [0] * len(prompts) if share_seed else range(len(prompts)))
+        """For `sample`, all prompts share the seed, and `stop_ids` has another name."""
+        count = len(prompts)
+        masks = self.masks(count, bounds.allowed, is_batch=is_batch)
+        stop_ids = self.stop_ids(bounds.stop_ids, "eos_token_ids" if is_sample else "stop_ids")
+        settings, strings = self._check(shaping), _check_stop_strings(bounds.stop)
+        max_tokens = check_int(bounds.max_tokens, "max_tokens", 0)
+        seeds = _seeds(seed, [0] * count if is_sample else range(count))
+        grammars = _grammar_sources(bounds.grammar, count, is_batch)
+        if any(grammars):
+            masks = self._without_banned(masks, settings[-1])
+        earlier = pack_each(bounds.so_far, count, min(self._width, self._embeddings))
         queries = []
-        for prompt, mask, stream in zip(prompts, masks, seeds, strict=True):
-            most = min(max_tokens, self._max_length - prompt.tokens.length + 1)
-            op = Generate(mask, stream, *settings, most, stop_ids, strings)
-            queries.append(Query(prompt.tokens, prompt.adapter, op))
+        for prompt, mask, stream, grammar, so_far in zip(
+            prompts, masks, seeds, grammars, earlier, strict=True
+        ):
+            tokens = prompt.tokens.extended(so_far) if so_far else prompt.tokens
+            room = self._max_length - tokens.length + 1
+            most = min(max_tokens, room)
+            op = Generate(mask, stream, *settings, most, stop_ids, strings, grammar=grammar)
+            if so_far:
+                op, has_ended = continued(op, so_far, self._vocab)
+                if has_ended:
+                    op = replace(op, max_tokens=0)
+                elif room < 1:
+                    raise ValueError(
+                        f"the prompt and so_far have {tokens.length} tokens, more than "
+                        f"max_context_length ({self._max_length})"
+                    )
+            queries.append(Query(tokens, prompt.adapter, op))
         return queries
+
+    def _without_banned(
+        self, masks: Sequence[bytes | None], bias: bytes | None
+    ) -> Sequence[bytes | None]:
+        """Mask out the ids whose bias is -inf, since a forced token is checked against masks."""
+        ids, values = unpack(bias or b"").reshape(2, -1)
+        if not len(banned := ids[values.view(np.float32) == -np.inf]):
+            return masks
+        kept = np.ones(self._width, np.bool_)
+        kept[banned] = False
+        bits = np.packbits(kept, bitorder="little")
+        both = {m: (bits & np.frombuffer(m, np.uint8) if m else bits).tobytes() for m in set(masks)}
+        return [both[mask] for mask in masks]
 
     def stop_ids(self, ids: object, name: str) -> bytes:
         """One id or any iterable of them, sorted and packed. None stands for the model's own."""
@@ -144,8 +235,8 @@ class DrawBuilder:
             return [None] * count
         return [rows[0].tobytes()] * count if len(rows) == 1 else [row.tobytes() for row in rows]
 
-    def _check(self, shaping: Shaping) -> tuple[float, int, float, float]:
-        temperature, top_k, top_p, min_p = shaping
+    def _check(self, shaping: Shaping) -> tuple[float, int, float, float, bytes | None]:
+        temperature, top_k, top_p, min_p, logit_bias = shaping
         return (
             _check_number(
                 temperature, "temperature", lambda t: 0 <= t < math.inf, "finite and not negative"
@@ -153,6 +244,7 @@ class DrawBuilder:
             0 if top_k is None or check_int(top_k, "top_k", 1) >= self._width else int(top_k),
             _check_number(top_p, "top_p", lambda p: 0 < p <= 1, "above 0 and at most 1"),
             _check_number(min_p, "min_p", lambda p: 0 <= p <= 1, "from 0 to 1"),
+            _pack_bias(logit_bias, self._width),
         )
 
     def _one_or_each(self, rows: NDArray[np.uint8], count: int, name: str) -> NDArray[np.uint8]:

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from .._grammars.vocabulary import TokenizerFacts
 from .._seam.engine import Engine
 from .._seam.jobs import Query
 from .._seam.ops import ROW, Analyze, Answer, Hidden
@@ -13,7 +14,7 @@ from .._seam.transfer import exclusive
 from ..results import Analysis, Generation, SampledToken
 from .adapters import AdapterRegistry
 from .batcher import Batcher
-from .draws import Allowed, Bitmask, DrawBuilder, Shaping
+from .draws import Allowed, Bitmask, Bounds, DrawBuilder, Shaping
 from .generation import make_generation
 from .options import Options
 from .queries import Pairs, QueryBuilder
@@ -22,6 +23,9 @@ from .rows import RowFetcher
 from .validation import TokenIds, check_int
 from .weight_updates import Committer
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 Result = TypeVar("Result", Analysis, Generation)
 
 
@@ -29,9 +33,15 @@ class Front:
     """Builds queries from arguments, asks the engine, and puts the results on the user's device."""
 
     def __init__(
-        self, engine: Engine, vocab: Sequence[bytes], end_ids: Iterable[int], options: Options
+        self,
+        engine: Engine,
+        tokenizer: "PreTrainedTokenizerBase",
+        vocab: Sequence[bytes],
+        end_ids: Iterable[int],
+        options: Options,
     ) -> None:
         """`end_ids` are the tokenizer's end tokens. The engine adds the model's own."""
+        self._tokenizer = tokenizer
         self.engine = engine
         self.vocab = engine.vocab = tuple(vocab)
         self.width = width = len(vocab)
@@ -40,7 +50,7 @@ class Front:
         self.adapters = AdapterRegistry(engine)
         self.queries = QueryBuilder(width, engine.info, self.adapters)
         self.committer = Committer(engine, self.batcher)
-        self._draws = DrawBuilder(width, engine.info, end_ids)
+        self._draws = DrawBuilder(self.vocab, engine.info, end_ids)
         self._device = options.device
         self.rows = RowFetcher(self.batcher, width, options.device)
 
@@ -82,18 +92,17 @@ class Front:
         self,
         prompts: Iterable[TokenIds],
         lora_name: str | None,
-        allowed: Allowed | None,
         shaping: Shaping,
+        bounds: Bounds,
         seed: int | None,
-        max_tokens: int,
-        stop_ids: int | Iterable[int] | None,
-        stop: str | Iterable[str],
         is_batch: bool = False,
     ) -> list[Query[Answer]]:
-        queries = self.queries.batch(prompts, lora_name, ROW)
-        masks = self._draws.masks(len(queries), allowed, is_batch=is_batch)
-        ids = self._draws.stop_ids(stop_ids, "stop_ids")
-        return self._draws.generations(queries, masks, shaping, seed, max_tokens, ids, stop)
+        contexts = self.queries.batch(prompts, lora_name, ROW)
+        queries = self._draws.generations(contexts, shaping, bounds, seed, is_batch)
+        if bounds.grammar is not None and self.engine.tokenizer_facts is None:
+            readable = min(self.width, self.engine.info.num_embeddings)
+            self.engine.tokenizer_facts = TokenizerFacts.of(self._tokenizer, self.vocab, readable)
+        return queries
 
     async def generate(
         self, queries: list[Query[Answer]], progress: bool = False
@@ -114,10 +123,9 @@ class Front:
         lora_name: str | None,
     ) -> list[list[int]]:
         queries = self.queries.batch(prompts, lora_name, ROW)
-        ids = self._draws.stop_ids(() if eos_token_ids is None else eos_token_ids, "eos_token_ids")
-        masks, shaping = [None] * len(queries), Shaping(temperature)
+        bounds = Bounds(max_tokens, () if eos_token_ids is None else eos_token_ids)
         generations = await self.generate(
-            self._draws.generations(queries, masks, shaping, seed, max_tokens, ids, share_seed=True)
+            self._draws.generations(queries, Shaping(temperature), bounds, seed, is_sample=True)
         )
         return [g.token_ids[: -1 if g.finish_reason == "stop" else None] for g in generations]
 

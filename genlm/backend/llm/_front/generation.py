@@ -1,6 +1,7 @@
 """Turns the tokens that an engine has generated into results and text."""
 
 import codecs
+from collections import deque
 from collections.abc import Sequence
 from typing import Self
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from .._seam.jobs import Query
 from .._seam.ops import Answer, Generate
+from .._seam.tokens import unpack
 from ..results import FinishReason, Generation, StreamStep
 from .batcher import Batcher
 from .blocking import blocking
@@ -25,8 +27,9 @@ def make_generation(query: Query[Answer], draws: Answer, vocab: Sequence[bytes])
     dead = len(draws) > 0 and draws[-1, 0] < 0
     draws = draws[:-1] if dead else draws
     ids = draws[:, 0].astype(int).tolist()
-    content = b"".join([vocab[token] for token in ids])
-    end = _stop_position(op, content, ids[-1], vocab) if ids else None
+    whole = _so_far(query, op) + ids
+    content = b"".join([vocab[token] for token in whole])
+    end = _stop_position(op, content, whole[-1], vocab) if whole else None
     return Generation(
         token_ids=ids,
         text=content[:end].decode(errors="replace"),
@@ -34,6 +37,11 @@ def make_generation(query: Query[Answer], draws: Answer, vocab: Sequence[bytes])
         proposal_logprobs=torch.from_numpy(draws[:, 1].copy()),
         finish_reason="dead" if dead else "length" if end is None else "stop",
     )
+
+
+def _so_far(query: Query[Answer], op: Generate) -> list[int]:
+    length = query.tokens.length
+    return unpack(query.tokens.slice(length - op.so_far, length)).tolist() if op.so_far else []
 
 
 def _stop_position(op: Generate, content: bytes, last: int, vocab: Sequence[bytes]) -> int | None:
@@ -45,7 +53,7 @@ def _stop_position(op: Generate, content: bytes, last: int, vocab: Sequence[byte
 
 
 class Stream:
-    """A generation that takes one token at a time, so that nothing runs ahead of its reader."""
+    """A generation that makes one draw at a time, so that nothing runs ahead of its reader."""
 
     def __init__(
         self, model: object, batcher: Batcher, query: Query[Answer], vocab: Sequence[bytes]
@@ -54,9 +62,11 @@ class Stream:
         self._model = model  # whose engine must outlive the stream
         self._batcher = batcher
         self._query = query
-        self._op: Generate | None = query.op if query.op.max_tokens else None
+        self._op: Generate | None = query.op if query.op.span else None
         self._vocab = vocab
-        self._held = b""  # may turn out to be the start of a stop string
+        # Text that has not been given out: that of `so_far`, or what may start a stop string.
+        self._held = b"".join([vocab[token] for token in _so_far(query, query.op)])
+        self._steps: deque[StreamStep] = deque()  # forced tokens come several at a time
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def __aiter__(self) -> Self:
@@ -66,32 +76,44 @@ class Stream:
         return self
 
     async def __anext__(self) -> StreamStep:
-        if self._op is None:
+        if not self._steps and self._op is not None:
+            await self._fetch(self._op)
+        if not self._steps:
             raise StopAsyncIteration
-        return await self._step(self._op)
+        return self._steps.popleft()
 
     def __next__(self) -> StreamStep:
-        if self._op is None:
+        if not self._steps and self._op is not None:
+            blocking(self._fetch)(self._op)
+        if not self._steps:
             raise StopIteration
-        return blocking(self._step)(self._op)
+        return self._steps.popleft()
 
     async def aclose(self) -> None:
-        self._op = None
+        self.close()
 
     def close(self) -> None:
         self._op = None
+        self._steps.clear()
 
-    async def _step(self, op: Generate) -> StreamStep:
+    async def _fetch(self, op: Generate) -> None:
         (draws,) = await self._batcher.ask([replace(self._query, op=op.first_step())])
         if op is not self._op:
             raise RuntimeError("a stream takes one reader at a time, and none after it is closed")
-        drawn, proposal_logprob, _, logprob = draws[0].tolist()
+        if not len(draws):
+            self._op = None
+        for values in draws:
+            assert self._op is not None
+            self._steps.append(self._take(self._op, values))
+
+    def _take(self, op: Generate, values: Answer) -> StreamStep:
+        drawn, proposal_logprob, _, logprob = values.tolist()
         token, self._op = int(drawn), None
         content, end = self._held, None
         reason: FinishReason | None = "dead"
         if token >= 0:
             self._query = replace(self._query, tokens=self._query.tokens.appended(token))
-            _, self._op = op.follow(draws[0], self._vocab) or (token, None)
+            self._op = op.after(token, self._vocab)
             content += self._vocab[token]
             end = _stop_position(op, content, token, self._vocab)
             reason = None if self._op else "length" if end is None else "stop"
@@ -104,7 +126,6 @@ class Stream:
 
 def _possible_stop_position(stop_strings: Sequence[bytes], content: bytes) -> int:
     """The first position from which the rest of `content` is how a stop string starts."""
-    starts = (
-        i for i in range(len(content)) if any(s.startswith(content[i:]) for s in stop_strings)
-    )
+    near_end = range(max(len(content) - max(map(len, stop_strings), default=0), 0), len(content))
+    starts = (i for i in near_end if any(s.startswith(content[i:]) for s in stop_strings))
     return next(starts, len(content))

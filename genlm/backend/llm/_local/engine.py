@@ -15,7 +15,15 @@ from .._seam.backlog import USUAL_STEP_TOKENS, Backlog, Work
 from .._seam.engine import Engine, ModelInfo, Outcome
 from .._seam.jobs import Job, Piece
 from .._seam.ops import Rows
-from .._seam.reduce import Reduction, find_picks, gather_parts, normalise, with_dead_ends
+from .._seam.reduce import (
+    Reduction,
+    find_picks,
+    gather_parts,
+    guided_draws,
+    normalise,
+    put_masks,
+    with_dead_ends,
+)
 from .._seam.transfer import exclusive
 from ..errors import BackendError, NonFiniteError
 
@@ -126,8 +134,8 @@ class ThreadEngine(Engine):
         self.call(check)
 
     def submit(self, jobs: list[Job]) -> None:
-        self._backlog.vocab = self.vocab
-        self._backlog.add(jobs)
+        self._backlog.set_vocabulary(self.vocab, self.tokenizer_facts)
+        self._backlog.submit(jobs)
 
     def drop(self, read_ids: Collection[int]) -> None:
         self._backlog.drop(read_ids)
@@ -135,6 +143,7 @@ class ThreadEngine(Engine):
 
     def clear_kv(self) -> None:
         self.runner.clear_kv()
+        self._backlog.forget_grammars()
 
     def unload_adapter(self, adapter_id: int) -> None:
         self.runner.unload_adapter(adapter_id)
@@ -164,9 +173,16 @@ class ThreadEngine(Engine):
             delay = self._run_inbox()
             if self.failure is not None:
                 return
+            if self._backlog.awaits_grammars and (ended := self._backlog.collect()):
+                assert self.client is not None
+                self.client.receive(ended)
+                return
             if self._backlog and self.client is not None:
                 self.client.receive(self._step())
                 return
+        if self._backlog.awaits_grammars:
+            self._backlog.wait_for_grammars()
+            return
         try:
             task = self._inbox.get(timeout=delay)
         except queue.Empty:
@@ -231,7 +247,10 @@ class ThreadEngine(Engine):
             rows = Rows(normalise(logits, self._width), self.runner.hidden_states)
             if self.runner.users_method:
                 rows = with_dead_ends(rows, logits)
-            reductions.append(Reduction(rows, find_picks(chunk)))
+            picks = find_picks(chunk)
+            if guided := guided_draws(picks):  # an accelerator is still busy with the step
+                put_masks(guided, self._backlog.masks(pick.read.id for pick in guided))
+            reductions.append(Reduction(rows, picks))
         parts, nan_jobs = gather_parts(reductions)
         outcomes: list[Outcome] = [*self._backlog.collect(parts)]
         self._backlog.work.forward_steps += 1

@@ -7,12 +7,18 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
+from .._grammars.vocabulary import TokenizerFacts
+from .guided import Guided
+from .guides import Guides
 from .jobs import Job, Piece, Progress, Read, merge_jobs
-from .ops import Answer, AnyOp
+from .ops import Answer, AnyOp, Generate
 from .order import FairOrder
 from .reduce import Part
 
 USUAL_STEP_TOKENS = 512
+_MOMENT = 0.002  # seconds
+
+Ended = tuple[int, Answer | ValueError]  # a read's id, and its answer or why its grammar failed
 
 
 @dataclass
@@ -63,11 +69,13 @@ class Backlog:
     """Holds the jobs that still have tokens to compute, and the reads that lack an answer.
 
     A job leaves as soon as its last token is in a step. Its reads stay open until that step ends.
+    A generation under a grammar has a job only while its next step is planned.
     """
 
     def __init__(self, work: Work) -> None:
         self.work = work
-        self.vocab: Sequence[bytes] = ()  # for stop strings
+        self._guides = Guides()
+        self._guided: dict[int, Guided] = {}  # by read id
         self._jobs: dict[Job, None] = {}  # oldest first
         self._serials = itertools.count(1)
         self._order = FairOrder()
@@ -84,12 +92,42 @@ class Backlog:
 
     @property
     def open_reads(self) -> int:
-        return len(self._open)
+        return len(self._open.keys() | self._guided.keys())
+
+    @property
+    def has_grammars(self) -> bool:
+        return bool(self._guided)
+
+    @property
+    def awaits_grammars(self) -> bool:
+        """Whether `collect` has to be called again, even if there is no step."""
+        return self._guides.has_work
 
     @property
     def leader(self) -> Job | None:
         """The first job of the last `in_fair_order`, if the step must take that one."""
         return self._order.leader
+
+    def set_vocabulary(self, vocab: Sequence[bytes], facts: TokenizerFacts | None) -> None:
+        """Stop strings need `vocab`, and grammars need both. What is empty or None stays."""
+        self._guides.vocab = vocab or self._guides.vocab
+        self._guides.facts = facts or self._guides.facts
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Add a caller's jobs. Call `collect` before the next step."""
+        self.add(jobs)
+        if (facts := self._guides.facts) is None:
+            return
+        started = {
+            read.id: Guided(job, read, self._guides.vocab, facts.readable)
+            for job in jobs
+            for read in job.reads
+            if type(read.op) is Generate and read.op.grammar
+        }
+        self.drop(started)
+        self._guided |= started
+        for guided in started.values():
+            self._guides.advance(guided)
 
     def add(self, jobs: Iterable[Job]) -> None:
         """Add jobs. A read whose id is open already starts afresh in its new job."""
@@ -115,7 +153,10 @@ class Backlog:
                 continue
             job.tokens = job.tokens.prefix(max(read.end for read in job.reads))
             job.first, job.progress.cost = first, None
-        return list(closed)
+        guided = [i for i in read_ids if i in self._guided]
+        for read_id in guided:
+            self._guided.pop(read_id).is_dropped = True
+        return [*closed, *(i for i in guided if i not in closed)]
 
     def fail(self, jobs: Collection[Job]) -> list[int]:
         """Close all the reads of these jobs, and return the ids of those that were open."""
@@ -180,15 +221,38 @@ class Backlog:
         self.work.tokens_computed += computed
         self.work.tokens_reused += reused
 
-    def collect(self, parts: Iterable[Part]) -> list[tuple[int, Answer]]:
+    def masks(self, read_ids: Iterable[int]) -> dict[int, bytes]:
+        """The masks of a running step's draws under grammars, by read id.
+
+        A mask that is not ready in time is empty. That step of its generation is then run again.
+        """
+        masks = dict.fromkeys(read_ids, bytes(-(-len(self._guides.vocab) // 8)))
+        generations = [self._guided[i] for i in masks if i in self._guided]
+        self._guides.make_masks(generations)
+        for guided in generations:
+            if (mask := guided.mask) is None or guided.is_late:
+                guided.is_late = True
+            else:
+                masks[guided.read.id] = mask
+        return masks
+
+    def wait_for_grammars(self) -> None:
+        """Wait a moment, if there is nothing to do until a grammar is ready."""
+        if not self._jobs:
+            self._guides.wait(_MOMENT)
+
+    def forget_grammars(self) -> None:
+        self._guides.forget()
+
+    def collect(self, parts: Iterable[Part] = ()) -> list[Ended]:
         """Take in a step's parts, and return the read id and answer of each read that is finished.
 
         A generation that has not ended gets a new job for its next token. Answers share no memory
         with `parts`.
         """
-        answers: list[tuple[int, Answer]] = []
+        answers: list[Ended] = []
         following: list[Job] = []
-        siblings: list[Job] = []  # these follow from jobs with several reads, so they may be equal
+        siblings: list[Job] = []  # these may be equal: they follow from one job, or from a grammar
         lanes = set()
         for part in parts:
             entry = self._open.get(part.read_id)
@@ -197,7 +261,15 @@ class Backlog:
             values = part.values.copy() if len(part.values) == part.size else entry.gather(part)
             if values is None:
                 continue
-            if (step := entry.read.op.follow(values, self.vocab)) is not None:
+            if (guided := self._guided.get(part.read_id)) is not None:
+                del self._open[part.read_id]
+                if guided.is_late or guided.take(values):
+                    self._guides.advance(guided)
+                else:
+                    lanes.add(entry.job.lane)
+                    answers.append(self._end_guided(guided))
+                continue
+            if (step := entry.read.op.follow(values, self._guides.vocab)) is not None:
                 (siblings if len(entry.job.reads) > 1 else following).append(entry.next_job(*step))
                 entry.earlier.append(values)
                 continue
@@ -206,8 +278,24 @@ class Backlog:
             whole = np.concatenate([*entry.earlier, values]) if entry.earlier else values
             answers.append((part.read_id, whole))
         self._order.answered(lanes)
+        for guided in self._guides.take_ready():
+            if guided.read.id not in self._guided:
+                continue
+            if guided.error is None and guided.step is not None and guided.step.span:
+                guided.is_late = False
+                siblings.append(guided.next_job())
+            else:
+                answers.append(self._end_guided(guided))
         self.add(following + merge_jobs(siblings))
         return answers
+
+    def _end_guided(self, guided: Guided) -> Ended:
+        read_id = guided.read.id
+        del self._guided[read_id]
+        if guided.error is not None:
+            return read_id, ValueError(guided.error)
+        self._guides.remember(guided)
+        return read_id, np.concatenate([np.empty(0, np.float32), *guided.answers])
 
     def _open_in(self, jobs: Collection[Job]) -> list[_Open]:
         return [entry for entry in self._open.values() if entry.job in jobs] if jobs else []

@@ -1,4 +1,4 @@
-"""Masked, tempered and truncated draws from rows.
+"""Biased, tempered, masked and truncated draws from rows.
 
 A draw is an exponential race (Gumbel-max) in two rounds: among about sqrt(V) groups of tokens, then
 inside the winning group. That is exact and needs 2 sqrt(V) random numbers rather than V. Inverting
@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +20,8 @@ from .transfer import select_rows, upload
 
 if TYPE_CHECKING:
     from .ops import Drawing
+
+    Chooser = Callable[[torch.Tensor, Sequence[Drawing[object]]], torch.Tensor]
 
 _TINY = 1e-30  # keeps divisions finite in float32
 _LOG_NEGLIGIBLE = -80  # of a weight, where the likeliest token has 1
@@ -43,8 +45,12 @@ def draw(
     size = max(1, at_once // logprobs.shape[1])
     order: list[int] = []
     results = []
-    for greedy, choose in ((False, _choose_at_random), (True, _choose_best)):
-        chosen = [i for i, op in enumerate(ops) if (op.temperature == 0) == greedy]
+    kinds = [(op.temperature == 0, op.bias is not None) for op in ops]
+    for kind in sorted(set(kinds)):
+        choose: Chooser = _choose_best if kind[0] else _choose_at_random
+        if kind[1]:
+            choose = functools.partial(_choose_with_bias, choose)
+        chosen = [i for i, each in enumerate(kinds) if each == kind]
         order += chosen
         for start in range(0, len(chosen), size):
             chunk = chosen[start : start + size]
@@ -53,6 +59,27 @@ def draw(
     if len(results) == 1:
         return results[0]
     return select_rows(torch.cat(results), np.argsort(order).tolist())
+
+
+def _choose_with_bias(
+    choose: Chooser, logprobs: torch.Tensor, ops: Sequence[Drawing[object]]
+) -> torch.Tensor:
+    """Draw from biased rows. The last figure stays the model's own logprob."""
+    device, width = logprobs.device, logprobs.shape[1]
+    places = {bias: i for i, bias in enumerate({op.bias or b"" for op in ops})}
+    pairs = [np.frombuffer(bias, np.int32).reshape(2, -1) for bias in places]
+    cells = np.concatenate([ids.astype(np.int64) + i * width for i, (ids, _) in enumerate(pairs)])
+    values = np.concatenate([values for _, values in pairs]).view(np.float32)
+    biases = logprobs.new_zeros(len(places), width)
+    biases.view(-1).scatter_(0, upload(cells, device), upload(values, device))
+    if len(places) > 1:
+        biases = select_rows(biases, [places[op.bias or b""] for op in ops])
+    # A row with nothing left gives NaN.
+    biased = (logprobs + biases).log_softmax(1).nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
+    table = choose(biased, ops)
+    tokens = table[:, :1]
+    own = logprobs.gather(1, tokens.long().clamp_(min=0)).masked_fill_(tokens < 0, -torch.inf)
+    return torch.cat([table[:, :3], own], dim=1)
 
 
 def _mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> torch.Tensor:

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from .._grammars.vocabulary import TokenizerFacts
 from ..errors import BackendError, EngineDeadError, ModelClosedError, NonFiniteError
 from .backlog import Work
 from .jobs import Job
@@ -96,6 +97,7 @@ class Engine(ABC):
     """Computes jobs, and gives its client each read's answer as soon as it is ready."""
 
     vocab: Sequence[bytes] = ()  # each token's bytes, set before the first job
+    tokenizer_facts: TokenizerFacts | None = None  # set before the first job with a grammar
     thread: threading.Thread
 
     def __init__(self) -> None:
@@ -188,7 +190,7 @@ class Engine(ABC):
 
     @abstractmethod
     def clear_kv(self) -> None:
-        """Forget all KV state."""
+        """Forget all KV state, and the compiled grammars."""
 
     @abstractmethod
     def unload_adapter(self, adapter_id: int) -> None:

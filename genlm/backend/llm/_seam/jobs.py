@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar, cast
 
 import msgspec
 
-from .ops import AnyOp, Generate, Op, Warm
+from .ops import AnyOp, Op, Warm
 from .tokens import STEM_UNIT, TOKEN_BYTES, Tokens, outline
 
 T = TypeVar("T", covariant=True)
@@ -43,7 +43,10 @@ class Read(msgspec.Struct, array_like=True, gc=False):
     op: AnyOp
     # Only for an engine in another process:
     buffer: int | None = None  # the row buffer in shared memory that a whole row is written to
-    mask_id: int | None = None  # replaces a draw's mask, which the workers already hold
+    # These replace parts of a draw that the other process holds already; see `_remote/blobs.py`.
+    mask_id: int | None = None
+    bias_id: int | None = None
+    grammar_id: int | None = None
 
     @property
     def end(self) -> int:
@@ -90,7 +93,7 @@ class Job(msgspec.Struct, omit_defaults=True, eq=False, gc=False):
 
     @property
     def only_generates(self) -> bool:
-        return all(isinstance(read.op, Generate) for read in self.reads)
+        return all(read.op.generates for read in self.reads)
 
 
 class Piece(NamedTuple, Generic[KV]):

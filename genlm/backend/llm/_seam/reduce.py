@@ -6,7 +6,7 @@ Only the answers are copied to the host, and the host waits for the device once 
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from .jobs import Job, Piece, Read
-from .ops import Answer, AnyOp, Pick, Rows
+from .ops import Answer, AnyOp, GuidedStep, Pick, Rows
 from .transfer import start_download, wait_for
 
 # A score needs logits for every position. Engines compute at most this many of those at once.
@@ -114,6 +114,17 @@ def find_picks(pieces: Iterable[Piece | None]) -> list[ReadPick]:
                 picks.append(ReadPick(op, row + low - start, low - position, size, job, read))
         row += end - start
     return picks
+
+
+def guided_draws(picks: Iterable[ReadPick]) -> list[ReadPick]:
+    """The picks that draw under a grammar, and so need a mask from `Backlog.masks`."""
+    return [pick for pick in picks if type(pick.op) is GuidedStep and pick.op.draws_in(pick)]
+
+
+def put_masks(picks: Iterable[ReadPick], masks: Mapping[int, bytes]) -> None:
+    """Give each of `guided_draws` its mask, by read id."""
+    for pick in picks:
+        pick.op = msgspec.structs.replace(pick.op, mask=masks[pick.read.id])
 
 
 class Reduction:

@@ -1,15 +1,16 @@
 """What the caller's process, vLLM's engine core and its workers send each other.
 
 The caller sends the core `Message`s. With each step the core gives the workers a `StepPlan`, and
-gets a `StepResult` back. It then sends the caller a `Reply`, unless the step only added tokens to
-generations that have not ended.
+gets a `StepResult` back. `StepMasks` may follow the plan while the model runs. The core then
+sends the caller a `Reply`, unless the step only added tokens to generations that have not ended.
 """
 
 from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
-from .._remote.masks import MaskChanges
+from .._grammars.vocabulary import TokenizerFacts
+from .._remote.blobs import BlobChanges
 from .._remote.stems import StemChanges
 from .._seam.backlog import Work
 from .._seam.jobs import Job, Piece
@@ -29,8 +30,9 @@ class Message(msgspec.Struct, array_like=True, gc=False):
 
     jobs: list[Job] = []
     stems: StemChanges = msgspec.field(default_factory=StemChanges)
-    masks: MaskChanges = {}
-    vocab: list[bytes] = []  # sent once, with the first job that has a stop string
+    blobs: BlobChanges = {}
+    vocab: list[bytes] = []  # sent once, with the first job that has a stop string or a grammar
+    tokenizer_facts: TokenizerFacts | None = None  # sent once, with the first that has a grammar
     drop: list[int] = []  # the ids of reads that nobody wants any more
     clear_kv: bool = False
     report_id: int | None = None  # asks for a `Report`
@@ -58,6 +60,7 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
 
     answers: list[tuple[int, bytes]] = []  # by read id; empty for a row that is in its buffer
     failures: dict[int, Failure] = {}  # by read id
+    refusals: dict[int, str] = {}  # by read id: what is wrong with its grammar or its `so_far`
     report_ids: list[int] = []  # of the messages that asked for `report`
     report: Report | None = None
     rank: int = 0  # of this data-parallel engine
@@ -70,7 +73,13 @@ class StepPlan(msgspec.Struct):
     pieces: dict[str, Piece]  # by request id. The workers get them without tokens or block tables.
     blocks_to_zero: list[int] = []  # this is done before the step's block copies
     next_tokens: list[NextToken] = []  # for the requests that continue from the last step
-    masks: MaskChanges = {}
+    blobs: BlobChanges = {}
+
+
+class StepMasks(msgspec.Struct):
+    """From the engine core to the workers, while the model runs: the masks of a step's grammars."""
+
+    by_read_id: dict[int, bytes]
 
 
 class StepResult(msgspec.Struct):

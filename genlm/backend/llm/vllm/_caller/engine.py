@@ -9,13 +9,12 @@ from collections.abc import Callable, Collection, Coroutine, Mapping
 from pathlib import Path
 from typing import Any, cast
 
-import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ..._checkpoints.locating import end_ids
-from ..._remote.masks import MaskLedger
+from ..._remote.blobs import BlobLedger
 from ..._remote.routing import Router
 from ..._remote.shared_counts import SharedCounts
 from ..._remote.shared_rows import SharedRows
@@ -24,7 +23,7 @@ from ..._remote.tensor_pieces import cut_into_messages
 from ..._seam.backlog import Work
 from ..._seam.engine import HEADROOM, Engine, ModelInfo, Outcome, Waiter, max_rows
 from ..._seam.jobs import Job, Read
-from ..._seam.ops import Answer, Draw, Drawing, Generate, Row
+from ..._seam.ops import Answer, Draw, Generate, Row
 from ...errors import BackendError
 from .._messages import Failure, Message, Report, decode_reply, encode
 from .adapters import check_verdicts, read_adapter
@@ -41,13 +40,14 @@ class VllmEngine(Engine):
         self._width = width
         self._ranks = range(config.parallel_config.data_parallel_size)
         self._router = Router(len(self._ranks))
-        self._masks = [MaskLedger() for _ in self._ranks]
+        self._blobs = [BlobLedger() for _ in self._ranks]
         self._stems = [StemLedger() for _ in self._ranks]
         self._counts = [SharedCounts(self._counts_path(rank), create=True) for rank in self._ranks]
         self._uncounted = np.zeros(1, np.int64)  # the work of starting up
         self._sent: dict[int, Read] = {}  # by id
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
+        self._has_facts: set[int] = set()
         self._max_lent = 0  # how many row buffers may be lent at once
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
@@ -158,15 +158,9 @@ class VllmEngine(Engine):
                 for read, buffer in zip(whole, self.shared.take(len(whole)), strict=False):
                     read.buffer = buffer
             for read in by_type[Draw] + by_type[Generate]:
-                assert isinstance(read.op, Drawing)
-                if read.op.mask is not None:
-                    read.mask_id = self._masks[rank].acquire(read.op.mask, message.masks)
-                    read.op = msgspec.structs.replace(read.op, mask=None)
+                self._blobs[rank].take_blobs(read, message.blobs)
             generates |= bool(by_type[Generate])
-            ops = (cast(Generate, read.op) for read in by_type[Generate])
-            if rank not in self._has_vocab and any(op.stop_strings for op in ops):
-                self._has_vocab.add(rank)
-                message.vocab = [bytes(token) for token in self.vocab]
+            self._add_vocabulary(message, rank, by_type[Generate])
             self._send(rank, message)
         # A generation's steps send no reply, so nothing would clear this flag.
         self._in_first_step = was_idle and not generates
@@ -190,6 +184,17 @@ class VllmEngine(Engine):
         self._at_exit.cancel()
         self.launch.close()
         self.shared = self.client = None
+
+    def _add_vocabulary(self, message: Message, rank: int, generations: list[Read]) -> None:
+        """Add what an engine core lacks for these generations' stop strings and grammars."""
+        has_grammar = any(read.grammar_id is not None for read in generations)
+        if has_grammar and rank not in self._has_facts:
+            self._has_facts.add(rank)
+            message.tokenizer_facts = self.tokenizer_facts
+        ops = (cast(Generate, read.op) for read in generations)
+        if rank not in self._has_vocab and (has_grammar or any(op.stop_strings for op in ops)):
+            self._has_vocab.add(rank)
+            message.vocab = [bytes(token) for token in self.vocab]
 
     def _create_buffers(self, cached_rows: int | None, device: torch.device | None) -> None:
         in_flight = max_rows(self._width) + HEADROOM
@@ -263,6 +268,9 @@ class VllmEngine(Engine):
         before, counts.replied = counts.replied, reply.work
         outcomes: list[Outcome] = [(i, self._answer(i, values)) for i, values in reply.answers]
         outcomes += [(i, self._error(i, failure)) for i, failure in reply.failures.items()]
+        for read_id, why in reply.refusals.items():
+            self._finish(read_id)
+            outcomes.append((read_id, ValueError(why)))
         if outcomes or reply.work != before:
             self._in_first_step = False
             if self.client is not None:
@@ -293,6 +301,5 @@ class VllmEngine(Engine):
     def _finish(self, read_id: int) -> int | None:
         """Forget a read, and return its buffer."""
         read, rank = self._sent.pop(read_id), self._router.release(read_id)
-        if read.mask_id is not None:
-            self._masks[rank].release(read.mask_id)
+        self._blobs[rank].release(read)
         return read.buffer

@@ -2,20 +2,25 @@
 
 import os
 from collections import deque
+from collections.abc import Iterable
 
+import msgspec
+
+from ..._remote.blobs import BlobChanges, BlobStore
 from ..._remote.shared_counts import SharedCounts
 from ..._remote.stems import StemStore
-from ..._seam.backlog import Backlog, Work
+from ..._seam.backlog import Backlog, Ended, Work
 from ..._seam.jobs import Job, Piece
+from ..._seam.reduce import find_picks, guided_draws
 from ..._seam.tokens import NO_TOKENS
 from .._internals import core
 from .._internals.kv_layout import KvLayout
 from .._messages import (
     KEY,
     Failure,
-    MaskChanges,
     Reply,
     Report,
+    StepMasks,
     StepResult,
     decode_message,
     encode,
@@ -34,7 +39,8 @@ class _JobScheduler(core.SchedulerMixin):
         self._backlog = Backlog(Work())
         self._stems = StemStore()
         self._client = self._rank = 0
-        self._mask_changes: MaskChanges = {}  # not yet passed on to the workers
+        self._blobs = BlobStore()
+        self._blob_changes: BlobChanges = {}  # not yet passed on to the workers
         self._has_message = False  # one has arrived since the last step was scheduled
         self._next_reply = Reply()
         # For each running step: its jobs by serial, and its reply so far.
@@ -56,23 +62,31 @@ class _JobScheduler(core.SchedulerMixin):
         self._rank = message.rank
         self._unacknowledged.add(request_id)
         self._has_message = True
-        self._mask_changes.update(message.masks)
-        self._backlog.vocab = message.vocab or self._backlog.vocab
+        self._blobs.apply(message.blobs)
+        self._blob_changes.update(message.blobs)
+        self._backlog.set_vocabulary(message.vocab, message.tokenizer_facts)
         if message.counts_path and os.path.exists(message.counts_path):
             self._counts = SharedCounts(message.counts_path, create=False)
         if message.drop:
             self._fail_reads(self._backlog.drop(message.drop), "dropped")
         if message.clear_kv:
             self._mode.clear()
+            self._backlog.forget_grammars()
         if message.report_id is not None:
             self._next_reply.report_ids.append(message.report_id)
         self._stems.restore_stems(message.jobs, message.stems)
-        self._backlog.add(message.jobs)
+        self._restore_grammars(message.jobs)
+        self._backlog.submit(message.jobs)
 
     def get_num_unfinished_requests(self) -> int:
-        return len(self._backlog) or int(self._has_message or bool(self._next_reply.failures))
+        has_news = self._has_message or self._next_reply.failures or self._backlog.awaits_grammars
+        return len(self._backlog) or int(bool(has_news))
 
     def schedule(self, *args: object, **kwargs: object) -> core.SchedulerOutput:
+        if self._backlog.awaits_grammars:
+            if not self._steps_in_flight:
+                self._backlog.wait_for_grammars()
+            _add_to_reply(self._next_reply, self._backlog.collect())
         step, plan = self._mode.schedule(*args, **kwargs)
         jobs, pieces = {}, list(plan.pieces.values())
         for request_id, (job, start, end, _) in plan.pieces.items():
@@ -81,11 +95,18 @@ class _JobScheduler(core.SchedulerMixin):
             plan.pieces[request_id] = Piece(for_workers, start, end)
         self._backlog.advance(pieces)
         self._backlog.work.forward_steps += bool(jobs)
-        plan.masks, self._mask_changes = self._mask_changes, {}
+        plan.blobs, self._blob_changes = self._blob_changes, {}
         core.attach_plan(step, plan)
         self._steps_in_flight.append((jobs, self._next_reply))
         self._next_reply, self._has_message = Reply(), False
         return step
+
+    def get_grammar_bitmask(self, step: core.SchedulerOutput) -> StepMasks | None:
+        """The masks for a step that has been launched. The workers' `sample_tokens` gets them."""
+        if not self._backlog.has_grammars:
+            return None
+        picks = guided_draws(find_picks(core.plan_of(step).pieces.values()))
+        return StepMasks(self._backlog.masks(pick.read.id for pick in picks))
 
     def update_from_output(
         self, step: core.SchedulerOutput, model_output: core.ModelRunnerOutput
@@ -95,7 +116,7 @@ class _JobScheduler(core.SchedulerMixin):
             [], dict.fromkeys(jobs, "not captured")
         )
         outputs = self._mode.update(step, model_output)
-        reply.answers = [(i, values.tobytes()) for i, values in self._backlog.collect(result.parts)]
+        _add_to_reply(reply, self._backlog.collect(result.parts))
         nan_jobs = {jobs[serial] for serial, why in result.failures.items() if why == "nan"}
         for job in nan_jobs:
             self._mode.discard(job)
@@ -106,6 +127,7 @@ class _JobScheduler(core.SchedulerMixin):
         if (
             reply.answers
             or reply.failures
+            or reply.refusals
             or reply.report_ids
             or not all(job.only_generates for job in jobs.values())
         ):
@@ -116,6 +138,14 @@ class _JobScheduler(core.SchedulerMixin):
         else:
             core.clear_outputs(outputs)
         return outputs
+
+    def _restore_grammars(self, jobs: list[Job]) -> None:
+        """Give generations their grammars back, and the masks that those are combined with."""
+        for job in jobs:
+            for read in job.reads:
+                if read.grammar_id is not None:
+                    grammar, mask = self._blobs[read.grammar_id], self._blobs.find(read.mask_id)
+                    read.op = msgspec.structs.replace(read.op, grammar=grammar, mask=mask)
 
     def _fail_reads(self, read_ids: list[int], failure: Failure) -> None:
         """Report these reads with the next step, since earlier ones may still write their rows.
@@ -135,6 +165,14 @@ class _JobScheduler(core.SchedulerMixin):
             self._backlog.open_reads,
             self._mode.lost_blocks(),
         )
+
+
+def _add_to_reply(reply: Reply, ended: Iterable[Ended]) -> None:
+    for read_id, outcome in ended:
+        if isinstance(outcome, ValueError):
+            reply.refusals[read_id] = str(outcome)
+        else:
+            reply.answers.append((read_id, outcome.tobytes()))
 
 
 def __getattr__(name: str) -> type:

@@ -8,10 +8,11 @@ import msgspec
 import numpy as np
 import torch
 
+from ..._remote.blobs import BlobStore
 from ..._remote.shared_rows import SharedRows
 from ..._seam.jobs import Piece
 from ..._seam.ops import Rows
-from ..._seam.reduce import Reduction, find_picks, gather_parts, normalise
+from ..._seam.reduce import Reduction, find_picks, gather_parts, guided_draws, normalise, put_masks
 from ..._seam.transfer import select_rows
 from .._messages import Failure, StepPlan, StepResult
 
@@ -28,12 +29,13 @@ class GlobalLogprobsCapture:
     def __init__(self) -> None:
         self.batch: Sequence[Piece | None] = ()  # of this step, in row order
         self.hidden: torch.Tensor | None = None  # of this step's tokens; the worker sets it
+        self.masks: dict[int, bytes] = {}  # of its draws under grammars; the worker sets them
         self.width = 0  # stays 0 on the ranks that do not publish
         self.alone = False  # if so, no other processor reads the logits, so they may be overwritten
         self._shared: SharedRows | None = None
         self._pieces: dict[str, Piece] = {}  # by request id
         self._captured: Sequence[str | None] = ()  # the request ids that this step's logits had
-        self._masks: dict[int, bytes] = {}
+        self._blobs = BlobStore()
         self._lock = threading.Lock()
         self._reductions: list[Reduction] = []
         GlobalLogprobsCapture.current = self
@@ -44,11 +46,7 @@ class GlobalLogprobsCapture:
 
     def begin_step(self, plan: StepPlan) -> None:
         self.batch, self._captured, self._pieces = (), (), plan.pieces
-        for mask_id, mask in plan.masks.items():
-            if mask is None:
-                self._masks.pop(mask_id, None)
-            else:
-                self._masks[mask_id] = mask
+        self._blobs.apply(plan.blobs)
 
     def capture(self, logits: torch.Tensor, request_ids: Sequence[str | None]) -> None:
         """`logits[i]` follows the last token that this step computed for `request_ids[i]`."""
@@ -71,8 +69,11 @@ class GlobalLogprobsCapture:
         if not picks:  # a warm-up, or prefills that have not reached a wanted position
             return
         for pick in picks:
-            if pick.read.mask_id is not None:
-                pick.op = msgspec.structs.replace(pick.op, mask=self._masks[pick.read.mask_id])
+            read = pick.read
+            if read.mask_id is not None or read.bias_id is not None:
+                mask, bias = self._blobs.find(read.mask_id), self._blobs.find(read.bias_id)
+                pick.op = msgspec.structs.replace(pick.op, mask=mask, bias=bias)
+        put_masks(guided_draws(picks), self.masks)
         with self._lock:
             rows = {pick.read.buffer: pick.row for pick in picks if pick.read.buffer is not None}
             logprobs = self._normalise_into_buffers(logits, rows)

@@ -19,6 +19,7 @@ from .._internals import worker as internals
 from .._internals.adapters import spare_lora_slot
 from .._internals.common import on_cpu
 from .._internals.loading import flatten_rotary_inputs, hooked_loader
+from .._messages import StepMasks
 from .._mixins import mix
 from .adapters import WorkerAdapters
 from .capture import GlobalLogprobsCapture
@@ -103,10 +104,13 @@ class _CaptureWorker:
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: object) -> object:
+        masks = {}
+        if isinstance(grammar_output, StepMasks):  # vLLM's warm-up passes one of its own
+            masks, grammar_output = grammar_output.by_read_id, None
         capture, hidden = self._genlm_capture, self._genlm_runner.hidden_states()
         if capture is None or hidden is None:
             return self._genlm_stock.sample_tokens(grammar_output)
-        capture.hidden = hidden
+        capture.hidden, capture.masks = hidden, masks
         output = self._genlm_stock.sample_tokens(grammar_output)
         self._genlm_publish_inner_rows(capture, hidden)
         return internals.attach_result(output, capture.collect())

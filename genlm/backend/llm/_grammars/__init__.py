@@ -1,0 +1,1 @@
+"""Grammars, which llguidance matches: checking them, and following a text through one."""
