@@ -13,7 +13,7 @@ from .._grammars.matcher import JSON_SOURCE, Matcher
 from .._grammars.schemas import has_disguised_key
 from .jobs import Job, Read
 from .ops import NO_DRAW, Answer, Generate, GuidedStep
-from .tokens import TOKEN_BYTES, pack, unpack
+from .tokens import TOKEN_BYTES, pack_one, unpack
 
 Masks = dict[tuple[bytes, bytes], bytes]  # by grammar and tokens, for generations that are alike
 
@@ -42,7 +42,8 @@ class Guided:
         self._rest: Generate | None = op if op.max_tokens else None  # what is left after `made`
         self._forced = b""  # of the step that is being planned
         self._vocab, self._readable = vocab, readable
-        self._has_end_token = bool(op.so_far) and op.is_stop_id(self.context.last)
+        self._ends, self._end_bits = _as_set_and_bits(op.stop_ids, len(vocab))
+        self._has_end_token = bool(op.so_far) and self.context.last in self._ends
         if self._has_end_token:
             self.made = self.made[:-TOKEN_BYTES]
 
@@ -70,7 +71,7 @@ class Guided:
             if token >= self._readable or not self._is_allowed(token):
                 self.mask = bytes(-(-len(self._vocab) // 8))  # a dead end
                 break
-            if not self.op.is_stop_id(token) and not self.matcher.take(token):
+            if token not in self._ends and not self.matcher.take(token):
                 self.error = self._rejection(token)
                 return
             self._forced += self._append(token)
@@ -96,7 +97,7 @@ class Guided:
         is_complete = self._is_complete()
         if (bits := known.get(self.key)) is None:
             bits = known[self.key] = self.matcher.mask()
-        ends = _bits(self.op.stop_ids, len(self._vocab))
+        ends = self._end_bits
         mask = np.frombuffer(bits, np.uint8, len(ends))
         mask = mask | ends if is_complete else mask & ~ends
         if self.op.mask is not None:
@@ -124,21 +125,22 @@ class Guided:
     def _append(self, token: int) -> bytes:
         """Count a token as generated, and return it packed."""
         assert self._rest is not None
-        packed = pack([token])
-        if not self.op.is_stop_id(token):
+        packed = pack_one(token)
+        if token not in self._ends:
             self.made += packed
         self._rest = self._rest.after(token, self._vocab)
         return packed
 
     def _next_forced(self) -> int | None:
         assert self.matcher is not None
-        if self.matcher.must_end and len(self.op.stop_ids) == TOKEN_BYTES:
-            return int(unpack(self.op.stop_ids)[0])
-        return self.matcher.forced
+        token = self.matcher.forced
+        if token is None and len(self._ends) == 1 and self.matcher.must_end:
+            (token,) = self._ends
+        return token
 
     def _is_allowed(self, token: int) -> bool:
         op = self.op
-        if op.is_stop_id(token) and not self._is_complete():
+        if token in self._ends and not self._is_complete():
             return False
         return op.mask is None or bool(op.mask[token >> 3] >> (token & 7) & 1)
 
@@ -166,7 +168,7 @@ class Guided:
 
 
 @functools.lru_cache(maxsize=64)
-def _bits(ids: bytes, width: int) -> NDArray[np.uint8]:
+def _as_set_and_bits(ids: bytes, width: int) -> tuple[frozenset[int], NDArray[np.uint8]]:
     mask = np.zeros(width, np.bool_)
     mask[unpack(ids)] = True
-    return np.packbits(mask, bitorder="little")
+    return frozenset(unpack(ids).tolist()), np.packbits(mask, bitorder="little")

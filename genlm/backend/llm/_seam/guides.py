@@ -86,10 +86,15 @@ class Guides:
         if guided.matcher is None:
             guided.matcher = self._copy_known(guided.key)
         if not (guided.is_late or guided.op.grammar in self._tasks or _is_slow(guided)):
-            with contextlib.suppress(MatcherError), _charged(guided):
+            start = time.thread_time()
+            try:
                 for _ in guided.catch_up():
                     pass
                 guided.plan()
+            except MatcherError:
+                pass  # it is tried again aside
+            else:
+                _charge(guided, start)
                 self._ready.append(guided)
                 return
         self._waiting.setdefault(guided.op.grammar, []).append(guided)
@@ -185,9 +190,10 @@ class Guides:
         yield from guided.catch_up()
         if guided.matcher.length > before + 1 and guided.error is None:
             self._put(guided.key, guided.matcher.copy())
-        with _charged(guided):
-            guided.plan()
-            guided.make_mask(masks)
+        start = time.thread_time()
+        guided.plan()
+        guided.make_mask(masks)
+        _charge(guided, start)
 
     def _copy_known(self, key: tuple[bytes, bytes]) -> Matcher | None:
         known = self._matchers.get(key)
@@ -205,18 +211,18 @@ def _is_slow(guided: Guided) -> bool:
     return not compilation or compilation.is_broken or compilation.debt > _MAX_DEBT
 
 
-@contextlib.contextmanager
-def _charged(guided: Guided) -> Iterator[None]:
-    """Charge the CPU time of one token's work to a generation's grammar."""
+def _charge(guided: Guided, start: float) -> None:
+    """Charge a generation's grammar for one token's work, which began at this `thread_time`."""
     assert guided.matcher is not None
-    compilation, start = guided.matcher.compilation, time.thread_time()
-    yield
+    compilation = guided.matcher.compilation
     debt = compilation.debt + time.thread_time() - start - _ALLOWANCE
-    compilation.debt = min(max(debt, 0), 2 * _MAX_DEBT)
+    compilation.debt = min(debt, 2 * _MAX_DEBT) if debt > 0 else 0
 
 
 def _make_mask_unless_slow(masks: Masks, guided: Guided) -> Iterator[None]:
     yield
     if not _is_slow(guided):
-        with contextlib.suppress(MatcherError), _charged(guided):
+        start = time.thread_time()
+        with contextlib.suppress(MatcherError):  # it is tried again aside
             guided.make_mask(masks)
+        _charge(guided, start)

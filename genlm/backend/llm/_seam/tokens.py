@@ -17,6 +17,10 @@ def pack(ids: Sequence[int]) -> bytes:
     return np.array(ids, dtype=np.int32).tobytes()
 
 
+def pack_one(token: int) -> bytes:
+    return _TOKEN.pack(token)
+
+
 def unpack(tokens: bytes) -> NDArray[np.int32]:
     """A read-only view of packed tokens."""
     return np.frombuffer(tokens, dtype=np.int32)
@@ -99,7 +103,7 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
         return Tokens(self.stem, tip, self.length + len(packed) // TOKEN_BYTES)
 
     def appended(self, token: int) -> "Tokens":
-        return self.extended(_TOKEN.pack(token))
+        return self.extended(pack_one(token))
 
 
 NO_TOKENS = Tokens.of(b"")
