@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 
 QUICK_BACKENDS = {"custom", "mock"}
-QUICK_FOLDERS = {"front", "remote", "seam"}
+QUICK_FOLDERS = {"front", "grammars", "remote", "seam"}
 COSTLY_FIXTURES = {"engines", "prompted", "wheel"}
 
 

@@ -27,6 +27,7 @@ def every_kind(n):
         Hidden(),
         Draw(mask, (n, 0, 0), 0.5 + n / 100, n % 9, 1 - n % 5 / 10, n % 3 / 10, None),
         Draw(mask, None, 0, 0, 1, 0, None),
+        Draw(mask, (n, 0, 0), 1, 0, 1, 0, pack([n % 7]) + np.float32(n).tobytes()),
         Draw(None, (n, 0, 0), 1, 0, 1, 0, None),
     ]
 

@@ -6,11 +6,15 @@ import random
 import numpy as np
 import torch
 
+from genlm.backend import Grammar
+
 from . import WIDTH, assert_close, tokens
 from .internals import engine_of
 from .stems import forgetting_after, looking_up_short_contexts
 
 MOST_GENERATED = 4  # Triton's interpreter takes a good part of a second for each step
+# The characters that each place of `PATTERN` allows. Each is one token, and "$" is the end token.
+PATTERN, PLACES = "#[12]-~[345]6?", ["#", "12", "-", "~", "345", "6$", "$"]
 
 
 def next_context(rng, known, longest):
@@ -144,6 +148,24 @@ class Caller:
         steps = [(step.token_id, step.logprob, step.proposal_logprob) async for step in stream]
         self._check_generation(self.context, *map(list, zip(*steps, strict=True)))
 
+    async def generate_under_a_grammar(self):
+        """In two pieces."""
+        settings = self._grammar_settings()
+        first = await self.lm.generate(self.context, self.length, **settings)
+        rest = await self.lm.generate(self.context, 9, so_far=first.token_ids, **settings)
+        ids = first.token_ids + rest.token_ids
+        self._check_under_grammar(self.context, ids, first.log_weight + rest.log_weight)
+
+    async def batch_generate_under_a_grammar(self):
+        batch = await self.lm.batch_generate(self.relatives, 9, **self._grammar_settings())
+        for prompt, made in zip(self.relatives, batch, strict=True):
+            self._check_under_grammar(prompt, made.token_ids, made.log_weight)
+
+    async def stream_under_a_grammar(self):
+        steps = [step async for step in self.lm.stream(self.context, 9, **self._grammar_settings())]
+        ids = [step.token_id for step in steps]
+        self._check_under_grammar(self.context, ids, sum(step.log_weight for step in steps))
+
     async def sample(self):
         ids = await self.lm.sample(self.context, self.length, None, 0, **self.adapter)
         self._check_greedy(self.context, ids)
@@ -169,6 +191,25 @@ class Caller:
     def _settings(self):
         """A generation of a few tokens, one of which ends it."""
         return {"allowed": self.ids, "stop_ids": self.ids[:1], "seed": self.seed, **self.adapter}
+
+    def _ids_of(self, characters):
+        return [0 if each == "$" else self.lm.str_vocab.index(each) for each in characters]
+
+    def _grammar_settings(self):
+        self.bias = dict.fromkeys(self._ids_of("14"), self.rng.choice([0, 1, -2]))
+        settings = {"grammar": Grammar.regex(PATTERN), "logit_bias": self.bias, "stop_ids": 0}
+        return settings | {"seed": self.seed, **self.adapter}
+
+    def _check_under_grammar(self, prompt, ids, log_weight):
+        assert ids[-1] == 0
+        expected = 0
+        for token, row, place in zip(ids, self._rows(prompt, ids), PLACES[: len(ids)], strict=True):
+            allowed = self._ids_of(place)
+            biased = row[allowed] + torch.tensor([self.bias.get(each, 0) for each in allowed])
+            expected += row[token] - biased.log_softmax(0)[allowed.index(token)]
+        self._close(log_weight, expected.item(), rows=len(ids))
+        if self.seed is not None:
+            self.generated = prompt + ids
 
     def _check_top(self, ids, logprobs, rows, k):
         self._close(logprobs, rows.topk(k).values)

@@ -12,6 +12,7 @@ from genlm.backend import AsyncVirtualLM
 
 from ..support import assert_close, counted, save_adapter, tokens
 from ..support.families import FAMILIES, save
+from ..support.grammars import assert_a_pass_for_each_choice
 from ..support.internals import audit, engine_of, on_workers
 from ..support.traffic import run_traffic
 from ..support.updates import exercise_updates
@@ -105,6 +106,7 @@ async def test_a_family_on_vllm(family, tmp_path, rng):
         await assert_one_token_per_context(lm, {None: oracle}, rng)
         await assert_forks_at_the_end_of_a_block(lm, oracle, rng)
         await assert_a_fork_after_a_long_run(lm, oracle, rng)
+        await assert_a_pass_for_each_choice(lm, rng)
         await run_traffic(lm, {None: oracle}, rng, rounds=6, size=14)
         audit(lm)
         exercise_updates(lm, oracle, tmp_path, tmp_path / "updates", rng, singles=4)

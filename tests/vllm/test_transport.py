@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from genlm.backend import Grammar
 from genlm.backend.llm._front.options import Options
 from genlm.backend.llm._seam.engine import HEADROOM, max_rows
 from genlm.backend.llm.vllm import _model
@@ -29,6 +30,22 @@ async def test_the_bytes_of_a_step_do_not_grow_with_length(lm, oracle, rng):
 
     # Ids and positions take a few more bytes as they rise. The second stem would take 512.
     assert await bytes_of_a_step(260) - await bytes_of_a_step(132) < 6 * 20
+
+
+@on_vllm
+async def test_a_generation_under_a_grammar_is_one_message_each_way(lm, rng):
+    grammar = Grammar.regex("([0-9] and ){6}" + "(never){0}" * 200)
+    settings = {"grammar": grammar, "logit_bias": dict.fromkeys(range(1, 400), 0.5)}
+    await lm.generate(tokens(rng, 5), 2, **settings)
+    sent, replies = [], []
+    with (
+        wrapped(caller, "encode", lambda message: sent.append(len(message)) or message),
+        wrapped(caller, "decode_reply", lambda reply: replies.append(reply) or reply),
+    ):
+        made = await lm.generate(tokens(rng, 5), 99, **settings)
+    assert made.finish_reason == "stop"
+    assert len(sent) == len(replies) == 1
+    assert sent[0] < 300  # the engine has kept the vocabulary, the grammar and the bias
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ JSON_SOURCE = b'{"grammars": [{"json_schema": '  # how the source of `Grammar.js
 NO_TOKEN_FITS = "NoExtensionBias"  # llguidance reports a dead end as an error that starts so
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_SPENT = "lexer error", "parser error"
 _MAX_MESSAGE = 600
 
 
@@ -65,11 +66,17 @@ class Matcher:
         return duplicate
 
     def take(self, token: int) -> bool:
-        """Advance, unless the grammar rejects the token. Forced text may come in any tokens."""
-        is_taken = self._inner.try_consume_tokens([token])
-        self._check()
-        if not is_taken:
+        """Advance by a token. Forced text may come in any tokens.
+
+        Returns False if the grammar rejects it, and the matcher is then of no more use.
+        """
+        if not self._inner.try_consume_tokens([token]):
+            self._check()
+            self._inner.consume_token(token)  # only this tells if the cause is a spent limit
+            if self._inner.get_error().startswith(_SPENT):
+                self._check()
             return False
+        self._check()
         self.length += 1
         if not (self._run and self._run.pop() == token and self._run):
             self._find_run()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import llguidance
@@ -30,7 +30,8 @@ class TokenizerFacts(msgspec.Struct, frozen=True):
     ) -> TokenizerFacts:
         special = set(tokenizer.all_special_ids)
         special.update(i for i, token in enumerate(vocab) if token.startswith(b"<|unused_"))
-        for i, added in getattr(tokenizer, "added_tokens_decoder", {}).items():
+        added_tokens = tokenizer.added_tokens_decoder  # with mistral-common, not a dict
+        for i, added in added_tokens.items() if isinstance(added_tokens, Mapping) else ():
             # llguidance's own rule, which grammars that name <think> rely on.
             if added.special or (added.content.startswith("<") and added.content.endswith(">")):
                 special.add(i)

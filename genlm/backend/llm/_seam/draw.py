@@ -73,13 +73,14 @@ def _choose_with_bias(
     biases = logprobs.new_zeros(len(places), width)
     biases.view(-1).scatter_(0, upload(cells, device), upload(values, device))
     if len(places) > 1:
-        biases = select_rows(biases, [places[op.bias or b""] for op in ops])
+        rows = np.array([places[op.bias or b""] for op in ops])
+        biases = biases.index_select(0, upload(rows, device))
     # A row with nothing left gives NaN.
     biased = (logprobs + biases).log_softmax(1).nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
     table = choose(biased, ops)
-    tokens = table[:, :1]
-    own = logprobs.gather(1, tokens.long().clamp_(min=0)).masked_fill_(tokens < 0, -torch.inf)
-    return torch.cat([table[:, :3], own], dim=1)
+    token = table[:, :1].long().clamp_(min=0)
+    best = biased.gather(1, token).masked_fill_(table[:, :1] < 0, -torch.inf)
+    return _table(best[:, 0], token[:, 0], *table[:, 1:3].T, logprobs.gather(1, token)[:, 0])
 
 
 def _mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> torch.Tensor:

@@ -1,0 +1,223 @@
+"""Every text that ends in "stop" is valid, by other libraries' judgement, with any tokenizer."""
+
+import json
+import math
+import random
+import re
+from pathlib import Path
+
+import jsonschema
+import mistral_common
+import pytest
+import torch
+from tokenizers import normalizers
+from transformers import AutoTokenizer, ByT5Tokenizer, MistralCommonBackend
+
+from genlm.backend import Grammar
+from genlm.backend.llm import CustomLM
+
+from ..support import GPT2, make_tokenizer, pinned
+from ..support.small_tokenizers import byte_fallback, byte_level, metaspace
+
+ATOMS = ["a", "the", "é", "日本", "🙂", r"\.", "/", '"', r"\\", ".", "[a-f]", "[^a-z]", "[à-ÿ]"]
+ATOMS += [r"\d", r"\w", r"\s", r"\D", r"\W", r"\S", r"[^\w]", r"[\d-]", r"[^\W\d]", r"\n"]
+WORDS = [
+    "",
+    "a",
+    "ab",
+    "é",
+    "日本",
+    "🙂",
+    'a"b',
+    "a\\b",
+    "a\nb",
+    "a/b",
+    "<|end|>",
+    "a b",
+    "#",
+    "[&&~~",
+]
+
+
+class Uniform(CustomLM):
+    def compute_logits(self, contexts):
+        return torch.zeros(len(contexts), len(self.byte_vocab))
+
+
+@pytest.fixture(scope="module")
+def uniform():
+    with Uniform(make_tokenizer()) as lm:
+        yield lm
+
+
+def random_pattern(rng, depth=3):
+    kind = rng.choice(["atom", "row", "row", "either", "repeat"]) if depth else "atom"
+    if kind == "atom":
+        return rng.choice(ATOMS)
+    a, b = (random_pattern(rng, depth - 1) for _ in range(2))
+    count = rng.choice(["?", "*", "+", "{2}", "{0,3}"])
+    return {"row": a + b, "either": f"({a}|{b})", "repeat": f"({a}){count}"}[kind]
+
+
+def random_schema(rng, depth=2):
+    low = rng.randint(-20, 20)
+    leaves = [
+        {"type": ["boolean", "null"]},
+        {"type": "integer", "minimum": low, "exclusiveMaximum": low + rng.randint(1, 200)},
+        {"type": "integer", "multipleOf": rng.randint(2, 7), "maximum": 2**63 - 1},
+        {"type": "number", "exclusiveMinimum": low / 8, "maximum": low / 8 + 1.5},
+        {"type": "string", "minLength": rng.randint(0, 2), "maxLength": rng.randint(2, 5)},
+        {"type": "string", "pattern": f"^({random_pattern(rng, 2)})$"},
+        {"enum": rng.sample([*WORDS, 1, 10, 1.5, None, [1], {"é": 2}], 3)},
+    ]
+    if not depth or rng.random() < 0.2:
+        return rng.choice(leaves)
+    a, b, c = (random_schema(rng, depth - 1) for _ in range(3))
+    names = rng.sample(WORDS, 2)
+    record = {"properties": dict(zip(names, (a, b), strict=True)), "required": names[: low % 3]}
+    return rng.choice(
+        [
+            {"type": "array", "items": a, "minItems": low % 2, "maxItems": 3},
+            {"type": "array", "prefixItems": [a, b], "items": False},
+            {"type": "object", **record, "additionalProperties": False},
+            {"type": "object", **record, "additionalProperties": c},
+            {"anyOf": [a, b]},
+        ]
+    )
+
+
+def ended_texts(lm, grammar, seed):
+    closers = {i: 3.0 for i, text in enumerate(lm.str_vocab) if text in '"]}'} | {0: 2.0}
+    batch = lm.batch_generate_sync([[1]] * 12, 60, grammar=grammar, logit_bias=closers, seed=seed)
+    assert all(made.finish_reason != "dead" for made in batch)
+    for made in batch:
+        if made.finish_reason == "stop":
+            assert made.text.encode() == b"".join(lm.byte_vocab[i] for i in made.token_ids[:-1])
+            yield made.text
+
+
+def test_random_patterns(uniform):
+    texts = []
+    for seed in range(120):
+        pattern = random_pattern(random.Random(seed))
+        for text in ended_texts(uniform, Grammar.regex(pattern), seed):
+            assert re.fullmatch(pattern, text), (pattern, text)
+            texts.append(text)
+    assert len(texts) > 1000 and sum(not text.isascii() for text in texts) > 300
+
+
+def test_random_schemas(uniform):
+    texts = []
+    for seed in range(120):
+        schema = random_schema(random.Random(seed))
+        grammar = Grammar.json(schema, separators=[None, (",", ":"), (", ", ": ")][seed % 3])
+        validator = jsonschema.Draft202012Validator(schema)
+        for text in ended_texts(uniform, grammar, seed):
+            assert validator.is_valid(json.loads(text)), (schema, text)
+            texts.append(text)
+    assert len(texts) > 1000 and sum(not text.isascii() for text in texts) > 150
+
+
+def accepts(lm, grammar, text):
+    ids = [lm.byte_vocab.index(bytes([byte])) for byte in text.encode()]
+    try:
+        return lm.generate_sync([1], 0, grammar=grammar, so_far=[*ids, 0]).finish_reason == "stop"
+    except ValueError:
+        return False
+
+
+@pytest.mark.parametrize("name", "dwsDWS")
+def test_classes_hold_what_they_do_in_python(uniform, name):
+    """Rust's own differ on a mark, a fraction, a separator, a tie, and recent additions."""
+    for pattern in f"\\{name}", f"[^\\{name}]":
+        for text in "a1_ é٣\u0301½\x1c\u203f\x85\U00011f50\U0001e4d0":
+            assert accepts(uniform, Grammar.regex(pattern), text) == bool(re.match(pattern, text))
+
+
+def test_a_choice_is_its_strings_and_no_others(uniform):
+    assert set(ended_texts(uniform, Grammar.choice(WORDS[-3:]), 0)) == set(WORDS[-3:])
+    assert all(accepts(uniform, Grammar.choice(WORDS), word) for word in WORDS)
+    assert not accepts(uniform, Grammar.choice(["a.c", "a|b"]), "abc")
+
+
+def test_texts_that_llguidance_alone_would_let_through(uniform):
+    record = Grammar.json({"properties": {"a": {"type": "null"}, 'é"': {"type": "null"}}})
+    assert accepts(uniform, record, r'{"a": null, "é\"": null, "b\n": "\n\"c\":"}')
+    assert not accepts(uniform, record, r'{"\u0061": 1}')
+    assert not accepts(
+        uniform, Grammar.json({"type": "integer", "maximum": 2**53 + 3}), str(2**53 + 4)
+    )
+    old = {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}
+    assert not accepts(uniform, Grammar.json(old), "2")
+
+
+def test_a_forced_token_that_the_model_rules_out_is_a_dead_end():
+    class NoTwo(Uniform):
+        def compute_logits(self, contexts):
+            two = torch.tensor([self.str_vocab.index("2")])
+            return super().compute_logits(contexts).index_fill(1, two, -math.inf)
+
+    with NoTwo(make_tokenizer()) as lm:
+        made = lm.generate_sync([1], 9, grammar=Grammar.regex("123[45]"))
+        assert (made.text, made.finish_reason, made.log_weight) == ("1", "dead", -math.inf)
+
+
+def test_special_tokens_are_no_text_unless_a_grammar_names_them():
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["<think>", "plain"])
+    think, plain = tokenizer.convert_tokens_to_ids(["<think>", "plain"])
+    with Uniform(tokenizer) as lm:
+        anything, bias = Grammar.regex(".{20}"), {0: 99, think: 99, plain: 50}
+        assert lm.generate_sync([1], 4, grammar=anything, logit_bias=bias).token_ids == [plain] * 4
+        made = lm.generate_sync([1], 99, grammar=Grammar.lark('start: <think> "<think>"'))
+        assert made.text == "<think>" * 2 and made.token_ids.count(think) == 1
+        assert (
+            lm.generate_sync([1], 9, grammar=Grammar.lark("start: <[502]>")).finish_reason == "dead"
+        )
+
+
+def tekken(folder):
+    source = Path(mistral_common.__file__).parent / "data" / "tekken_240911.json"
+    (folder / "tekken.json").symlink_to(source)
+    return MistralCommonBackend.from_pretrained(folder)
+
+
+def with_a_space_in_front(_):
+    tokenizer = byte_fallback()
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(steps)
+    tokenizer.backend_tokenizer.enable_truncation(2)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: byte_level(),
+        lambda _: byte_fallback(),
+        with_a_space_in_front,
+        lambda _: ByT5Tokenizer(),
+        pytest.param(tekken, marks=pytest.mark.slow),
+    ],
+)
+def test_each_kind_of_tokenizer(make, tmp_path):
+    pattern = "the (quick|naïve) fox\n\t日本語 🙂  [0-9é]{2}"
+    with Uniform(make(tmp_path)) as lm:
+        end = lm.byte_vocab.index(b"~")
+        batch = lm.batch_generate_sync([[5]] * 8, 99, grammar=Grammar.regex(pattern), stop_ids=end)
+        assert all(m.finish_reason == "stop" and re.fullmatch(pattern, m.text) for m in batch)
+
+
+def test_forced_text_gets_the_tokenizers_own_tokens():
+    text = "a café by the naïve sea, unhappily."
+    gpt2 = AutoTokenizer.from_pretrained(pinned(GPT2))
+    for tokenizer, plain in (gpt2, gpt2), (with_a_space_in_front(None), byte_fallback()):
+        with Uniform(tokenizer) as lm:
+            made = lm.generate_sync([1], 99, grammar=Grammar.choice([text]), stop_ids=[])
+            assert made.token_ids == plain.encode(text)
+
+
+def test_text_that_no_token_spells_is_a_dead_end():
+    with Uniform(metaspace()) as lm:
+        made = lm.generate_sync([1], 99, grammar=Grammar.choice(["the fox 日 dog"]), stop_ids=0)
+        assert (made.text, made.finish_reason) == ("the fox ", "dead")
