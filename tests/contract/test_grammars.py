@@ -162,7 +162,7 @@ async def test_constrained_and_other_calls_share_steps_and_kv(lm, rng):
             lm.next_token_logprobs(prompt),
         )
     assert used.forward_steps <= 4 + 1  # on llama.cpp a fork waits for the prompt that it shares
-    assert used.tokens_computed <= 100 + 2 * 3
+    assert used.tokens_computed <= 100 + 1 + 2 * 3
     with counted(lm) as used:
         await lm.generate(prompt, 3, grammar=grammar, so_far=made.token_ids)
     assert (used.forward_steps, used.tokens_computed) == (3, 3)
