@@ -30,14 +30,14 @@ test-quick: dev
 test-all: test test-slow test-v2
 
 test-slow: dev
-	$(PYTEST) $(TWO_WORKERS) -m slow
+	$(PYTEST) $(TWO_WORKERS) -m "slow and not runner_v2"
 
 test-v2: dev
 	$(MAKE) -j 2 $(V2_VERSIONS:%=test-v2-%)
 
 test-v2-%: .build/vllm-%/.ready
 	PYTHONPATH=$(CURDIR)/.build/vllm-$* TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 \
-		$(PYTEST) -m equivalence -k vllm
+		$(PYTEST) -m "equivalence or runner_v2" -k vllm
 
 lint: dev
 	$(BIN)/ruff check .

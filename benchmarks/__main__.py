@@ -8,6 +8,7 @@ COMMANDS = {
     "speed": "samplers' workloads against stock vLLM and the other baselines",
     "host": "the milliseconds of a step whose model costs nothing, by width and length",
     "json": "generation and SMC under a grammar, against stock vLLM and genlm-control",
+    "served": "a population through `serve`, against one in the model's own process",
     "llama": "the llama.cpp and transformers backends against llama.cpp driven by hand",
     "harness": "lm-eval with our model and with its own",
     "trie": "building a byte trie and reducing weights with it",

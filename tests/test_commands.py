@@ -98,7 +98,7 @@ def test_the_check_passes_a_sound_model(lm, backend):
     lines = []
     assert check(lm, 100, lines.append)
     report = "\n".join(lines)
-    assert f"backend    {backend}, on " in report
+    assert f"backend    {backend.replace('remote', 'hf')}, on " in report
     assert "1.00 tokens per distinct context, in 1.00 passes" in report
 
 

@@ -36,7 +36,7 @@ def add_arguments(parser):
     parser.add_argument("--models", nargs="+", default=[WEIGHTLESS, SMOLLM])
     parser.add_argument("--backend", default="vllm", choices=["vllm", "hf", "mlx"])
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--sizes", nargs="+", type=int, default=[1, 32], help="of rollouts")
+    parser.add_argument("--sizes", nargs="*", type=int, default=[1, 32], help="of rollouts")
     parser.add_argument("--particles", nargs="*", type=int, default=[32])
     parser.add_argument("--repeats", type=int, default=5)
 
@@ -117,7 +117,8 @@ def main(args):
         with with_real_tokens(model) as path, contextlib.ExitStack() as stack:
             bench = Bench(path, args, stack)
             rollouts += [[name, size, *bench.rollouts(columns, size)] for size in args.sizes]
-            smc += [[name, size, *bench.smc(size)] for size in args.particles]
+            if model != WEIGHTLESS:  # on random weights AWRS rejects nearly the whole vocabulary
+                smc += [[name, size, *bench.smc(size)] for size in args.particles]
     print_table(["Model", "Rollouts", "Forced", *columns], rollouts)
     if smc:
         print()

@@ -1,6 +1,6 @@
 """Exact next-token distributions from language models, for samplers."""
 
-from .llm import AsyncTransformer, AsyncVirtualLM, Grammar, load_model_by_name
+from .llm import AsyncTransformer, AsyncVirtualLM, Grammar, RemoteLM, load_model_by_name
 from .tokenization import Token, decode_vocab
 from .trie import AsyncTokenCharacterTrie, ParallelTokenCharacterTrie, TokenCharacterTrie
 
@@ -12,6 +12,7 @@ __all__ = [
     "AsyncVirtualLM",
     "Grammar",
     "ParallelTokenCharacterTrie",
+    "RemoteLM",
     "Token",
     "TokenCharacterTrie",
     "decode_vocab",

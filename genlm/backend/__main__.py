@@ -1,12 +1,17 @@
-"""The command line: `python -m genlm.backend check` and `python -m genlm.backend lm-eval`."""
+"""The command line: `python -m genlm.backend COMMAND`."""
 
 import argparse
+import contextlib
+import functools
 import json
 import runpy
+import signal
 import sys
 
 from .llm import BackendError, load_model_by_name
 from .llm._check import check
+from .llm._serving import serve
+from .llm.vllm._caller.joining import join
 
 
 def main(arguments: list[str]) -> int:
@@ -16,18 +21,55 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m genlm.backend")
     commands = parser.add_subparsers(required=True, dest="command")
     commands.add_parser("lm-eval", help="run lm-evaluation-harness, which then has --model genlm")
-    checker = commands.add_parser("check", help="check a model's rows and speed on this machine")
-    checker.add_argument("model", help="a name on the Hugging Face hub, a folder or a GGUF file")
-    checker.add_argument("--backend", help="as for load_model_by_name")
-    checker.add_argument("--opts", type=json.loads, metavar="JSON", help="its llm_opts")
+    checker = _add_command(commands, "check", "check a model's rows and speed on this machine")
     checker.add_argument("--length", type=int, default=300, help="of the contexts, in tokens")
+    server = _add_command(commands, "serve", "share a model with other processes and hosts")
+    server.add_argument(
+        "--listen",
+        default="127.0.0.1:0",
+        metavar="ADDRESS",
+        help="HOST:PORT, wss://HOST:PORT or unix:///PATH; by default a free port on loopback",
+    )
+    server.add_argument(
+        "--allow-updates",
+        action="store_true",
+        help="let clients change adapters and weights, and clear the caches",
+    )
+    server.add_argument("--cert", metavar="FILE", help="a PEM certificate chain, for TLS")
+    server.add_argument("--key", metavar="FILE", help="its private key, if that is not in it")
+    joiner = _add_command(commands, "join", "be a further host of another host's vLLM engine")
+    joiner.add_argument("--rank", type=int, required=True, help="1 for the second host, and so on")
     args = parser.parse_args(arguments)
+    load = functools.partial(load_model_by_name, args.model, args.backend, args.opts)
     try:
-        with load_model_by_name(args.model, args.backend, args.opts) as lm:
+        if args.command == "serve":
+            serve(load, args.listen, args.allow_updates, args.cert, args.key)
+            return 0
+        if args.command == "join":
+            _join(args.model, args.opts or {}, args.rank)
+            return 0
+        with load() as lm:
             return 0 if check(lm, args.length, print) else 1
     except (BackendError, OSError, TypeError, ValueError) as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr)
         return 2
+
+
+def _join(model: str, opts: dict[str, object], rank: int) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        join(model, opts, rank)
+
+
+def _add_command(
+    commands: "argparse._SubParsersAction[argparse.ArgumentParser]", name: str, summary: str
+) -> argparse.ArgumentParser:
+    """Add a command that loads a model."""
+    command = commands.add_parser(name, help=summary)
+    command.add_argument("model", help="a name on the Hugging Face hub, a folder or a GGUF file")
+    command.add_argument("--backend", help="as for load_model_by_name")
+    command.add_argument("--opts", type=json.loads, metavar="JSON", help="its llm_opts")
+    return command
 
 
 def _run_lm_eval(arguments: list[str]) -> None:

@@ -36,6 +36,7 @@ from .llm import AsyncLM, BackendError, CustomLM, MockAsyncLM
 from .llm._checkpoints.locating import load_tokenizer
 from .llm._checkpoints.positions import UNLIMITED
 from .llm._loading import _choose_backend, load_with_common_options
+from .llm._served.address import is_address
 
 __all__ = ["HarnessLM"]
 
@@ -54,7 +55,7 @@ class HarnessLM(TemplateLM):
     An option that lm-eval's `hf` model has too gives the same token ids as it does there.
 
     Args:
-        pretrained: A loaded model, or a name, folder or GGUF file to load.
+        pretrained: A loaded model, a name, folder or GGUF file to load, or a server's address.
         backend: As for `load_model_by_name`.
         tokenizer: A tokenizer or its name, to use in place of the model's own. For a loaded
             model, on MLX, or as an object on vLLM, it must have the same vocabulary.
@@ -317,7 +318,7 @@ def _load(
     """The model, and the tokenizer to use with it."""
     if options.get("revision") is not None:
         options["revision"] = str(options["revision"])  # the command line reads digits as a number
-    backend = backend or _choose_backend(name, options)
+    backend = None if is_address(name) else backend or _choose_backend(name, options)
     is_named = isinstance(tokenizer, str | os.PathLike)
     where = {key: value for key, value in options.items() if key in _TOKENIZER_OPTIONS}
     # Where the backend takes a tokenizer, the model's folder needs none.

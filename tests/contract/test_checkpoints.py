@@ -25,13 +25,13 @@ from ..support import (
     save_tiny_model,
     tokens,
 )
-from ..support.backends import OPTIONS, with_weights
+from ..support.backends import OPTIONS, loading_weights
 from ..support.models import SMALL, build, exercise
 
 in_process = pytest.mark.parametrize("backend", ["hf", "mlx"])
 
 
-@with_weights
+@loading_weights
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "llama"])
 @pytest.mark.parametrize("with_config", [False, True])
 def test_a_folder_without_a_tokenizer_is_refused(backend, family, with_config, tmp_path):
@@ -42,7 +42,7 @@ def test_a_folder_without_a_tokenizer_is_refused(backend, family, with_config, t
         load_model_by_name(tmp_path, backend)
 
 
-@with_weights
+@loading_weights
 def test_weights_that_do_not_match_are_refused(backend, tmp_path):
     file = tmp_path / "model.safetensors"
     save_tiny_model(tmp_path)
@@ -51,7 +51,7 @@ def test_weights_that_do_not_match_are_refused(backend, tmp_path):
         load_model_by_name(tmp_path, backend, OPTIONS[backend])
 
 
-@with_weights
+@loading_weights
 def test_what_is_not_a_models_folder_is_named(backend, tiny_model, tmp_path):
     save_adapter(tiny_model, tmp_path / "lora", seed=0)
     transformers.T5Config().save_pretrained(tmp_path / "t5")
@@ -125,7 +125,7 @@ def test_a_head_that_was_trained_apart_is_kept_though_the_config_ties_it(backend
         assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
 
 
-@with_weights
+@loading_weights
 def test_a_byte_level_tokenizer_labelled_as_llamas(backend, tmp_path):
     save_tiny_model(tmp_path)
     config = {"tokenizer_class": "LlamaTokenizerFast", "eos_token": "<|end|>"}

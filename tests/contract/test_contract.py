@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.metadata
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -134,11 +135,12 @@ async def test_longest_context(lm, oracle, rng):
         await lm.next_token_logprobs([*context, 1])
 
 
-async def test_unknown_adapter(lm):
+async def test_unknown_adapter(lm, backend):
     with pytest.raises(ValueError, match=r"'nobody'.*add_new_lora"):
         await lm.next_token_logprobs([1], lora_name="nobody")
-    with pytest.raises(ValueError, match="'nobody'"):
-        await lm.batch_next_token_logprobs([], lora_name="nobody")
+    if backend != "remote":  # where an empty batch never reaches the server, which has the names
+        with pytest.raises(ValueError, match="'nobody'"):
+            await lm.batch_next_token_logprobs([], lora_name="nobody")
 
 
 async def test_duplicates_are_computed_once_and_repeats_are_cached(lm, rng):
@@ -224,7 +226,10 @@ def test_repr_and_version(lm, backend, tiny_model):
     kinds = {"mock": "none", "custom": "none", "vllm": "token", "llama_cpp": "token"}
     reuse = kinds.get(backend, "packed")
     details = f"backend={backend}, dtype=float32, kv_reuse={reuse}"
-    assert repr(lm) == f"<{type(lm).__name__} {tiny_model!r}: {details}>"
+    due = f"<{type(lm).__name__} {tiny_model!r}: {details}>"
+    assert re.fullmatch(
+        r"<RemoteLM at ws://127.0.0.1:\d+/>" if backend == "remote" else re.escape(due), repr(lm)
+    )
     assert genlm.backend.__version__ == importlib.metadata.version("genlm-backend")
 
 
@@ -255,7 +260,7 @@ async def test_options_and_closing(backend, tiny_model, rng):
         ({"device": "abacus"}, ValueError),
     ],
 )
-@pytest.mark.parametrize("backend", [name for name in OPTIONS if name != "custom"])
+@pytest.mark.parametrize("backend", [name for name in OPTIONS if name not in ("custom", "remote")])
 def test_options_are_checked_before_anything_is_loaded(backend, tmp_path, options, error):
     with pytest.raises(error, match=next(iter(options))):
         load_model_by_name(str(tmp_path), backend, options)

@@ -91,7 +91,7 @@ async def test_nobody_waits_for_a_wave_to_fill(lm, oracle, rng):
     assert used.forward_steps == 8
 
 
-async def test_a_caller_that_misses_a_pass_joins_the_others(lm, rng):
+async def test_a_caller_that_misses_a_pass_joins_the_others(lm, backend, rng):
     async def rollout():
         context = tokens(rng, 5)
         for _ in range(32):
@@ -103,7 +103,8 @@ async def test_a_caller_that_misses_a_pass_joins_the_others(lm, rng):
             await asyncio.sleep(0)
         time.sleep(0.001)
         await asyncio.gather(early, rollout())
-    assert used.forward_steps <= 36
+    # Apart they would take 64. A client on a busy machine misses more passes than a local caller.
+    assert used.forward_steps <= (52 if backend == "remote" else 36)
 
 
 async def test_a_thousand_particles_draw_in_one_pass(lm, backend, rng):

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import torch
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from genlm.backend.llm.vllm._internals.worker import ModelRunner
@@ -131,3 +132,25 @@ class Inspector:
 
     def publishes(self):
         return bool(self._genlm_capture.width)
+
+
+def _gather_uneven(self, given, dim=0, sizes=None):
+    if not torch.is_tensor(given):
+        return [_gather_uneven(self, each, dim, sizes) for each in given]
+    parts = [None] * self.world_size
+    torch.distributed.all_gather_object(parts, given.clone(), self.device_group)
+    return torch.cat(parts, dim)
+
+
+def _scatter_uneven_sum(self, given, dim=0, sizes=None):
+    total = _gather_uneven(self, given[None]).sum(0)
+    return total.split(sizes or total.shape[dim] // self.world_size, dim)[self.rank_in_group]
+
+
+class RoutesBetweenEngines(CPUWorker):
+    """Has the two collectives that experts need under data parallelism. A CPU lacks them."""
+
+    def init_device(self):
+        CpuCommunicator.all_gatherv = _gather_uneven
+        CpuCommunicator.reduce_scatterv = _scatter_uneven_sum
+        super().init_device()

@@ -19,6 +19,8 @@ from transformers import (
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import CustomLM
 
+from .serving import connect_to_own_server
+
 WIDTH = 500  # tokens in the tiny tokenizer; the tiny model pads its logits to 512
 TOLERANCE = 1e-3
 
@@ -137,11 +139,12 @@ class Custom(CustomLM):
 
 
 def load(name, backend, options):
-    return (
-        Custom(name, **options)
-        if backend == "custom"
-        else load_model_by_name(name, backend, options)
-    )
+    if backend == "remote":
+        theirs = {key: value for key, value in options.items() if key != "device"}
+        return connect_to_own_server(load(name, "hf", theirs), device=options.get("device"))
+    if backend == "custom":
+        return Custom(name, **options)
+    return load_model_by_name(name, backend, options)
 
 
 class MockOracle(Oracle):

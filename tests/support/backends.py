@@ -8,6 +8,7 @@ OPTIONS = {
     "hf": {},
     "llama_cpp": {"gguf_file": "model.gguf"},
     "mlx": {},
+    "remote": {},  # served on transformers
     "vllm": {
         "engine_opts": {
             "dtype": "float32",
@@ -21,5 +22,6 @@ OPTIONS = {
 
 
 on_vllm = pytest.mark.parametrize("backend", ["vllm"])
-with_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "vllm"])
-with_kv = pytest.mark.parametrize("backend", ["hf", "llama_cpp", "mlx", "vllm"])
+loading_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "vllm"])
+with_weights = pytest.mark.parametrize("backend", ["hf", "mlx", "remote", "vllm"])
+with_kv = pytest.mark.parametrize("backend", ["hf", "llama_cpp", "mlx", "remote", "vllm"])

@@ -8,6 +8,8 @@ def adapter_names(lm):
 def audit(lm):
     """Assert that an idle model holds nothing of any call, and that its caches add up."""
     lm._front.batcher.audit()
+    if hasattr(lm, "served"):
+        audit(lm.served)
 
 
 def dispatcher_of(lm):

@@ -82,10 +82,10 @@ def test_too_little_memory_gives_the_cause(tiny_model, leaves_nothing):
 
 
 async def test_a_killed_core_fails_everyone(tiny_model, tiny_oracle, rng, leaves_nothing):
-    with pytest.warns(UserWarning, match="whole blocks only.*prefix caching is off") as caught:
+    with pytest.warns(UserWarning, match="not reused.*prefix caching is off") as caught:
         lm = start(tiny_model, {"enable_prefix_caching": False})
     with lm:
-        assert sum("whole blocks" in str(warning.message) for warning in caught) == 1
+        assert sum("not reused" in str(warning.message) for warning in caught) == 1
         assert not lm.token_exact_kv
         await run_traffic(lm, {None: tiny_oracle}, rng, rounds=3, size=10)
 

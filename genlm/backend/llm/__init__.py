@@ -16,6 +16,7 @@ from .hf import AsyncTransformer
 from .llama_cpp import AsyncLlamaCppLM
 from .mlx import AsyncMlxLM
 from .mock import MockAsyncLM
+from .remote import RemoteLM
 from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 from .vllm import AsyncVirtualLM
 from .vllm_reference import ReferenceVirtualLM
@@ -38,6 +39,7 @@ __all__ = [
     "NonFiniteError",
     "QueryResetError",
     "ReferenceVirtualLM",
+    "RemoteLM",
     "SampledToken",
     "Stats",
     "StreamStep",

@@ -9,11 +9,13 @@ import torch
 
 from ._checkpoints.gguf.files import is_gguf
 from ._checkpoints.locating import load_tokenizer
+from ._served.address import is_address
 from .base import AsyncLM
 from .hf import AsyncTransformer
 from .llama_cpp import AsyncLlamaCppLM
 from .mlx import AsyncMlxLM
 from .mock import MockAsyncLM
+from .remote import RemoteLM
 from .vllm import AsyncVirtualLM
 
 _LOADERS: dict[str, Callable[..., AsyncLM]] = {
@@ -30,15 +32,18 @@ def load_model_by_name(
     backend: str | None = None,
     llm_opts: Mapping[str, object] | None = None,
 ) -> AsyncLM:
-    """Load a model from the Hugging Face hub, a folder or a GGUF file.
+    """Load a model from the Hugging Face hub, a folder or a GGUF file, or connect to a server.
 
     Args:
-        name: The model's name or path.
+        name: The model's name or path, or the address that `serve` printed. An address gives a
+            `RemoteLM`, whatever the `backend`.
         backend: `"vllm"`, `"hf"`, `"mlx"`, `"llama_cpp"` or `"mock"`. By default llama.cpp for a
             GGUF file, a folder with no other weights, or with the option `gguf_file`; vLLM where
             it is installed and there is an accelerator for it; and transformers otherwise.
         llm_opts: Keyword arguments for that backend's `from_name`.
     """
+    if is_address(name):
+        return RemoteLM(str(name), **(llm_opts or {}))  # type: ignore[arg-type]
     if backend is None:
         backend = _choose_backend(name, llm_opts or {})
     if backend not in _LOADERS:
@@ -65,6 +70,8 @@ def load_with_common_options(
     name: str | os.PathLike[str], backend: str | None, options: Mapping[str, Any], lora: bool
 ) -> AsyncLM:
     """`load_model_by_name`, with `dtype`, `revision` and `trust_remote_code` put where they go."""
+    if is_address(name):
+        return load_model_by_name(name, None, options)
     opts = dict(options)
     common: dict[str, Any] = {
         key: opts.pop(key) for key in ("dtype", "revision", "trust_remote_code") if key in opts

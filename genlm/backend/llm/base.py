@@ -12,6 +12,7 @@ import torch
 from ..tokenization import decode_vocab
 from ._checkpoints.locating import end_ids
 from ._checkpoints.weights.pairs import WeightSource
+from ._front.adapters import AdapterRegistry
 from ._front.blocking import blocking
 from ._front.draws import Allowed, Bitmask, Bounds, Shaping
 from ._front.front import Front
@@ -53,10 +54,8 @@ class AsyncLM:
     ) -> None:
         self.tokenizer = tokenizer
         self.byte_vocab, self.str_vocab = decode_vocab(tokenizer)
-        self._engine = start_engine(len(self.byte_vocab))
-        self._front = Front(self._engine, tokenizer, self.byte_vocab, end_ids(tokenizer), options)
-        self._close = weakref.finalize(self, self._front.close)
-        self.max_context_length = self._engine.info.max_context_length
+        engine = start_engine(len(self.byte_vocab))
+        self._attach(engine, options, AdapterRegistry(engine))
 
     async def next_token_logprobs(
         self, token_ids: TokenIds, lora_name: str | None = None
@@ -432,6 +431,13 @@ class AsyncLM:
 
     async def __aexit__(self, *exc_info: object) -> None:
         self.cleanup()
+
+    def _attach(self, engine: Engine, options: Options, adapters: AdapterRegistry) -> None:
+        """Put the calls in front of an engine. The tokenizer and the vocabularies must be set."""
+        self._engine, ends = engine, end_ids(self.tokenizer)
+        self._front = Front(engine, self.tokenizer, self.byte_vocab, ends, options, adapters)
+        self.max_context_length = engine.info.max_context_length
+        self._close = weakref.finalize(self, self._front.close)
 
     def _prepare_update(self, source: WeightSource) -> Write:
         """Check new weights, and return the function that puts them in place."""

@@ -20,6 +20,7 @@ from ._seam.engine import HEADROOM, MAX_QUERIES, ModelInfo
 from ._seam.reduce import Indices
 from ._seam.tokens import pack
 from .base import AsyncLM
+from .remote import accepts_address
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -52,6 +53,7 @@ class MockAsyncLM(AsyncLM):
         super().__init__(tokenizer, start_engine, parse_options(**options))
 
     @classmethod
+    @accepts_address
     def from_name(cls, model_name: str, **options: Any) -> Self:
         """Load only the tokenizer of a model."""
         checked = parse_options(**options)

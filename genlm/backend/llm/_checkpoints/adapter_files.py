@@ -35,7 +35,7 @@ class SavedWeights(NamedTuple):
 
 
 def read_weights(path: Path) -> SavedWeights:
-    return sort_weights(_read_tensors(path))
+    return sort_weights(read_tensors(path))
 
 
 def sort_weights(tensors: dict[str, torch.Tensor]) -> SavedWeights:
@@ -100,7 +100,7 @@ def _peft_scale(config: dict[str, Any], name: str, rank: int) -> float:
     return setting("lora_alpha", "alpha_pattern") / divisor
 
 
-def _read_tensors(path: Path) -> dict[str, torch.Tensor]:
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
     from safetensors import SafetensorError
     from safetensors.torch import load
 

@@ -10,6 +10,22 @@ from .._seam.engine import Engine
 from .._seam.jobs import Adapter
 
 
+def check_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"lora_name must be a string, not {type(name).__name__}")
+    return name
+
+
+def check_folder(folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder).expanduser()
+    if not (path / "adapter_config.json").is_file():
+        raise ValueError(
+            f"no LoRA adapter at {str(path)!r}: give the folder with adapter_config.json that "
+            "peft's save_pretrained or huggingface_hub.snapshot_download made"
+        )
+    return path
+
+
 class AdapterRegistry:
     """Used from every caller's thread.
 
@@ -26,9 +42,7 @@ class AdapterRegistry:
         """The adapter with this name, or None for the base model."""
         if name is None:
             return None
-        if not isinstance(name, str):
-            raise TypeError(f"lora_name must be a string or None, not {type(name).__name__}")
-        adapter = self._by_name.get(name)
+        adapter = self._by_name.get(check_name(name))
         if adapter is None:
             raise ValueError(
                 f"unknown LoRA adapter {name!r}; register it with add_new_lora "
@@ -38,14 +52,7 @@ class AdapterRegistry:
 
     def add(self, folder: str | os.PathLike[str], name: str) -> None:
         self._engine.check_alive()
-        if not isinstance(name, str):
-            raise TypeError(f"lora_name must be a string, not {type(name).__name__}")
-        path = Path(folder).expanduser()
-        if not (path / "adapter_config.json").is_file():
-            raise ValueError(
-                f"no LoRA adapter at {str(path)!r}: give the folder with adapter_config.json that "
-                "peft's save_pretrained or huggingface_hub.snapshot_download made"
-            )
+        name, path = check_name(name), check_folder(folder)
         adapter = Adapter(next(self._ids))
         self._engine.load_adapter(adapter.id, path)
         unload = functools.partial(self._engine.unload_adapter, adapter.id)
@@ -54,6 +61,5 @@ class AdapterRegistry:
 
     def remove(self, name: str) -> None:
         self._engine.check_alive()
-        if self.find(name) is None:
-            raise TypeError("lora_name must be a string, not None")
+        self.find(check_name(name))
         self._by_name.pop(name, None)

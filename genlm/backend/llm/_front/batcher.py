@@ -56,7 +56,7 @@ class Batcher:
 
         `progress` labels a progress bar. `isolated` queries share no KV, which suits a reference.
         """
-        call = self._new_call(queries, None)
+        call = self.new_call(queries, None)
         call.isolated = isolated
         if progress is None:
             await self._wait(call, None)
@@ -70,7 +70,7 @@ class Batcher:
 
     async def ask_into(self, queries: Sequence[Query[object]], store: Store) -> None:
         """Give `store` each answer as it is. It may keep an answer, but must not write to it."""
-        await self._wait(self._new_call(queries, store), None)
+        await self._wait(self.new_call(queries, store), None)
 
     def clear_rows(self) -> None:
         """Empty the row cache. Rows that are being computed now will not be cached either."""
@@ -96,7 +96,7 @@ class Batcher:
         """Fail the calls that have a query which has not yet gone to the engine."""
         for call in self._engine.waiters.copy():
             if isinstance(call, Call) and call.unsent:
-                self._abandon(call)
+                self.abandon(call)
                 call.fail(QueryResetError("the query was reset"))
 
     def close(self) -> None:
@@ -109,7 +109,8 @@ class Batcher:
         self._engine.audit()
         assert not self._engine.waiters
 
-    def _new_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+    def new_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+        """A call that has what the row cache can give it. It has not been sent."""
         self._engine.check_alive()
         call = Call(queries, store, self._dispatcher.epoch)
         for index, query in enumerate(queries):
@@ -119,6 +120,20 @@ class Batcher:
                 call.fill(index, np.empty(0, dtype=np.float32))
         call.unsent = len(call.missing)
         return call
+
+    def start(self, calls: list[Call]) -> None:
+        """Send calls that have their own waiters as one wave. `abandon` each when it is done."""
+        if calls:
+            self._engine.waiters.update(calls)
+            self._engine.check_alive()
+            self._send(calls)
+
+    def abandon(self, call: Call) -> None:
+        """Forget a call, and withdraw it if it has not ended."""
+        if not call.ended and self._engine.failure is None:
+            call.ended = True
+            self._engine.post(functools.partial(self._dispatcher.withdraw, call))
+        self._engine.waiters.discard(call)
 
     async def _wait(self, call: Call, bar: "tqdm[NoReturn] | None") -> None:
         if not call.missing:
@@ -142,7 +157,7 @@ class Batcher:
                 _show_progress(call, bar)
             await waiter
         finally:
-            self._abandon(call)
+            self.abandon(call)
 
     def _stage(self, call: Call, loop: Loop) -> None:
         """Add a call to its loop's next wave."""
@@ -152,13 +167,6 @@ class Batcher:
             loop.call_soon(self._send_when_quiet, loop, staged, [])
             self._staged[loop] = staged
         staged.append(call)
-
-    def _abandon(self, call: Call) -> None:
-        """Forget a call, and withdraw it if it has not ended."""
-        if not call.ended and self._engine.failure is None:
-            call.ended = True
-            self._engine.post(functools.partial(self._dispatcher.withdraw, call))
-        self._engine.waiters.discard(call)
 
     def _send_when_quiet(self, loop: Loop, staged: list[Call], counts: list[int]) -> None:
         self._staged.pop(loop, None)  # first, so that an interrupt here strands no later call

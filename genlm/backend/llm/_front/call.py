@@ -3,15 +3,23 @@
 import asyncio
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Protocol
 
-from .._seam.engine import Waiter, own_copy
+from .._seam.engine import own_copy
 from .._seam.jobs import Query
 from .._seam.ops import Answer
 
 Loop = asyncio.AbstractEventLoop
 Store = Callable[[int, Answer], object]  # takes a query's index and its answer, on any thread
+
+
+class Ending(Protocol):
+    """What is told, on any thread, that a call has ended. A `Waiter` is one."""
+
+    def succeed(self, result: None) -> None: ...
+
+    def fail(self, error: Exception) -> None: ...
 
 
 class Call:
@@ -24,8 +32,9 @@ class Call:
         self.epoch = epoch  # how often the caches had been cleared when it was made
         self.missing = set(range(len(queries)))
         self.unsent = len(queries)  # how many of the missing ones the engine has not got yet
-        self.waiter: asyncio.Future[None] | Waiter[None] | None = None
+        self.waiter: asyncio.Future[None] | Ending | None = None
         self.isolated = False
+        self.lane_key: Hashable = None  # open calls with one key share a lane, whatever their waves
         self.ended = False  # answered, failed or abandoned
 
     def fill(self, index: int, answer: Answer) -> None:

@@ -42,10 +42,11 @@ class _Entry:
 class _Lane:
     """The calls of one kind in a wave, and those of their entries that the engine has not got."""
 
-    __slots__ = ("calls", "id", "open_calls", "queued", "running", "wave")
+    __slots__ = ("calls", "id", "key", "open_calls", "queued", "running", "wave")
 
     def __init__(self, lane_id: int, wave: int) -> None:
         self.id, self.wave = lane_id, wave
+        self.key: Hashable = None
         self.calls = self.open_calls = 0
         self.queued: deque[_Entry] = deque()
         self.running = 0  # how many of its entries the engine has
@@ -94,6 +95,7 @@ class Dispatcher:
         self._calls: dict[Call, tuple[_Lane, dict[int, _Entry]]] = {}  # entries by index
         self._row_entries: dict[Hashable, _Entry] = {}
         self._lanes: deque[_Lane] = deque()  # those with queued entries, next turn first
+        self._keyed_lanes: dict[Hashable, _Lane] = {}  # those with a key and open calls
         self._running: dict[int, _Entry] = {}  # by read id
         self._in_headroom: set[int] = set()  # of those read ids
         self._rows_running = 0  # outside the headroom
@@ -123,7 +125,11 @@ class Dispatcher:
         for call in calls:
             if call.epoch < self._weights_epoch:
                 call.restart(self.epoch)
-            lane = lanes[_kind(call)]
+            if (key := call.lane_key) is None:
+                lane = lanes[_kind(call)]
+            else:
+                lane = lanes[key] = self._keyed_lanes.get(key) or lanes[key]
+                self._keyed_lanes[key], lane.key = lane, key
             lane.calls += 1
             lane.open_calls += 1
             self._calls[call] = lane, {}
@@ -133,7 +139,8 @@ class Dispatcher:
                 self._end(call, error, endings)
             if not call.missing:
                 self._end(call, None, endings)
-        self._lanes.extend(lane for lane in lanes.values() if lane.queued)
+        in_turn = set(self._lanes) if self._keyed_lanes else ()
+        self._lanes.extend(lane for lane in lanes.values() if lane.queued and lane not in in_turn)
         self._pacer.arrived(len(calls), made_at)
         wake(endings)
 
@@ -154,6 +161,8 @@ class Dispatcher:
             return
         lane, entries = self._calls.pop(call)
         lane.open_calls -= 1
+        if lane.key is not None and not lane.open_calls:
+            del self._keyed_lanes[lane.key]
         for index, entry in entries.items():
             entry.places.pop((call, index), None)
             if not entry.places:
@@ -201,13 +210,14 @@ class Dispatcher:
             self._end(call, error, endings)
         finished = [lane for lane in lanes if not lane.open_calls]
         waves = {lane.wave for lane in finished}
-        self._pacer.step_ended(len(waves), sum(lane.calls for lane in finished))
+        has_far_callers = any(lane.key is not None for lane in finished)
+        self._pacer.step_ended(len(waves), sum(lane.calls for lane in finished), has_far_callers)
         wake(endings)
 
     def audit(self) -> None:
         self.poll()
         assert not (self._calls or self._row_entries or self._running or self._rows_running)
-        assert not self._in_headroom
+        assert not (self._in_headroom or self._keyed_lanes)
         assert not any(entry.places for lane in self._lanes for entry in lane.queued)
 
     def _queue(self, call: Call) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from .validation import (
     TokenIds,
     as_sequence,
     check_int,
+    check_number,
     is_lazy,
     iterate,
     pack_id_set,
@@ -34,9 +35,9 @@ Allowed = Iterable[int] | NDArray[np.generic] | torch.Tensor
 Bitmask = NDArray[np.int32] | torch.Tensor
 
 _MAX_PADDING = 1024  # of a bitmask, in tokens past the model's own count
-_MAX_BIAS = 1e30  # so that sums stay within float32
-_MAX_STOP_STRINGS = 1024
-_MAX_STOP_BYTES = 1 << 16
+MAX_BIAS = 1e30  # so that sums stay within float32
+MAX_STOP_STRINGS = 1024
+MAX_STOP_BYTES = 1 << 16
 
 
 class Shaping(NamedTuple):
@@ -60,20 +61,12 @@ class Bounds(NamedTuple):
     so_far: Iterable[TokenIds] | None = None  # one for each prompt
 
 
-def _check_number(value: object, name: str, is_valid: Callable[[float], bool], valid: str) -> float:
-    if isinstance(value, BOOLS) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not is_valid(float(value)):
-        raise ValueError(f"{name} must be {valid}, not {value}")
-    return float(value)
-
-
 def _check_stop_strings(stop: object) -> tuple[bytes, ...]:
     stop = () if stop is None else [stop] if isinstance(stop, str | bytes) else stop
     if not isinstance(stop, Iterable):
         raise TypeError(f"stop must be a string or strings, not {type(stop).__name__}")
     strings = []
-    for item in itertools.islice(stop, _MAX_STOP_STRINGS + 1):
+    for item in itertools.islice(stop, MAX_STOP_STRINGS + 1):
         if not isinstance(item, str | bytes):
             raise TypeError(f"stop holds a {type(item).__name__}; give token ids as stop_ids")
         if not item:
@@ -82,9 +75,9 @@ def _check_stop_strings(stop: object) -> tuple[bytes, ...]:
             strings.append(item.encode() if isinstance(item, str) else bytes(item))
         except UnicodeEncodeError as error:
             raise ValueError(f"the stop string {item!r} is not valid Unicode") from error
-    if len(strings) > _MAX_STOP_STRINGS or sum(map(len, strings)) > _MAX_STOP_BYTES:
+    if len(strings) > MAX_STOP_STRINGS or sum(map(len, strings)) > MAX_STOP_BYTES:
         raise ValueError(
-            f"stop takes at most {_MAX_STOP_STRINGS} strings, of {_MAX_STOP_BYTES} bytes in all"
+            f"stop takes at most {MAX_STOP_STRINGS} strings, of {MAX_STOP_BYTES} bytes in all"
         )
     return tuple(strings)
 
@@ -96,13 +89,13 @@ def _pack_bias(logit_bias: object, width: int) -> bytes | None:
         raise TypeError(f"logit_bias must be a dict by token id, not {type(logit_bias).__name__}")
     ids, values = pack_ids(list(logit_bias), "logit_bias", width), list(logit_bias.values())
     for value in {type(value): value for value in values}.values():
-        _check_number(value, "each value of logit_bias", lambda _: True, "")
+        check_number(value, "each value of logit_bias", lambda _: True, "")
     biases = np.array(values, np.float64)
-    if not (biases <= _MAX_BIAS).all():
-        raise ValueError(f"logit_bias holds {biases.max()}; give numbers from -inf to {_MAX_BIAS}")
+    if not (biases <= MAX_BIAS).all():
+        raise ValueError(f"logit_bias holds {biases.max()}; give numbers from -inf to {MAX_BIAS}")
     if len(np.unique(unpack(ids))) < len(values):
         raise ValueError("logit_bias has the same token id twice")
-    biases[biases < -_MAX_BIAS] = -np.inf
+    biases[biases < -MAX_BIAS] = -np.inf
     return ids + biases.astype(np.float32).tobytes() or None
 
 
@@ -238,12 +231,12 @@ class DrawBuilder:
     def _check(self, shaping: Shaping) -> tuple[float, int, float, float, bytes | None]:
         temperature, top_k, top_p, min_p, logit_bias = shaping
         return (
-            _check_number(
+            check_number(
                 temperature, "temperature", lambda t: 0 <= t < math.inf, "finite and not negative"
             ),
             0 if top_k is None or check_int(top_k, "top_k", 1) >= self._width else int(top_k),
-            _check_number(top_p, "top_p", lambda p: 0 < p <= 1, "above 0 and at most 1"),
-            _check_number(min_p, "min_p", lambda p: 0 <= p <= 1, "from 0 to 1"),
+            check_number(top_p, "top_p", lambda p: 0 < p <= 1, "above 0 and at most 1"),
+            check_number(min_p, "min_p", lambda p: 0 <= p <= 1, "from 0 to 1"),
             _pack_bias(logit_bias, self._width),
         )
 

@@ -39,6 +39,7 @@ class Front:
         vocab: Sequence[bytes],
         end_ids: Iterable[int],
         options: Options,
+        adapters: AdapterRegistry,
     ) -> None:
         """`end_ids` are the tokenizer's end tokens. The engine adds the model's own."""
         self._tokenizer = tokenizer
@@ -47,7 +48,7 @@ class Front:
         self.width = width = len(vocab)
         rows = default_capacity(width) if options.cache_size is None else options.cache_size
         self.batcher = Batcher(engine, width, rows)
-        self.adapters = AdapterRegistry(engine)
+        self.adapters = adapters
         self.queries = QueryBuilder(width, engine.info, self.adapters)
         self.committer = Committer(engine, self.batcher)
         self._draws = DrawBuilder(self.vocab, engine.info, end_ids)
@@ -99,10 +100,14 @@ class Front:
     ) -> list[Query[Answer]]:
         contexts = self.queries.batch(prompts, lora_name, ROW)
         queries = self._draws.generations(contexts, shaping, bounds, seed, is_batch)
-        if bounds.grammar is not None and self.engine.tokenizer_facts is None:
+        if bounds.grammar is not None:
+            self.prepare_for_grammars()
+        return queries
+
+    def prepare_for_grammars(self) -> None:
+        if self.engine.tokenizer_facts is None:
             readable = min(self.width, self.engine.info.num_embeddings)
             self.engine.tokenizer_facts = TokenizerFacts.of(self._tokenizer, self.vocab, readable)
-        return queries
 
     async def generate(
         self, queries: list[Query[Answer]], progress: bool = False

@@ -9,6 +9,8 @@ import time
 # Each limit is a share of the last step's duration, kept within a range of seconds.
 _SILENCE = (1 / 8, 0.003, 0.010)  # the longest wait since a caller last came back
 _TOTAL = (1 / 3, 0.003, 0.050)  # the longest wait since the step ended
+# How many times as long the shortest waits are for a server's clients, who are further away.
+_FAR = 3
 
 
 class Pacer:
@@ -18,12 +20,14 @@ class Pacer:
         self._step_began = self._step_ended = self._last_return = time.monotonic()
         self._seconds = 0.0
         self._calls_due = 0
+        self._stretch = 1
 
     def step_began(self) -> None:
         self._step_began = time.monotonic()
 
-    def step_ended(self, waves: int, calls: int) -> None:
+    def step_ended(self, waves: int, calls: int, has_far_callers: bool = False) -> None:
         """Note that a step has finished this many waves, of this many calls."""
+        self._stretch = _FAR if has_far_callers else 1
         now = time.monotonic()
         self._seconds = now - self._step_began
         self._step_began = self._step_ended = self._last_return = now
@@ -41,6 +45,7 @@ class Pacer:
         if self._calls_due <= 0:
             return 0
         silence, total = (
-            min(max(s * self._seconds, low), high) for s, low, high in (_SILENCE, _TOTAL)
+            min(max(s * self._seconds, self._stretch * low), high)
+            for s, low, high in (_SILENCE, _TOTAL)
         )
         return max(0, min(self._last_return + silence, self._step_ended + total) - time.monotonic())

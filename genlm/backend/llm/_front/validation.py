@@ -4,7 +4,7 @@ import itertools
 import numbers
 import operator
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
@@ -37,6 +37,14 @@ def check_int(value: object, name: str, low: int | None = None, high: int | None
     if high is not None and number > high:
         raise ValueError(f"{name} must be at most {high}, not {number}")
     return number
+
+
+def check_number(value: object, name: str, is_valid: Callable[[float], bool], valid: str) -> float:
+    if isinstance(value, BOOLS) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not is_valid(float(value)):
+        raise ValueError(f"{name} must be {valid}, not {value}")
+    return float(value)
 
 
 def check_batch(items: Iterable[T], name: str) -> Iterator[T]:

@@ -17,9 +17,10 @@ from pathlib import Path
 import llguidance
 
 from . import trial_process
-from .matcher import NO_TOKEN_FITS, tidy
+from .matcher import JSON_SOURCE, NO_TOKEN_FITS, tidy
 
 MAX_BYTES = 1 << 20
+_LARK_SOURCE = b'{"grammars": [{"lark_grammar": '
 _CPU_SECONDS = 2
 _IDLE_SECONDS = 1.0  # a child is kept for this long, so that a loop over grammars starts only one
 
@@ -74,6 +75,13 @@ class _Child:
 _idle: list[_Child] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
+
+
+def check_foreign_source(source: bytes) -> None:
+    """`check_source`, for bytes from another process, which may not be a `Grammar`'s at all."""
+    if b"\n" in source or not source.startswith((JSON_SOURCE, _LARK_SOURCE)):
+        raise ValueError("the grammar is malformed")
+    check_source(source)
 
 
 @functools.lru_cache(maxsize=64)

@@ -20,6 +20,7 @@ class Router:
     """Sends a job to the engine that has most of its prefix, unless that one is overloaded."""
 
     def __init__(self, engines: int) -> None:
+        self.only: int | None = None  # if set, the engine that gets every job
         self._loads = [0] * engines  # reads in flight
         self._engines: dict[int, int] = {}  # by read id, if there are several engines
         self._homes: dict[_Key, int] = {}  # the engine that last got each recent context
@@ -40,7 +41,9 @@ class Router:
         # Place jobs that have a home first; the rest go to the emptiest engine.
         for i in sorted(range(len(jobs)), key=lambda i: homes[i] is None):
             engine = homes[i]
-            if engine is None or loads[engine] + 1 > limit:
+            if self.only is not None:
+                engine = self.only
+            elif engine is None or loads[engine] + 1 > limit:
                 engine = loads.index(min(loads))
             loads[engine] += len(jobs[i].reads)
             self._engines.update((read.id, engine) for read in jobs[i].reads)

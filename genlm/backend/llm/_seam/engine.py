@@ -104,6 +104,7 @@ class Engine(ABC):
         self.ids = itertools.count(1)  # for reads, lanes and messages
         self.client: Client | None = None
         self.waiters: set[Failable] = set()  # each gets an error if the engine shuts down
+        self.on_failure: set[Callable[[], None]] = set()  # called then too, on any thread
         self.failure: BackendError | None = None
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -231,6 +232,8 @@ class Engine(ABC):
         self.failure = error
         for waiter in self.waiters.copy():
             waiter.fail(error)
+        for notify in self.on_failure.copy():
+            notify()
 
 
 def own_copy(error: Exception) -> Exception:

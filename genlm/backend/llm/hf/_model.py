@@ -19,6 +19,7 @@ from .._local.engine import Runner, ThreadEngine
 from .._local.network import Network
 from .._local.runner import parse_local_options
 from .._local_lm import _LocalLM
+from ..remote import accepts_address
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
 from ._gguf import find_file, load_gguf_model
@@ -79,6 +80,7 @@ class AsyncTransformer(_LocalLM):
         super().__init__(hf_model, hf_tokenizer, parsed)
 
     @classmethod
+    @accepts_address
     def from_name(
         cls,
         model_id: str | os.PathLike[str],

@@ -14,6 +14,7 @@ from .._checkpoints.process_state import preserved_state, require_module
 from .._front.options import without_retired
 from .._local.engine import ThreadEngine
 from ..base import AsyncLM
+from ..remote import accepts_address
 from ._options import parse_llama_cpp_options
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class AsyncLlamaCppLM(AsyncLM):
                 super().__init__(tokenizer, engine, parsed.common)
 
     @classmethod
+    @accepts_address
     def from_name(
         cls,
         model_name: str | os.PathLike[str],

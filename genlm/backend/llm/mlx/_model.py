@@ -18,6 +18,7 @@ from .._local.engine import Runner, ThreadEngine
 from .._local.network import Network
 from .._local.runner import parse_local_options
 from .._local_lm import _LocalLM
+from ..remote import accepts_address
 
 if TYPE_CHECKING:
     from mlx import nn
@@ -80,6 +81,7 @@ class AsyncMlxLM(_LocalLM):
         warn_of_longrope(mlx_lm_model)
 
     @classmethod
+    @accepts_address
     def from_name(
         cls,
         model_name: str | os.PathLike[str],

@@ -9,7 +9,8 @@ import threading
 import time
 import warnings
 
-from ._caller.hosting import CAUSES, PARENT_PID, SCRATCH
+from ._caller.hosting import CAUSES, PARENT_PID
+from ._messages import SCRATCH
 
 _GRACE_SECONDS = 8
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from vllm import SamplingParams
 
 KEY = "genlm"  # the key of our data in vLLM's dictionaries
+SCRATCH = "GENLM_SCRATCH"  # the environment variable with this host's private folder
 
 NextToken = tuple[str, int, int]  # a request id, a position, and the token that belongs there
 Failure = Literal["dropped", "nan", "not captured"]  # why a read has no answer

@@ -15,13 +15,19 @@ from .._front.weight_updates import Write
 from .._seam.engine import Engine
 from ..base import AsyncLM
 from ..errors import EngineStartError
-from ._caller.config import check_engine_opts
+from ..remote import accepts_address
+from ._caller.config import JOIN_SECONDS, check_engine_opts, check_join_timeout
 from ._caller.hosting import require_vllm
 from ._caller.start_up import start_checked_engine
 from ._caller.weights import WeightUpdater
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_HOW_REUSED = {
+    "block": "reused by whole blocks only",
+    "none": "not reused, so each query computes its whole context",
+}
 
 
 class AsyncVirtualLM(AsyncLM):
@@ -34,6 +40,7 @@ class AsyncVirtualLM(AsyncLM):
         token_exact_kv: Reuse KV state token by token. If false, only whole blocks are reused.
         shared_memory: Bring rows from the worker through shared memory where that is possible.
             If false, they always travel by vLLM's own channel.
+        join_timeout: With several hosts, how many seconds they wait for each other.
         **options: `cache_size` and `device`, as for every backend.
 
     Attributes:
@@ -47,10 +54,12 @@ class AsyncVirtualLM(AsyncLM):
         *,
         token_exact_kv: bool = True,
         shared_memory: bool = True,
+        join_timeout: float = JOIN_SECONDS,
         **options: Any,
     ) -> None:
         require_vllm()
         common, opts = parse_options(**options), check_engine_opts(engine_opts)
+        join_timeout = check_join_timeout(join_timeout)
         try:
             with preserved_state():
                 name = locate(model_name)
@@ -60,18 +69,22 @@ class AsyncVirtualLM(AsyncLM):
 
         def start_engine(width: int) -> Engine:
             asked = None if token_exact_kv else "it was turned off"
-            engine = start_checked_engine(name, opts, width, asked, shared_memory, common)
+            engine = start_checked_engine(
+                name, opts, width, asked, shared_memory, common, join_timeout
+            )
             self._updater = WeightUpdater(engine, as_saved)
             reason = engine.report.why_by_block
             self.token_exact_kv = reason is None
             if token_exact_kv and reason:
-                warnings.warn(f"KV state is reused by whole blocks only: {reason}", stacklevel=4)
+                how = _HOW_REUSED[engine.info.kv_reuse]
+                warnings.warn(f"KV state is {how}: {reason}", stacklevel=4)
             return engine
 
         with preserved_state():
             super().__init__(tokenizer, start_engine, common)
 
     @classmethod
+    @accepts_address
     def from_name(
         cls,
         model_name: str | os.PathLike[str],

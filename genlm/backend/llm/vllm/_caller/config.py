@@ -8,14 +8,18 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..._front.options import warn_ignored
+from ..._front.validation import check_number
 from ...errors import EngineStartError
 from .._messages import KEY
 from .._mixins import PACKAGE, mixed_name
+from .cluster import Cluster
 from .model_options import cpu_kv_bytes, float32_environment, options_for_model, use_float32_head
 from .rope import limit_positions
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+JOIN_SECONDS = 600.0  # how long hosts wait for each other, by default
 
 _REMOVED_FROM_VLLM = ("disable_log_requests", "disable_async_output_proc")
 
@@ -45,6 +49,8 @@ def check_engine_opts(engine_opts: Mapping[str, Any] | None) -> dict[str, Any]:
         raise ValueError("prefill_context_parallel_size must be 1: no rank would see every token")
     if "model" in opts:
         raise ValueError("give the model's name as the first argument, not in engine_opts")
+    if Cluster.of(opts) and (opts.get("node_rank") or opts.get("data_parallel_start_rank")):
+        raise ValueError("give all hosts the same options, and a further host its rank by `join`")
     plugins = [*(opts.get("logits_processors") or ()), opts.get("scheduler_cls")]
     for plugin in plugins:
         if getattr(plugin, "__module__", None) == "__main__":
@@ -55,11 +61,17 @@ def check_engine_opts(engine_opts: Mapping[str, Any] | None) -> dict[str, Any]:
     return opts
 
 
+def check_join_timeout(seconds: object) -> float:
+    return check_number(
+        seconds, "join_timeout", lambda s: 0 < s < 1e9, "a positive number of seconds"
+    )
+
+
 def on_one_host(opts: Mapping[str, object]) -> bool:
     return (
         "ray" not in (opts.get("distributed_executor_backend"), opts.get("data_parallel_backend"))
         and not opts.get("placement_group")
-        and opts.get("nnodes", 1) == 1
+        and Cluster.of(opts) is None
         and not opts.get("data_parallel_address")
     )
 
@@ -70,6 +82,11 @@ def default_environment(opts: Mapping[str, object]) -> dict[str, str]:
         env["VLLM_HOST_IP"] = "127.0.0.1"
         if sys.platform == "linux":
             env["GLOO_SOCKET_IFNAME"] = env["NCCL_SOCKET_IFNAME"] = "lo"
+    elif (cluster := Cluster.of(opts)) is not None:
+        try:
+            env |= cluster.environment()
+        except OSError as error:
+            raise EngineStartError(f"there is no way to {cluster.address!r}: {error}") from error
     if opts.get("data_parallel_size", 1) == 1 and "VLLM_CPU_OMP_THREADS_BIND" not in os.environ:
         # Runs a lone CPU worker inside the engine core, as on a GPU. AsyncLLM ignores it otherwise.
         env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import multiprocessing.util
 from collections import defaultdict
-from collections.abc import Callable, Collection, Coroutine, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,6 +28,7 @@ from ...errors import BackendError
 from .._messages import Failure, Message, Report, decode_reply, encode
 from .adapters import check_verdicts, read_adapter
 from .launch import Launch
+from .links import Note
 
 
 class VllmEngine(Engine):
@@ -44,6 +45,7 @@ class VllmEngine(Engine):
         self._stems = [StemLedger() for _ in self._ranks]
         self._counts = [SharedCounts(self._counts_path(rank), create=True) for rank in self._ranks]
         self._uncounted = np.zeros(1, np.int64)  # the work of starting up
+        self._has_started = False
         self._sent: dict[int, Read] = {}  # by id
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
@@ -53,6 +55,7 @@ class VllmEngine(Engine):
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[object]] = set()
         launch.on_stop = lambda: self.die("the engine's event loop has stopped", None)
+        launch.further_hosts.on_failure = lambda: self.post(self._on_death)
         # At exit multiprocessing waits for its children for ever. This runs just before that.
         self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=10)
 
@@ -64,13 +67,15 @@ class VllmEngine(Engine):
         If there is room, a finished row is lent where it lies, which saves a copy: to a row cache
         of `cached_rows`, and to a caller that will upload it to a `device`.
         """
+        if self.launch.further_hosts.failure is not None:
+            self._on_death()
         self.call(lambda: self.launch.llm.listen(self._on_reply, self._on_death))
         if shared_memory:
             self._create_buffers(cached_rows, device)
         shared = self.shared
         try:
             path, count = (shared.path, len(shared.rows)) if shared else (None, 0)
-            self.on_workers("genlm_connect", self._width, path, count, str(self.launch.scratch))
+            self.on_workers("genlm_connect", self._width, path, count)
         finally:
             if shared is not None:
                 shared.unlink()
@@ -78,6 +83,7 @@ class VllmEngine(Engine):
         self.report = reports[0]
         model, why = self._config.model_config, self.report.why_by_block
         text = model.hf_text_config
+        by_block = "block" if self._config.cache_config.enable_prefix_caching else "none"
         self._info = ModelInfo(
             "vllm",
             max_context_length=min(report.max_context_length for report in reports),
@@ -87,7 +93,7 @@ class VllmEngine(Engine):
             device=str(self._config.device_config.device),
             end_ids=end_ids(model.try_get_generation_config(), text),
             hidden_size=getattr(text, "word_embed_proj_dim", None) or model.get_hidden_size(),
-            kv_reuse="block" if why else "token+snapshot" if self.report.recurrent else "token",
+            kv_reuse=by_block if why else "token+snapshot" if self.report.recurrent else "token",
             why_slower=why,
         )
 
@@ -98,13 +104,21 @@ class VllmEngine(Engine):
     def count_work(self) -> Work:
         return Work(*(self._total_work() - self._uncounted).tolist())
 
-    def restart_counts(self) -> None:
-        self._uncounted = self._total_work()
+    def mark_started(self) -> None:
+        """Note that the start-up check has passed. Its work is left out of the counts."""
+        self._uncounted, self._has_started = self._total_work(), True
 
     def post(self, task: Callable[[], object]) -> None:
         super().post(task)
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self.launch.loop.call_soon_threadsafe(self._on_posted)
+
+    def each_rank(self) -> Iterator[int]:
+        """Send all jobs to each data-parallel engine in turn. There must be one caller."""
+        for rank in self._ranks:
+            self._router.only = rank
+            yield rank
+        self._router.only = None
 
     def on_workers(self, method: str, *args: object) -> list[Any]:
         """Call a method of every worker, and wait for the results."""
@@ -238,7 +252,9 @@ class VllmEngine(Engine):
         if self.failure is None:
             ours = error is not None and not self.launch.llm.errored
             cause = self.launch.cause() or (repr(error) if ours else "its process was killed")
-            self.die(f"the vLLM engine has died ({cause})", error)
+            self.die(message := f"the vLLM engine has died ({cause})", error)
+            if self._has_started:  # until then, the further hosts may be asked to start again
+                self.launch.further_hosts.close(Note("end", message))
 
     def _on_posted(self) -> None:
         if not self._inbox.empty():

@@ -13,10 +13,9 @@ from collections.abc import Iterator, Mapping
 from ..._checkpoints.process_state import preserved_state, require_module
 from .._mixins import PACKAGE
 
-# How a launch reaches `_child`: two environment variables and a file.
+# How a launch reaches `_child`, besides `SCRATCH`: an environment variable and a file.
 PARENT_PID = "GENLM_PARENT_PID"
-SCRATCH = "GENLM_SCRATCH"  # the launch's private folder
-CAUSES = "causes"  # a file in it: one line per exception logged
+CAUSES = "causes"  # in the scratch folder: one line per exception logged
 
 _CHATTY_LOGGERS = ("vllm", "torch.utils.cpp_extension")
 _one_at_a_time = threading.RLock()  # all that is borrowed here is process-wide

@@ -5,18 +5,26 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import multiprocessing
-import os
 import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...errors import EngineStartError
+from .._messages import SCRATCH
+from .cluster import Cluster, facts_of
 from .config import default_environment, make_config, on_one_host
-from .hosting import CAUSES, SCRATCH, hosting_vllm, quiet_vllm
+from .hosting import hosting_vllm, quiet_vllm
+from .links import FurtherHosts, Note
+from .processes import (
+    first_cause,
+    kill,
+    kill_new_children,
+    make_scratch,
+    new_children,
+    with_descendants,
+)
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
@@ -26,22 +34,27 @@ if TYPE_CHECKING:
     from .._internals.caller import OwnedAsyncLLM
 
 _SHUTDOWN_SECONDS = 5
-_MAX_SOCKET_FOLDER = 66  # bytes; leaves a Unix socket's path room for vLLM's file name
 
 
 class Launch:
     """A running `AsyncLLM`. Use `llm` only on `loop`, which has a thread of its own."""
 
     def __init__(
-        self, model_name: str, opts: Mapping[str, object], why_by_block: str | None
+        self,
+        model_name: str,
+        opts: Mapping[str, object],
+        why_by_block: str | None,
+        join_seconds: float,
     ) -> None:
-        self.scratch = _make_scratch(on_one_host(opts))
+        self.scratch = make_scratch(on_one_host(opts))
+        self.further_hosts = FurtherHosts()
         self.processes: list[psutil.Process] = []  # the engine cores and their workers
         self.on_stop: Callable[[], None] = lambda: None  # runs on the loop's thread
         self._children: list[BaseProcess] = []  # which must be joined
         try:
-            self.llm = self._start(model_name, opts, why_by_block)
-        except BaseException:
+            self.llm = self._start(model_name, opts, why_by_block, join_seconds)
+        except BaseException as error:
+            self.further_hosts.close(Note("end", f"the first host failed: {error!r}"))
             self._clear_away()
             raise
         import uvloop  # comes with vLLM
@@ -51,14 +64,12 @@ class Launch:
         self.thread.start()
 
     def cause(self) -> str | None:
-        """The first exception that the engine's processes logged."""
-        try:
-            return (self.scratch / CAUSES).read_text(encoding="utf-8").partition("\n")[0]
-        except FileNotFoundError:
-            return None
+        """Why the engine failed, if a further host or one of its processes here has said."""
+        return self.further_hosts.failure or first_cause(self.scratch)
 
     def close(self) -> None:
         """Stop everything and wait for it. It takes no lock, so a signal handler may call it."""
+        self.further_hosts.close(Note("end"))
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self.loop.call_soon_threadsafe(self.loop.stop)
         if threading.current_thread() is not self.thread:
@@ -66,7 +77,11 @@ class Launch:
             self._clear_away()  # in case that thread is stuck on a lock that this one holds
 
     def _start(
-        self, model_name: str, opts: Mapping[str, object], why_by_block: str | None
+        self,
+        model_name: str,
+        opts: Mapping[str, object],
+        why_by_block: str | None,
+        join_seconds: float,
     ) -> OwnedAsyncLLM:
         defaults = default_environment(opts)
         if on_one_host(opts):
@@ -78,7 +93,17 @@ class Launch:
                 config = make_config(model_name, opts, why_by_block)
             except OSError as error:
                 raise EngineStartError(f"could not load {model_name}: {error}") from error
-            others = set(multiprocessing.active_children())
+            if (cluster := Cluster.of(opts)) is not None:
+                self.further_hosts.gather(cluster, facts_of(config, opts), join_seconds)
+            others, has_ended = set(multiprocessing.active_children()), threading.Event()
+
+            def give_up() -> None:
+                while not has_ended.is_set():  # vLLM would wait for the lost host for ever
+                    kill_new_children(others)
+                    has_ended.wait(0.2)
+
+            self.further_hosts.on_failure = give_up
+            self.further_hosts.start(why_by_block)
             try:
                 return OwnedAsyncLLM.from_vllm_config(
                     config, disable_log_stats=opts.get("disable_log_stats", True)
@@ -86,9 +111,9 @@ class Launch:
             except RuntimeError as error:
                 raise EngineStartError(f"vLLM could not start: {self.cause() or error}") from error
             finally:
-                started = set(multiprocessing.active_children()) - others
-                self._children = [c for c in started if "EngineCore" in c.name or "DP" in c.name]
-                self.processes = _with_descendants([child.pid for child in self._children])
+                has_ended.set()
+                self._children = new_children(others)
+                self.processes = with_descendants(self._children)
 
     def _serve(self) -> None:
         asyncio.set_event_loop(self.loop)
@@ -119,9 +144,7 @@ class Launch:
     def _clear_away(self) -> None:
         import psutil
 
-        for process in self.processes:
-            with contextlib.suppress(psutil.NoSuchProcess):  # also if its id has been reused
-                process.kill()
+        kill(self.processes)
         for child in self._children:
             child.join(_SHUTDOWN_SECONDS)
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
@@ -132,22 +155,3 @@ class Launch:
                         break
                     time.sleep(0.01)
         shutil.rmtree(self.scratch, ignore_errors=True)
-
-
-def _make_scratch(holds_sockets: bool) -> Path:
-    """A private folder: in the temporary directory, or /tmp if that is too long for a socket."""
-    prefix = f"genlm-{os.getpid()}-"
-    longest = os.fsencode(os.path.join(tempfile.gettempdir(), prefix + "12345678"))
-    too_long = holds_sockets and len(longest) > _MAX_SOCKET_FOLDER
-    return Path(tempfile.mkdtemp(prefix=prefix, dir="/tmp" if too_long else None))
-
-
-def _with_descendants(pids: list[int | None]) -> list[psutil.Process]:
-    import psutil
-
-    processes = []
-    for pid in pids:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process = psutil.Process(pid)
-            processes += [process, *process.children(recursive=True)]
-    return processes

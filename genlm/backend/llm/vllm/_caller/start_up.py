@@ -25,6 +25,7 @@ from ..._seam.tokens import Tokens, pack
 from ...errors import BackendError, EngineDeadError, EngineStartError, NonFiniteError
 from .engine import VllmEngine
 from .launch import Launch
+from .links import Note
 from .model_options import precision_of
 
 _TAIL = 5
@@ -44,33 +45,39 @@ def start_checked_engine(
     why_by_block: str | None,
     shared_memory: bool,
     options: Options,
+    join_seconds: float,
 ) -> VllmEngine:
     """Start an engine. If reuse by token fails the check, start another that reuses by block."""
     most, cache_size = default_capacity(width), options.cache_size
     cached_rows = most if cache_size is None else cache_size if cache_size <= most else None
     with contextlib.ExitStack() as on_failure:
-        launch = Launch(model_name, opts, why_by_block)
+        launch = Launch(model_name, opts, why_by_block, join_seconds)
         on_failure.callback(launch.close)
         engine = VllmEngine(launch, width)
         on_failure.callback(engine.close)
+        on_failure.callback(launch.further_hosts.close, Note("end", "the start-up check failed"))
         by_token = False
         try:
             engine.connect(shared_memory, cached_rows, options.device)
             by_token = engine.report.why_by_block is None
-            _check(engine, width)
+            for _ in engine.each_rank():
+                _check(engine, width)
         except (_WrongForksError, EngineDeadError) as error:
-            if not by_token:
+            if not (by_token and launch.further_hosts.may_restart):
                 raise EngineStartError(f"vLLM failed its start-up check: {error}") from error
             why_by_block = f"reuse by token failed at start-up: {launch.cause() or error}"
+            launch.further_hosts.close(Note("again"))
         except EngineStartError:
             raise
         except BackendError as error:
             raise EngineStartError(f"rows cannot be captured: {error}") from error
         else:
-            engine.restart_counts()
+            engine.mark_started()
             on_failure.pop_all()
             return engine
-    return start_checked_engine(model_name, opts, width, why_by_block, shared_memory, options)
+    return start_checked_engine(
+        model_name, opts, width, why_by_block, shared_memory, options, join_seconds
+    )
 
 
 def _check(engine: VllmEngine, width: int) -> None:

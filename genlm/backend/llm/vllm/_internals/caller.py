@@ -1,7 +1,8 @@
 """For the caller's process: vLLM's configs, and a channel through `AsyncLLM` to our scheduler."""
 
+import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -75,7 +76,31 @@ def model_config(args: Mapping[str, object]) -> ModelConfig:
 
 def engine_config(args: Mapping[str, object]) -> VllmConfig:
     """The whole config, with the step limits of `vllm.LLM`. `AsyncLLM`'s own are far lower."""
-    return AsyncEngineArgs(**args).create_engine_config(UsageContext.LLM_CLASS)
+    is_further = bool(args.get("node_rank") or args.get("data_parallel_start_rank"))
+    return AsyncEngineArgs(**args).create_engine_config(UsageContext.LLM_CLASS, is_further)
+
+
+@contextlib.contextmanager
+def headless(config: VllmConfig) -> Iterator[None]:
+    """Run a further host's processes: workers of another host's engine core, or whole engines."""
+    from vllm.utils.network_utils import get_tcp_uri
+    from vllm.v1.engine.utils import CoreEngineProcManager
+    from vllm.v1.executor import Executor
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    parallel = config.parallel_config
+    if parallel.node_rank_within_dp > 0:
+        owner = MultiprocExecutor(config, monitor_workers=False)
+    else:
+        first = get_tcp_uri(parallel.data_parallel_master_ip, parallel.data_parallel_rpc_port)
+        count, start = parallel.data_parallel_size_local, parallel.data_parallel_rank
+        # By position: the last, whether to collect statistics, has another name from 0.35.
+        executor = Executor.get_class(config)
+        owner = CoreEngineProcManager(count, start, 0, config, False, first, executor, False)
+    try:
+        yield
+    finally:
+        owner.shutdown()
 
 
 def activation_dtypes(model_config: ModelConfig) -> list[torch.dtype]:

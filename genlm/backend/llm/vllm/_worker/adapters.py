@@ -16,6 +16,7 @@ from ..._checkpoints.adapter_config import Verdict
 from ..._checkpoints.adapter_files import sort_weights, why_parameter_differs
 from ..._checkpoints.layer_names import LayerNames
 from .._internals.adapters import LoraManager, vocabulary_shard
+from .._messages import SCRATCH
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -24,11 +25,12 @@ if TYPE_CHECKING:
 class WorkerAdapters:
     """Keeps a copy of each adapter on disk, which vLLM reads again whenever it has dropped one.
 
-    The copies go in `scratch`, which the caller removes. A worker on another host has no such
-    folder, and uses its own temporary directory.
+    The copies go in the host's scratch folder, which the caller or `join` removes. A worker that
+    Ray has started has none, and uses its temporary directory.
     """
 
-    def __init__(self, worker: "Worker", scratch: str) -> None:
+    def __init__(self, worker: "Worker") -> None:
+        scratch = os.environ.get(SCRATCH, "")
         parent = scratch if os.path.isdir(scratch) else None
         self._folder = tempfile.TemporaryDirectory(prefix="genlm-adapters-", dir=parent)
         self.manager = LoraManager(worker, self._path_of)

@@ -56,11 +56,11 @@ class _CaptureWorker:
         if on_cpu():
             flatten_rotary_inputs(self._genlm_runner.model)
 
-    def genlm_connect(self, width: int, path: str | None, buffers: int, scratch: str) -> None:
+    def genlm_connect(self, width: int, path: str | None, buffers: int) -> None:
         """Start capturing rows of this `width`, into the row buffers at `path` if there are any."""
         internals.unlink_collective_buffers()
         if self.vllm_config.lora_config is not None:
-            self._genlm_adapters = WorkerAdapters(self, scratch)
+            self._genlm_adapters = WorkerAdapters(self)
         self._genlm_blocks = KvBlocks(self._genlm_runner)
         if not internals.has_logits():
             return

@@ -1,0 +1,152 @@
+"""Checks what a client sends. An error inside vLLM would end the engine for everyone."""
+
+import math
+
+import numpy as np
+from msgspec.structs import replace
+
+from .._front.draws import MAX_BIAS, MAX_STOP_BYTES, MAX_STOP_STRINGS
+from .._remote.blobs import BlobChanges, BlobStore
+from .._remote.stems import NO_STEM, StemChanges
+from .._seam.engine import ModelInfo
+from .._seam.ops import ROW, Analyze, Chosen, Drawing, Generate, Hidden, Row, Score, Top
+from .._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, unpack
+from .protocol import CallersOp, WireQuery
+
+_UNIT_BYTES = STEM_UNIT * TOKEN_BYTES
+_MAX_KEPT_BYTES = 1 << 30  # of one client's stems and blobs; ours keep far fewer
+_ENTRY_BYTES = 256  # what each of those counts for, besides its content
+
+
+class ProtocolError(Exception):
+    """A client has broken the protocol, so its connection is closed."""
+
+
+class Intake:
+    """Keeps one client's stems and blobs, and turns its queries into ones that are safe to run."""
+
+    def __init__(self, width: int, info: ModelInfo) -> None:
+        self._width, self._info = width, info
+        self._readable = min(width, info.num_embeddings)
+        self._stems = {NO_STEM: b""}
+        self._blobs = BlobStore()
+        self._kept_bytes = 0
+        self._sound_bias: bytes | None = None  # the last one, which the next query likely has too
+
+    def keep(self, stems: StemChanges, blobs: BlobChanges) -> None:
+        """Take in what comes with some queries. Call `forget` after those."""
+        for blob_id, blob in blobs.items():
+            self._replace(self._blobs, blob_id, blob)
+        for stem_id, base_id, added in stems.new:
+            if stem_id in self._stems or base_id not in self._stems or len(added) % _UNIT_BYTES:
+                raise ProtocolError("a stem is malformed")
+            if not _are_ids(added, self._readable):
+                raise ProtocolError("a stem has a token id that is out of range")
+            self._replace(self._stems, stem_id, self._stems[base_id] + added)
+
+    def forget(self, stems: StemChanges) -> None:
+        for stem_id in stems.forgotten:
+            if stem_id != NO_STEM:
+                self._replace(self._stems, stem_id, None)
+
+    def has_sound_tips(self, queries: list[WireQuery]) -> bool:
+        """Whether all ids are in range. One call for a wave costs little more than for a query."""
+        return _are_ids(b"".join([query.tip for query in queries]), self._readable) and not any(
+            len(query.tip) % TOKEN_BYTES for query in queries
+        )
+
+    def check(self, query: WireQuery, has_sound_tip: bool) -> tuple[Tokens, CallersOp]:
+        """A query's context and its whole op, or else `ValueError`. Grammars are not checked."""
+        stem, tip, op = self._stems.get(query.stem_id), query.tip, query.op
+        if stem is None or len(tip) > _UNIT_BYTES or (stem and not tip):
+            raise ValueError("the context is malformed")
+        if not has_sound_tip:
+            self._check_ids(tip, "the context", self._readable)
+        length = (len(stem) + len(tip)) // TOKEN_BYTES
+        if type(op) is Row:
+            op = ROW  # the dispatcher knows it by identity
+        elif isinstance(op, Drawing):
+            op = self._check_drawing(query, op, length)
+        else:
+            self._check_reduction(op)
+        # A generation that has ended is only matched, so its last token may lie past the limit.
+        has_ended = isinstance(op, Generate) and not op.max_tokens
+        if length > self._info.max_context_length + has_ended:
+            raise ValueError(f"the context has more than {self._info.max_context_length} tokens")
+        if max(op.span, 1) > length + self._info.allows_empty_context:
+            raise ValueError("the context is empty")
+        return Tokens(stem, tip, length), op
+
+    def _replace(self, kept: dict[int, bytes], key: int, value: bytes | None) -> None:
+        if (old := kept.pop(key, None)) is not None:
+            self._kept_bytes -= len(old) + _ENTRY_BYTES
+        if value is not None:
+            kept[key] = value
+            self._kept_bytes += len(value) + _ENTRY_BYTES
+            if self._kept_bytes > _MAX_KEPT_BYTES:
+                raise ProtocolError(f"it keeps over {_MAX_KEPT_BYTES >> 20} MiB on the server")
+
+    def _check_reduction(self, op: CallersOp) -> None:
+        if isinstance(op, Score | Analyze):
+            self._check_ids(op.targets, "the continuation", self._readable)
+        if isinstance(op, Analyze | Top) and not isinstance(op, Top) <= op.k <= self._width:
+            raise ValueError(f"k is out of range: {op.k}")
+        if isinstance(op, Chosen):
+            self._check_ids(op.ids, "candidates", self._width)
+        if isinstance(op, Hidden) and self._info.hidden_size is None:
+            raise ValueError("this model has no hidden states to give")
+
+    def _check_drawing(self, query: WireQuery, op: Drawing[object], length: int) -> CallersOp:
+        try:
+            mask, bias = self._blobs.find(query.mask_id), self._blobs.find(query.bias_id)
+            grammar = self._blobs.find(query.grammar_id) or b""
+        except KeyError:
+            raise ValueError("a mask, bias or grammar was never sent") from None
+        if mask is not None and len(mask) != -(-self._width // 8):
+            raise ValueError("the mask has the wrong size")
+        if bias is not None and bias is not self._sound_bias:
+            self._check_bias(bias)
+        if not (
+            0 <= op.temperature < math.inf
+            and 0 <= op.top_k < self._width
+            and 0 < op.top_p <= 1
+            and 0 <= op.min_p <= 1
+            and (op.seed is None or (min(op.seed) >= 0 and max(op.seed[1:]) < 1 << 62))
+        ):
+            raise ValueError("temperature, top_k, top_p, min_p or the seed is out of range")
+        if not isinstance(op, Generate):
+            return replace(query.op, mask=mask, bias=bias)
+        self._check_generation(op, length)
+        return replace(op, mask=mask, bias=bias, grammar=grammar)
+
+    def _check_bias(self, bias: bytes) -> None:
+        half = len(bias) // 2
+        if len(bias) % (2 * TOKEN_BYTES) or not 0 < half <= self._width * TOKEN_BYTES:
+            raise ValueError("logit_bias is malformed")
+        self._check_ids(bias[:half], "logit_bias", self._width)
+        if not (np.frombuffer(bias, np.float32, offset=half) <= np.float32(MAX_BIAS)).all():
+            raise ValueError("logit_bias is out of range")
+        self._sound_bias = bias
+
+    def _check_generation(self, op: Generate, length: int) -> None:
+        self._check_ids(op.stop_ids, "stop_ids", self._width)
+        ids, strings = unpack(op.stop_ids), op.stop_strings
+        if len(ids) > 1 and (ids[1:] <= ids[:-1]).any():
+            raise ValueError("stop_ids are not sorted")
+        size = max(sum(map(len, strings)), len(op.tail))
+        if len(strings) > MAX_STOP_STRINGS or size > MAX_STOP_BYTES or not all(strings):
+            raise ValueError("stop has too many strings or bytes, or an empty string")
+        if not 0 <= op.max_tokens <= self._info.max_context_length - length + 1:
+            raise ValueError("max_tokens is out of range")
+        if not 0 <= op.so_far <= length:
+            raise ValueError("so_far is longer than the context")
+
+    def _check_ids(self, packed: bytes, name: str, limit: int) -> None:
+        if not _are_ids(packed, limit):
+            raise ValueError(f"a token id in {name} is out of range: 0 to {limit - 1}")
+
+
+def _are_ids(packed: bytes, limit: int) -> bool:
+    if len(packed) % TOKEN_BYTES:
+        return False
+    return not packed or bool(np.frombuffer(packed, np.uint32).max() < limit)

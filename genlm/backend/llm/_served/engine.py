@@ -1,0 +1,212 @@
+"""The `Engine` of `RemoteLM`. It runs on a thread and an event loop of its own."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Collection
+from typing import Any
+
+import msgspec
+import numpy as np
+from websockets.exceptions import ConnectionClosed
+
+from .._seam.backlog import Work
+from .._seam.engine import Engine, ModelInfo, Outcome, Waiter
+from .._seam.jobs import Job
+from ..errors import EngineStartError
+from .address import Address
+from .connecting import ClientSocket, greet, open_socket, why_closed
+from .liveness import TICK_SECONDS
+from .outgoing import Outgoing
+from .protocol import Action, Drop, Hello, Request, Submit, decode_answers, encode, unpack_error
+
+_SILENT_TICKS = 6
+_RELEASE_SECONDS = 0.1  # how long released pins wait for others to go with them
+
+
+class RemoteEngine(Engine):
+    """Sends queries to a server. An adapter id here is a pin; see `Submit`."""
+
+    hello: Hello
+
+    def __init__(self, address: Address, known_tokenizer: str = "") -> None:
+        super().__init__()
+        self.uploading = threading.RLock()  # the server keeps one upload for each connection
+        self._address = address
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._requests: dict[int, Waiter[bytes]] = {}  # by id
+        self._released_pins: list[int] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._counts = [0] * 4
+        connected: Waiter[None] = Waiter()
+        self.thread = threading.Thread(
+            target=self._run, args=[known_tokenizer, connected], name="genlm-client", daemon=True
+        )
+        self.thread.start()
+        try:
+            connected.wait()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def info(self) -> ModelInfo:
+        return self.hello.info
+
+    def count_work(self) -> Work:
+        return self.counts()[0]
+
+    def counts(self) -> tuple[Work, int]:
+        """The server's work for all clients, and this one's cache hits. It waits for the server."""
+        if self.failure is None:
+            self._counts = msgspec.msgpack.decode(self.request("stats"), type=list[int])
+        return Work(*self._counts[:3]), self._counts[3]
+
+    def request(self, action: Action, **arguments: Any) -> bytes:
+        """Have the server do something, after the calls that were made so far have their pins."""
+
+        def send(waiter: Waiter[bytes]) -> None:
+            if action in ("add_lora", "remove_lora"):
+                pins, self.outgoing.pins = self.outgoing.pins, {}
+                self._send(Submit(pins=pins))
+            request = Request(next(self.ids), action, **arguments)
+            self._send(request)
+            self._requests[request.id] = waiter
+
+        return self.block(send)
+
+    def post(self, task: Callable[[], object]) -> None:
+        super().post(task)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._on_posted)
+
+    def pin(self, pin: int, name: str) -> None:
+        """Note what a pin stands for. Only a later query needs it, so nobody is woken."""
+        super().post(lambda: self.outgoing.pins.update({pin: name}))
+
+    def load_adapter(self, adapter_id: int, path: object) -> None:
+        raise NotImplementedError("a server's adapters go by name")
+
+    def audit(self) -> None:
+        self.request("stats")  # by then, each dropped query has its outcome
+        assert not self.call(lambda: len(self.outgoing) or len(self._requests))
+
+    def submit(self, jobs: list[Job]) -> None:
+        if refused := self.outgoing.add(jobs):
+            self._loop.call_soon(self._serve, refused)
+        self._send_queries()
+
+    def drop(self, read_ids: Collection[int]) -> None:
+        if sent := self.outgoing.drop(read_ids):
+            self._send(Drop(sent))
+
+    def clear_kv(self) -> None:
+        raise NotImplementedError("that is a request, since the server may refuse it")
+
+    def unload_adapter(self, adapter_id: int) -> None:
+        if self.outgoing.pins.pop(adapter_id, None) is None:
+            if not self._released_pins:
+                self._loop.call_later(_RELEASE_SECONDS, self._release_pins)
+            self._released_pins.append(adapter_id)
+
+    def _release(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._closing.set)
+        if threading.current_thread() is not self.thread:
+            self.thread.join(3)
+
+    def _run(self, known_tokenizer: str, connected: Waiter[None]) -> None:
+        why, cause = "the connection has ended", None
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.run(self._converse(known_tokenizer, connected))
+        except EngineStartError as error:
+            connected.fail(error)
+        except BaseException as error:  # noqa: BLE001 - raised again in every caller
+            why, cause = repr(error), error
+        connected.fail(EngineStartError(f"could not connect to {self._address}: {why}"))
+        self._lose(why, cause)
+        self.client = None
+
+    async def _converse(self, known_tokenizer: str, connected: Waiter[None]) -> None:
+        async with await open_socket(self._address) as socket:
+            tasks: list[asyncio.Task[object]] = [asyncio.create_task(self._watch(socket))]
+            self.hello = await greet(socket, self._address, known_tokenizer)
+            self.outgoing = Outgoing(self.hello.width, self.hello.info)
+            connected.succeed(None)
+            work = self._read(socket), self._write(socket), self._closing.wait()
+            tasks += map(asyncio.create_task, work)
+            done, others = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in others:
+                task.cancel()
+            for error in [task.exception() for task in done]:
+                if isinstance(error, ConnectionClosed):
+                    self._lose(why_closed(error))
+                elif error is not None:
+                    self._lose(repr(error), error)
+
+    async def _read(self, socket: ClientSocket) -> None:
+        while True:
+            answers = decode_answers(await socket.recv(decode=False))
+            outcomes: list[Outcome] = []
+            for read_id, values in answers.values:
+                if read_id in self._requests:
+                    self._requests.pop(read_id).succeed(bytes(values))
+                else:
+                    outcomes.append((read_id, np.frombuffer(values, np.float32)))
+            for read_id, error in answers.errors:
+                if read_id in self._requests:
+                    self._requests.pop(read_id).fail(unpack_error(error))
+                else:
+                    outcomes.append((read_id, unpack_error(error)))
+            for read_id, _ in outcomes:
+                self.outgoing.finish(read_id)
+            self._serve(outcomes)
+
+    async def _write(self, socket: ClientSocket) -> None:
+        while True:
+            await socket.send(await self._outbox.get())
+
+    async def _watch(self, socket: ClientSocket) -> None:
+        async for _ in socket.ticks():
+            if socket.silent_ticks >= _SILENT_TICKS:
+                self._lose(f"it has been silent for {TICK_SECONDS * (_SILENT_TICKS - 1):g} s")
+                socket.transport.abort()
+                return
+
+    def _lose(self, why: str, cause: BaseException | None = None) -> None:
+        self.die(f"the server at {self._address} is gone ({why})", cause)
+
+    def _on_posted(self) -> None:
+        if not self._inbox.empty():
+            self._serve()
+
+    def _serve(self, outcomes: list[Outcome] | None = None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self.failure is not None:
+            return
+        try:
+            if outcomes and self.client is not None:
+                self.client.receive(outcomes)
+            delay = self._run_inbox()
+            self._send_queries()
+        except Exception as error:  # noqa: BLE001 - raised again in every caller
+            self._lose(repr(error), error)
+            self._closing.set()
+            return
+        if delay is not None:
+            self._timer = self._loop.call_later(max(delay, 0.001), self._serve)
+
+    def _send_queries(self) -> None:
+        for message in self.outgoing.messages():
+            self._send(message)
+
+    def _release_pins(self) -> None:
+        pins, self._released_pins = self._released_pins, []
+        self._send(Submit(released_pins=pins))
+
+    def _send(self, message: Submit | Drop | Request) -> None:
+        self._outbox.put_nowait(encode(message))

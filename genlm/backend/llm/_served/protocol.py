@@ -1,0 +1,145 @@
+"""The messages between a server and its clients, and the limits on them.
+
+Each is msgpack, in one binary WebSocket message. A client sends a `Greeting` and gets a `Hello`.
+Then it sends `Submit`, `Drop` and `Request`, and gets one outcome in `Answers` for each id.
+"""
+
+import builtins
+from typing import Literal
+
+import msgspec
+
+from .. import errors
+from .._remote.blobs import BlobChanges
+from .._remote.stems import StemChanges
+from .._seam.engine import ModelInfo
+from .._seam.ops import Analyze, Chosen, Draw, Drawing, Generate, Hidden, Op, Row, Score, Top, Warm
+
+# Raise this with any change to these messages or to the ops.
+PROTOCOL = 1
+
+MAX_CONNECTIONS = 256
+MAX_MESSAGE = 32 << 20  # bytes from a client
+MAX_QUERY = 128 << 20  # the `weight` of one query
+MAX_OPEN = 512 << 20  # that of a client's queries whose outcomes have not been sent
+MAX_NAME = 1 << 10  # an adapter's name has fewer characters
+LEAST_WEIGHT = 32 << 10
+_GENERATED_TOKENS = 4096  # as many as count towards a weight; a longer generation grows slowly
+
+CallersOp = Row | Score | Analyze | Hidden | Chosen | Top | Draw | Generate | Warm
+Error = tuple[str, str]  # the name of an exception's class, and its message
+Action = Literal[
+    "stats", "clear_kv", "clear_cache", "upload", "add_lora", "remove_lora", "update_weights"
+]
+# What an uploaded file is. The server chooses its name.
+FileKind = Literal["adapter_config", "adapter", "config", "shard"]
+
+_ERRORS = {
+    **{name: getattr(builtins, name) for name in ("ValueError", "TypeError", "PermissionError")},
+    **{name: getattr(errors, name) for name in ("NonFiniteError", "EngineDeadError")},
+}
+
+
+class Greeting(msgspec.Struct):
+    """A client's first message. Every version of the protocol must keep `protocol` in it."""
+
+    protocol: int
+    known_tokenizer: str = ""  # the digest of files that it has loaded already
+
+
+class Hello(msgspec.Struct):
+    info: ModelInfo
+    width: int
+    vocabulary_digest: str
+    tokenizer_digest: str
+    tokenizer_files: dict[str, bytes]  # empty if the client knows them
+    probe_ids: list[int]  # how the tokenizer encodes a sample text
+
+
+class WireQuery(msgspec.Struct, array_like=True, gc=False):
+    id: int
+    lane: int  # the client's. It stays one lane on the server, however many messages it takes.
+    stem_id: int
+    tip: bytes
+    op: CallersOp
+    mask_id: int | None = None
+    bias_id: int | None = None
+    grammar_id: int | None = None
+    pin: int = 0  # 0 for the base model
+    isolated: bool = False
+
+
+class Submit(msgspec.Struct, tag=True, gc=False):
+    """A wave of queries, or part of a large one.
+
+    A *pin* stands for the adapter that a name has when the server learns of the pin. Each call has
+    its own, so it keeps one adapter while other clients replace it.
+    """
+
+    queries: list[WireQuery] = []
+    stems: StemChanges = msgspec.field(default_factory=StemChanges)
+    blobs: BlobChanges = {}
+    pins: dict[int, str] = {}  # new ones
+    released_pins: list[int] = []  # these queries may still use them
+
+
+class Drop(msgspec.Struct, tag=True):
+    ids: list[int]
+
+
+class Request(msgspec.Struct, tag=True):
+    """Anything but a query. A connection's requests are carried out in order."""
+
+    id: int
+    action: Action
+    name: str = ""  # of an adapter
+    # For "upload". The next action that takes files gets those since the last of number 0.
+    kind: FileKind = "shard"
+    number: int = 0
+    offset: int = 0
+    data: bytes = b""
+
+
+class Answers(msgspec.Struct, array_like=True, gc=False):
+    values: list[tuple[int, memoryview]] = []  # by the id of a query or a request
+    errors: list[tuple[int, Error]] = []
+
+
+encode = msgspec.msgpack.encode
+decode_from_client = msgspec.msgpack.Decoder(Submit | Drop | Request).decode
+decode_answers = msgspec.msgpack.Decoder(Answers).decode
+
+
+def weight(op: Op[object], length: int, width: int, info: ModelInfo) -> int:
+    """About how many bytes a query takes up on a server, with its context and its answer."""
+    if type(op) is Row:
+        values = width
+    elif isinstance(op, Drawing):
+        values = (len(op.mask or b"") + len(op.bias or b"")) // 4
+        if isinstance(op, Generate):
+            texts = len(op.grammar) + len(op.stop_ids) + sum(map(len, op.stop_strings))
+            values += texts // 4 + 4 * min(op.max_tokens, _GENERATED_TOKENS)
+    elif isinstance(op, Analyze | Top):
+        values = op.span * (4 + 2 * op.k)
+    elif isinstance(op, Chosen):
+        values = len(op.ids) // 2
+    else:
+        values = (info.hidden_size or 0) if isinstance(op, Hidden) else 2 * op.span
+    return max(LEAST_WEIGHT, 4 * (values + length))
+
+
+def too_heavy(size: int) -> ValueError:
+    return ValueError(
+        f"this query and its answer take {size >> 20} MiB, and a server takes at most "
+        f"{MAX_QUERY >> 20} MiB for one; ask for less, such as a smaller top_k"
+    )
+
+
+def pack_error(error: Exception) -> Error:
+    name = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), None)
+    message = str(error) if name else f"the server's model raised {type(error).__name__}: {error}"
+    return name or "", message.encode(errors="replace").decode()
+
+
+def unpack_error(error: Error) -> Exception:
+    return _ERRORS.get(error[0], errors.BackendError)(error[1])

@@ -1,0 +1,266 @@
+"""One client's connection, on the server. All of it runs on the server's event loop."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+
+import msgspec
+import numpy as np
+from websockets.asyncio.server import ServerConnection
+
+from .._front.call import Call
+from .._grammars.trial import check_foreign_source
+from .._seam.jobs import Adapter, Query
+from .._seam.ops import Answer, Generate
+from .._seam.recent import Recent
+from ..base import AsyncLM
+from ..errors import BackendError
+from .checks import Intake, ProtocolError
+from .liveness import TICK_SECONDS, Listening
+from .protocol import (
+    LEAST_WEIGHT,
+    MAX_NAME,
+    MAX_OPEN,
+    MAX_QUERY,
+    Answers,
+    Drop,
+    Request,
+    Submit,
+    WireQuery,
+    decode_from_client,
+    encode,
+    pack_error,
+    too_heavy,
+    weight,
+)
+from .updates import Updates
+
+_STALLED_TICKS = 15  # for a client with open queries or unread answers
+_IDLE_TICKS = 1800  # for one with neither, which costs little and may be in a debugger
+_REPLY_BYTES = 2 << 20  # a message is ended once it has this many
+_MAX_PINS = 1 << 20
+_DROPPED = BackendError("the query was dropped")
+
+
+class ServerSocket(Listening, ServerConnection):
+    pass
+
+
+class _Reply:
+    """The waiter of one query's call. The engine's thread ends it."""
+
+    __slots__ = ("answer", "id", "session")
+
+    def __init__(self, session: "Session", query_id: int) -> None:
+        self.session, self.id = session, query_id
+
+    def store(self, index: int, answer: Answer) -> None:
+        self.answer = answer
+
+    def succeed(self, result: None) -> None:
+        self.session.end(self.id, self.answer)
+
+    def fail(self, error: Exception) -> None:
+        self.session.end(self.id, error)
+
+
+class Session:
+    """Runs a client's queries through the model's one dispatcher, each as a call of its own."""
+
+    def __init__(self, lm: AsyncLM, socket: ServerSocket, allow_updates: bool) -> None:
+        self.queries = 0
+        self._lm, self._socket = lm, socket
+        self._front, self._info = lm._front, lm._engine.info
+        self._loop = asyncio.get_running_loop()
+        self._intake = Intake(self._front.width, self._info)
+        self._sound_grammars: Recent[bool] = Recent()
+        self._updates = Updates(lm) if allow_updates else None
+        self._pins: dict[int, Adapter | ValueError | None] = {0: None}
+        self._weights: dict[int, int] = {}  # by id, until its outcome is sent
+        self._open_weight = 0
+        self._calls: dict[int, Call] = {}
+        self._ended: collections.deque[tuple[int, Answer | Exception]] = collections.deque()
+        self._has_ended = asyncio.Event()
+        self._is_woken = False
+        self._is_busy = False  # with a request or a grammar, and so not reading
+        self._cache_hits = 0
+
+    async def run(self) -> None:
+        """Serve until the connection ends, which raises `ConnectionClosed` or `ProtocolError`."""
+        tasks = [asyncio.create_task(each) for each in (self._read(), self._write(), self._watch())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            errors = [task.exception() for task in done]  # each is read, or asyncio would log it
+            raise errors[0] or AssertionError
+        finally:
+            for task in tasks:
+                task.cancel()
+            for call in self._calls.values():
+                self._front.batcher.abandon(call)
+            self._calls.clear()
+            self._pins.clear()
+            self._ended.clear()
+            if self._updates is not None and not self._is_busy:  # or else when it is collected
+                self._updates.discard_upload()
+
+    def end(self, query_id: int, outcome: Answer | Exception) -> None:
+        """Queue an outcome. Any thread may call this, and only an id's first outcome counts."""
+        self._ended.append((query_id, outcome))
+        if not self._is_woken:
+            self._is_woken = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._has_ended.set)
+
+    async def _read(self) -> None:
+        while True:
+            try:
+                message = decode_from_client(await self._socket.recv(decode=False))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                raise ProtocolError(f"a message is malformed: {error}") from error
+            if isinstance(message, Submit):
+                await self._submit(message)
+            elif isinstance(message, Drop):
+                for query_id in self._calls.keys() & message.ids:
+                    self._front.batcher.abandon(self._calls.pop(query_id))
+                    self.end(query_id, _DROPPED)
+            else:
+                self._open(message.id, LEAST_WEIGHT)
+                self.end(message.id, await self._carry_out(message))
+            del message
+            await asyncio.sleep(0)  # `recv` does not yield while messages are waiting
+
+    async def _write(self) -> None:
+        while True:
+            await self._has_ended.wait()
+            self._has_ended.clear()
+            self._is_woken = False
+            while self._ended:
+                await self._socket.send(encode(self._take_answers()))
+                await asyncio.sleep(0)
+
+    async def _watch(self) -> None:
+        unread, unread_ticks = 0, 0
+        async for _ in self._socket.ticks():
+            before, unread = unread, self._socket.transport.get_write_buffer_size()
+            unread_ticks = unread_ticks + 1 if 0 < before <= unread else 0
+            if self._is_busy:
+                self._socket.silent_ticks = 0
+            limit = _STALLED_TICKS if self._weights else _IDLE_TICKS
+            if self._socket.silent_ticks > limit or unread_ticks > _STALLED_TICKS:
+                self._socket.transport.abort()
+                raise ProtocolError(f"it stalled for {_STALLED_TICKS * TICK_SECONDS:g} s or more")
+
+    def _take_answers(self) -> Answers:
+        answers, size = Answers(), 0
+        while self._ended and size < _REPLY_BYTES:
+            query_id, outcome = self._ended.popleft()
+            if (its_weight := self._weights.pop(query_id, None)) is None:
+                continue
+            self._open_weight -= its_weight
+            if (call := self._calls.pop(query_id, None)) is not None:
+                self._front.batcher.abandon(call)
+            if isinstance(outcome, Exception):
+                answers.errors.append((query_id, pack_error(outcome)))
+            else:
+                answers.values.append((query_id, np.ascontiguousarray(outcome).data))
+                size += outcome.nbytes
+        return answers
+
+    def _open(self, query_id: int, its_weight: int) -> None:
+        if query_id in self._weights:
+            raise ProtocolError("an id is in use already")
+        self._weights[query_id] = its_weight
+        self._open_weight += its_weight
+        if self._open_weight > MAX_OPEN + LEAST_WEIGHT * 1024:  # room for requests
+            raise ProtocolError(f"it has over {MAX_OPEN >> 20} MiB of queries open")
+
+    async def _submit(self, message: Submit) -> None:
+        intake = self._intake
+        intake.keep(message.stems, message.blobs)
+        self._pin(message.pins)
+        has_sound_tips = intake.has_sound_tips(message.queries)
+        verdicts: dict[bytes, ValueError | None] = {b"": None}  # by grammar
+        calls = []
+        for wire in message.queries:
+            try:
+                tokens, op = intake.check(wire, has_sound_tips)
+                its_weight = weight(op, tokens.length, self._front.width, self._info)
+                if its_weight > MAX_QUERY:
+                    raise too_heavy(its_weight)
+                if type(op) is Generate:
+                    if op.grammar not in verdicts:
+                        verdicts[op.grammar] = await self._judge(op.grammar)
+                    if (verdict := verdicts[op.grammar]) is not None:
+                        raise ValueError(verdict)
+                adapter = self._pins.get(wire.pin, ValueError("the adapter was never named"))
+                if isinstance(adapter, ValueError):
+                    raise ValueError(adapter)
+            except ValueError as error:
+                self._open(wire.id, LEAST_WEIGHT)
+                self.end(wire.id, error.with_traceback(None))
+                continue
+            self._open(wire.id, its_weight)
+            if (call := self._new_call(wire, Query(tokens, adapter, op))) is not None:
+                calls.append(call)
+        self._front.batcher.start(calls)
+        self.queries += len(message.queries)
+        intake.forget(message.stems)
+        for pin in filter(None, message.released_pins):
+            self._pins.pop(pin, None)
+
+    def _new_call(self, wire: WireQuery, query: Query[object]) -> Call | None:
+        """The call for a query, unless that has been answered at once."""
+        reply = _Reply(self, wire.id)
+        call = self._front.batcher.new_call([query], reply.store)
+        if not call.missing:
+            self._cache_hits += query.op.span
+            reply.succeed(None)
+            return None
+        call.waiter, call.isolated, call.lane_key = reply, wire.isolated, (id(self), wire.lane)
+        self._calls[wire.id] = call
+        return call
+
+    def _pin(self, names: dict[int, str]) -> None:
+        if len(self._pins) + len(names) > _MAX_PINS or 0 in names:
+            raise ProtocolError("its adapters' pins are malformed or too many")
+        for pin, name in names.items():
+            try:
+                self._pins[pin] = self._front.adapters.find(name[:MAX_NAME])
+            except ValueError as error:
+                self._pins[pin] = ValueError(str(error)[:MAX_NAME])
+
+    async def _judge(self, grammar: bytes) -> ValueError | None:
+        """What is wrong with a grammar, if anything. Only this client waits for its trial."""
+        if self._sound_grammars.get(grammar):
+            return None
+        self._is_busy = True
+        try:
+            await asyncio.to_thread(check_foreign_source, grammar)
+            await asyncio.to_thread(self._front.prepare_for_grammars)
+        except ValueError as error:
+            return error
+        finally:
+            self._is_busy = False
+        self._sound_grammars.put(grammar, True, len(grammar))
+        return None
+
+    async def _carry_out(self, request: Request) -> Answer | Exception:
+        if request.action == "stats":
+            counts = [*dataclasses.astuple(self._lm._engine.count_work()), self._cache_hits]
+            return np.frombuffer(encode(counts), np.uint8)
+        if self._updates is None:
+            return PermissionError(
+                "this server was started without --allow-updates, so its adapters, weights and "
+                "caches cannot be changed"
+            )
+        if len(request.name) >= MAX_NAME:
+            return ValueError(f"a server takes names of fewer than {MAX_NAME} characters")
+        self._is_busy = True
+        try:
+            await asyncio.to_thread(self._updates.carry_out, request)
+        except Exception as error:  # noqa: BLE001 - raised again in the client
+            return error
+        finally:
+            self._is_busy = False
+        return np.empty(0, np.float32)

@@ -1,0 +1,89 @@
+"""Sends a server adapters and new weights, as the bytes of safetensors and JSON files."""
+
+import functools
+import itertools
+import json
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+
+import torch
+from safetensors.torch import save
+
+from .._checkpoints.adapter_config import read_config
+from .._checkpoints.adapter_files import read_tensors
+from .._checkpoints.weights.folder import Folder
+from .._checkpoints.weights.pairs import Tensors, WeightSource, copy_pairs
+from .._front.adapters import AdapterRegistry, check_folder, check_name
+from .._seam.jobs import Adapter
+from .engine import RemoteEngine
+from .protocol import MAX_NAME, FileKind
+
+_PIECE_BYTES = 8 << 20
+_SHARD_BYTES = 64 << 20
+
+Files = Iterable[tuple[FileKind, bytes]]
+
+
+class RemoteAdapters(AdapterRegistry):
+    """The server's adapters, whose names all its clients share. Each call gets a pin of its own."""
+
+    def __init__(self, engine: RemoteEngine) -> None:
+        super().__init__(engine)
+        self._remote = engine
+
+    def find(self, name: str | None) -> Adapter | None:
+        if name is None:
+            return None
+        adapter = Adapter(next(self._ids))
+        self._remote.pin(adapter.id, _sendable(name))
+        release = functools.partial(self._remote.unload_adapter, adapter.id)
+        weakref.finalize(adapter, self._remote.post, release).atexit = False
+        return adapter
+
+    def add(self, folder: str | os.PathLike[str], name: str) -> None:
+        self._remote.check_alive()
+        name, path = _sendable(name), check_folder(folder)
+        config, tensors = json.dumps(read_config(path)).encode(), _saved(read_tensors(path))
+        with self._remote.uploading:
+            upload(self._remote, [("adapter_config", config), ("adapter", tensors)])
+            self._remote.request("add_lora", name=name)
+
+    def remove(self, name: str) -> None:
+        self._remote.request("remove_lora", name=_sendable(name))
+
+
+def weight_files(source: WeightSource) -> Iterator[tuple[FileKind, bytes]]:
+    """A checkpoint has a config, if only an empty one, so the server knows it must be whole."""
+    if isinstance(source, str | os.PathLike):
+        folder = Folder(source)
+        yield "config", json.dumps(folder.config).encode()
+        yield from _shards(folder.tensors)
+        folder.check_unchanged()
+    else:
+        yield from _shards(copy_pairs(source, lambda name: True))
+
+
+def upload(engine: RemoteEngine, files: Files) -> None:
+    for number, (kind, content) in enumerate(files):
+        for offset in range(0, len(content), _PIECE_BYTES):
+            data = content[offset : offset + _PIECE_BYTES]
+            engine.request("upload", kind=kind, number=number, offset=offset, data=data)
+
+
+def _sendable(name: object) -> str:
+    """A lone surrogate raises a `ValueError` here, and would end the connection later."""
+    return check_name(name).encode().decode()[:MAX_NAME]
+
+
+def _shards(tensors: Tensors) -> Iterator[tuple[FileKind, bytes]]:
+    ends = itertools.accumulate(tensor.nbytes for tensor in tensors.values())
+    numbers = {name: end // _SHARD_BYTES for name, end in zip(tensors, ends, strict=True)}
+    for _, names in itertools.groupby(tensors, numbers.__getitem__):
+        yield "shard", _saved({name: tensors[name] for name in names})
+
+
+def _saved(tensors: Tensors) -> bytes:
+    """Each is copied first, since safetensors refuses tensors that share memory."""
+    plain = torch.contiguous_format
+    return save({k: v.clone(memory_format=plain) for k, v in tensors.items()}, {"format": "pt"})

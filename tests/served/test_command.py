@@ -1,0 +1,88 @@
+"""`python -m genlm.backend serve`, as a process."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from genlm.backend import load_model_by_name
+from genlm.backend.llm import EngineDeadError, EngineStartError
+from genlm.backend.llm._served import server
+from genlm.backend.llm._served.address import Address
+
+from ..support import assert_close, save_adapter, tokens
+from ..support.backends import OPTIONS
+from ..support.engines import alive
+from ..support.serving import command
+
+WITHOUT_ENGINES = """
+import sys
+sys.modules.update(dict.fromkeys(["vllm", "mlx", "mlx_lm", "llama_cpp", "peft"]))
+from genlm.backend import load_model_by_name
+print(len(load_model_by_name(sys.argv[1]).next_token_logprobs_sync([1])))
+"""
+
+
+@pytest.mark.slow
+async def test_a_server_that_goes_silent_and_is_then_stopped(tiny_model):
+    with command("serve", tiny_model, "--backend", "mock") as process:
+        address = process.stdout.readline().strip()
+        assert re.fullmatch(r"ws://127\.0\.0\.1:\d+/\?token=[\w-]{32}", address)
+        offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+        script = [sys.executable, "-c", WITHOUT_ENGINES, address]
+        assert subprocess.check_output(script, env=offline, text=True) == "500\n"
+        with load_model_by_name(address) as lm:
+            process.send_signal(signal.SIGSTOP)
+            start = time.monotonic()
+            with pytest.raises(EngineDeadError, match="silent"):
+                await lm.next_token_logprobs([1])
+            assert time.monotonic() - start < 15
+        process.send_signal(signal.SIGCONT)
+        process.terminate()
+        rest, log = process.communicate(timeout=20)
+        assert (process.returncode, rest) == (0, "")
+        assert log.count(" connected") == 2 and address.split("=")[1] not in log
+        assert "Traceback" not in log
+        with pytest.raises(EngineStartError, match="could not connect"):
+            load_model_by_name(address)
+
+
+@pytest.mark.slow
+async def test_vllm_over_tls_and_its_death(tiny_model, tmp_path, rng, monkeypatch):
+    pem = tmp_path / "server.pem"
+    subject = "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    make = f"openssl req -x509 -newkey rsa:2048 -nodes {subject} -keyout {pem} -out {pem}"
+    subprocess.run(make.split(), check=True, capture_output=True)
+    monkeypatch.setenv("GENLM_TOKEN", "a+token/of=my&own")
+    flags = "--backend", "vllm", "--cert", pem, "--allow-updates"
+    with command("serve", tiny_model, *flags, opts=OPTIONS["vllm"]) as process:
+        address = process.stdout.readline().strip()
+        assert re.fullmatch(r"wss://127\.0\.0\.1:\d+/", address)
+        with pytest.raises(EngineStartError, match="CERTIFICATE_VERIFY_FAILED"):
+            load_model_by_name(address)
+        monkeypatch.setenv("SSL_CERT_FILE", str(pem))
+        with load_model_by_name(address) as lm:
+            oracle, context = save_adapter(tiny_model, tmp_path / "a", 0), tokens(rng, 9)
+            lm.add_new_lora(tmp_path / "a", "a")
+            assert_close(await lm.next_token_logprobs(context, "a"), oracle.row(context))
+            children = psutil.Process(process.pid).children(recursive=True)
+            next(child for child in children if "EngineCor" in child.name()).kill()
+            with pytest.raises(EngineDeadError, match="vLLM engine has died"):
+                await asyncio.wait_for(lm.generate(context, 200, stop_ids=[]), 15)
+        assert process.wait(30) != 0
+        assert "EngineDeadError" in process.stderr.read() and not alive(children)
+
+
+def test_listening_beyond_loopback_warns_without_tls(caplog, monkeypatch):
+    """It is bound to loopback all the same."""
+    bind = server.socket.create_server
+    monkeypatch.setattr(server.socket, "create_server", lambda *_, **__: bind(("127.0.0.1", 0)))
+    for host, warns in ("127.0.0.1", False), ("localhost", False), ("0.0.0.0", True):
+        server.Listener(Address.parse(f"ws://{host}:0")).close()
+        assert ("without TLS" in caplog.text) == warns
