@@ -1,5 +1,6 @@
 """Every text that ends in "stop" is valid, by other libraries' judgement, with any tokenizer."""
 
+import calendar
 import json
 import math
 import random
@@ -21,6 +22,7 @@ from ..support.small_tokenizers import byte_fallback, byte_level, metaspace
 
 ATOMS = ["a", "the", "é", "日本", "🙂", r"\.", "/", '"', r"\\", ".", "[a-f]", "[^a-z]", "[à-ÿ]"]
 ATOMS += [r"\d", r"\w", r"\s", r"\D", r"\W", r"\S", r"[^\w]", r"[\d-]", r"[^\W\d]", r"\n"]
+ATOMS += ['[^"]', r"[^/\\]", r"[\x00-\x1f]", r'[^"\n]']
 WORDS = [
     "",
     "a",
@@ -64,7 +66,7 @@ def random_schema(rng, depth=2):
     leaves = [
         {"type": ["boolean", "null"]},
         {"type": "integer", "minimum": low, "exclusiveMaximum": low + rng.randint(1, 200)},
-        {"type": "integer", "multipleOf": rng.randint(2, 7), "maximum": 2**63 - 1},
+        {"type": "integer", "multipleOf": rng.randint(2, 7), "minimum": 0, "maximum": 2**63 - 1},
         {"type": "number", "exclusiveMinimum": low / 8, "maximum": low / 8 + 1.5},
         {"type": "string", "minLength": rng.randint(0, 2), "maxLength": rng.randint(2, 5)},
         {"type": "string", "pattern": f"^({random_pattern(rng, 2)})$"},
@@ -149,6 +151,46 @@ def test_texts_that_llguidance_alone_would_let_through(uniform):
     )
     old = {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}
     assert not accepts(uniform, Grammar.json(old), "2")
+
+
+@pytest.mark.parametrize("excluded", ['"', "\\"])
+@pytest.mark.parametrize("pattern", [r'^[^"\\]+$', r"^[\x00-\x1fa]*$", r"^\P{P}+$", r'^[^\n"\\]+$'])
+def test_a_class_allows_no_escape_of_what_it_excludes(uniform, pattern, excluded):
+    keys = {"type": "object", "patternProperties": {pattern: {}}, "additionalProperties": False}
+    for schema, around in ({"type": "string", "pattern": pattern}, str), (keys, lambda k: {k: 1}):
+        assert accepts(uniform, Grammar.json(schema), json.dumps(around("a\t")))
+        assert not accepts(uniform, Grammar.json(schema), json.dumps(around(f"a{excluded}")))
+
+
+def test_keys_are_held_to_their_schemas_however_they_are_spelled(uniform):
+    schema = {"properties": {"a": {"type": "null"}}, "patternProperties": {r"^[^\d]\w$": False}}
+    for grammar in Grammar.json(schema), Grammar.lark(f"start: %json {json.dumps(schema)}"):
+        assert accepts(uniform, grammar, '{"a": null, "b": 1}')
+        for text in r'{"a": null, "\u0061": 1}', '{"aé": 1}', r'{"\u0000a": 1}':
+            assert not accepts(uniform, grammar, text)
+
+
+def test_dates_and_times_are_real_ones(uniform):
+    date, moment = (Grammar.json({"format": name}) for name in ("date", "date-time"))
+    for year in 0, 4, 1900, 2000, 2023, 2024:
+        for day in "02-28", "02-29", "12-31":
+            is_real = year > 0 and (day != "02-29" or calendar.isleap(year))
+            assert accepts(uniform, date, f'"{year:04}-{day}"') == is_real
+            assert accepts(uniform, moment, f'"{year:04}-{day}T23:59:59Z"') == is_real
+    assert not accepts(uniform, moment, '"2024-01-01T10:00:60Z"')
+    assert not accepts(uniform, Grammar.json({"format": "time"}), '"10:00:60Z"')
+
+
+def test_multiples_that_are_left_out_are_warned_of(uniform):
+    with pytest.warns(UserWarning, match="no negative number"):
+        grammar = Grammar.json({"multipleOf": 5, "minimum": -20})
+    assert accepts(uniform, grammar, "5")
+
+
+def test_a_huge_bias_on_a_masked_token_leaves_the_others_as_they_were(uniform):
+    a, b = map(uniform.str_vocab.index, "ab")
+    drawn = uniform.sample_next_sync([1], [a, b], seed=0, logit_bias={0: 1e9, a: 20})
+    assert (drawn.token_id, drawn.logprob) == (a, pytest.approx(0, abs=1e-4))
 
 
 def test_a_forced_token_that_the_model_rules_out_is_a_dead_end():

@@ -36,7 +36,7 @@ class Grammar:
         *,
         separators: tuple[str, str] | None = None,
     ) -> Grammar:
-        """The JSON texts that a schema accepts, with their keys in the schema's order.
+        """JSON texts that a schema accepts, with their keys in the schema's order.
 
         Args:
             schema: A JSON schema as a dict or as text, or a pydantic model class.

@@ -1,4 +1,4 @@
-"""Refuses the parts of a Lark grammar that llguidance would accept and then ignore."""
+"""Refuses the parts of a Lark grammar that llguidance would accept and then not follow."""
 
 import json
 import re
@@ -7,10 +7,14 @@ from .schemas import prepare_schema
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _ITEM = re.compile(
-    rf"""(?P<schema>%json\s*(?=\{{)) | \b(?P<option>temperature)\s*=
+    rf"""(?P<schema>%json\s*(?=\{{)) | \b(?P<option>temperature|stop)\s*=
     | {_STRING} | (?://|\#).* | /(?:[^/\\]|\\.)+/""",  # the last three are only skipped
     re.VERBOSE,
 )
+_REFUSALS = {
+    "temperature": "a rule's temperature would be ignored; give it to the call instead",
+    "stop": "a rule's stop would have to take tokens back; use suffix or lazy instead",
+}
 
 
 def prepare_lark(text: str) -> str:
@@ -20,7 +24,7 @@ def prepare_lark(text: str) -> str:
     while match := _ITEM.search(text, position):
         position = match.end()
         if match["option"]:
-            raise ValueError("a rule's temperature would be ignored; give it to the call instead")
+            raise ValueError(_REFUSALS[match["option"]])
         if match["schema"]:
             schema, end = json.JSONDecoder().raw_decode(text, position)
             parts += text[copied:position], json.dumps(prepare_schema(schema))

@@ -3,10 +3,11 @@
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from .patterns import with_python_classes
+from .patterns import with_python_classes, without_nul
 
 _ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}  # `items` may be a list too
 _SCHEMA_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}
@@ -25,7 +26,13 @@ _ANNOTATIONS = {
 }
 _OPTIONS = "x-guidance"
 _EXACT = 2**53  # llguidance holds numbers as floats, which have every integer up to this
-_STRING = re.compile(rb'("(?:[^"\\]|\\.)*")(\s*:)?')
+_KEY = re.compile(rb'(?=[{,]\s*("(?:[^"\\]|\\.)*")\s*:)')
+# llguidance's own formats allow the year 0, February 29 in any year, and a 60th second.
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
+_DATE = rf"^({_YEAR}-((0[13-9]|1[0-2])-|02-([01]|2[0-8]))|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_TIME = r"[^:]*:\d\d:[0-5]"
+_STRICTER_FORMATS = {"date": _DATE, "time": f"^{_TIME}", "date-time": _DATE + _TIME}
 
 
 def prepare_schema(schema: Any) -> Any:
@@ -41,14 +48,20 @@ def prepare_schema(schema: Any) -> Any:
 
 
 def has_disguised_key(text: bytes) -> bool:
-    r"""Whether a JSON text has a key with a needless escape, such as `"\u0061"` for `"a"`.
+    r"""Whether a text has a JSON key with a needless escape, such as `"\u0061"` for `"a"`.
 
     llguidance takes that for another key, and so would not hold its value to the schema of `a`.
+    A key with U+0000 counts too, since `without_nul` keeps patterns from matching it.
     """
-    return b"\\" in text and any(
-        colon and b"\\" in key and json.dumps(json.loads(key), ensure_ascii=False) != key.decode()
-        for key, colon in _STRING.findall(text)
-    )
+    return b"\\" in text and any(b"\\" in key and _is_disguised(key) for key in _KEY.findall(text))
+
+
+def _is_disguised(key: bytes) -> bool:
+    try:
+        name = json.loads(key)
+    except ValueError:  # it is in other text of a Lark grammar
+        return False
+    return "\0" in name or json.dumps(name, ensure_ascii=False) != key.decode(errors="replace")
 
 
 def _prepare(schema: Any, path: str) -> Any:
@@ -65,7 +78,20 @@ def _prepare(schema: Any, path: str) -> Any:
         if why := _why_not_enforced(keyword, value, schema):
             raise ValueError(f"the schema's keyword {keyword!r} at {path} is not enforced: {why}")
         prepared[keyword] = _prepare_value(keyword, value, f"{path}/{keyword}")
+    stricter = _STRICTER_FORMATS.get(str(prepared.get("format")))
+    if stricter and isinstance(others := prepared.get("allOf", []), list):
+        prepared["allOf"] = [*others, {"pattern": stricter}]
+    if "multipleOf" in prepared and not _has_no_negatives(prepared):
+        warnings.warn(
+            f"under multipleOf at {path}, no negative number will be generated; "
+            "give a minimum of 0 or more, or list the numbers in an enum",
+            stacklevel=2,
+        )
     return prepared
+
+
+def _has_no_negatives(schema: dict[str, Any]) -> bool:
+    return any(type(schema.get(key)) in (int, float) and schema[key] >= 0 for key in _LOWER_BOUNDS)
 
 
 def _constrains_nothing(keyword: str, value: Any) -> bool:
@@ -92,14 +118,18 @@ def _why_not_enforced(keyword: str, value: Any, schema: dict[str, Any]) -> str |
 
 def _prepare_value(keyword: str, value: Any, path: str) -> Any:
     if keyword in _SCHEMA_MAPS and isinstance(value, dict):
-        return {name: _prepare(each, f"{path}/{name}") for name, each in value.items()}
+        schemas = {name: _prepare(each, f"{path}/{name}") for name, each in value.items()}
+        if keyword != "patternProperties":
+            return schemas
+        # A narrower pattern would let more values through, so these are Python's throughout.
+        return {without_nul(with_python_classes(name)): each for name, each in schemas.items()}
     if (keyword in _SCHEMA_LISTS or keyword == "items") and isinstance(value, list):
         return [_prepare(each, f"{path}/{index}") for index, each in enumerate(value)]
     if keyword in _ONE_SCHEMA:
         return _prepare(value, path)
     if keyword == "pattern" and isinstance(value, str):
         # Validators disagree on whether `\w` holds "é". Allow only what all of them accept.
-        return with_python_classes(value, only_excluding=True)
+        return without_nul(with_python_classes(value, only_excluding=True))
     is_bound = keyword in _LOWER_BOUNDS or keyword in _UPPER_BOUNDS
     if is_bound and isinstance(value, int) and _EXACT <= abs(value) < 1e308:
         return math.nextafter(value, math.inf if keyword in _LOWER_BOUNDS else -math.inf)

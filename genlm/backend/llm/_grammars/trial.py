@@ -23,6 +23,10 @@ MAX_BYTES = 1 << 20
 _LARK_SOURCE = b'{"grammars": [{"lark_grammar": '
 _CPU_SECONDS = 2
 _IDLE_SECONDS = 1.0  # a child is kept for this long, so that a loop over grammars starts only one
+_PLAINER = {
+    NO_TOKEN_FITS: "no text matches it",
+    "Enable 'coerce_one_of'": "oneOf is enforced only if its schemas plainly differ; use anyOf",
+}
 
 
 class _Child:
@@ -94,5 +98,5 @@ def check_source(source: bytes) -> None:
     except IndexError:
         child = _Child()
     if error := child.error_in(source):
-        why = "no text matches it" if error.startswith(NO_TOKEN_FITS) else tidy(error)
+        why = next((ours for sign, ours in _PLAINER.items() if sign in error), tidy(error))
         raise ValueError(f"the grammar cannot be used: {why}")

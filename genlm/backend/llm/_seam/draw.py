@@ -75,8 +75,7 @@ def _choose_with_bias(
     if len(places) > 1:
         rows = np.array([places[op.bias or b""] for op in ops])
         biases = biases.index_select(0, upload(rows, device))
-    # A row with nothing left gives NaN.
-    biased = (logprobs + biases).log_softmax(1).nan_to_num_(nan=-torch.inf, neginf=-torch.inf)
+    biased = logprobs + biases  # not normalised: a huge bias would round the other tokens away
     table = choose(biased, ops)
     token = table[:, :1].long().clamp_(min=0)
     best = biased.gather(1, token).masked_fill_(table[:, :1] < 0, -torch.inf)
@@ -139,7 +138,7 @@ def _choose_at_random(logprobs: torch.Tensor, ops: Sequence[Drawing[object]]) ->
     own = logprobs.gather(1, token[:, None])[:, 0]
     if not is_masked:
         log_mass = torch.zeros_like(best)
-    elif tempered:
+    elif tempered or ops[0].bias is not None:
         log_mass = log_allowed - _log_total(logprobs, best, temperature)
     else:
         log_mass = log_allowed + best

@@ -43,6 +43,7 @@ class Guided:
         self._forced = b""  # of the step that is being planned
         self._vocab, self._readable = vocab, readable
         self._ends, self._end_bits = _as_set_and_bits(op.stop_ids, len(vocab))
+        self._has_json = op.grammar.startswith(JSON_SOURCE) or b"%json" in op.grammar
         self._has_end_token = bool(op.so_far) and self.context.last in self._ends
         if self._has_end_token:
             self.made = self.made[:-TOKEN_BYTES]
@@ -148,9 +149,7 @@ class Guided:
         assert self.matcher is not None
         if not self.matcher.is_complete:
             return False
-        if not self.op.grammar.startswith(JSON_SOURCE):
-            return True
-        return not has_disguised_key(self._text())
+        return not (self._has_json and has_disguised_key(self._text()))
 
     def _text(self) -> bytes:
         """The text that the matcher has taken."""
