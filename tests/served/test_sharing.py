@@ -8,10 +8,11 @@ import time
 
 import pytest
 import torch
+from tokenizers import normalizers
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from genlm.backend import AsyncTransformer, AsyncVirtualLM, Grammar, RemoteLM, load_model_by_name
-from genlm.backend.llm import AsyncMlxLM, MockAsyncLM, ModelClosedError
+from genlm.backend.llm import AsyncMlxLM, EngineDeadError, MockAsyncLM, ModelClosedError
 from genlm.backend.llm._served import engine, outgoing, session, tokenizer_files
 from genlm.backend.llm._served.protocol import LEAST_WEIGHT
 
@@ -89,15 +90,28 @@ async def test_only_answers_travel(connect, rng):
     assert sizes[1] < 4 * (201 - 128) + 150  # the stem is not sent again
 
 
+async def in_one_batch(lm, contexts):
+    await lm.batch_sample_next(contexts)
+
+
+async def in_many_waves(lm, contexts):
+    tasks = []
+    for start in range(0, len(contexts), 100):
+        tasks.append(asyncio.ensure_future(lm.batch_sample_next(contexts[start : start + 100])))
+        await fairness.end_of_wave()
+    await asyncio.gather(*tasks)
+
+
 @pytest.mark.slow
-async def test_a_short_call_passes_another_clients_50000(tiny_model, rng):
+@pytest.mark.parametrize("ask", [in_one_batch, in_many_waves])
+async def test_a_short_call_passes_another_clients_50000(tiny_model, rng, ask):
     with AsyncTransformer.from_name(tiny_model, prefill_step_size=48) as lm, serving(lm) as server:
         forward = runner_of(lm).forward
         runner_of(lm).forward = lambda *args: (
             time.sleep(2 * fairness.PASS_SECONDS) or forward(*args)
         )
         with RemoteLM(server.address) as bulk, RemoteLM(server.address) as other:
-            batch = bulk.batch_sample_next([tokens(rng, 3) for _ in range(50_000)])
+            batch = ask(bulk, [tokens(rng, 3) for _ in range(50_000)])
             async with fairness.under_way(lm, batch) as (task,):
                 await asyncio.sleep(2)  # by then the batch has been topped up many times
                 for _ in range(5):
@@ -201,12 +215,24 @@ def test_a_copy_connects_when_it_is_used_and_closes_alone(connect, server, oracl
     used, unused = (pickle.loads(pickle.dumps(client)) for _ in range(2))
     assert len(server.sessions) <= 1 and "token" not in repr(unused)
     assert_close(used.next_token_logprobs_sync([1]), oracle.row([1]))
-    assert used.tokenizer is client.tokenizer
+    many = [pickle.loads(pickle.dumps(client)) for _ in range(300)]
+    assert all(len(each.next_token_logprobs_sync([1])) for each in many)
+    assert len(server.sessions) == 2
     for each in used, unused:
         each.cleanup()
         with pytest.raises(ModelClosedError):
             each.next_token_logprobs_sync([1])
-    assert_close(client.next_token_logprobs_sync([2]), oracle.row([2]))
+    for each in client, many[0]:
+        assert_close(each.next_token_logprobs_sync([2]), oracle.row([2]))
+
+
+@on_mock
+def test_a_copy_takes_no_other_server_for_its_own(lm, tmp_path_factory):
+    address = f"unix://{tmp_path_factory.mktemp('s')}/lm"
+    with serving(lm, address), RemoteLM(address) as client:
+        pickled = pickle.dumps(client)
+    with serving(lm, address), pytest.raises(EngineDeadError, match="another server"):
+        pickle.loads(pickled).next_token_logprobs_sync([1])
 
 
 @on_mock
@@ -214,6 +240,10 @@ def test_any_backends_name_takes_an_address(server):
     for kind in AsyncTransformer, AsyncVirtualLM, AsyncMlxLM, MockAsyncLM:
         with kind.from_name(server.address) as client:
             assert type(client) is RemoteLM
+    AsyncTransformer.from_name(model_id=server.address).cleanup()
+    for mistyped in f" {server.address}", server.address[5:], "http" + server.address[2:]:
+        with pytest.raises(ValueError, match="malformed"):
+            load_model_by_name(mistyped)
     with pytest.warns(UserWarning, match="'engine_opts' is ignored"):
         load_model_by_name(server.address, "vllm", {"engine_opts": {}}).cleanup()
 
@@ -253,6 +283,16 @@ def test_the_tokenizer_crosses_whole(make):
         assert (client.byte_vocab, client.str_vocab) == (lm.byte_vocab, lm.str_vocab)
         chat = [{"role": "user", "content": "a naïve fox"}]
         assert client.tokenizer.apply_chat_template(chat) == tokenizer.apply_chat_template(chat)
+
+
+def test_a_tokenizer_that_its_class_would_rebuild_otherwise():
+    tokenizer, text = AutoTokenizer.from_pretrained(pinned(GPT2)), "\uff21"
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace(text, "A")
+    tokenizer.add_bos_token = True
+    with MockAsyncLM(tokenizer) as lm, serving(lm) as server, RemoteLM(server.address) as client:
+        for each in tokenizer, client.tokenizer:
+            each.add_eos_token = True
+            assert each.encode(text) == [50256, 32, 50256]
 
 
 def test_a_client_runs_no_code_and_writes_no_path_of_a_servers(tmp_path, monkeypatch):

@@ -133,6 +133,19 @@ def test_what_hosts_must_agree_on(tiny_model, tmp_path):
         assert subject in disagreement(first, other)
 
 
+def test_a_host_may_start_again_while_others_are_awaited():
+    cluster, hosts, links = Cluster(3, "127.0.0.1", free_port()), FurtherHosts(), []
+    with ThreadPoolExecutor() as pool:
+        gathering = pool.submit(hosts.gather, cluster, {}, 20)
+        for rank in 1, 1, 2:
+            links.append(reach_first_host(cluster, 10))
+            links[-1].send(Note("hello", rank=rank))
+            links[0].close()
+        gathering.result()
+    hosts.close(Note("end"))
+    assert [link.receive(10).kind for link in links[1:]] == ["end", "end"]
+
+
 def test_a_host_that_disagrees_is_refused_and_a_stranger_ignored():
     cluster = Cluster(2, "127.0.0.1", free_port())
     with ThreadPoolExecutor() as pool:

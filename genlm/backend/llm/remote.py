@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 from ._checkpoints.locating import load_tokenizer
 from ._checkpoints.weights.pairs import WeightSource
 from ._front.options import Options, parse_options, warn_ignored
 from ._served.address import Address, is_address
 from ._served.engine import RemoteEngine
-from ._served.tokenizer_files import Vocabulary, load_vocabulary
+from ._served.tokenizer_files import load_vocabulary
 from ._served.uploads import RemoteAdapters, upload, weight_files
 from .base import AsyncLM
+from .errors import EngineDeadError, ModelClosedError
 from .results import Stats
 
 if TYPE_CHECKING:
@@ -25,16 +27,26 @@ if TYPE_CHECKING:
 
 Loader = TypeVar("Loader", bound=Callable[..., AsyncLM])
 
-# What `_connect` sets. A copy in another process lacks these until one is used.
-_CONNECTION = "_engine", "_front", "_close"
-_ON_CONNECTING = *_CONNECTION, "tokenizer", "byte_vocab", "str_vocab", "max_context_length"
+# A copy lacks these until it is used. After a fork it still has those of the model.
+_CONNECTION = "_engine", "_front"
+_MODEL = "tokenizer", "byte_vocab", "str_vocab", "max_context_length"
+
+
+class _Settings(NamedTuple):
+    """All that a copy needs."""
+
+    address: Address
+    tokenizer: PreTrainedTokenizerBase | None  # if the user gave one
+    options: Options
+    server_id: str = ""
 
 
 class RemoteLM(AsyncLM):
     """A model that `python -m genlm.backend serve` runs, in another process or on another host.
 
-    It needs no weights and no engine's package. It can be pickled, and it survives a fork: each
-    copy opens a connection of its own when it is first used. A pickle holds the token.
+    It needs no weights and no engine's package. It can be pickled, and it survives a fork. The
+    copies in one process share a connection, which opens when one is first used. A pickle holds the
+    token, but not your changes to the server's tokenizer.
 
     Args:
         address: What `serve` printed: `ws://HOST:PORT/?token=...`, `wss://...` or `unix:///PATH`.
@@ -44,6 +56,8 @@ class RemoteLM(AsyncLM):
         device: Where returned tensors go.
         **options: Ignored, with a warning. The server's options hold for all its clients.
     """
+
+    _is_closed = False  # only of a copy
 
     def __init__(
         self,
@@ -57,8 +71,7 @@ class RemoteLM(AsyncLM):
             warn_ignored(name, "a served model has the options that its server was started with")
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(tokenizer)
-        self._settings = Address.parse(address), tokenizer, parse_options(0, device)
-        self._connect(None)
+        self._connect(_Settings(Address.parse(address), tokenizer, parse_options(0, device)))
 
     @classmethod
     def from_name(cls, address: str, **options: Any) -> Self:
@@ -91,71 +104,81 @@ class RemoteLM(AsyncLM):
                 engine.request("update_weights")
 
     def cleanup(self) -> None:
-        """Close the connection. The server goes on."""
+        """Close the connection. The server goes on, and so do other copies."""
         if "_close" in vars(self):
             self._close()
         else:
+            for name in _CONNECTION:
+                vars(self).pop(name, None)
             self._is_closed = True
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _ON_CONNECTING or "_settings" not in vars(self):
+        """Give a copy the process's shared connection."""
+        if name not in _CONNECTION + _MODEL or "_settings" not in vars(self):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        if self._is_closed:
+            raise ModelClosedError("the model has been cleaned up")
+        key = self._settings.server_id, self._settings.options
         with _connecting:
-            if "_close" not in vars(self):
-                self._connect(_known.get(self._settings[0]))
-                if vars(self).get("_is_closed"):
-                    self._close()
+            owner = _shared.get(key)
+            if owner is None or owner._engine.failure is not None:
+                owner = object.__new__(RemoteLM)
+                owner._connect(self._settings)
+                _shared[key] = owner
+        for each in _CONNECTION + _MODEL:
+            vars(self).setdefault(each, vars(owner)[each])
+        _connected.add(self)
         return vars(self)[name]
 
     def __reduce__(self) -> tuple[object, tuple[type], dict[str, object]]:
         return object.__new__, (type(self),), {"_settings": self._settings}
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} at {self._settings[0]}>"
+        return f"<{type(self).__name__} at {self._settings.address}>"
 
     @property
     def _remote(self) -> RemoteEngine:
         return cast(RemoteEngine, self._engine)
 
-    def _connect(self, known: tuple[str, Vocabulary] | None) -> None:
-        """`known` is a tokenizer that this process has had from the server, with its digest."""
-        address, own, options = cast(tuple[Address, Any, Options], self._settings)
-        engine = RemoteEngine(address, known[0] if known else "")
+    def _connect(self, settings: _Settings) -> None:
+        engine = RemoteEngine(settings.address)
         try:
-            digest = engine.hello.tokenizer_digest
-            if known and known[0] == digest and own is None:
-                vocabulary = known[1]
-            else:
-                vocabulary = load_vocabulary(engine.hello, own)
-            engine.hello.tokenizer_files = {}
+            hello = engine.hello
+            if settings.server_id not in ("", hello.server_id):
+                raise EngineDeadError(
+                    f"another server, perhaps of another model, is now at {settings.address}; "
+                    "load the model again"
+                )
+            vocabulary = load_vocabulary(hello, settings.tokenizer)
         except BaseException:
             engine.close()
             raise
-        if own is None:
-            _known.clear()
-            _known[address] = digest, vocabulary
+        hello.tokenizer_files = {}
+        self._settings = settings._replace(server_id=hello.server_id)
         self.tokenizer, self.byte_vocab, self.str_vocab = vocabulary
-        self._attach(engine, options, RemoteAdapters(engine))
+        self._attach(engine, settings.options, RemoteAdapters(engine))
         _connected.add(self)
 
 
 def accepts_address(from_name: Loader) -> Loader:
     """Make a backend's `from_name` return a `RemoteLM` when it is given a server's address.
 
-    genlm-control and llamppl pick a class by themselves, and call its `from_name`.
+    genlm-control picks a class by itself, and calls its `from_name`.
     """
+    _, keyword, *_ = inspect.signature(from_name).parameters
 
     @functools.wraps(from_name)
     def load(cls: type, *args: Any, **options: Any) -> AsyncLM:
-        if args and is_address(args[0]):
-            return RemoteLM(args[0], **options)
+        if is_address(name := args[0] if args else options.get(keyword)):
+            options.pop(keyword, None)
+            return RemoteLM(str(name), **options)
         return from_name(cls, *args, **options)
 
     return cast(Loader, load)
 
 
-# The last server's tokenizer, since a pool's worker unpickles its model for every task.
-_known: dict[Address, tuple[str, Vocabulary]] = {}
+# The connections of copies, which stay open: a pool's worker unpickles its model for every task.
+_shared: dict[tuple[str, Options], RemoteLM] = {}
 _connecting = threading.RLock()
 _connected: weakref.WeakSet[RemoteLM] = weakref.WeakSet()
 _inherited: list[object] = []  # a parent's connections, whose finalizers would disturb it
@@ -165,9 +188,11 @@ def _leave_connections_to_parent() -> None:
     global _connecting
     _connecting = threading.RLock()
     for lm in _connected:
-        lm._is_closed = not vars(lm)["_close"].alive
-        _inherited.extend(vars(lm).pop(name) for name in _CONNECTION)
+        if (close := vars(lm).pop("_close", None)) is not None:
+            lm._is_closed = not close.alive
+        _inherited.extend(vars(lm).pop(name, None) for name in _CONNECTION)
     _connected.clear()
+    _shared.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -11,7 +11,12 @@ _FORMS = "ws://HOST:PORT, wss://HOST:PORT or unix:///PATH"
 
 
 def is_address(name: object) -> bool:
-    return isinstance(name, str) and name.lower().startswith(_SCHEMES)
+    """Raises for a mistyped address with a token, which the errors of a hub would quote."""
+    if isinstance(name, str) and name.lower().startswith(_SCHEMES):
+        return True
+    if "?token=" in str(name) and not str(name).startswith("https://"):  # a model's own URL
+        raise ValueError(f"the address is malformed; give a string of the form {_FORMS}")
+    return False
 
 
 @dataclass(frozen=True)

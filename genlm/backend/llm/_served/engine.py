@@ -29,7 +29,7 @@ class RemoteEngine(Engine):
 
     hello: Hello
 
-    def __init__(self, address: Address, known_tokenizer: str = "") -> None:
+    def __init__(self, address: Address) -> None:
         super().__init__()
         self.uploading = threading.RLock()  # the server keeps one upload for each connection
         self._address = address
@@ -42,7 +42,7 @@ class RemoteEngine(Engine):
         self._counts = [0] * 4
         connected: Waiter[None] = Waiter()
         self.thread = threading.Thread(
-            target=self._run, args=[known_tokenizer, connected], name="genlm-client", daemon=True
+            target=self._run, args=[connected], name="genlm-client", daemon=True
         )
         self.thread.start()
         try:
@@ -117,11 +117,11 @@ class RemoteEngine(Engine):
         if threading.current_thread() is not self.thread:
             self.thread.join(3)
 
-    def _run(self, known_tokenizer: str, connected: Waiter[None]) -> None:
+    def _run(self, connected: Waiter[None]) -> None:
         why, cause = "the connection has ended", None
         try:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                runner.run(self._converse(known_tokenizer, connected))
+                runner.run(self._converse(connected))
         except EngineStartError as error:
             connected.fail(error)
         except BaseException as error:  # noqa: BLE001 - raised again in every caller
@@ -130,10 +130,10 @@ class RemoteEngine(Engine):
         self._lose(why, cause)
         self.client = None
 
-    async def _converse(self, known_tokenizer: str, connected: Waiter[None]) -> None:
+    async def _converse(self, connected: Waiter[None]) -> None:
         async with await open_socket(self._address) as socket:
             tasks: list[asyncio.Task[object]] = [asyncio.create_task(self._watch(socket))]
-            self.hello = await greet(socket, self._address, known_tokenizer)
+            self.hello = await greet(socket, self._address)
             self.outgoing = Outgoing(self.hello.width, self.hello.info)
             connected.succeed(None)
             work = self._read(socket), self._write(socket), self._closing.wait()

@@ -44,15 +44,15 @@ class Greeting(msgspec.Struct):
     """A client's first message. Every version of the protocol must keep `protocol` in it."""
 
     protocol: int
-    known_tokenizer: str = ""  # the digest of files that it has loaded already
 
 
 class Hello(msgspec.Struct):
+    server_id: str  # random, so that a copy of a client notices another server at its address
     info: ModelInfo
     width: int
     vocabulary_digest: str
-    tokenizer_digest: str
-    tokenizer_files: dict[str, bytes]  # empty if the client knows them
+    tokenizer_files: dict[str, bytes]
+    tokenizer_flags: dict[str, bool]  # which transformers does not save
     probe_ids: list[int]  # how the tokenizer encodes a sample text
 
 

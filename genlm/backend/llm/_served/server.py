@@ -95,11 +95,12 @@ class Server:
         files, info = tokenizer_files.save_files(lm.tokenizer), lm._engine.info
         name = info.name or getattr(lm.tokenizer, "name_or_path", "")
         self._hello = Hello(
+            secrets.token_hex(8),
             info._replace(name=name, end_ids=sorted(info.end_ids)),
             len(lm.byte_vocab),
             tokenizer_files.digest(lm.byte_vocab),
-            tokenizer_files.digest([name.encode(), *files.values()]),
             files,
+            tokenizer_files.flags(lm.tokenizer),
             tokenizer_files.probe_ids(lm.tokenizer),
         )
 
@@ -193,10 +194,7 @@ class Server:
                 f"the client speaks protocol {greeting.protocol} and the server protocol "
                 f"{PROTOCOL}; install one version on both"
             )
-        hello = self._hello
-        if greeting.known_tokenizer == hello.tokenizer_digest:
-            hello = msgspec.structs.replace(hello, tokenizer_files={})
-        await connection.send(encode(hello))
+        await connection.send(encode(self._hello))
 
 
 async def _close(connection: ServerConnection, why: str, code: int = CloseCode.GOING_AWAY) -> None:

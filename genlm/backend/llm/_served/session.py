@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import dataclasses
+from collections.abc import Hashable
 
 import msgspec
 import numpy as np
@@ -39,7 +40,8 @@ from .updates import Updates
 _STALLED_TICKS = 15  # for a client with open queries or unread answers
 _IDLE_TICKS = 1800  # for one with neither, which costs little and may be in a debugger
 _REPLY_BYTES = 2 << 20  # a message is ended once it has this many
-_MAX_PINS = 1 << 20
+_MAX_PINS = 1 << 18
+_MAX_LANES = 8  # a client's further lanes share one, since lanes share the engine equally
 _DROPPED = BackendError("the query was dropped")
 
 
@@ -80,6 +82,7 @@ class Session:
         self._weights: dict[int, int] = {}  # by id, until its outcome is sent
         self._open_weight = 0
         self._calls: dict[int, Call] = {}
+        self._lanes: collections.Counter[Hashable] = collections.Counter()  # their open calls
         self._ended: collections.deque[tuple[int, Answer | Exception]] = collections.deque()
         self._has_ended = asyncio.Event()
         self._is_woken = False
@@ -122,7 +125,7 @@ class Session:
                 await self._submit(message)
             elif isinstance(message, Drop):
                 for query_id in self._calls.keys() & message.ids:
-                    self._front.batcher.abandon(self._calls.pop(query_id))
+                    self._forget_call(query_id)
                     self.end(query_id, _DROPPED)
             else:
                 self._open(message.id, LEAST_WEIGHT)
@@ -158,8 +161,7 @@ class Session:
             if (its_weight := self._weights.pop(query_id, None)) is None:
                 continue
             self._open_weight -= its_weight
-            if (call := self._calls.pop(query_id, None)) is not None:
-                self._front.batcher.abandon(call)
+            self._forget_call(query_id)
             if isinstance(outcome, Exception):
                 answers.errors.append((query_id, pack_error(outcome)))
             else:
@@ -217,9 +219,20 @@ class Session:
             self._cache_hits += query.op.span
             reply.succeed(None)
             return None
-        call.waiter, call.isolated, call.lane_key = reply, wire.isolated, (id(self), wire.lane)
+        key: Hashable = id(self), wire.lane
+        if key not in self._lanes and len(self._lanes) >= _MAX_LANES:
+            key = id(self)
+        call.waiter, call.isolated, call.lane_key = reply, wire.isolated, key
         self._calls[wire.id] = call
+        self._lanes[key] += 1
         return call
+
+    def _forget_call(self, query_id: int) -> None:
+        if (call := self._calls.pop(query_id, None)) is not None:
+            self._front.batcher.abandon(call)
+            self._lanes[call.lane_key] -= 1
+            if not self._lanes[call.lane_key]:
+                del self._lanes[call.lane_key]
 
     def _pin(self, names: dict[int, str]) -> None:
         if len(self._pins) + len(names) > _MAX_PINS or 0 in names:
@@ -228,7 +241,7 @@ class Session:
             try:
                 self._pins[pin] = self._front.adapters.find(name[:MAX_NAME])
             except ValueError as error:
-                self._pins[pin] = ValueError(str(error)[:MAX_NAME])
+                self._pins[pin] = ValueError(str(error)[:200])
 
     async def _judge(self, grammar: bytes) -> ValueError | None:
         """What is wrong with a grammar, if anything. Only this client waits for its trial."""

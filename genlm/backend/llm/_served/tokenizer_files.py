@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 _NAME = re.compile(r"(additional_chat_templates/)?\w[\w.-]*\.(json|txt|jinja|tiktoken|model[\w.]*)")
 _NOT_DATA = re.compile(r"auto_map|.*_files?|_?name_or_path")  # settings that name code or paths
 _CONFIG = "tokenizer_config.json"
-_PROBE = " Hello,  wORLD's 1234567 naïve\n\n\t日本語 🙂 x_y.z();"
+_PROBE = " Hello,  wORLD's 1234567 naïve\n\n\t日本語 🙂 x_y.z(); \ufb01"
+_FLAGS = "_add_bos_token", "_add_eos_token"
+_STAGES = "normalizer", "pre_tokenizer", "model", "post_processor", "decoder", "added_tokens"
 
 
 class Vocabulary(NamedTuple):
@@ -33,7 +35,12 @@ def digest(parts: Sequence[bytes]) -> str:
 
 
 def probe_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    return list(tokenizer.encode(_PROBE))
+    special = tokenizer.eos_token or ""  # the text after one may be spelled otherwise
+    return list(tokenizer.encode(f"{_PROBE}{special}a {special} b"))
+
+
+def flags(tokenizer: PreTrainedTokenizerBase) -> dict[str, bool]:
+    return {name: bool(value) for name, value in vars(tokenizer).items() if name in _FLAGS}
 
 
 def save_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
@@ -70,13 +77,25 @@ def load_vocabulary(hello: Hello, own: PreTrainedTokenizerBase | None) -> Vocabu
                 failure = error
                 continue
             is_alike = digest(vocabulary.byte_vocab) == hello.vocabulary_digest
-            if is_alike and probe_ids(found) == hello.probe_ids:
+            if is_alike and probe_ids(found) == hello.probe_ids and _is_as_saved(found, hello):
+                vars(found).update({k: hello.tokenizer_flags.get(k, False) for k in flags(found)})
                 found.name_or_path = hello.info.name
                 return vocabulary
     raise ValueError(
         "the server's tokenizer cannot be rebuilt here from its files, as when it needs code of "
         "its own; load it yourself, and pass it as the option tokenizer"
     ) from failure
+
+
+def _is_as_saved(tokenizer: PreTrainedTokenizerBase, hello: Hello) -> bool:
+    """False if its class has rebuilt it otherwise than tokenizer.json says."""
+    saved = hello.tokenizer_files.get("tokenizer.json")
+    if saved is None or not hasattr(tokenizer, "backend_tokenizer"):
+        return saved is None
+    theirs, ours = json.loads(saved), json.loads(tokenizer.backend_tokenizer.to_str())
+    if theirs.get("post_processor") is None:  # transformers adds one that changes nothing
+        theirs["post_processor"] = ours.get("post_processor")
+    return all(theirs.get(stage) == ours.get(stage) for stage in _STAGES)
 
 
 def _only_data(files: dict[str, bytes]) -> dict[str, bytes]:

@@ -25,6 +25,8 @@ from .links import Link, Note, log, reach_first_host
 from .processes import first_cause, kill_new_children, make_scratch
 
 _VERDICT_SECONDS = 30  # for the first host to say whether it will start again, after a death here
+# That process frees what killed workers leave behind, and would warn of it at every exit.
+_QUIET_TRACKER = {"PYTHONWARNINGS": "ignore::UserWarning:multiprocessing.resource_tracker"}
 
 
 def join(model_name: str, llm_opts: Mapping[str, Any], rank: int) -> None:
@@ -62,7 +64,7 @@ def _run_engine(name: str, opts: Mapping[str, Any], why_by_block: str | None, li
     threading.Thread(target=watch, name="genlm-first-host", daemon=True).start()
     cause = None
     try:
-        with hosting_vllm(default_environment(opts) | {SCRATCH: str(scratch)}):
+        with hosting_vllm(default_environment(opts) | _QUIET_TRACKER | {SCRATCH: str(scratch)}):
             from .._internals.caller import headless
 
             with headless(make_config(name, opts, why_by_block)):

@@ -6,6 +6,7 @@ process or a host does, however long a step takes. Its messages are lines of JSO
 
 import contextlib
 import logging
+import selectors
 import socket
 import threading
 import time
@@ -22,7 +23,7 @@ log = logging.getLogger("genlm.backend")
 _MAX_LINE = 1 << 24
 _GREETING_SECONDS = 5
 # A host that does not answer the kernel's probes is given up after 9 s.
-_KEEP_ALIVE = {"TCP_KEEPIDLE": 3, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3}
+_KEEP_ALIVE = {"TCP_KEEPIDLE": 3, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 9000}
 
 
 class Note(msgspec.Struct):
@@ -53,6 +54,12 @@ class Link:
             return msgspec.json.decode(self._lines.readline(_MAX_LINE), type=Note)
         except (OSError, ValueError, RecursionError):
             return None
+
+    def has_ended(self) -> bool:
+        """For a link on which nothing is due."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            return bool(selector.select(0))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -96,8 +103,12 @@ class FurtherHosts:
                 if (joined := _next_greeting(listener, deadline)) is None:
                     raise EngineStartError(f"waited {seconds:g} s (join_timeout) for {waiting}")
                 link, hello = joined
+                for rank in [rank for rank, each in self._links.items() if each.has_ended()]:
+                    self._links.pop(rank).close()  # its `join` may be started again
                 why = disagreement(facts, hello.facts)
-                if why is None and hello.rank not in missing:
+                if why is None and (
+                    hello.rank in self._links or not 0 < hello.rank < cluster.hosts
+                ):
                     why = "its rank, which another host has"
                 if why is not None:
                     why = f"the host of rank {hello.rank} disagrees on {why}"
