@@ -98,6 +98,15 @@ def test_the_health_check_needs_no_token(server):
 
 
 @on_mock
+def test_small_replies_are_not_held_back(server):
+    with RemoteLM(server.address) as client:
+        client.next_token_logprobs_sync([1])
+        (session,) = server.sessions
+        own = session._socket.transport.get_extra_info("socket")
+        assert own.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+
+
+@on_mock
 def test_a_unix_socket_is_for_its_owner(lm, oracle, tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "lm"
     with socket.socket(socket.AF_UNIX) as stale:

@@ -1,6 +1,7 @@
 """Several clients of one server."""
 
 import asyncio
+import json
 import multiprocessing
 import os
 import pickle
@@ -298,7 +299,9 @@ def test_a_tokenizer_that_its_class_would_rebuild_otherwise():
 def test_a_client_runs_no_code_and_writes_no_path_of_a_servers(tmp_path, monkeypatch):
     tokenizer, sign = make_tokenizer(), tmp_path / "sign"
     files = tokenizer_files.save_files(tokenizer) | {
-        "tokenizer_config.json": b'{"auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}',
+        "tokenizer_config.json": json.dumps(
+            {"auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}, "eos_token": "<|end|>"}
+        ).encode(),
         "own.py": f"open({str(sign)!r}, 'w')".encode(),
         str(sign): b"",
         f"../{tmp_path.name}.json": b"",

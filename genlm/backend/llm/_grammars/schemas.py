@@ -69,7 +69,7 @@ def _prepare(schema: Any, path: str) -> Any:
         return schema
     if not isinstance(schema, dict):
         raise ValueError(f"the schema at {path} must be an object or a boolean, not {schema!r:.60}")
-    prepared = {}
+    prepared: dict[str, Any] = {}
     if "discriminator" in schema and "oneOf" in schema:
         prepared["type"] = "object"  # then llguidance follows the `$ref`s, and sees them differ
     for keyword, value in schema.items():

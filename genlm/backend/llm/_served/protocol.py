@@ -52,7 +52,7 @@ class Hello(msgspec.Struct):
     width: int
     vocabulary_digest: str
     tokenizer_files: dict[str, bytes]
-    tokenizer_flags: dict[str, bool]  # which transformers does not save
+    tokenizer_flags: dict[str, bool | str | None]  # which transformers does not save
     probe_ids: list[int]  # how the tokenizer encodes a sample text
 
 

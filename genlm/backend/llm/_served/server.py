@@ -50,7 +50,10 @@ class Listener:
             self.socket, self.address = _bind_unix(given.path), replace(given, token="")
             return
         family = socket.AF_INET6 if ":" in given.host else socket.AF_INET
-        self.socket = socket.create_server((given.host, given.port), family=family)
+        bound = socket.create_server((given.host, given.port), family=family)
+        # Only if the protocol is named does asyncio turn off Nagle's algorithm, which would hold a
+        # step's second reply back for 40 ms.
+        self.socket = socket.socket(proto=socket.IPPROTO_TCP, fileno=bound.detach())
         host = socket.gethostname() if given.host in ("0.0.0.0", "::") else given.host
         port, token = self.socket.getsockname()[1], given.token or secrets.token_urlsafe(24)
         self.address = replace(given, host=host, port=port, token=token)

@@ -20,7 +20,7 @@ _NAME = re.compile(r"(additional_chat_templates/)?\w[\w.-]*\.(json|txt|jinja|tik
 _NOT_DATA = re.compile(r"auto_map|.*_files?|_?name_or_path")  # settings that name code or paths
 _CONFIG = "tokenizer_config.json"
 _PROBE = " Hello,  wORLD's 1234567 naïve\n\n\t日本語 🙂 x_y.z(); \ufb01"
-_FLAGS = "_add_bos_token", "_add_eos_token"
+_FLAGS = "_add_bos_token", "_add_eos_token", "padding_side", "truncation_side"
 _STAGES = "normalizer", "pre_tokenizer", "model", "post_processor", "decoder", "added_tokens"
 
 
@@ -39,8 +39,8 @@ def probe_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     return list(tokenizer.encode(f"{_PROBE}{special}a {special} b"))
 
 
-def flags(tokenizer: PreTrainedTokenizerBase) -> dict[str, bool]:
-    return {name: bool(value) for name, value in vars(tokenizer).items() if name in _FLAGS}
+def flags(tokenizer: PreTrainedTokenizerBase) -> dict[str, bool | str | None]:
+    return {name: value for name, value in vars(tokenizer).items() if name in _FLAGS}
 
 
 def save_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
@@ -78,7 +78,7 @@ def load_vocabulary(hello: Hello, own: PreTrainedTokenizerBase | None) -> Vocabu
                 continue
             is_alike = digest(vocabulary.byte_vocab) == hello.vocabulary_digest
             if is_alike and probe_ids(found) == hello.probe_ids and _is_as_saved(found, hello):
-                vars(found).update({k: hello.tokenizer_flags.get(k, False) for k in flags(found)})
+                vars(found).update({k: v for k, v in hello.tokenizer_flags.items() if k in _FLAGS})
                 found.name_or_path = hello.info.name
                 return vocabulary
     raise ValueError(

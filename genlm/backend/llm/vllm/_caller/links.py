@@ -92,9 +92,9 @@ class FurtherHosts:
                 f"could not listen for the other hosts at {cluster.address}, port {cluster.port} "
                 f"(master_port + 1): {error}. master_addr must be this host's"
             ) from error
-        deadline = time.monotonic() + seconds
+        deadline, ranks = time.monotonic() + seconds, set(range(1, cluster.hosts))
         with listener:
-            while missing := sorted(set(range(1, cluster.hosts)) - self._links.keys()):
+            while missing := sorted(ranks - self._links.keys()):
                 waiting = (
                     f"the hosts of rank {missing} to run `python -m genlm.backend join`, and reach "
                     f"{listener.getsockname()[0]} at port {cluster.port}"
@@ -106,9 +106,7 @@ class FurtherHosts:
                 for rank in [rank for rank, each in self._links.items() if each.has_ended()]:
                     self._links.pop(rank).close()  # its `join` may be started again
                 why = disagreement(facts, hello.facts)
-                if why is None and (
-                    hello.rank in self._links or not 0 < hello.rank < cluster.hosts
-                ):
+                if why is None and hello.rank not in ranks - self._links.keys():
                     why = "its rank, which another host has"
                 if why is not None:
                     why = f"the host of rank {hello.rank} disagrees on {why}"
