@@ -32,9 +32,11 @@ validation:
 nav:
   - Getting started: index.md
   - Writing a sampler: samplers.md
+  - Grammars: grammars.md
   - Which call to use: calls.md
   - Analysis, evaluation and models of your own: research.md
   - The contract: contract.md
+  - Sharing a model: sharing.md
   - Deploying on vLLM: deployment.md
   - Transformers and MLX: in-process.md
   - llama.cpp: llama-cpp.md

@@ -74,7 +74,9 @@ def test_surprisal(run):
     assert re.fullmatch(r"' (gir|stirred).*' has rank \d{2,}; the model expected '.+'", remark)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/samplers.md", "docs/research.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/samplers.md", "docs/grammars.md", "docs/research.md"]
+)
 def test_a_pages_code_prints_what_the_page_shows(page, run, tmp_path):
     (tmp_path / "page.py").write_text("".join(blocks(page, "python")))
     assert run(tmp_path / "page.py") == "".join(blocks(page, "text")) != ""

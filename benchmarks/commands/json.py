@@ -104,9 +104,12 @@ class Bench:
 
 
 def print_table(headings, rows):
+    if not rows:
+        return
     print(f"| {' | '.join(headings)} |\n|---{'|--:' * (len(headings) - 1)}|")
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |")
+    print()
 
 
 def main(args):
@@ -120,6 +123,4 @@ def main(args):
             if model != WEIGHTLESS:  # on random weights AWRS rejects nearly the whole vocabulary
                 smc += [[name, size, *bench.smc(size)] for size in args.particles]
     print_table(["Model", "Rollouts", "Forced", *columns], rollouts)
-    if smc:
-        print()
-        print_table(["Model", "Particles", *SMC], smc)
+    print_table(["Model", "Particles", *SMC], smc)
