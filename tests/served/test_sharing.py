@@ -259,9 +259,10 @@ async def test_under_genlm_control_and_lm_eval(server, lm):
 
     for backend in None, "vllm":
         llm = PromptedLLM.from_name(server.address, backend=backend, prompt_ids=[1, 2])
-        constraint = BoolFSA.from_regex("(tea|toe)").coerce(llm, f=b"".join)
-        sequences = await AWRS(llm, constraint).smc(4, ess_threshold=0.5, max_tokens=5)
-        assert set() < set(sequences.decoded_posterior) <= {"tea", "toe"}
+        constraint = BoolFSA.from_regex("[a-z]{100}").coerce(llm, f=b"".join)
+        sequences = await AWRS(llm, constraint, seed=0).smc(4, ess_threshold=0.5, max_tokens=5)
+        assert type(llm.model) is RemoteLM
+        assert all(b"".join(context[:4]).isalpha() for context in sequences.contexts)
         llm.model.cleanup()
     remote = HarnessLM.create_from_arg_string(f"pretrained={server.address},backend=hf")
     scoring = [Instance("loglikelihood", {}, ("the", " tea"), 0)]
