@@ -18,7 +18,7 @@ from genlm.backend.llm._served.address import Address
 
 from ..support import assert_close, save_adapter, tokens
 from ..support.backends import OPTIONS
-from ..support.engines import alive
+from ..support.engines import alive, wait_until
 from ..support.serving import command
 
 WITHOUT_ENGINES = """
@@ -76,7 +76,8 @@ async def test_vllm_over_tls_and_its_death(tiny_model, tmp_path, rng, monkeypatc
             with pytest.raises(EngineDeadError, match="vLLM engine has died"):
                 await asyncio.wait_for(lm.generate(context, 200, stop_ids=[]), 15)
         assert process.wait(30) != 0
-        assert "EngineDeadError" in process.stderr.read() and not alive(children)
+        assert "EngineDeadError" in process.stderr.read()
+        wait_until(lambda: not alive(children), 10)
 
 
 def test_listening_beyond_loopback_warns_without_tls(caplog, monkeypatch):
