@@ -55,11 +55,14 @@ class AdapterRegistry:
         name, path = check_name(name), check_folder(folder)
         adapter = Adapter(next(self._ids))
         self._engine.load_adapter(adapter.id, path)
-        unload = functools.partial(self._engine.unload_adapter, adapter.id)
-        weakref.finalize(adapter, self._engine.post, unload).atexit = False
+        self._unload_when_unused(adapter)
         self._by_name[name] = adapter
 
     def remove(self, name: str) -> None:
         self._engine.check_alive()
         self.find(check_name(name))
         self._by_name.pop(name, None)
+
+    def _unload_when_unused(self, adapter: Adapter) -> None:
+        unload = functools.partial(self._engine.unload_adapter, adapter.id)
+        weakref.finalize(adapter, self._engine.post, unload).atexit = False

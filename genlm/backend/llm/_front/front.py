@@ -105,7 +105,7 @@ class Front:
         return queries
 
     def prepare_for_grammars(self) -> None:
-        if self.engine.tokenizer_facts is None:
+        if self.engine.matches_grammars and self.engine.tokenizer_facts is None:
             readable = min(self.width, self.engine.info.num_embeddings)
             self.engine.tokenizer_facts = TokenizerFacts.of(self._tokenizer, self.vocab, readable)
 

@@ -98,6 +98,7 @@ class Engine(ABC):
 
     vocab: Sequence[bytes] = ()  # each token's bytes, set before the first job
     tokenizer_facts: TokenizerFacts | None = None  # set before the first job with a grammar
+    matches_grammars = True  # false if it passes them on to a server, and so needs no facts
     thread: threading.Thread
 
     def __init__(self) -> None:

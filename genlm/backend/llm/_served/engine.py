@@ -28,6 +28,7 @@ class RemoteEngine(Engine):
     """Sends queries to a server. An adapter id here is a pin; see `Submit`."""
 
     hello: Hello
+    matches_grammars = False
 
     def __init__(self, address: Address) -> None:
         super().__init__()
@@ -94,9 +95,9 @@ class RemoteEngine(Engine):
         assert not self.call(lambda: len(self.outgoing) or len(self._requests))
 
     def submit(self, jobs: list[Job]) -> None:
+        """Queue jobs. `_serve`, which this runs in, then sends as many as it may."""
         if refused := self.outgoing.add(jobs):
             self._loop.call_soon(self._serve, refused)
-        self._send_queries()
 
     def drop(self, read_ids: Collection[int]) -> None:
         if sent := self.outgoing.drop(read_ids):
@@ -192,17 +193,14 @@ class RemoteEngine(Engine):
             if outcomes and self.client is not None:
                 self.client.receive(outcomes)
             delay = self._run_inbox()
-            self._send_queries()
+            for message in self.outgoing.messages():
+                self._send(message)
         except Exception as error:  # noqa: BLE001 - raised again in every caller
             self._lose(repr(error), error)
             self._closing.set()
             return
         if delay is not None:
             self._timer = self._loop.call_later(max(delay, 0.001), self._serve)
-
-    def _send_queries(self) -> None:
-        for message in self.outgoing.messages():
-            self._send(message)
 
     def _release_pins(self) -> None:
         pins, self._released_pins = self._released_pins, []

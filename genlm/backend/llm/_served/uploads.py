@@ -1,10 +1,8 @@
 """Sends a server adapters and new weights, as the bytes of safetensors and JSON files."""
 
-import functools
 import itertools
 import json
 import os
-import weakref
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -37,8 +35,7 @@ class RemoteAdapters(AdapterRegistry):
             return None
         adapter = Adapter(next(self._ids))
         self._remote.pin(adapter.id, _sendable(name))
-        release = functools.partial(self._remote.unload_adapter, adapter.id)
-        weakref.finalize(adapter, self._remote.post, release).atexit = False
+        self._unload_when_unused(adapter)
         return adapter
 
     def add(self, folder: str | os.PathLike[str], name: str) -> None:

@@ -22,7 +22,7 @@ from .config import (
 )
 from .hosting import hosting_vllm, require_vllm
 from .links import Link, Note, log, reach_first_host
-from .processes import first_cause, kill_new_children, make_scratch
+from .processes import abort_start, first_cause, kill_new_children, make_scratch
 
 _VERDICT_SECONDS = 30  # for the first host to say whether it will start again, after a death here
 # That process frees what killed workers leave behind, and would warn of it at every exit.
@@ -57,9 +57,7 @@ def _run_engine(name: str, opts: Mapping[str, Any], why_by_block: str | None, li
 
     def watch() -> None:
         last_notes.put(link.receive())
-        while not has_ended.is_set():  # a start that has lost its peers would wait for ever
-            kill_new_children(others)
-            has_ended.wait(0.2)
+        abort_start(others, has_ended)
 
     threading.Thread(target=watch, name="genlm-first-host", daemon=True).start()
     cause = None

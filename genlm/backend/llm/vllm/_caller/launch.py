@@ -18,9 +18,9 @@ from .config import default_environment, make_config, on_one_host
 from .hosting import hosting_vllm, quiet_vllm
 from .links import FurtherHosts, Note
 from .processes import (
+    abort_start,
     first_cause,
     kill,
-    kill_new_children,
     make_scratch,
     new_children,
     with_descendants,
@@ -96,13 +96,7 @@ class Launch:
             if (cluster := Cluster.of(opts)) is not None:
                 self.further_hosts.gather(cluster, facts_of(config, opts), join_seconds)
             others, has_ended = set(multiprocessing.active_children()), threading.Event()
-
-            def give_up() -> None:
-                while not has_ended.is_set():  # vLLM would wait for the lost host for ever
-                    kill_new_children(others)
-                    has_ended.wait(0.2)
-
-            self.further_hosts.on_failure = give_up
+            self.further_hosts.on_failure = lambda: abort_start(others, has_ended)
             self.further_hosts.start(why_by_block)
             try:
                 return OwnedAsyncLLM.from_vllm_config(

@@ -6,6 +6,7 @@ import contextlib
 import multiprocessing
 import os
 import tempfile
+import threading
 from collections.abc import Iterable, Set
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -65,3 +66,10 @@ def kill(processes: Iterable[psutil.Process]) -> None:
 
 def kill_new_children(others: Set[BaseProcess]) -> None:
     kill(with_descendants(new_children(others)))
+
+
+def abort_start(others: Set[BaseProcess], has_ended: threading.Event) -> None:
+    """Kill vLLM's processes as they appear, since a start that has lost a host would never end."""
+    while not has_ended.is_set():
+        kill_new_children(others)
+        has_ended.wait(0.2)
