@@ -9,7 +9,7 @@ import pytest
 from genlm.bytes import BeamParams, ByteBeamState
 from genlm.control import AWRS, BoolFSA, JsonSchema, PromptedLLM, eager_token_sampler
 
-from genlm.backend import load_model_by_name
+from genlm.backend import for_llamppl, load_model_by_name
 
 from .support import (
     COMMITS,
@@ -122,6 +122,23 @@ async def test_llamppl_with_masks_and_resampling(prompted, gpt2):
             row = await prompted.model.next_token_logprobs(context.tokens)
         assert (used.cache_hits, used.tokens_computed) == (hits, computed)
         assert_close(row, gpt2.row(context.tokens))
+
+
+async def test_llamppl_takes_any_model(lm, oracle):
+    wrapped = for_llamppl(lm)
+    wrapped.cache_kv(lm.tokenizer.encode("The weather today is"))
+    forbidden = {i for i, text in enumerate(lm.str_vocab) if "e" in text}
+    particles = await llamppl.smc_standard(Lipogram(wrapped, forbidden), 6, ess_threshold=1.0)
+    for particle in particles:
+        assert len(particle.drawn) == 5 and not forbidden & set(particle.drawn)
+        context = particle.context
+        assert_close(np.float32(context.next_token_logprobs), oracle.row(context.tokens))
+    wrapped.reset_async_queries()
+    wrapped.clear_kv_cache()
+    wrapped.clear_cache()
+    with counted(lm) as used:
+        await wrapped.next_token_logprobs(context.tokens)
+    assert (used.forward_steps, used.tokens_reused) == (1, 0)
 
 
 async def test_each_client_loads_a_gguf_file_on_transformers(tiny_model, tiny_oracle):

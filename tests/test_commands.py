@@ -80,17 +80,25 @@ def test_every_backend_gives_the_same_results(lm, shared, folder):
         evaluate(HarnessLM(each, max_length=300), folder, TASKS) for each in (lm, shared("custom"))
     )
     assert_same(ours, theirs)
+    recorded = HarnessLM(lm).get_model_info()
+    assert (recorded["model_device"], recorded["model_dtype"]) == ("cpu", "torch.float32")
 
 
 @pytest.mark.slow
 def test_the_command_passes_its_flags_to_lm_eval(model, folder, tmp_path):
-    flags = f"--model genlm --model_args pretrained={model},backend=hf --tasks choice --limit 2"
+    flags = f"--model genlm --model_args pretrained={model},backend=hf,dtype=half"
+    flags += " --tasks choice --limit 2"
     paths = ["--include_path", folder, "--output_path", tmp_path]
     subprocess.run(
         [sys.executable, "-m", "genlm.backend", "lm-eval", *flags.split(), *paths], check=True
     )
     (file,) = tmp_path.rglob("results*.json")
-    assert json.loads(file.read_text())["n-samples"]["choice"]["effective"] == 2
+    results = json.loads(file.read_text())
+    assert results["n-samples"]["choice"]["effective"] == 2
+    assert (results["config"]["device"], results["config"]["model_dtype"]) == (
+        "cpu",
+        "torch.float16",
+    )
 
 
 @with_weights

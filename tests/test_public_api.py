@@ -24,6 +24,7 @@ MODULES = [
     ".llm.vllm",
     ".tokenization",
     ".trie",
+    ".words",
 ]
 
 

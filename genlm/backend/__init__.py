@@ -1,6 +1,13 @@
 """Exact next-token distributions from language models, for samplers."""
 
-from .llm import AsyncTransformer, AsyncVirtualLM, Grammar, RemoteLM, load_model_by_name
+from .llm import (
+    AsyncTransformer,
+    AsyncVirtualLM,
+    Grammar,
+    RemoteLM,
+    for_llamppl,
+    load_model_by_name,
+)
 from .tokenization import Token, decode_vocab
 from .trie import AsyncTokenCharacterTrie, ParallelTokenCharacterTrie, TokenCharacterTrie
 
@@ -16,5 +23,6 @@ __all__ = [
     "Token",
     "TokenCharacterTrie",
     "decode_vocab",
+    "for_llamppl",
     "load_model_by_name",
 ]

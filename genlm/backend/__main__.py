@@ -74,8 +74,20 @@ def _add_command(
 
 def _run_lm_eval(arguments: list[str]) -> None:
     """Its own command finds no model from outside its package."""
-    from . import harness  # noqa: F401
+    from . import harness  # noqa: F401, I001 - first, since it names the extra that is missing
 
+    import lm_eval
+
+    evaluate = lm_eval.simple_evaluate
+
+    def evaluate_and_note_device(*args: object, **kwargs: object) -> object:
+        """lm-eval records its `--device`, which is `cuda:0` by default and which we ignore."""
+        results = evaluate(*args, **kwargs)
+        if results and "model_device" in (config := results["config"]):
+            config["device"] = config["model_device"]
+        return results
+
+    lm_eval.simple_evaluate = evaluate_and_note_device
     sys.argv = ["lm-eval", *arguments]
     runpy.run_module("lm_eval", run_name="__main__")
 

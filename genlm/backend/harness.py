@@ -19,6 +19,7 @@ except ModuleNotFoundError as error:
     raise ImportError("this needs lm-eval: install this package's `lm-eval` extra") from error
 
 import jinja2
+import torch
 from lm_eval import utils
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
@@ -35,7 +36,7 @@ from transformers import PreTrainedTokenizerBase
 from .llm import AsyncLM, BackendError, CustomLM, MockAsyncLM
 from .llm._checkpoints.locating import load_tokenizer
 from .llm._checkpoints.positions import UNLIMITED
-from .llm._loading import _choose_backend, load_with_common_options
+from .llm._loading import _choose_backend, load_model_by_name
 from .llm._served.address import is_address
 
 __all__ = ["HarnessLM"]
@@ -72,7 +73,7 @@ class HarnessLM(TemplateLM):
         batch_size: Ignored: the engine batches all requests.
         max_batch_size: Ignored.
         device: Ignored: the backend places the model.
-        **options: `dtype`, `revision` and `trust_remote_code`, and the backend's own `llm_opts`.
+        **options: The `llm_opts` of `load_model_by_name`, such as `dtype` and `revision`.
 
     Attributes:
         lm: The model.
@@ -143,6 +144,15 @@ class HarnessLM(TemplateLM):
     @property
     def tokenizer_name(self) -> str:
         return str(self.tokenizer.name_or_path).replace("/", "__")
+
+    def get_model_info(self) -> dict[str, object]:
+        """What lm-eval adds to the `config` of its results."""
+        info = self.lm._engine.info
+        return {
+            "model_backend": info.backend,
+            "model_device": info.device,
+            "model_dtype": f"torch.{info.dtype}" if hasattr(torch, info.dtype) else info.dtype,
+        }
 
     def tok_encode(
         self,
@@ -321,6 +331,8 @@ def _load(
     backend = None if is_address(name) else backend or _choose_backend(name, options)
     is_named = isinstance(tokenizer, str | os.PathLike)
     where = {key: value for key, value in options.items() if key in _TOKENIZER_OPTIONS}
+    if backend == "vllm" and lora:
+        options["engine_opts"] = {"enable_lora": True, **options.get("engine_opts", {})}
     # Where the backend takes a tokenizer, the model's folder needs none.
     if backend == "vllm" and is_named:
         options["engine_opts"] = {"tokenizer": tokenizer, **options.get("engine_opts", {})}
@@ -329,9 +341,9 @@ def _load(
     elif backend in ("hf", "llama_cpp") and tokenizer is not None:
         options["tokenizer"] = tokenizer
     else:
-        lm = load_with_common_options(name, backend, options, lora)
+        lm = load_model_by_name(name, backend, options)
         return lm, _choose_tokenizer(lm, tokenizer, where)
-    lm = load_with_common_options(name, backend, options, lora)
+    lm = load_model_by_name(name, backend, options)
     return lm, lm.tokenizer
 
 

@@ -134,7 +134,7 @@ def test_a_byte_level_tokenizer_labelled_as_llamas(backend, tmp_path):
         load_model_by_name(tmp_path, backend)
 
 
-@pytest.mark.parametrize("name", ["dtype", "revision"])
+@pytest.mark.parametrize("name", ["device_map", "token"])
 @pytest.mark.parametrize("backend", ["hf", "llama_cpp", "mlx", "mock", "vllm"])
 def test_a_misplaced_option_is_told_its_place(backend, tiny_model, name):
     with pytest.raises(TypeError, match=f"{name}.*hf_opts.*engine_opts.*mlx_opts"):

@@ -24,6 +24,7 @@ from ..support import (
 )
 from ..support.backends import with_weights
 from ..support.internals import audit
+from ..support.research import assert_words
 from ..support.traffic import run_traffic
 
 pytestmark = with_weights
@@ -222,3 +223,36 @@ async def test_unusable_adapters_are_refused(lm, oracles, tmp_path, rng):
     context = tokens(rng, 5)
     for name, oracle in oracles.items():
         assert_close(await lm.next_token_logprobs(context, name), oracle.row(context))
+
+
+@pytest.mark.equivalence
+def test_a_peft_model_is_copied_as_it_is_now(lm, tiny_model, rng):
+    targets = {"target_modules": ["q_proj", "down_proj", "lm_head"], "rank_pattern": {"q_proj": 4}}
+    policy, context = with_lora(load_plain(tiny_model), use_rslora=True, **targets), tokens(rng, 9)
+    first = Oracle(policy).row(context)
+    lm.add_new_lora(policy, "first")
+    policy.add_adapter("other", policy.peft_config["default"])
+    policy.set_adapter("other")
+    lm.add_new_lora(policy, "second")
+    assert_words(lm, Oracle(policy), "the rain", lora_name="second")
+    second = Oracle(policy).row(context)
+    with torch.no_grad():
+        for name, weight in policy.named_parameters():
+            weight *= "lora_" not in name
+    for name, expected in ("first", first), ("second", second):
+        assert_close(lm.next_token_logprobs_sync(context, name), expected)
+        assert_close(lm.top_logprobs_sync(context, 2, name).logprobs, expected.topk(2).values)
+        lm.remove_lora(name)
+    assert (first - second).abs().max() > 0.1
+
+
+def test_a_peft_model_with_other_trained_weights_is_refused(lm, tiny_model):
+    policy = with_lora(load_plain(tiny_model), modules_to_save=["lm_head"])
+    unfrozen = with_lora(load_plain(tiny_model))
+    unfrozen.get_input_embeddings().requires_grad_()
+    for model, layer in (policy, "lm_head"), (unfrozen, "embed_tokens"):
+        with torch.no_grad():
+            for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
+                weight += 0.1
+        with pytest.raises(ValueError, match=f"{layer}.*not the model's own"):
+            lm.add_new_lora(model, "refused")

@@ -48,7 +48,7 @@ def test_float32_is_the_default_on_a_cpu_for_small_models(tmp_path, monkeypatch)
     tokenizer().save_pretrained(tmp_path)
     assert (dtype(), dtype(dtype="auto")) == (torch.float32, torch.bfloat16)
     monkeypatch.setattr(precision, "MAX_FLOAT32_PARAMETERS", 1000)
-    with pytest.warns(UserWarning, match="checkpoint's torch.bfloat16.*hf_opts") as caught:
+    with pytest.warns(UserWarning, match="checkpoint's torch.bfloat16.*dtype='float32'") as caught:
         assert dtype() == torch.bfloat16
     assert len(caught) == 1
 

@@ -43,7 +43,7 @@ def test_a_split_model_in_a_hub_repository(tiny_model, tiny_oracle, tmp_path):
     with load_model_by_name("someone/tiny", llm_opts=options) as lm:
         assert_close(lm.next_token_logprobs_sync([1, 2]), tiny_oracle.row([1, 2]))
     options["revision"] = hub_opts.pop("revision")
-    _loading.load_with_common_options("someone/tiny", None, options, lora=False).cleanup()
+    load_model_by_name("someone/tiny", None, options).cleanup()
 
 
 @pytest.mark.parametrize("kind", [str, Path])
@@ -99,10 +99,10 @@ def test_the_common_options(file, tiny_model, tmp_path):
     options = {"dtype": "auto", "trust_remote_code": True, "revision": "main", "n_ctx": 32}
     blob = shutil.copy(file, tmp_path / "blob")
     for name, more in ((blob, {}), (tiny_model, {"gguf_file": file.name, "tokenizer": tiny_model})):
-        with _loading.load_with_common_options(name, None, options | more, lora=False) as lm:
+        with load_model_by_name(name, None, options | more) as lm:
             assert (type(lm), lm.max_context_length) == (AsyncLlamaCppLM, 32)
     with pytest.raises(ValueError, match="leave dtype out"):
-        _loading.load_with_common_options(blob, None, {"dtype": "float16"}, lora=False)
+        load_model_by_name(blob, None, {"dtype": "float16"})
 
 
 def test_the_default_backend_asks_for_no_absent_accelerator(monkeypatch):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from genlm.backend.llm._local.kv.packed import PackedStrategy
 from genlm.backend.llm._local.kv.tree import KVTree
 from genlm.backend.llm._local.network import visibility
-from genlm.backend.llm._seam.backlog import Backlog, Work
+from genlm.backend.llm._seam.backlog import Backlog
 from genlm.backend.llm._seam.engine import ModelInfo
 from genlm.backend.llm._seam.jobs import Adapter, Query, make_job, merge_jobs
 from genlm.backend.llm._seam.ops import ROW, Score, Warm
@@ -62,7 +62,7 @@ def query(context, adapter_id=0, op=ROW):
 
 def answer(path, queries, step_size=1000):
     jobs = merge_jobs(make_job(i, query, lane=i % 2) for i, query in enumerate(queries))
-    backlog, unread = Backlog(Work()), sum(job.length - job.first for job in jobs)
+    backlog, unread = Backlog(), sum(job.length - job.first for job in jobs)
     backlog.add(jobs)
     while backlog:
         pieces, order = [], backlog.in_fair_order(lambda job: job.length - path.cached(job))
@@ -73,7 +73,6 @@ def answer(path, queries, step_size=1000):
                 for position in range(start, end)
             ]
             unread -= len(logits)
-        backlog.work.forward_steps += 1
         backlog.advance(pieces)
     assert unread == 0
     path.audit()

@@ -29,6 +29,7 @@ from genlm.backend.llm._seam.ops import (
     GuidedStep,
     Hidden,
     Score,
+    ScoreWithMass,
     Top,
     Warm,
 )
@@ -136,7 +137,7 @@ def test_updates_need_the_flag(server, tiny_model):
 @on_mock
 def test_another_protocol_is_named(server, monkeypatch):
     monkeypatch.setattr(connecting, "PROTOCOL", 77)
-    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 1"):
+    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 2"):
         RemoteLM(server.address)
 
 
@@ -193,6 +194,7 @@ DRAWING = [
 OPS = st.one_of(
     st.sampled_from([ROW, Hidden(), Warm()]),
     st.builds(Score, IDS) | st.builds(Chosen, IDS),
+    st.builds(ScoreWithMass, IDS, DRAWING[0]),
     st.builds(Analyze, IDS, K) | st.builds(Top, K),
     st.builds(Draw, *DRAWING),
     st.builds(

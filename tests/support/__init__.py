@@ -1,6 +1,5 @@
 """Tiny models, and the plain forward pass that every fast path is checked against."""
 
-import dataclasses
 import functools
 import random
 
@@ -181,12 +180,11 @@ class counted:
         self.lm = lm
 
     def __enter__(self):
-        self.before = dataclasses.asdict(self.lm.stats)
+        self.before = self.lm.stats
         return self
 
     def __exit__(self, *exc_info):
-        for name, value in dataclasses.asdict(self.lm.stats).items():
-            setattr(self, name, value - self.before[name])
+        vars(self).update(vars(self.lm.stats - self.before))
 
 
 def assert_frequencies(draws, probabilities):

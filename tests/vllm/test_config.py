@@ -16,7 +16,7 @@ from genlm.backend.llm.vllm._caller.model_options import precision_of
 from genlm.backend.llm.vllm._caller.rope import table_length
 
 from ..support import Oracle, assert_close, load_plain, save_tiny_model, tokens
-from ..support.engines import start
+from ..support.engines import BLOCK_BYTES, start
 from ..support.families import save
 
 LONGROPE = {
@@ -53,6 +53,14 @@ def test_the_length_stays_within_the_rotary_table(rope, length, tmp_path, monkey
         configure(tmp_path, max_model_len=length + 1)
 
 
+def test_max_context_length_sizes_the_engine(tmp_path):
+    save_tiny_model(tmp_path, max_position_embeddings=1 << 17)
+    for wanted, length in (5, 1024), (100_000, 100_001), (1 << 20, 1 << 17):
+        config = configure(tmp_path, max_context_length=wanted)
+        assert config.model_config.max_model_len == length
+        assert config.cache_config.kv_cache_memory_bytes > length * BLOCK_BYTES // 32
+
+
 def test_the_shortest_table_counts_where_layer_types_differ():
     config = Olmo3Config(max_position_embeddings=320)
     config.rope_parameters["full_attention"] = {"rope_type": "linear", "factor": 4.0}
@@ -62,13 +70,13 @@ def test_the_shortest_table_counts_where_layer_types_differ():
 def test_swa_bounded_replay_is_off(tiny_model):
     assert configure(tiny_model).cache_config.swa_bounded_replay is False
     with pytest.raises(ValueError, match="swa_bounded_replay"):
-        check_engine_opts({"swa_bounded_replay": True})
+        check_engine_opts({"swa_bounded_replay": True}, {})
 
 
 def test_only_a_large_model_keeps_half_precision_on_a_cpu(tmp_path):
     config = LlamaConfig(architectures=["LlamaForCausalLM"], dtype="bfloat16")  # 7 billion
     config.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match=r"6\.6 billion.*engine_opts"):
+    with pytest.warns(UserWarning, match=r"6\.6 billion.*dtype='float32'"):
         assert configure(tmp_path).model_config.dtype == torch.bfloat16
     config.num_hidden_layers = 8
     config.save_pretrained(tmp_path)

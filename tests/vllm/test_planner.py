@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from genlm.backend.llm._seam.backlog import Backlog, Work
+from genlm.backend.llm._seam.backlog import Backlog
 from genlm.backend.llm._seam.jobs import Adapter, Job, Piece, Query, Read, make_job
 from genlm.backend.llm._seam.ops import ROW, Generate
 from genlm.backend.llm._seam.reduce import Part
@@ -35,7 +35,7 @@ class Machine:
             if any(groups)
             else Planner(ids, block_size, len(groups), self.limits)
         )
-        self.backlog = Backlog(Work())
+        self.backlog = Backlog()
         self.memory = {block: [None] * block_size for block in ids}
         self.requests, self.held = Requests(True, False), {}
         self.ids, self.answered = itertools.count(), set()

@@ -18,6 +18,7 @@ from ..support import (
     counted,
     fairness,
     nan,
+    save_adapter,
     tokens,
 )
 from ..support.engines import BLOCK_BYTES, once_the_engine_is_busy, start
@@ -237,7 +238,7 @@ async def test_a_cancellation_cuts_a_prefill_at_the_end_of_a_step(engines, name,
     audit(lm)
 
 
-def test_lora_needs_an_engine_with_lora(engines, tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
+def test_lora_needs_an_engine_with_lora(engines, tiny_model, tmp_path):
+    save_adapter(tiny_model, tmp_path, 0)
     with pytest.raises(ValueError, match="'enable_lora': True"):
         engines["by token"][0].add_new_lora(tmp_path)

@@ -132,6 +132,12 @@ def run_rank(rank, store_path):
             trainer(torch.tensor([CONTEXT]))  # which leaves the root's weights whole
         lm.update_weights(trainer.named_parameters())
         assert_serves(lm, perturbed(build()))
+        policy = with_lora(perturbed(build()))
+        expected = Oracle(policy).row(CONTEXT)
+        for part in (*policy.base_model.model.model.layers, policy):
+            fully_shard(part, mesh=mesh)
+        lm.add_new_lora(policy, "policy")
+        assert_close(lm.next_token_logprobs_sync(CONTEXT, "policy"), expected)
     distributed.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """Language models that answer concurrent next-token queries."""
 
+from ._llamppl import for_llamppl
 from ._loading import load_model_by_name
 from .base import AsyncLM
 from .custom import CustomLM
@@ -7,6 +8,7 @@ from .errors import (
     BackendError,
     EngineDeadError,
     EngineStartError,
+    KVCacheWarning,
     ModelClosedError,
     NonFiniteError,
     QueryResetError,
@@ -34,6 +36,7 @@ __all__ = [
     "EngineStartError",
     "Generation",
     "Grammar",
+    "KVCacheWarning",
     "MockAsyncLM",
     "ModelClosedError",
     "NonFiniteError",
@@ -44,5 +47,6 @@ __all__ = [
     "Stats",
     "StreamStep",
     "TopLogprobs",
+    "for_llamppl",
     "load_model_by_name",
 ]

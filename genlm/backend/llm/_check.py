@@ -89,9 +89,10 @@ def _check_rows(
     )
     lm.cache_kv(prompt)
     fork_rows = lm.batch_next_token_logprobs_sync(forks)
+    lm._front.batcher.clear_rows()  # or the draws would not come from the engine
+    draws = lm.batch_sample_next_sync([forks[0]] * _PARTICLES, temperature=2.0, seed=0)
     backtrack_row = lm.next_token_logprobs_sync(backtrack)
     scores = lm.score_sync(backtrack, tail)
-    draws = lm.batch_sample_next_sync([forks[0]] * _PARTICLES, temperature=2.0, seed=0)
 
     expected = recomputed(*forks, *(backtrack + tail[:n] for n in range(_TAIL)))
     (alone,) = recomputed(forks[0])
@@ -125,9 +126,8 @@ def _time_steps(
         contexts = [[*rng.choice(contexts), rng.choice(ids)] for _ in range(_PARTICLES)]
         distinct += len(set(map(tuple, contexts)))
         lm.batch_next_token_logprobs_sync(contexts)
-    seconds, after = time.perf_counter() - start, lm.stats
-    tokens = (after.tokens_computed - before.tokens_computed) / distinct
-    passes = (after.forward_steps - before.forward_steps) / _STEPS
+    seconds, used = time.perf_counter() - start, lm.stats - before
+    tokens, passes = used.tokens_computed / distinct, used.forward_steps / _STEPS
     say(f"SMC step   {tokens:.2f} tokens per distinct context, in {passes:.2f} passes")
     say(f"speed      {distinct / seconds:,.0f} rows per second, with {_PARTICLES} particles")
 

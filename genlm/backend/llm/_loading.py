@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ._checkpoints.gguf.files import is_gguf
-from ._checkpoints.locating import load_tokenizer
 from ._served.address import is_address
 from .base import AsyncLM
 from .hf import AsyncTransformer
@@ -40,7 +39,20 @@ def load_model_by_name(
         backend: `"vllm"`, `"hf"`, `"mlx"`, `"llama_cpp"` or `"mock"`. By default llama.cpp for a
             GGUF file, a folder with no other weights, or with the option `gguf_file`; vLLM where
             it is installed and there is an accelerator for it; and transformers otherwise.
-        llm_opts: Keyword arguments for that backend's `from_name`.
+        llm_opts: Keyword arguments for that backend's `from_name`. All of them take those below.
+            If a backend's own group, such as `hf_opts`, has one of them too, that one holds.
+
+    Other parameters:
+        dtype: A name such as `"bfloat16"`, a `torch.dtype`, or `"auto"` for the checkpoint's. By
+            default it is the checkpoint's, but float32 on a CPU up to about 2 billion parameters.
+            For llama.cpp or a server, it must be the one that the model has.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Run the code that comes with the model or its tokenizer.
+        max_context_length: The most tokens in a context. It is cut, with a warning, to what the
+            model and the backend take.
+        cache_size: The rows in the row cache: by default as many as fit in 256 MiB, and at most
+            4,096. `0` turns it off.
+        device: Where returned tensors go, by default the CPU. It does not place the model.
     """
     if is_address(name):
         return RemoteLM(str(name), **(llm_opts or {}))  # type: ignore[arg-type]
@@ -64,48 +76,3 @@ def _default_backend() -> str:
     accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
     usable = accelerator and accelerator.type != "mps"  # which vLLM cannot use
     return "vllm" if usable and importlib.util.find_spec("vllm") else "hf"
-
-
-def load_with_common_options(
-    name: str | os.PathLike[str], backend: str | None, options: Mapping[str, Any], lora: bool
-) -> AsyncLM:
-    """`load_model_by_name`, with `dtype`, `revision` and `trust_remote_code` put where they go."""
-    if is_address(name):
-        return load_model_by_name(name, None, options)
-    opts = dict(options)
-    common: dict[str, Any] = {
-        key: opts.pop(key) for key in ("dtype", "revision", "trust_remote_code") if key in opts
-    }
-    if backend is None:
-        backend = _choose_backend(name, opts)
-    if backend == "vllm" and lora:
-        common["enable_lora"] = True
-    if backend == "hf" and "gguf_file" in opts:
-        common["gguf_file"] = opts.pop("gguf_file")
-    if backend == "llama_cpp":
-        opts |= _for_llama_cpp(opts, **common)
-    elif group := {"vllm": "engine_opts", "hf": "hf_opts", "mlx": "mlx_opts"}.get(backend):
-        opts[group] = common | opts.get(group, {})
-    else:
-        opts |= common
-    return load_model_by_name(name, backend, opts)
-
-
-def _for_llama_cpp(
-    opts: Mapping[str, Any],
-    dtype: str | torch.dtype | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool | None = None,
-) -> dict[str, object]:
-    """The options that stand for the common ones. A GGUF file has no code, but a tokenizer may."""
-    if dtype not in (None, "auto"):
-        raise ValueError(
-            f"backend='llama_cpp' keeps a GGUF file's weights as they are, and not as {dtype}: "
-            "leave dtype out, or convert them with backend='hf'"
-        )
-    added: dict[str, object] = {}
-    if revision is not None:
-        added["hub_opts"] = {"revision": revision, **(opts.get("hub_opts") or {})}
-    if trust_remote_code and isinstance(tokenizer := opts.get("tokenizer"), str | os.PathLike):
-        added["tokenizer"] = load_tokenizer(tokenizer, trust_remote_code=True)
-    return added

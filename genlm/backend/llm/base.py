@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import torch
 
 from ..tokenization import decode_vocab
+from ._checkpoints.adapter_sources import AdapterSource, read_adapter
 from ._checkpoints.locating import end_ids
 from ._checkpoints.weights.pairs import WeightSource
 from ._front.adapters import AdapterRegistry
@@ -22,7 +22,7 @@ from ._front.queries import Pairs
 from ._front.validation import TokenIds, check_int, pack_ids
 from ._front.weight_updates import Write
 from ._seam.engine import Engine
-from ._seam.ops import ROW, Chosen, Score, Top, Warm
+from ._seam.ops import ROW, Chosen, Top, Warm
 from .grammar import Grammar
 from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 
@@ -71,18 +71,35 @@ class AsyncLM:
         return await self._front.rows.matrix(queries)
 
     async def score(
-        self, context: TokenIds, continuation: TokenIds, lora_name: str | None = None
+        self,
+        context: TokenIds,
+        continuation: TokenIds,
+        lora_name: str | None = None,
+        *,
+        stride: int | None = None,
     ) -> torch.Tensor:
-        """The logprob of each continuation token, given the context and the tokens before it."""
-        queries = self._front.queries.pairs([(context, continuation)], lora_name, Score)
-        return (await self._front.tensors(queries))[0]
+        """The logprob of each continuation token, given the context and the tokens before it.
+
+        Args:
+            context: At least one token, such as BOS.
+            continuation: The tokens to score.
+            lora_name: The adapter.
+            stride: Allows a text of any length. A window of `max_context_length` tokens starts at
+                the text's first token, and moves on by this many at a time. Each token is scored in
+                the first window that holds the token before it. No BOS is added to later windows.
+        """
+        return (await self._front.score([(context, continuation)], lora_name, stride))[0]
 
     async def batch_score(
-        self, pairs: Pairs, lora_name: str | None = None, progress: bool = False
+        self,
+        pairs: Pairs,
+        lora_name: str | None = None,
+        progress: bool = False,
+        *,
+        stride: int | None = None,
     ) -> list[torch.Tensor]:
         """`score` for each `(context, continuation)` pair, with a progress bar on request."""
-        queries = self._front.queries.pairs(pairs, lora_name, Score)
-        return await self._front.tensors(queries, "scoring" if progress else None)
+        return await self._front.score(pairs, lora_name, stride, progress)
 
     async def analyze(
         self,
@@ -91,15 +108,23 @@ class AsyncLM:
         *,
         top_k: int = 0,
         lora_name: str | None = None,
+        stride: int | None = None,
     ) -> Analysis:
-        """The logprob, entropy and rank of each continuation token, and the `top_k` likeliest."""
-        return (await self._front.analyze([(context, continuation)], top_k, lora_name, False))[0]
+        """`score`, with each token's entropy and rank, and the `top_k` likeliest in its place."""
+        pairs = [(context, continuation)]
+        return (await self._front.analyze(pairs, top_k, lora_name, stride, False))[0]
 
     async def batch_analyze(
-        self, pairs: Pairs, *, top_k: int = 0, lora_name: str | None = None, progress: bool = False
+        self,
+        pairs: Pairs,
+        *,
+        top_k: int = 0,
+        lora_name: str | None = None,
+        progress: bool = False,
+        stride: int | None = None,
     ) -> list[Analysis]:
         """`analyze` for each `(context, continuation)` pair, with a progress bar on request."""
-        return await self._front.analyze(pairs, top_k, lora_name, progress)
+        return await self._front.analyze(pairs, top_k, lora_name, stride, progress)
 
     async def top_logprobs(
         self, token_ids: TokenIds, k: int, lora_name: str | None = None
@@ -128,7 +153,7 @@ class AsyncLM:
         """The logprob of each candidate as the next token, in order. Candidates may repeat."""
         op = Chosen(pack_ids(candidates, "candidates", self._front.width))
         query = self._front.queries.query(token_ids, lora_name, op)
-        return (await self._front.tensors([query]))[0]
+        return self._front.to_device((await self._front.batcher.ask([query]))[0])
 
     async def hidden_state(self, token_ids: TokenIds, lora_name: str | None = None) -> torch.Tensor:
         """The last layer's state after the final norm, which the output head reads, in float32."""
@@ -349,11 +374,8 @@ class AsyncLM:
     @property
     def stats(self) -> Stats:
         """A snapshot of the model's counters."""
-        return Stats(
-            rows_served=self._front.batcher.rows_served,
-            cache_hits=self._front.batcher.cache_hits,
-            **vars(self._engine.count_work()),
-        )
+        batcher = self._front.batcher
+        return self._engine.count_work().to_stats(batcher.rows_served, batcher.cache_hits)
 
     def cache_kv(self, prompt_tokens: TokenIds, lora_name: str | None = None) -> None:
         """Compute a prompt's KV state now, blocking. KV is reused without this call too."""
@@ -375,12 +397,19 @@ class AsyncLM:
         self._engine.check_alive()
         self._front.batcher.reset()
 
-    def add_new_lora(self, lora_path: str | os.PathLike[str], lora_name: str = "lora_1") -> None:
-        """Register the PEFT LoRA adapter in a folder, with the weights that it holds now.
+    def add_new_lora(self, lora_path: AdapterSource, lora_name: str = "lora_1") -> None:
+        """Register a LoRA adapter, with the weights that it has now.
 
         Registering a name again replaces its weights. Calls already made keep the old ones.
+
+        Args:
+            lora_path: A folder that peft saved, or a `PeftModel`, whose active adapter is copied.
+                That may be wrapped, as by DDP or `torch.compile`. Under FSDP2, call this on every
+                rank.
+            lora_name: The name by which calls ask for it.
         """
-        self._front.adapters.add(lora_path, lora_name)
+        self._engine.check_alive()
+        self._front.adapters.add(read_adapter(lora_path), lora_name)
 
     def remove_lora(self, lora_name: str) -> None:
         """Unregister an adapter. It is unloaded once the calls already made have finished."""
@@ -436,7 +465,7 @@ class AsyncLM:
         """Put the calls in front of an engine. The tokenizer and the vocabularies must be set."""
         self._engine, ends = engine, end_ids(self.tokenizer)
         self._front = Front(engine, self.tokenizer, self.byte_vocab, ends, options, adapters)
-        self.max_context_length = engine.info.max_context_length
+        self.max_context_length = self._front.info.max_context_length
         self._close = weakref.finalize(self, self._front.close)
 
     def _prepare_update(self, source: WeightSource) -> Write:

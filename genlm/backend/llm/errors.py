@@ -1,4 +1,4 @@
-"""Errors about a model's state. Bad input raises `ValueError` or `TypeError` instead."""
+"""Errors and warnings about a model's state. Bad input raises `ValueError` or `TypeError`."""
 
 
 class BackendError(RuntimeError):
@@ -23,3 +23,11 @@ class QueryResetError(BackendError):
 
 class NonFiniteError(BackendError):
     """The model gave NaN or an overflow for this query. Other queries are not affected."""
+
+
+class KVCacheWarning(UserWarning):
+    """The contexts in use do not fit in the KV cache, so they are computed again and again.
+
+    A model gives it once, from one of your calls. To make that call raise it, use
+    `warnings.simplefilter("error", KVCacheWarning)`.
+    """

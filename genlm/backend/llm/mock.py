@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ._checkpoints.load_options import take_load_options, without_dtype
 from ._checkpoints.locating import load_tokenizer
 from ._checkpoints.positions import UNLIMITED
 from ._front.options import parse_options
@@ -55,9 +56,10 @@ class MockAsyncLM(AsyncLM):
     @classmethod
     @accepts_address
     def from_name(cls, model_name: str, **options: Any) -> Self:
-        """Load only the tokenizer of a model."""
-        checked = parse_options(**options)
-        return cls(load_tokenizer(model_name), **vars(checked))
+        """Load only the tokenizer of a model. `dtype` changes nothing, as there are no weights."""
+        where = without_dtype(take_load_options(options))
+        checked = {k: v for k, v in vars(parse_options(**options)).items() if k in options}
+        return cls(load_tokenizer(model_name, **where), **checked)
 
     def _warn_of_overrides(self) -> None:
         changed = [

@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
+from ._checkpoints.load_options import take_load_options
 from ._checkpoints.locating import load_tokenizer
 from ._checkpoints.weights.pairs import WeightSource
 from ._front.options import Options, parse_options, warn_ignored
@@ -54,7 +55,8 @@ class RemoteLM(AsyncLM):
         tokenizer: A tokenizer or its name, if the server's needs code of its own. It must have the
             same vocabulary.
         device: Where returned tensors go.
-        **options: Ignored, with a warning. The server's options hold for all its clients.
+        **options: `max_context_length` lowers this client's limit, `trust_remote_code` is for
+            `tokenizer`, and a `dtype` must be the server's. Others are ignored, with a warning.
     """
 
     _is_closed = False  # only of a copy
@@ -67,11 +69,16 @@ class RemoteLM(AsyncLM):
         device: str | torch.device | None = None,
         **options: Any,
     ) -> None:
-        for name in options:
+        limit, common = options.pop("max_context_length", None), take_load_options(options)
+        dtype, trust = common.pop("dtype", "auto"), common.pop("trust_remote_code", None)
+        for name in options | common:
             warn_ignored(name, "a served model has the options that its server was started with")
         if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = load_tokenizer(tokenizer)
-        self._connect(_Settings(Address.parse(address), tokenizer, parse_options(0, device)))
+            tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust)
+        self._connect(_Settings(Address.parse(address), tokenizer, parse_options(0, device, limit)))
+        if dtype not in ("auto", served := self._engine.info.dtype):
+            self.cleanup()
+            raise ValueError(f"the server runs its model in {served}, and not in {dtype}")
 
     @classmethod
     def from_name(cls, address: str, **options: Any) -> Self:
@@ -82,7 +89,7 @@ class RemoteLM(AsyncLM):
     def stats(self) -> Stats:
         """This client's rows and cache hits, and the server's steps and tokens for all clients."""
         work, hits = self._remote.counts()
-        return Stats(rows_served=self._front.batcher.rows_served, cache_hits=hits, **vars(work))
+        return work.to_stats(self._front.batcher.rows_served, hits)
 
     def clear_kv_cache(self) -> None:
         """Drop the server's KV state. That needs `--allow-updates`."""

@@ -142,7 +142,7 @@ class Analysis:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """Totals since the model was loaded.
+    """Totals since the model was loaded. `lm.stats - earlier` gives those since `earlier`.
 
     Attributes:
         rows_served: Next-token distributions asked about, whole or reduced.
@@ -150,6 +150,8 @@ class Stats:
         forward_steps: Steps of the model, each of which runs it once over a batch.
         tokens_computed: Tokens that went through the model.
         tokens_reused: Context tokens that did not have to, as their KV state was at hand.
+        tokens_evicted: Tokens whose KV state was dropped to make room. A snapshot of a whole state,
+            such as a recurrent model's, counts as the length of its context.
     """
 
     rows_served: int
@@ -157,3 +159,9 @@ class Stats:
     forward_steps: int
     tokens_computed: int
     tokens_reused: int
+    tokens_evicted: int = 0
+
+    def __sub__(self, earlier: "Stats") -> "Stats":
+        if not isinstance(earlier, Stats):
+            return NotImplemented
+        return Stats(**{name: count - vars(earlier)[name] for name, count in vars(self).items()})

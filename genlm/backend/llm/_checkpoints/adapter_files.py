@@ -13,7 +13,7 @@ from .layer_names import is_for_other_media
 
 Matrix = TypeVar("Matrix")
 
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 _PEFT_KEY = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _MLX_KEY = re.compile(r"(.+)\.lora_([ab])")
 _FILES = ("adapter_model.safetensors", "adapters.safetensors", "adapter_model.bin")
@@ -34,10 +34,6 @@ class SavedWeights(NamedTuple):
     parameters: dict[str, torch.Tensor]
 
 
-def read_weights(path: Path) -> SavedWeights:
-    return sort_weights(read_tensors(path))
-
-
 def sort_weights(tensors: dict[str, torch.Tensor]) -> SavedWeights:
     weights = SavedWeights({}, {})
     for key, tensor in tensors.items():
@@ -46,7 +42,7 @@ def sort_weights(tensors: dict[str, torch.Tensor]) -> SavedWeights:
         if ".lora_" in key:
             weights.matrices[key] = tensor
         else:
-            weights.parameters[key.removeprefix(_PEFT_PREFIX).replace(".base_layer.", ".")] = tensor
+            weights.parameters[key.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")] = tensor
     if not weights.matrices:
         raise AdapterError("it holds no LoRA weights for the text model")
     return weights

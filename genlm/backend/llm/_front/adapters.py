@@ -2,11 +2,9 @@
 
 import functools
 import itertools
-import os
 import weakref
-from pathlib import Path
 
-from .._seam.engine import Engine
+from .._seam.engine import Engine, SavedAdapter
 from .._seam.jobs import Adapter
 
 
@@ -14,16 +12,6 @@ def check_name(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError(f"lora_name must be a string, not {type(name).__name__}")
     return name
-
-
-def check_folder(folder: str | os.PathLike[str]) -> Path:
-    path = Path(folder).expanduser()
-    if not (path / "adapter_config.json").is_file():
-        raise ValueError(
-            f"no LoRA adapter at {str(path)!r}: give the folder with adapter_config.json that "
-            "peft's save_pretrained or huggingface_hub.snapshot_download made"
-        )
-    return path
 
 
 class AdapterRegistry:
@@ -50,11 +38,10 @@ class AdapterRegistry:
             )
         return adapter
 
-    def add(self, folder: str | os.PathLike[str], name: str) -> None:
-        self._engine.check_alive()
-        name, path = check_name(name), check_folder(folder)
+    def add(self, saved: SavedAdapter, name: str) -> None:
+        name = check_name(name)
         adapter = Adapter(next(self._ids))
-        self._engine.load_adapter(adapter.id, path)
+        self._engine.load_adapter(adapter.id, saved)
         self._unload_when_unused(adapter)
         self._by_name[name] = adapter
 

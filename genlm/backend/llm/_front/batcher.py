@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn, TypeVar
 
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 from .._seam.engine import Engine, Waiter
 from .._seam.jobs import Query
 from .._seam.ops import ROW
-from ..errors import QueryResetError
+from ..errors import KVCacheWarning, QueryResetError
 from .blocking import blocking, is_blocking
 from .call import Call, Loop, Store
 from .dispatcher import Dispatcher, row_key
@@ -37,6 +38,7 @@ class Batcher:
     def __init__(self, engine: Engine, width: int, cache_size: int) -> None:
         self._engine = engine
         self._dispatcher = engine.client = Dispatcher(engine, width, cache_size)
+        self._has_warned = False
         self._epochs = itertools.count(1)
         # Each list belongs to its loop's thread, so a stalled loop holds up nobody else.
         self._staged: dict[Loop, list[Call]] = {}
@@ -151,13 +153,26 @@ class Batcher:
                 while bar is not None and not waiter.has_ended(_BAR_SECONDS):
                     _show_progress(call, bar)
                 waiter.wait()
-                return
-            self._stage(call, waiter.get_loop())
-            while bar is not None and not (await asyncio.wait([waiter], timeout=_BAR_SECONDS))[0]:
-                _show_progress(call, bar)
-            await waiter
+            else:
+                self._stage(call, waiter.get_loop())
+                while bar is not None and not waiter.done():
+                    await asyncio.wait([waiter], timeout=_BAR_SECONDS)
+                    _show_progress(call, bar)
+                await waiter
         finally:
             self.abandon(call)
+        if self._engine.shortages and not self._has_warned:
+            self._warn_of_shortage()
+
+    def _warn_of_shortage(self) -> None:
+        """Warn on a caller's thread, where the caller's filters may turn that into an error."""
+        self._has_warned = True
+        warnings.warn(
+            "the contexts in use do not fit in the KV cache, so they are evicted and computed "
+            f"again; raise {self._engine.info.kv_option}, or use fewer contexts at a time",
+            KVCacheWarning,
+            stacklevel=1,
+        )
 
     def _stage(self, call: Call, loop: Loop) -> None:
         """Add a call to its loop's next wave."""

@@ -33,6 +33,7 @@ class Call:
         self.missing = set(range(len(queries)))
         self.unsent = len(queries)  # how many of the missing ones the engine has not got yet
         self.waiter: asyncio.Future[None] | Ending | None = None
+        self.cache_hits = 0
         self.isolated = False
         self.lane_key: Hashable = None  # open calls with one key share a lane, whatever their waves
         self.ended = False  # answered, failed or abandoned

@@ -11,14 +11,18 @@ from collections.abc import Hashable, Iterable
 from .._seam.backlog import USUAL_STEP_TOKENS
 from .._seam.engine import HEADROOM, MAX_QUERIES, Engine, Outcome, Waiter, max_rows
 from .._seam.jobs import FEW_STEPS, Job, Query, make_job, merge_jobs
-from .._seam.ops import ROW, Answer
+from .._seam.ops import ROW, Answer, Draw
+from .._seam.reduce import ACCELERATORS
 from .._seam.tokens import Tokens
+from .cached_answers import CELLS_AT_ONCE, ONE_ROW_OPS, CachedRead, answer_from_rows
 from .call import Call, CallEnd, wake
 from .pacing import Pacer
 from .row_cache import RowCache
 
 RowKey = tuple[int, int, Tokens]  # a cache epoch, an adapter id and a context
 Place = tuple[Call, int]  # a call, and the index of one of its queries
+
+_WINDOW_TOKENS = 1 << 18  # of a lane's windows in the engine, each of which is a copy there
 
 
 def row_key(call: Call, query: Query[object]) -> RowKey:
@@ -91,6 +95,7 @@ class Dispatcher:
         self.cache_hits = 0
         self._engine = engine
         self._max_rows = max_rows(width)
+        self._few_draws = max(1, CELLS_AT_ONCE // width)
         self._pacer = Pacer()
         self._calls: dict[Call, tuple[_Lane, dict[int, _Entry]]] = {}  # entries by index
         self._row_entries: dict[Hashable, _Entry] = {}
@@ -110,7 +115,7 @@ class Dispatcher:
         if row is not None:
             call.fill(index, row)
             self.rows_served += 1
-            self.cache_hits += 1
+            self._count_hit(call)
         return row is not None
 
     def admit(self, calls: list[Call], made_at: float) -> None:
@@ -183,9 +188,13 @@ class Dispatcher:
             if delay := self._pacer.delay():
                 return delay
             self._pacer.step_began()
-        if jobs := self._take_jobs():
+        jobs, cached = self._split_off_cached(self._take_jobs())
+        if jobs:
             self._engine.submit(merge_jobs(jobs))
-        return None
+        if not cached:
+            return None
+        self.receive(answer_from_rows(cached))
+        return 0  # no step may follow, and more entries or a pause may be waiting
 
     def receive(self, outcomes: Iterable[Outcome]) -> None:
         endings: list[CallEnd] = []
@@ -248,7 +257,7 @@ class Dispatcher:
             lane = self._lanes.popleft()
             if (entry := _next_wanted(lane)) is None:
                 continue
-            if self._has_room(entry):
+            if self._has_room(lane, entry):
                 jobs.append(self._start(lane))
                 self._rows_running += entry.key is not None
                 self._lanes.append(lane)
@@ -263,7 +272,36 @@ class Dispatcher:
         self._lanes.extend(lane for lane in blocked if lane.queued)
         return jobs
 
-    def _has_room(self, entry: _Entry) -> bool:
+    def _split_off_cached(self, jobs: list[Job]) -> tuple[list[Job], list[CachedRead]]:
+        """The jobs that need the model, and the reads of the others, which a cached row answers."""
+        if not self.cache:
+            return jobs, []
+        cached: dict[Job, CachedRead] = {}
+        for job in jobs:
+            read = job.reads[0]
+            if type(read.op) in ONE_ROW_OPS and not job.isolated:
+                # An older call's row is that of the same weights, since updates wait for calls.
+                row = self.cache.get((self.epoch, job.adapter_id, job.tokens))
+                if row is not None:
+                    cached[job] = CachedRead(read.id, read.op, row)  # type: ignore[arg-type]
+        if not cached:
+            return jobs, []
+        draws = [job for job, read in cached.items() if type(read.op) is Draw]
+        if len(draws) > self._few_draws and self._engine.info.device.startswith(ACCELERATORS):
+            for job in draws:  # the accelerator's step is faster than our drawing them here
+                del cached[job]
+        for read_id, _, _ in cached.values():
+            for call, _index in self._running[read_id].places:
+                self._count_hit(call)
+        return [job for job in jobs if job not in cached], list(cached.values())
+
+    def _count_hit(self, call: Call) -> None:
+        self.cache_hits += 1
+        call.cache_hits += 1
+
+    def _has_room(self, lane: _Lane, entry: _Entry) -> bool:
+        if (window := entry.query.window) and lane.running * len(window) >= _WINDOW_TOKENS:
+            return False
         return len(self._running) - len(self._in_headroom) < MAX_QUERIES and (
             entry.key is None or self._rows_running < self._max_rows
         )

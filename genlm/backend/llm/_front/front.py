@@ -1,7 +1,8 @@
 """Everything between `AsyncLM`'s methods and its engine, put together for one model."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from .._grammars.vocabulary import TokenizerFacts
 from .._seam.engine import Engine
 from .._seam.jobs import Query
-from .._seam.ops import ROW, Analyze, Answer, Hidden
+from .._seam.ops import ROW, Analyze, Answer, Hidden, Op, Score
 from .._seam.transfer import exclusive
 from ..results import Analysis, Generation, SampledToken
 from .adapters import AdapterRegistry
@@ -26,6 +27,7 @@ from .weight_updates import Committer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+T = TypeVar("T")
 Result = TypeVar("Result", Analysis, Generation)
 
 
@@ -37,29 +39,37 @@ class Front:
         engine: Engine,
         tokenizer: "PreTrainedTokenizerBase",
         vocab: Sequence[bytes],
-        end_ids: Iterable[int],
+        end_ids: Collection[int],
         options: Options,
         adapters: AdapterRegistry,
     ) -> None:
         """`end_ids` are the tokenizer's end tokens. The engine adds the model's own."""
         self._tokenizer = tokenizer
         self.engine = engine
+        self.info = info = options.limit(engine.info)
         self.vocab = engine.vocab = tuple(vocab)
         self.width = width = len(vocab)
         rows = default_capacity(width) if options.cache_size is None else options.cache_size
         self.batcher = Batcher(engine, width, rows)
         self.adapters = adapters
-        self.queries = QueryBuilder(width, engine.info, self.adapters)
+        self.queries = QueryBuilder(width, info, self.adapters)
         self.committer = Committer(engine, self.batcher)
-        self._draws = DrawBuilder(self.vocab, engine.info, end_ids)
+        self._draws = DrawBuilder(self.vocab, info, end_ids)
+        self.end_ids = {*info.end_ids, *end_ids}
         self._device = options.device
         self.rows = RowFetcher(self.batcher, width, options.device)
 
-    async def tensors(
-        self, queries: Sequence[Query[torch.Tensor]], progress: str | None = None
+    async def score(
+        self,
+        pairs: Pairs,
+        lora_name: str | None,
+        stride: int | None,
+        progress: bool = False,
+        make_op: Callable[[bytes], Op[torch.Tensor]] = Score,
     ) -> list[torch.Tensor]:
-        """Each query's result. `progress` labels a progress bar."""
-        return list(map(self.to_device, await self.batcher.ask(queries, progress)))
+        queries = self.queries.pairs(pairs, lora_name, make_op, stride)
+        scores = await self._ask_windows(queries, torch.cat, "scoring" if progress else None)
+        return list(map(self.to_device, scores))
 
     async def hidden_states(
         self, contexts: Iterable[TokenIds], lora_name: str | None, model_name: str
@@ -70,11 +80,12 @@ class Front:
         return self.stack(await self.batcher.ask(queries), size)
 
     async def analyze(
-        self, pairs: Pairs, top_k: int, lora_name: str | None, progress: bool
+        self, pairs: Pairs, top_k: int, lora_name: str | None, stride: int | None, progress: bool
     ) -> list[Analysis]:
         k = check_int(top_k, "top_k", 0, self.width)
-        queries = self.queries.pairs(pairs, lora_name, lambda targets: Analyze(targets, k))
-        results = await self.batcher.ask(queries, "analysing" if progress else None)
+        queries = self.queries.pairs(pairs, lora_name, lambda ids: Analyze(ids, k), stride)
+        label = "analysing" if progress else None
+        results = await self._ask_windows(queries, _join_analyses, label)
         return list(map(self._with_tensors_on_device, results))
 
     async def draw(
@@ -155,6 +166,20 @@ class Front:
         """The rows as one matrix on the user's device. `size` and `dtype` are for an empty one."""
         return self.to_device(torch.stack(rows) if rows else torch.empty(0, size, dtype=dtype))
 
+    async def _ask_windows(
+        self, texts: list[list[Query[T]]], join: Callable[[list[T]], T], progress: str | None
+    ) -> list[T]:
+        """Each text's result, joined from those of its windows."""
+        results = iter(await self.batcher.ask(list(itertools.chain(*texts)), progress))
+        return [
+            join([next(results) for _ in windows]) if len(windows) > 1 else next(results)
+            for windows in texts
+        ]
+
     def _with_tensors_on_device(self, result: Result) -> Result:
         tensors = {k: self.to_device(v) for k, v in vars(result).items() if torch.is_tensor(v)}
         return dataclasses.replace(result, **tensors)  # type: ignore[arg-type]
+
+
+def _join_analyses(parts: list[Analysis]) -> Analysis:
+    return Analysis(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))

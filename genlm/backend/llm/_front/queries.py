@@ -9,7 +9,7 @@ from .._seam.ops import Op
 from .._seam.tokens import TOKEN_BYTES
 from .adapters import AdapterRegistry
 from .contexts import ContextPacker
-from .validation import TokenIds, check_batch, count_ids, pack_counted
+from .validation import MAX_BATCH_SIZE, TokenIds, check_batch, check_int, count_ids, pack_counted
 
 T = TypeVar("T")
 
@@ -43,27 +43,53 @@ class QueryBuilder:
         return queries
 
     def pairs(
-        self, pairs: Pairs, lora_name: str | None, make_op: Callable[[bytes], Op[T]]
-    ) -> list[Query[T]]:
-        """For each (context, continuation), the op that is made from the continuation's tokens."""
+        self,
+        pairs: Pairs,
+        lora_name: str | None,
+        make_op: Callable[[bytes], Op[T]],
+        stride: int | None,
+    ) -> list[list[Query[T]]]:
+        """For each (context, continuation), a query for each window that scores some of it.
 
-        def build(context: TokenIds, continuation: TokenIds) -> Query[T]:
-            head = self._packer.pack(context, self._length(context))
+        `make_op` gets the tokens of the continuation that a window scores.
+        """
+        adapter, limit = self._adapters.find(lora_name), self._max_length
+        if stride is not None:
+            stride = check_int(stride, "stride", 1, limit)
+        batch: list[list[Query[T]]] = []
+        size = windows = 0
+        for context, continuation in map(_pair, check_batch(pairs, "pairs")):
+            head = self._packer.pack(context, self._length(context, may_be_long=bool(stride)))
             length = head.length + count_ids(continuation, "the continuation") - 1
-            if length > self._max_length:
-                raise self._too_long(length, "the context of the continuation's last token")
+            if length > limit and not stride:
+                name = "the context of the continuation's last token"
+                raise self._too_long(length, name, "; for a longer text, give a stride")
             targets = pack_counted(continuation, "the continuation", self._readable)
-            return Query(head.extended(targets[:-TOKEN_BYTES]), adapter, make_op(targets))
-
-        adapter = self._adapters.find(lora_name)
-        return _collect(build(*_pair(pair)) for pair in check_batch(pairs, "pairs"))
+            tokens = head.extended(targets[:-TOKEN_BYTES])
+            _check_size(size := size + tokens.length)
+            if length <= limit or not stride or not targets:
+                batch.append([Query(tokens, adapter, make_op(targets))])
+                continue
+            # The first window that predicts any of the continuation, and those after it.
+            skipped = max(0, -((limit - head.length) // stride))
+            starts = range(skipped * stride, length - limit + stride, stride)
+            if (windows := windows + len(starts)) > MAX_BATCH_SIZE:
+                raise ValueError(f"that is more than {MAX_BATCH_SIZE:,} windows; raise the stride")
+            batch.append([])
+            done = 0
+            for start in starts:
+                window = range(start, min(start + limit, length))
+                end = (window.stop - head.length + 1) * TOKEN_BYTES
+                batch[-1].append(Query(tokens, adapter, make_op(targets[done:end]), window))
+                done = end
+        return batch
 
     def forget_stems(self) -> None:
         self._packer = ContextPacker(self._readable)
 
-    def _length(self, ids: TokenIds) -> int:
+    def _length(self, ids: TokenIds, may_be_long: bool = False) -> int:
         length = count_ids(ids, "the context")
-        if length > self._max_length:
+        if length > self._max_length and not may_be_long:
             raise self._too_long(length, "the context")
         if not length and not self._allow_empty:
             raise ValueError(
@@ -72,10 +98,11 @@ class QueryBuilder:
             )
         return length
 
-    def _too_long(self, length: int, name: str) -> ValueError:
+    def _too_long(self, length: int, name: str, remedy: str = "") -> ValueError:
         return ValueError(
             f"{name} has {length} tokens, more than max_context_length ({self._max_length}), "
-            "which comes from the model's max_position_embeddings or vLLM's max_model_len"
+            "which comes from that option, the model's max_position_embeddings or vLLM's "
+            f"max_model_len{remedy}"
         )
 
 
@@ -83,10 +110,13 @@ def _collect(queries: Iterable[Query[T]]) -> list[Query[T]]:
     batch, size = [], 0
     for query in queries:
         batch.append(query)
-        size += query.tokens.length
-        if size > MAX_BATCH_TOKENS:
-            raise ValueError(f"the batch has more than {MAX_BATCH_TOKENS:,} tokens; split it")
+        _check_size(size := size + query.tokens.length)
     return batch
+
+
+def _check_size(tokens: int) -> None:
+    if tokens > MAX_BATCH_TOKENS:
+        raise ValueError(f"the batch has more than {MAX_BATCH_TOKENS:,} tokens; split it")
 
 
 def _pair(item: object) -> tuple[TokenIds, TokenIds]:

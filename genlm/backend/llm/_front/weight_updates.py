@@ -21,6 +21,11 @@ class Committer:
         self._engine, self._batcher = engine, batcher
         self._one_at_a_time = threading.Lock()
 
+    def wait_for_calls(self) -> None:
+        """Wait until the calls made so far have ended."""
+        with self._one_at_a_time, self._batcher.paused():
+            pass
+
     def commit(self, write: Write, clear_cache: Callable[[], None]) -> None:
         """Wait for the calls made so far, then write, while later calls are held back.
 

@@ -4,15 +4,15 @@ import contextlib
 import itertools
 import queue
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 import torch
 
-from .._seam.backlog import USUAL_STEP_TOKENS, Backlog, Work
-from .._seam.engine import Engine, ModelInfo, Outcome
+from .._seam.backlog import USUAL_STEP_TOKENS, Backlog
+from .._seam.engine import Engine, ModelInfo, Outcome, SavedAdapter
 from .._seam.jobs import Job, Piece
 from .._seam.ops import Rows
 from .._seam.reduce import (
@@ -25,6 +25,7 @@ from .._seam.reduce import (
     with_dead_ends,
 )
 from .._seam.transfer import exclusive
+from .._seam.work import Work
 from ..errors import BackendError, NonFiniteError
 
 Chunks = Iterator[tuple[torch.Tensor, list[Piece]]]  # logits, with a row per position of the pieces
@@ -69,13 +70,17 @@ class Runner(ABC):
         """Whether a step of this job's kind takes only the jobs that are shaped like its first."""
         return False
 
+    def take_evicted(self) -> int:
+        """How many tokens' KV state has been dropped to make room, since the last call."""
+        return 0
+
     def discard(self, job: Job) -> None:  # noqa: B027
         """Forget the KV state that a job used, since it may hold NaN."""
 
     def clear_kv(self) -> None:  # noqa: B027
         """Forget all KV state."""
 
-    def load_adapter(self, adapter_id: int, path: Path) -> None:
+    def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
         raise ValueError("this backend has no weights to adapt; use 'vllm', 'hf' or 'mlx'")
 
     def unload_adapter(self, adapter_id: int) -> None:  # noqa: B027
@@ -103,7 +108,7 @@ class ThreadEngine(Engine):
         self._on_thread = on_thread or contextlib.nullcontext()
         self._exclusive = exclusive(device)
         self._width = width
-        self._backlog = Backlog(Work())
+        self._backlog = Backlog()
         # After an error, the jobs of the step are split in halves that no longer share steps.
         self._halves: dict[Job, int] = {}
         self._half_ids = itertools.count()
@@ -123,8 +128,8 @@ class ThreadEngine(Engine):
     def count_work(self) -> Work:
         return self._backlog.work
 
-    def load_adapter(self, adapter_id: int, path: Path) -> None:
-        self.call(lambda: self.runner.load_adapter(adapter_id, path))
+    def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
+        self.call(lambda: self.runner.load_adapter(adapter_id, saved))
 
     def audit(self) -> None:
         def check() -> None:
@@ -143,7 +148,7 @@ class ThreadEngine(Engine):
 
     def clear_kv(self) -> None:
         self.runner.clear_kv()
-        self._backlog.forget_grammars()
+        self._backlog.clear_caches()
 
     def unload_adapter(self, adapter_id: int) -> None:
         self.runner.unload_adapter(adapter_id)
@@ -241,7 +246,7 @@ class ThreadEngine(Engine):
 
     @torch.no_grad()
     def _run_step(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
-        reductions = []
+        reductions, began = [], time.perf_counter()
         for logits, chunk in self.runner.forward(jobs, pieces):
             self.check_alive()
             rows = Rows(normalise(logits, self._width), self.runner.hidden_states)
@@ -253,10 +258,12 @@ class ThreadEngine(Engine):
             reductions.append(Reduction(rows, picks))
         parts, nan_jobs = gather_parts(reductions)
         outcomes: list[Outcome] = [*self._backlog.collect(parts)]
-        self._backlog.work.forward_steps += 1
-        self._backlog.advance(pieces)
+        counts = self._backlog.advance(pieces, self.runner.take_evicted())
+        self.shortages = self._backlog.work.shortages
+        if self._logs_steps:
+            self._log_step(counts.describe(time.perf_counter() - began))
         for piece in pieces:
-            self._served[piece.job.lane] = self._backlog.work.forward_steps
+            self._served[piece.job.lane] = counts.number
         for job in nan_jobs:
             self.runner.discard(job)
         return outcomes + [(i, self._non_finite()) for i in self._backlog.after_nan(nan_jobs)]

@@ -1,7 +1,7 @@
 """The interface between the in-process runner and a model in torch or MLX."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
@@ -228,6 +228,13 @@ class Network(ABC, Generic[Array]):
         # Prompt tuning puts its own positions first.
         states = self._take_rows(self._hidden[:, -(tokens // len(self._hidden)) :], chunk)
         return self._as_tensor(states)
+
+    def reread_weights(self, parameter_ids: Collection[int]) -> None:
+        """Drop any copies of these parameters, which have been written to."""
+
+    def applies_lora_weight(self, weight: torch.Tensor) -> bool:
+        """Whether the model itself applies the peft adapter that this weight belongs to."""
+        return False
 
     def prepack(self) -> None:
         """Copy weights into a faster layout, if there is one."""

@@ -1,19 +1,19 @@
 """The runner of the transformers and MLX backends."""
 
 import logging
-import pathlib
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from .._checkpoints.adapter_config import AdapterError, check_peft_config, read_config
-from .._checkpoints.adapter_files import Factors, pair_matrices, read_weights, why_parameter_differs
+from .._checkpoints.adapter_config import AdapterError, check_peft_config
+from .._checkpoints.adapter_files import Factors, pair_matrices, sort_weights, why_parameter_differs
 from .._front.options import Options, parse_options
 from .._front.validation import check_int
+from .._seam.engine import Origin, SavedAdapter
 from .._seam.jobs import BASE_MODEL, Job, Piece
 from .engine import Chunks, Runner
 from .kv.packed import PackedStrategy
@@ -55,7 +55,7 @@ class LocalRunner(Runner):
         self._copies = copies
         self._step_size = options.prefill_step_size
         # As saved, so that they outlive a network.
-        self._adapters: dict[int, dict[str, Factors[torch.Tensor]]] = {}
+        self._adapters: dict[int, tuple[dict[str, Factors[torch.Tensor]], Origin]] = {}
         self._choices: dict[int, Choice] = {}  # by the network's structure
         self._warnings: set[str] = set()
         self._cleared = False
@@ -96,12 +96,15 @@ class LocalRunner(Runner):
     def forward(self, jobs: list[Job], pieces: list[Piece]) -> Chunks:
         for adapter_id in {job.adapter_id for job in jobs} - {BASE_MODEL}:
             if adapter_id not in self.network.adapters.loaded:
-                self._apply_adapter(adapter_id, self._adapters[adapter_id])
+                self._apply_adapter(adapter_id, *self._adapters[adapter_id])
         default = max(self.network.default_step_size, min(len(jobs), _MAX_CONTEXTS))
         return self.kind(jobs[0]).forward(jobs, pieces, self._step_size or default)
 
     def hidden_states(self) -> torch.Tensor:
         return self.network.hidden_states()
+
+    def take_evicted(self) -> int:
+        return self.strategy.take_evicted()
 
     def discard(self, job: Job) -> None:
         self.strategy.discard(job)
@@ -113,19 +116,24 @@ class LocalRunner(Runner):
         self.strategy.clear()
         self._cleared = True
 
+    def reread_weights(self, parameter_ids: Collection[int]) -> None:
+        """Forget all that was computed or copied from these parameters' old values."""
+        self.strategy.clear()
+        self.network.reread_weights(parameter_ids)
+
     @torch.no_grad()
-    def load_adapter(self, adapter_id: int, path: pathlib.Path) -> None:
+    def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
         self._use_newest_copy()
-        config = read_config(path)
+        config = saved.config
         if "lora_parameters" not in config:  # which is mlx-lm's format
             check_peft_config(config)
-        weights = read_weights(path)
-        for name, saved in weights.parameters.items():
-            if reason := why_parameter_differs(name, saved, self.network.find_parameter(name)):
+        weights = sort_weights(saved.tensors)
+        for name, whole in weights.parameters.items():
+            if reason := why_parameter_differs(name, whole, self.network.find_parameter(name)):
                 raise AdapterError(reason)
         factors = pair_matrices(config, weights.matrices)
-        self._apply_adapter(adapter_id, factors)
-        self._adapters[adapter_id] = factors
+        self._apply_adapter(adapter_id, factors, saved.origin)
+        self._adapters[adapter_id] = factors, saved.origin
 
     def unload_adapter(self, adapter_id: int) -> None:
         self._adapters.pop(adapter_id, None)
@@ -176,6 +184,7 @@ class LocalRunner(Runner):
             device=network.info.device,
             kv_reuse=self.strategy.name,
             why_slower=choice.why_slower,
+            kv_option="kv_cache_bytes",
         )
         _log.info("this model takes the %s path", self.strategy.name)
         if choice.why_slower:
@@ -201,8 +210,16 @@ class LocalRunner(Runner):
             self._choices[network.structure] = choice
         return choice
 
-    def _apply_adapter(self, adapter_id: int, factors: dict[str, Factors[torch.Tensor]]) -> None:
+    def _apply_adapter(
+        self, adapter_id: int, factors: dict[str, Factors[torch.Tensor]], origin: Origin
+    ) -> None:
         network = self.network
+        if origin and (weight := origin()) is not None and network.applies_lora_weight(weight):
+            raise ValueError(
+                "this backend runs the peft model that the adapter comes from, so the adapter "
+                "would be applied twice. Query it with no lora_name, or have the backend take "
+                "the base model: `with model.disable_adapter(): lm.clear_cache()`"
+            )
         layers: dict[str, Factors[object]] = {}
         for given, (down, up) in factors.items():
             found = network.find_layer(given)

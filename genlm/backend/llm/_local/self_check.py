@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._seam.backlog import Backlog, Work
+from .._seam.backlog import Backlog
 from .._seam.jobs import BASE_MODEL, Job, Piece
 from .._seam.tokens import Tokens
 from .kv.hybrid import HybridStrategy
@@ -142,7 +142,7 @@ class Probe:
             Job(Tokens.from_ids(self._sequences[i][:end]), BASE_MODEL, first, []): self._expected[i]
             for i, first, end in trial
         }
-        backlog = Backlog(Work())
+        backlog = Backlog()
         backlog.add(expected)
         while backlog:
             pieces: list[Piece] = []

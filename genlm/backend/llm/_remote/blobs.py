@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 import msgspec
 
 from .._seam.jobs import Read
-from .._seam.ops import Drawing, Generate
+from .._seam.ops import Drawing, Generate, ScoreWithMass
 
 BlobChanges = dict[int, bytes | None]  # new blobs by id; None tells the engine to drop one
 
@@ -24,11 +24,11 @@ class BlobLedger:
     def take_blobs(self, read: Read, changes: BlobChanges) -> None:
         """Replace the blobs of a read's op by ids. What to tell the engine goes in `changes`."""
         op = read.op
-        assert isinstance(op, Drawing)
+        assert isinstance(op, Drawing | ScoreWithMass)
         if op.mask is not None:
             read.mask_id = self._acquire(op.mask, changes)
             op = msgspec.structs.replace(op, mask=None)
-        if op.bias is not None:
+        if isinstance(op, Drawing) and op.bias is not None:
             read.bias_id = self._acquire(op.bias, changes)
             op = msgspec.structs.replace(op, bias=None)
         if type(op) is Generate and op.grammar:

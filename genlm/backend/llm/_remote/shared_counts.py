@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from .._seam.backlog import Work
+from .._seam.work import Work
 
 
 class SharedCounts:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 import msgspec
 import numpy as np
@@ -14,20 +13,12 @@ from .jobs import Job, Piece, Progress, Read, merge_jobs
 from .ops import Answer, AnyOp, Generate
 from .order import FairOrder
 from .reduce import Part
+from .work import ShortageWatch, StepCounts, Work
 
 USUAL_STEP_TOKENS = 512
 _MOMENT = 0.002  # seconds
 
 Ended = tuple[int, Answer | ValueError]  # a read's id, and its answer or why its grammar failed
-
-
-@dataclass
-class Work:
-    """An engine's running totals. None of them ever falls."""
-
-    forward_steps: int = 0
-    tokens_computed: int = 0
-    tokens_reused: int = 0
 
 
 class _Open(msgspec.Struct, gc=False):
@@ -72,8 +63,9 @@ class Backlog:
     A generation under a grammar has a job only while its next step is planned.
     """
 
-    def __init__(self, work: Work) -> None:
-        self.work = work
+    def __init__(self) -> None:
+        self.work = Work()
+        self.watch = ShortageWatch()
         self._guides = Guides()
         self._guided: dict[int, Guided] = {}  # by read id
         self._jobs: dict[Job, None] = {}  # oldest first
@@ -199,8 +191,14 @@ class Backlog:
         """
         return self._order.arrange(list(self._jobs), estimate_cost, budget) if self._jobs else []
 
-    def advance(self, pieces: Iterable[Piece]) -> None:
-        """Record that a step computes these pieces. Any tokens that they skip count as reused."""
+    def advance(self, pieces: Sequence[Piece], evicted: int = 0) -> StepCounts:
+        """Record that a step computes these pieces. Any tokens that they skip count as reused.
+
+        `evicted` is how many tokens have lost their KV state since the last step.
+        """
+        work, waiting = self.work, max(0, len(self._jobs) - len(pieces))
+        before = work.tokens_evicted
+        work.shortages += self.watch.is_short(pieces, before, before + evicted)
         computed = reused = 0
         oldest = self._order.oldest
         for job, start, end, _ in pieces:
@@ -218,8 +216,11 @@ class Backlog:
             if progress.cost <= 0:
                 self._jobs.pop(job, None)
         self._order.count_tokens(computed)
-        self.work.tokens_computed += computed
-        self.work.tokens_reused += reused
+        work.forward_steps += bool(pieces)
+        work.tokens_computed += computed
+        work.tokens_reused += reused
+        work.tokens_evicted += evicted
+        return StepCounts(work.forward_steps, len(pieces), waiting, computed, reused, evicted)
 
     def masks(self, read_ids: Iterable[int]) -> dict[int, bytes]:
         """The masks of a running step's draws under grammars, by read id.
@@ -241,8 +242,10 @@ class Backlog:
         if not self._jobs:
             self._guides.wait(_MOMENT)
 
-    def forget_grammars(self) -> None:
+    def clear_caches(self) -> None:
+        """Forget the compiled grammars, and which contexts have been computed."""
         self._guides.forget()
+        self.watch.clear()
 
     def collect(self, parts: Iterable[Part] = ()) -> list[Ended]:
         """Take in a step's parts, and return the read id and answer of each read that is finished.

@@ -82,7 +82,7 @@ def _choose_with_bias(
     return _table(best[:, 0], token[:, 0], *table[:, 1:3].T, logprobs.gather(1, token)[:, 0])
 
 
-def _mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> torch.Tensor:
+def mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> torch.Tensor:
     """Unpack masks into 0 for allowed tokens and -inf for others. Equal masks give one row."""
     if masks.count(masks[0]) == len(masks):
         masks = masks[:1]
@@ -98,7 +98,7 @@ def _choose_best(logprobs: torch.Tensor, ops: Sequence[Drawing[object]]) -> torc
         token = _argmax(logprobs)[:, None]
         zeros = logprobs.new_zeros(len(ops), 2)
         return torch.cat([token.float(), zeros, logprobs.gather(1, token)], dim=1)
-    allowed = logprobs + _mask_bias([op.mask for op in ops], logprobs.shape[1], logprobs.device)
+    allowed = logprobs + mask_bias([op.mask for op in ops], logprobs.shape[1], logprobs.device)
     token = _argmax(allowed)
     best = allowed.gather(1, token[:, None])[:, 0]
     zeros = torch.zeros_like(best)
@@ -113,7 +113,7 @@ def _choose_at_random(logprobs: torch.Tensor, ops: Sequence[Drawing[object]]) ->
     padded = logprobs.new_empty(len(ops), side * side)
     allowed = logprobs
     if is_masked:
-        bias = _mask_bias([op.mask for op in ops], width, device)
+        bias = mask_bias([op.mask for op in ops], width, device)
         allowed = torch.add(logprobs, bias, out=padded[:, :width])
 
     best = allowed.amax(1)

@@ -6,21 +6,26 @@ Each engine has one thread, which owns all its state and that of the dispatcher.
 
 import copy
 import itertools
+import logging
 import os
 import queue
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
 
 from .._grammars.vocabulary import TokenizerFacts
 from ..errors import BackendError, EngineDeadError, ModelClosedError, NonFiniteError
-from .backlog import Work
 from .jobs import Job
 from .ops import Answer
+from .work import Work
 
 T = TypeVar("T")
+
+_log = logging.getLogger("genlm.backend")
 
 Outcome = tuple[int, Answer | Exception]  # a read id and its answer, which is never written again
 
@@ -49,6 +54,18 @@ class ModelInfo(NamedTuple):
     allows_empty_context: bool = False
     kv_reuse: str = "none"
     why_slower: str | None = None  # set if that is not the fastest kind of KV reuse
+    kv_option: str = ""  # the option that sets the size of the KV cache
+
+
+Origin = weakref.ref[torch.Tensor] | None  # one of an adapter's weights in its peft model
+
+
+class SavedAdapter(NamedTuple):
+    """A LoRA adapter as its files have it. Nobody else holds its tensors."""
+
+    config: dict[str, Any]
+    tensors: dict[str, torch.Tensor]
+    origin: Origin = None
 
 
 class Client(Protocol):
@@ -107,6 +124,8 @@ class Engine(ABC):
         self.waiters: set[Failable] = set()  # each gets an error if the engine shuts down
         self.on_failure: set[Callable[[], None]] = set()  # called then too, on any thread
         self.failure: BackendError | None = None
+        self.shortages = 0  # of KV memory. Unlike `count_work`, reading this costs nothing.
+        self.on_step: set[Callable[[str], object]] = set()  # each gets the steps' lines of the log
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
 
@@ -163,8 +182,8 @@ class Engine(ABC):
             raise BackendError("a model cannot be called from inside its own forward pass")
 
     @abstractmethod
-    def load_adapter(self, adapter_id: int, path: Path) -> None:
-        """Load the adapter that is at `path` now, or raise. Adapter ids are never reused."""
+    def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
+        """Load an adapter, or raise. Adapter ids are never reused."""
 
     @abstractmethod
     def audit(self) -> None:
@@ -209,6 +228,15 @@ class Engine(ABC):
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
         return self.client.poll() if self.client and self.failure is None else None
+
+    @property
+    def _logs_steps(self) -> bool:
+        return bool(self.on_step) or _log.isEnabledFor(logging.DEBUG)
+
+    def _log_step(self, line: str) -> None:
+        _log.debug(line)
+        for listener in self.on_step.copy():
+            listener(line)
 
     def _non_finite(self) -> NonFiniteError:
         dtype = self.info.dtype

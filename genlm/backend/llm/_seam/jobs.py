@@ -29,6 +29,7 @@ class Query(msgspec.Struct, Generic[T], frozen=True, gc=False):
     tokens: Tokens
     adapter: Adapter | None
     op: Op[T]
+    window: range | None = None  # if the context is only these of the tokens, which others share
 
     @property
     def adapter_id(self) -> int:
@@ -111,10 +112,12 @@ class Piece(NamedTuple, Generic[KV]):
 
 def make_job(read_id: int, query: Query[object], lane: int = 0, isolated: bool = False) -> Job:
     """A job that answers just this query."""
-    op = cast(AnyOp, query.op)
-    first = query.tokens.length - op.span
+    op, tokens = cast(AnyOp, query.op), query.tokens
+    if query.window is not None:
+        tokens = Tokens.of(tokens.slice(query.window.start, query.window.stop))
+    first = tokens.length - op.span
     reads = [Read(read_id, first, op)]
-    return Job(query.tokens, query.adapter_id, first, reads, lane, isolated, op.steps)
+    return Job(tokens, query.adapter_id, first, reads, lane, isolated, op.steps)
 
 
 def merge_jobs(jobs: Iterable[Job]) -> list[Job]:

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..results import Analysis, SampledToken, TopLogprobs
-from .draw import draw
+from .draw import draw, mask_bias
 from .tokens import TOKEN_BYTES, unpack
 from .transfer import select_rows, upload
 
@@ -134,6 +134,32 @@ class Score(_TensorOp, frozen=True):
             for p in picks
         ]
         return _take(rows.logprobs, cells)
+
+
+class ScoreWithMass(Score, frozen=True):
+    """For each row: the target's logprob, and the log of the total probability of `mask`."""
+
+    mask: bytes | None  # as for a draw
+
+    @property
+    def kind(self) -> Hashable:
+        return ScoreWithMass, self.mask
+
+    def values_per_row(self, rows: Rows) -> int:
+        return 2
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        logprobs = rows.logprobs
+        bias = mask_bias([picks[0].op.mask], logprobs.shape[1], logprobs.device)
+        indices = np.concatenate([np.arange(pick.row, pick.row + pick.size) for pick in picks])
+        distinct, places = np.unique(indices, return_inverse=True)
+        masses = (select_rows(logprobs, distinct.tolist()) + bias).logsumexp(1)
+        columns = super().compute(rows, picks), select_rows(masses, places.tolist())
+        return torch.stack(columns, dim=1).flatten()
+
+    def decode(self, answer: Answer) -> torch.Tensor:
+        return _floats(answer).view(self.span, 2)
 
 
 class Analyze(Op[Analysis], frozen=True):
@@ -387,8 +413,9 @@ class Warm(Op[None], frozen=True):
         return None
 
 
-# All ops, as a union that msgspec can decode.
-AnyOp = Row | Score | Analyze | Hidden | Chosen | Top | Draw | Generate | GuidedStep | Warm
+# The ops that a query may have, and all ops, as unions that msgspec can decode.
+CallersOp = Row | Score | ScoreWithMass | Analyze | Hidden | Chosen | Top | Draw | Generate | Warm
+AnyOp = CallersOp | GuidedStep
 ROW = Row()
 
 

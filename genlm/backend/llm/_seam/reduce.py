@@ -22,6 +22,8 @@ LOGITS_PER_CHUNK = 1 << 23
 # Each chunk reads the whole output head, which takes an accelerator longer than the product does.
 LOGITS_PER_ACCELERATOR_CHUNK = 1 << 26
 
+ACCELERATORS = "cuda", "xpu"  # the devices with memory of their own
+
 Indices = NDArray[np.int64]
 
 _NO_VALUES = np.empty(0, np.float32)
@@ -46,7 +48,7 @@ def in_chunks(
     following positions among the step's tokens. Returns each chunk's indices, and each chunk's
     pieces, which say in the same order whose positions those are.
     """
-    has_own_memory = device.startswith(("cuda", "xpu"))
+    has_own_memory = device.startswith(ACCELERATORS)
     size = max(1, (LOGITS_PER_ACCELERATOR_CHUNK if has_own_memory else LOGITS_PER_CHUNK) // width)
     indices: list[Indices] = []
     chunks: list[list[Piece]] = []

@@ -9,9 +9,21 @@ from .._front.draws import MAX_BIAS, MAX_STOP_BYTES, MAX_STOP_STRINGS
 from .._remote.blobs import BlobChanges, BlobStore
 from .._remote.stems import NO_STEM, StemChanges
 from .._seam.engine import ModelInfo
-from .._seam.ops import ROW, Analyze, Chosen, Drawing, Generate, Hidden, Row, Score, Top
+from .._seam.ops import (
+    ROW,
+    Analyze,
+    CallersOp,
+    Chosen,
+    Drawing,
+    Generate,
+    Hidden,
+    Row,
+    Score,
+    ScoreWithMass,
+    Top,
+)
 from .._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, unpack
-from .protocol import CallersOp, WireQuery
+from .protocol import WireQuery
 
 _UNIT_BYTES = STEM_UNIT * TOKEN_BYTES
 _MAX_KEPT_BYTES = 1 << 30  # of one client's stems and blobs; ours keep far fewer
@@ -69,6 +81,8 @@ class Intake:
             op = self._check_drawing(query, op, length)
         else:
             self._check_reduction(op)
+            if type(op) is ScoreWithMass:
+                op = replace(op, mask=self._find_mask(query))
         # A generation that has ended is only matched, so its last token may lie past the limit.
         has_ended = isinstance(op, Generate) and not op.max_tokens
         if length > self._info.max_context_length + has_ended:
@@ -97,13 +111,8 @@ class Intake:
             raise ValueError("this model has no hidden states to give")
 
     def _check_drawing(self, query: WireQuery, op: Drawing[object], length: int) -> CallersOp:
-        try:
-            mask, bias = self._blobs.find(query.mask_id), self._blobs.find(query.bias_id)
-            grammar = self._blobs.find(query.grammar_id) or b""
-        except KeyError:
-            raise ValueError("a mask, bias or grammar was never sent") from None
-        if mask is not None and len(mask) != -(-self._width // 8):
-            raise ValueError("the mask has the wrong size")
+        mask, bias = self._find_mask(query), self._find_blob(query.bias_id)
+        grammar = self._find_blob(query.grammar_id) or b""
         if bias is not None and bias is not self._sound_bias:
             self._check_bias(bias)
         if not (
@@ -118,6 +127,18 @@ class Intake:
             return replace(query.op, mask=mask, bias=bias)
         self._check_generation(op, length)
         return replace(op, mask=mask, bias=bias, grammar=grammar)
+
+    def _find_blob(self, blob_id: int | None) -> bytes | None:
+        try:
+            return self._blobs.find(blob_id)
+        except KeyError:
+            raise ValueError("a mask, bias or grammar was never sent") from None
+
+    def _find_mask(self, query: WireQuery) -> bytes | None:
+        mask = self._find_blob(query.mask_id)
+        if mask is not None and len(mask) != -(-self._width // 8):
+            raise ValueError("the mask has the wrong size")
+        return mask
 
     def _check_bias(self, bias: bytes) -> None:
         half = len(bias) // 2

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from websockets.exceptions import ConnectionClosed
 
-from .._seam.backlog import Work
 from .._seam.engine import Engine, ModelInfo, Outcome, Waiter
 from .._seam.jobs import Job
+from .._seam.work import Work
 from ..errors import EngineStartError
 from .address import Address
 from .connecting import ClientSocket, greet, open_socket, why_closed
@@ -40,7 +40,7 @@ class RemoteEngine(Engine):
         self._requests: dict[int, Waiter[bytes]] = {}  # by id
         self._released_pins: list[int] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._counts = [0] * 4
+        self._counts = Work(), 0
         connected: Waiter[None] = Waiter()
         self.thread = threading.Thread(
             target=self._run, args=[connected], name="genlm-client", daemon=True
@@ -62,8 +62,8 @@ class RemoteEngine(Engine):
     def counts(self) -> tuple[Work, int]:
         """The server's work for all clients, and this one's cache hits. It waits for the server."""
         if self.failure is None:
-            self._counts = msgspec.msgpack.decode(self.request("stats"), type=list[int])
-        return Work(*self._counts[:3]), self._counts[3]
+            self._counts = msgspec.msgpack.decode(self.request("stats"), type=tuple[Work, int])
+        return self._counts
 
     def request(self, action: Action, **arguments: Any) -> bytes:
         """Have the server do something, after the calls that were made so far have their pins."""
@@ -87,7 +87,7 @@ class RemoteEngine(Engine):
         """Note what a pin stands for. Only a later query needs it, so nobody is woken."""
         super().post(lambda: self.outgoing.pins.update({pin: name}))
 
-    def load_adapter(self, adapter_id: int, path: object) -> None:
+    def load_adapter(self, adapter_id: int, saved: object) -> None:
         raise NotImplementedError("a server's adapters go by name")
 
     def audit(self) -> None:
@@ -151,6 +151,9 @@ class RemoteEngine(Engine):
     async def _read(self, socket: ClientSocket) -> None:
         while True:
             answers = decode_answers(await socket.recv(decode=False))
+            self.shortages = answers.shortages
+            for line in answers.step_lines:
+                self._log_step(line)
             outcomes: list[Outcome] = []
             for read_id, values in answers.values:
                 if read_id in self._requests:
@@ -194,6 +197,7 @@ class RemoteEngine(Engine):
                 self.client.receive(outcomes)
             delay = self._run_inbox()
             for message in self.outgoing.messages():
+                message.logs_steps = self._logs_steps
                 self._send(message)
         except Exception as error:  # noqa: BLE001 - raised again in every caller
             self._lose(repr(error), error)

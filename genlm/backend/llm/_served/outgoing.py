@@ -7,7 +7,7 @@ from .._remote.blobs import BlobLedger
 from .._remote.stems import StemLedger
 from .._seam.engine import ModelInfo, Outcome
 from .._seam.jobs import Job, Read
-from .._seam.ops import Drawing, Generate
+from .._seam.ops import Drawing, Generate, ScoreWithMass
 from .protocol import MAX_MESSAGE, MAX_OPEN, MAX_QUERY, Submit, WireQuery, too_heavy, weight
 
 _MESSAGE_BYTES = 8 << 20  # a message is ended once it may have this many
@@ -77,7 +77,7 @@ class Outgoing:
         message = Submit(stems=self._stems.take_stems(jobs))
         for job in jobs:
             (read,), pin = job.reads, job.adapter_id
-            if isinstance(read.op, Drawing):
+            if isinstance(read.op, Drawing | ScoreWithMass):
                 self._blobs.take_blobs(read, message.blobs)
             if pin in self.pins:
                 message.pins[pin] = self.pins.pop(pin)
@@ -98,6 +98,7 @@ def _new_bytes(job: Job, seen: set[bytes]) -> int:
             size += len(op.stop_ids) + len(op.tail) + sum(len(each) + 5 for each in op.stop_strings)
     else:
         size += len(getattr(op, "targets", b"")) + len(getattr(op, "ids", b""))
+        shared.append(getattr(op, "mask", None) or b"")
     for each in shared:
         if each not in seen:
             seen.add(each)

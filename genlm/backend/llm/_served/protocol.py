@@ -13,10 +13,21 @@ from .. import errors
 from .._remote.blobs import BlobChanges
 from .._remote.stems import StemChanges
 from .._seam.engine import ModelInfo
-from .._seam.ops import Analyze, Chosen, Draw, Drawing, Generate, Hidden, Op, Row, Score, Top, Warm
+from .._seam.ops import (
+    Analyze,
+    CallersOp,
+    Chosen,
+    Drawing,
+    Generate,
+    Hidden,
+    Op,
+    Row,
+    ScoreWithMass,
+    Top,
+)
 
 # Raise this with any change to these messages or to the ops.
-PROTOCOL = 1
+PROTOCOL = 2
 
 MAX_CONNECTIONS = 256
 MAX_MESSAGE = 32 << 20  # bytes from a client
@@ -26,7 +37,6 @@ MAX_NAME = 1 << 10  # an adapter's name has fewer characters
 LEAST_WEIGHT = 32 << 10
 _GENERATED_TOKENS = 4096  # as many as count towards a weight; a longer generation grows slowly
 
-CallersOp = Row | Score | Analyze | Hidden | Chosen | Top | Draw | Generate | Warm
 Error = tuple[str, str]  # the name of an exception's class, and its message
 Action = Literal[
     "stats", "clear_kv", "clear_cache", "upload", "add_lora", "remove_lora", "update_weights"
@@ -81,6 +91,7 @@ class Submit(msgspec.Struct, tag=True, gc=False):
     blobs: BlobChanges = {}
     pins: dict[int, str] = {}  # new ones
     released_pins: list[int] = []  # these queries may still use them
+    logs_steps: bool = False  # answers are to bring the steps' lines of the log
 
 
 class Drop(msgspec.Struct, tag=True):
@@ -103,6 +114,8 @@ class Request(msgspec.Struct, tag=True):
 class Answers(msgspec.Struct, array_like=True, gc=False):
     values: list[tuple[int, memoryview]] = []  # by the id of a query or a request
     errors: list[tuple[int, Error]] = []
+    shortages: int = 0  # of the server's KV memory, since this client connected
+    step_lines: list[str] = []
 
 
 encode = msgspec.msgpack.encode
@@ -121,6 +134,8 @@ def weight(op: Op[object], length: int, width: int, info: ModelInfo) -> int:
             values += texts // 4 + 4 * min(op.max_tokens, _GENERATED_TOKENS)
     elif isinstance(op, Analyze | Top):
         values = op.span * (4 + 2 * op.k)
+    elif isinstance(op, ScoreWithMass):
+        values = 3 * op.span + len(op.mask or b"") // 4
     elif isinstance(op, Chosen):
         values = len(op.ids) // 2
     else:

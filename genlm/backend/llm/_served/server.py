@@ -95,7 +95,8 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         self._connections = 0  # those that have shown the token
-        files, info = tokenizer_files.save_files(lm.tokenizer), lm._engine.info
+        files, info = tokenizer_files.save_files(lm.tokenizer), lm._front.info
+        info = info._replace(kv_option=f"the server's {info.kv_option}")
         name = info.name or getattr(lm.tokenizer, "name_or_path", "")
         self._hello = Hello(
             secrets.token_hex(8),

@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import dataclasses
 from collections.abc import Hashable
 
 import msgspec
@@ -42,6 +41,7 @@ _IDLE_TICKS = 1800  # for one with neither, which costs little and may be in a d
 _REPLY_BYTES = 2 << 20  # a message is ended once it has this many
 _MAX_PINS = 1 << 18
 _MAX_LANES = 8  # a client's further lanes share one, since lanes share the engine equally
+_MAX_STEP_LINES = 8192  # that wait for the next answers
 _DROPPED = BackendError("the query was dropped")
 
 
@@ -73,7 +73,7 @@ class Session:
     def __init__(self, lm: AsyncLM, socket: ServerSocket, allow_updates: bool) -> None:
         self.queries = 0
         self._lm, self._socket = lm, socket
-        self._front, self._info = lm._front, lm._engine.info
+        self._front, self._info = lm._front, lm._front.info
         self._loop = asyncio.get_running_loop()
         self._intake = Intake(self._front.width, self._info)
         self._sound_grammars: Recent[bool] = Recent()
@@ -88,6 +88,8 @@ class Session:
         self._is_woken = False
         self._is_busy = False  # with a request or a grammar, and so not reading
         self._cache_hits = 0
+        self._earlier_shortages = lm._engine.shortages
+        self._step_lines: collections.deque[str] = collections.deque(maxlen=_MAX_STEP_LINES)
 
     async def run(self) -> None:
         """Serve until the connection ends, which raises `ConnectionClosed` or `ProtocolError`."""
@@ -101,6 +103,7 @@ class Session:
                 task.cancel()
             for call in self._calls.values():
                 self._front.batcher.abandon(call)
+            self._lm._engine.on_step.discard(self._step_lines.append)
             self._calls.clear()
             self._pins.clear()
             self._ended.clear()
@@ -155,7 +158,8 @@ class Session:
                 raise ProtocolError(f"it stalled for {_STALLED_TICKS * TICK_SECONDS:g} s or more")
 
     def _take_answers(self) -> Answers:
-        answers, size = Answers(), 0
+        answers, size = Answers(shortages=self._lm._engine.shortages - self._earlier_shortages), 0
+        answers.step_lines = [self._step_lines.popleft() for _ in range(len(self._step_lines))]
         while self._ended and size < _REPLY_BYTES:
             query_id, outcome = self._ended.popleft()
             if (its_weight := self._weights.pop(query_id, None)) is None:
@@ -181,6 +185,9 @@ class Session:
         intake = self._intake
         intake.keep(message.stems, message.blobs)
         self._pin(message.pins)
+        if message.queries:
+            listeners = self._lm._engine.on_step
+            (listeners.add if message.logs_steps else listeners.discard)(self._step_lines.append)
         has_sound_tips = intake.has_sound_tips(message.queries)
         verdicts: dict[bytes, ValueError | None] = {b"": None}  # by grammar
         calls = []
@@ -216,7 +223,7 @@ class Session:
         reply = _Reply(self, wire.id)
         call = self._front.batcher.new_call([query], reply.store)
         if not call.missing:
-            self._cache_hits += query.op.span
+            self._cache_hits += call.cache_hits
             reply.succeed(None)
             return None
         key: Hashable = id(self), wire.lane
@@ -230,6 +237,7 @@ class Session:
     def _forget_call(self, query_id: int) -> None:
         if (call := self._calls.pop(query_id, None)) is not None:
             self._front.batcher.abandon(call)
+            self._cache_hits += call.cache_hits
             self._lanes[call.lane_key] -= 1
             if not self._lanes[call.lane_key]:
                 del self._lanes[call.lane_key]
@@ -260,7 +268,7 @@ class Session:
 
     async def _carry_out(self, request: Request) -> Answer | Exception:
         if request.action == "stats":
-            counts = [*dataclasses.astuple(self._lm._engine.count_work()), self._cache_hits]
+            counts = self._lm._engine.count_work(), self._cache_hits
             return np.frombuffer(encode(counts), np.uint8)
         if self._updates is None:
             return PermissionError(

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from safetensors.torch import save
 
-from .._checkpoints.adapter_config import read_config
-from .._checkpoints.adapter_files import read_tensors
 from .._checkpoints.weights.folder import Folder
 from .._checkpoints.weights.pairs import Tensors, WeightSource, copy_pairs
-from .._front.adapters import AdapterRegistry, check_folder, check_name
+from .._front.adapters import AdapterRegistry, check_name
+from .._seam.engine import SavedAdapter
 from .._seam.jobs import Adapter
 from .engine import RemoteEngine
 from .protocol import MAX_NAME, FileKind
@@ -38,10 +37,9 @@ class RemoteAdapters(AdapterRegistry):
         self._unload_when_unused(adapter)
         return adapter
 
-    def add(self, folder: str | os.PathLike[str], name: str) -> None:
-        self._remote.check_alive()
-        name, path = _sendable(name), check_folder(folder)
-        config, tensors = json.dumps(read_config(path)).encode(), _saved(read_tensors(path))
+    def add(self, saved: SavedAdapter, name: str) -> None:
+        name = _sendable(name)
+        config, tensors = json.dumps(saved.config).encode(), _saved(saved.tensors)
         with self._remote.uploading:
             upload(self._remote, [("adapter_config", config), ("adapter", tensors)])
             self._remote.request("add_lora", name=name)

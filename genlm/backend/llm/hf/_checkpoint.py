@@ -8,19 +8,25 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .._checkpoints.layer_names import is_for_other_media
+from .._checkpoints.load_options import dtype_name, nest
 from .._checkpoints.precision import use_float32_on_cpu
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def parse_hf_opts(hf_opts: Mapping[str, object] | None) -> dict[str, Any]:
+def parse_hf_opts(
+    hf_opts: Mapping[str, object] | None, common: Mapping[str, Any]
+) -> dict[str, Any]:
     """Arguments for `from_pretrained`, which have a `dtype` only if the user named one."""
     opts = {"device_map": "auto"} | dict(hf_opts or {})
-    dtypes = {_dtype(d) for key in ("dtype", "torch_dtype") if (d := opts.pop(key, None))}
+    dtypes = {dtype_name(d) for key in ("dtype", "torch_dtype") if (d := opts.pop(key, None))}
     if len(dtypes) > 1:
         raise ValueError("hf_opts has both dtype and torch_dtype, and they differ; give one")
-    return opts | ({"dtype": dtypes.pop()} if dtypes else {})
+    opts = nest(common, "hf_opts", opts | ({"dtype": dtypes.pop()} if dtypes else {}))
+    if opts.get("dtype", "auto") != "auto":
+        opts["dtype"] = getattr(torch, str(opts["dtype"]))
+    return opts
 
 
 def load_model(name: str, opts: dict[str, object], config: dict[str, Any]) -> PreTrainedModel:
@@ -32,9 +38,7 @@ def load_model(name: str, opts: dict[str, object], config: dict[str, Any]) -> Pr
         and model.dtype.itemsize < 4
         and not getattr(model, "is_quantized", False)
         and all(parameter.device.type in ("cpu", "meta") for parameter in model.parameters())
-        and use_float32_on_cpu(
-            model.num_parameters(), model.dtype, "pass hf_opts={'dtype': 'float32'}"
-        )
+        and use_float32_on_cpu(model.num_parameters(), model.dtype)
     ):
         del model  # not cast, since the files may hold more bits than the config's dtype kept
         return _load_whole(loader, name, opts | {"dtype": torch.float32})
@@ -74,12 +78,3 @@ def _load_whole(
             + (f"; it has unexpected keys instead, such as {min(unused)!r}" if unused else "")
         )
     return model
-
-
-def _dtype(given: object) -> torch.dtype | str:
-    if given == "auto":
-        return "auto"
-    dtype = getattr(torch, given.removeprefix("torch."), None) if isinstance(given, str) else given
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"unknown dtype {given!r}; use 'auto', 'float32', 'bfloat16' or the like")
-    return dtype

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import nn
 
+from .._checkpoints.load_options import take_load_options
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
 from .._checkpoints.weights.pairs import WeightSource
@@ -17,12 +19,14 @@ from .._front.options import without_retired
 from .._front.weight_updates import Write
 from .._local.engine import Runner, ThreadEngine
 from .._local.network import Network
-from .._local.runner import parse_local_options
+from .._local.runner import LocalRunner, parse_local_options
 from .._local_lm import _LocalLM
+from ..errors import BackendError
 from ..remote import accepts_address
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
 from ._gguf import find_file, load_gguf_model
+from ._training import watch_optimizers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -41,8 +45,9 @@ _TOKENIZER_REMEDY = "give the original model's name or tokenizer as the option t
 class AsyncTransformer(_LocalLM):
     """A transformers causal language model, with automatic batching and KV reuse.
 
-    The model object is not changed and stays usable. Call `clear_cache()` after changing it in any
-    way: its weights, which are shared, or its modules, hooks, dtype, device or peft adapters.
+    The model object is not changed and stays usable. Its weights are shared, and the step of a
+    torch optimizer on them is noticed. Call `clear_cache()` after any other change: to its weights,
+    modules, hooks, dtype, device or peft adapters.
 
     Args:
         hf_model: A causal language model, already on its device. It may be wrapped, as by peft,
@@ -78,6 +83,7 @@ class AsyncTransformer(_LocalLM):
         self.timeout = 0.02 if timeout is None else timeout
         self._prepack_weights = prepack_weights
         super().__init__(hf_model, hf_tokenizer, parsed)
+        watch_optimizers(self)
 
     @classmethod
     @accepts_address
@@ -102,11 +108,11 @@ class AsyncTransformer(_LocalLM):
                 such as `revision`, `token` and `trust_remote_code`, go to the tokenizer too.
             gguf_file: The GGUF file to load from that repository or folder.
             tokenizer: A tokenizer, or the name of one, in place of the model's own.
-            **options: As for the constructor.
+            **options: Those of `load_model_by_name`, and of the constructor.
         """
-        prepack_weights = options.pop("prepack_weights", True)
+        prepack_weights, common = options.pop("prepack_weights", True), take_load_options(options)
         parse_local_options(**without_retired(options))  # to fail before anything is loaded
-        given, name = parse_hf_opts(hf_opts), locate(model_id)
+        given, name = parse_hf_opts(hf_opts, common), locate(model_id)
         with preserved_state():
             from transformers import BitsAndBytesConfig
 
@@ -118,7 +124,8 @@ class AsyncTransformer(_LocalLM):
                 given["quantization_config"] = BitsAndBytesConfig(**bitsandbytes_opts)
             shared = {key: given[key] for key in _SHARED_WITH_TOKENIZER if key in given}
             if isinstance(tokenizer, str | os.PathLike):
-                tokenizer = load_tokenizer(tokenizer)
+                trust = given.get("trust_remote_code")
+                tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust)
             if path := find_file(name, given | ({"gguf_file": gguf_file} if gguf_file else {})):
                 if tokenizer is None:
                     tokenizer = load_gguf_tokenizer(path, _TOKENIZER_REMEDY)
@@ -152,11 +159,24 @@ class AsyncTransformer(_LocalLM):
 
         return functools.partial(self._engine.call, write)
 
+    def _before_training_step(self) -> None:
+        with contextlib.suppress(BackendError):  # it is closed, or this is its own thread
+            self._engine.check_may_wait()
+            self._front.committer.wait_for_calls()
+
+    def _after_training_step(self, parameter_ids: set[int]) -> None:
+        """Drop what came from the old weights. Modules and switches stay as they were copied."""
+        if self._engine.failure is None:
+            runner = cast(LocalRunner, cast(ThreadEngine, self._engine).runner)
+            self._engine.post(functools.partial(runner.reread_weights, parameter_ids))
+            self._front.batcher.clear_rows()
+
     def _copy_model(self, model: nn.Module) -> Callable[[], Network]:
         from ._module_copy import copy_modules
         from ._network import TorchNetwork
 
         copy = copy_modules(model)
+        self._parameter_ids = set(map(id, model.parameters()))
         self.device: torch.device = next(model.parameters(), torch.empty(0)).device
         return functools.partial(TorchNetwork, copy, self._prepack_weights)
 

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import ModelOutput
 
 from .._checkpoints import positions
+from .._checkpoints.adapter_sources import applies_lora_weight
 from .._checkpoints.layer_names import LayerNames
 from .._checkpoints.locating import end_ids
 from .._local.lora import Adapters
@@ -26,7 +27,7 @@ from . import _traits
 from ._attention import IMPLEMENTATION, Pool, PooledAttention, RecurrentCache, current_attention
 from ._device import without_cudnn_attention
 from ._module_copy import ModuleCopy, sample_logits
-from ._prepack import linear_is_patched, prepack
+from ._prepack import PrepackedLinear, linear_is_patched, prepack
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "state")
 
@@ -41,6 +42,7 @@ class TorchNetwork(Network[torch.Tensor]):
         self._embeddings = self._inner.get_input_embeddings()
         self._device = _device_of(self._embeddings)
         self._prepack_weights = prepack_weights
+        self._prepacked: list[PrepackedLinear] = []
         self._pool: Pool = []
         self.adapters = Adapters()
         config = self._inner.config.get_text_config(decoder=True)
@@ -159,10 +161,18 @@ class TorchNetwork(Network[torch.Tensor]):
     def prepack(self) -> None:
         # Prepacked layers stand in for torch's code, and so would skip a patch to it.
         if self._prepack_weights and not (self._is_patched and linear_is_patched()):
-            prepack(self._model)
+            self._prepacked += prepack(self._model)
+
+    def reread_weights(self, parameter_ids: Collection[int]) -> None:
+        for layer in self._prepacked:
+            layer.reread(parameter_ids)
+
+    def applies_lora_weight(self, weight: torch.Tensor) -> bool:
+        return applies_lora_weight(self._model, weight)
 
     def close(self) -> None:
         self.adapters.loaded.clear()
+        self._prepacked.clear()
         if vars(self._model):
             for module in list(self._model.modules()):
                 vars(module).clear()  # a replaced `forward` makes a cycle

@@ -6,6 +6,7 @@ a block for each thread: some BLAS libraries give a whole matrix-vector product 
 """
 
 import platform
+from collections.abc import Collection
 
 import torch
 from torch import nn
@@ -24,6 +25,15 @@ class PrepackedLinear:
     def __init__(self, layer: nn.Linear | Conv1D) -> None:
         self._layer = layer
         self._class = type(layer)
+        self._pack()
+
+    def reread(self, parameter_ids: Collection[int]) -> None:
+        """Copy the weight again before its next use, if it is one of these."""
+        if id(self._layer.weight) in parameter_ids:
+            self._weight = None
+
+    def _pack(self) -> None:
+        layer = self._layer
         weight = layer.weight.detach()
         weight = weight.T if isinstance(layer, Conv1D) else weight
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
@@ -46,12 +56,14 @@ class PrepackedLinear:
             if (bias := layer.bias) is not None:
                 out += bias
         else:
+            if self._weight is None:
+                self._pack()
             linear = torch.ops.mkldnn._linear_pointwise.default
             out = linear(x, self._weight, layer.bias, "none", [], "")
         return out
 
 
-def prepack(model: nn.Module) -> None:
+def prepack(model: nn.Module) -> list[PrepackedLinear]:
     """Replace the `forward` of the model's large, plain linear layers, where that pays."""
     supported = (
         platform.machine().lower() in ("x86_64", "amd64")
@@ -62,9 +74,10 @@ def prepack(model: nn.Module) -> None:
     )
     layers: list[nn.Linear | Conv1D] = [layer for layer in model.modules() if _suits(layer)]
     if not supported or sum(layer.weight.nbytes for layer in layers) > _MAX_BYTES:
-        return
+        return []
     for layer in layers:
         vars(layer)["forward"] = PrepackedLinear(layer)
+    return [vars(layer)["forward"] for layer in layers]
 
 
 def linear_is_patched() -> bool:

@@ -12,7 +12,7 @@ from ..errors import BackendError, EngineStartError
 from ._assertions import without_aborting
 from ._loaded_model import LoadedModel
 from ._log import take_errors
-from ._options import KV_TYPES, MAX_SEQUENCES, LlamaCppOptions
+from ._options import KV_TYPES, MAX_CELLS, MAX_SEQUENCES, LlamaCppOptions
 
 _DEFAULT_CELLS = 8192
 _DEFAULT_RECURRENT_SEQUENCES = 32  # each has a whole state, allocated at the start
@@ -22,7 +22,7 @@ class Context:
     """Its KV cache is made of *cells*. A cell holds a token's KV, for any number of sequences."""
 
     def __init__(self, weights: LoadedModel, options: LlamaCppOptions) -> None:
-        self.cells = _count_cells(weights, options.n_ctx)
+        self.cells = _count_cells(weights, options)
         self.sequences = options.n_seq_max or (
             _DEFAULT_RECURRENT_SEQUENCES if weights.is_recurrent else MAX_SEQUENCES
         )
@@ -162,11 +162,12 @@ def _view(floats: "ctypes._Pointer[ctypes.c_float]", rows: int, width: int) -> t
     return torch.frombuffer(memory, dtype=torch.float32).view(rows, width)
 
 
-def _count_cells(weights: LoadedModel, n_ctx: int | None) -> int:
+def _count_cells(weights: LoadedModel, options: LlamaCppOptions) -> int:
     """llama.cpp picks LongRoPE's frequencies by the size of the cache, and not of a context."""
-    short = weights.longrope_length
+    short, n_ctx = weights.longrope_length, options.n_ctx
     if n_ctx is None:
-        return min(_DEFAULT_CELLS, short or _DEFAULT_CELLS)
+        wanted = min(options.common.max_context_length or 0, weights.trained_length, MAX_CELLS)
+        return min(max(_DEFAULT_CELLS, wanted), short or MAX_CELLS)
     if short and n_ctx > short:
         warnings.warn(
             f"with n_ctx above {short}, llama.cpp gives all of this model's contexts the RoPE "

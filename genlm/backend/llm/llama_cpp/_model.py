@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from .._checkpoints.gguf.files import find_gguf, shard_names
-from .._checkpoints.locating import locate
+from .._checkpoints.load_options import nest, take_load_options
+from .._checkpoints.locating import load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state, require_module
 from .._front.options import without_retired
 from .._local.engine import ThreadEngine
@@ -82,14 +83,26 @@ class AsyncLlamaCppLM(AsyncLM):
             gguf_file: The file's name in that repository or folder.
             tokenizer: As for the constructor.
             hub_opts: Arguments for `hf_hub_download`, such as `revision` or `token`.
-            **options: As for the constructor.
+            **options: Those of `load_model_by_name`, and of the constructor.
         """
+        common = take_load_options(options)
         parse_llama_cpp_options(**without_retired(options))  # to fail before any download
         require_module("llama_cpp", _NOT_INSTALLED)
         name = os.fspath(model_name)
-        path = _find_file(name, gguf_file, hub_opts or {})
+        dtype, trust = common.pop("dtype", "auto"), common.pop("trust_remote_code", None)
+        path = _find_file(name, gguf_file, nest(common, "hub_opts", hub_opts))
+        if isinstance(tokenizer, str | os.PathLike):
+            with preserved_state():
+                tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust)
         lm = cls(path, tokenizer, **options)
         runner = cast(ThreadEngine, lm._engine).runner
+        if dtype not in ("auto", runner.info.dtype):
+            lm.cleanup()
+            raise ValueError(
+                f"backend='llama_cpp' keeps a GGUF file's weights as they are, in "
+                f"{runner.info.dtype}, and not as {dtype}: leave dtype out, or convert them with "
+                "backend='hf'"
+            )
         runner.info = runner.info._replace(name=name)
         return lm
 

@@ -7,6 +7,7 @@ import torch
 from .._front.options import Options, parse_options
 from .._front.validation import check_int
 
+MAX_CELLS = 1 << 24
 MAX_SEQUENCES = 256  # llama.cpp's LLAMA_MAX_SEQ
 KV_TYPES = {"float32": 0, "float16": 1}  # ggml's numbers
 
@@ -42,7 +43,7 @@ def parse_llama_cpp_options(
         parse_options(**others),
         check_int(n_gpu_layers, "n_gpu_layers", -1, 1 << 30),
         check_int(threads, "n_threads", 1, 512),
-        None if n_ctx is None else check_int(n_ctx, "n_ctx", 2, 1 << 24),
+        None if n_ctx is None else check_int(n_ctx, "n_ctx", 2, MAX_CELLS),
         None if n_seq_max is None else check_int(n_seq_max, "n_seq_max", 1, MAX_SEQUENCES),
         kv_dtype,
         check_int(prefill_step_size, "prefill_step_size", 1, 1 << 16),

@@ -64,7 +64,7 @@ class StepPlanner:
         self._busy.add(sequence)
         sequence.used = self._number
         while is_first and not self._free_cells(needed, job):
-            self._sequences.remove(min(self._idle(), key=self._worth))
+            self._sequences.evict(min(self._idle(), key=self._worth))
         reached = min(end, start + self._tokens_left)
         sequence.is_snapshot = (
             not self._context.can_rewind and reached == end and reached - start >= MIN_SAVING
@@ -88,7 +88,7 @@ class StepPlanner:
         if not sequences.free_ids and not self._evict(job):
             others = [each for each in self._idle() if each is not source] if is_first else []
             if others:
-                sequences.remove(min(others, key=self._worth))
+                sequences.evict(min(others, key=self._worth))
             elif source is None or source in self._busy:
                 return None
             elif is_first or (may_cut and not source.favoured):
@@ -129,7 +129,7 @@ class StepPlanner:
         while victims:
             victim = victims.pop()
             if victim in self._sequences.live and victim not in self._busy:
-                self._sequences.remove(victim)
+                self._sequences.evict(victim)
                 return True
         return False
 

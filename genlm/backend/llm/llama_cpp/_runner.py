@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Hashable
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from .._local.engine import Chunks, Runner
-from .._seam.engine import ModelInfo
+from .._seam.engine import ModelInfo, SavedAdapter
 from .._seam.jobs import Job, Piece
 from .._seam.ops import Hidden
 from .._seam.reduce import Indices, in_chunks
@@ -43,6 +42,7 @@ class LlamaCppRunner(Runner):
             hidden_size=weights.hidden_size if weights.gives_hidden_states else None,
             kv_reuse="token" if context.can_rewind else "snapshot",
             why_slower=None if context.can_rewind else "it has recurrent state",
+            kv_option=f"n_ctx (now {context.cells}) or n_seq_max (now {context.sequences})",
         )
 
     def prepare(self) -> None:
@@ -73,13 +73,17 @@ class LlamaCppRunner(Runner):
     def hidden_states(self) -> torch.Tensor:
         return self._context.hidden_states(self._rows)
 
+    def take_evicted(self) -> int:
+        evicted, self._sequences.evicted = self._sequences.evicted, 0
+        return evicted
+
     def discard(self, job: Job) -> None:
         self._has_nan = True
 
     def clear_kv(self) -> None:
         self._sequences.clear()
 
-    def load_adapter(self, adapter_id: int, path: Path) -> None:
+    def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
         raise ValueError(
             "the llama.cpp backend takes no LoRA adapters: llama.cpp reads them only as GGUF, and "
             "applies them to all the contexts of a step. Merge the adapter into the model before "

@@ -45,6 +45,7 @@ class Sequences:
     """
 
     def __init__(self, context: Context) -> None:
+        self.evicted = 0  # tokens
         self._context = context
         self._sorted: list[Sequence] | None = None  # by tokens, until they change
         self._reset()
@@ -88,7 +89,7 @@ class Sequences:
         """Replace a sequence by one with only its first tokens."""
         if length < old.length:
             self._context.truncate(old.id, length)
-        self._forget(old, length)
+        self.evicted += self._forget(old, length)
         new = Sequence(old.id, old.tokens[: length * TOKEN_BYTES], old.cells[:length])
         self.live[new] = None
         return new
@@ -112,10 +113,16 @@ class Sequences:
             self.remove(twin)
         self._by_tokens.add(_key(sequence.tokens), sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Sequence) -> int:
+        """Returns how many cells that frees."""
         self._context.truncate(sequence.id, 0)
-        self._forget(sequence, 0)
         self.free_ids.append(sequence.id)
+        return self._forget(sequence, 0)
+
+    def evict(self, sequence: Sequence) -> None:
+        """Remove a sequence to make room for another."""
+        freed = self.remove(sequence)
+        self.evicted += freed if self._context.can_rewind else sequence.length
 
     def own_cells(self, sequence: Sequence) -> int:
         """How many cells would be freed with a sequence."""
@@ -151,13 +158,15 @@ class Sequences:
         assert source is not None
         return length == source.length or self._context.can_resume(source.id, length)
 
-    def _forget(self, sequence: Sequence, kept: int) -> None:
-        """Drop a sequence from the records, but for its share in the first `kept` cells."""
+    def _forget(self, sequence: Sequence, kept: int) -> int:
+        """Drop a sequence from the records, but for its first `kept` cells. Counts those freed."""
         self._unlist(sequence)
         del self.live[sequence]
         cells = sequence.cells[kept:]
         self._owners[cells] -= 1
-        self.free_cells += cells[self._owners[cells] == 0].tolist()
+        freed = cells[self._owners[cells] == 0].tolist()
+        self.free_cells += freed
+        return len(freed)
 
     def _unlist(self, sequence: Sequence) -> None:
         self._sorted = None

@@ -22,9 +22,11 @@ from ._module_copy import evaluate
 
 
 def load_model(
-    model_name: str | os.PathLike[str], opts: Mapping[str, Any]
+    model_name: str | os.PathLike[str], opts: Mapping[str, Any], dtype: str | None
 ) -> tuple[nn.Module, TokenizerWrapper, Config]:
     """The model, its tokenizer and its saved config. `opts` are mlx-lm's."""
+    if dtype not in (None, "auto", "float32", "float16", "bfloat16"):
+        raise ValueError(f"MLX runs a model in float32, float16 or bfloat16, and not in {dtype}")
     name = locate(model_name)
     where = {key: opts[key] for key in ("revision", "trust_remote_code") if key in opts}
     saved = check_model(name, **where)
@@ -35,7 +37,10 @@ def load_model(
         model, wrapper = _load(name, opts, saved, untied(config))
     text = config.get("text_config") or config
     apply_window(model, text)
-    _widen_on_cpu(model)
+    if dtype is None:
+        _widen_on_cpu(model)
+    elif dtype != "auto":
+        model.set_dtype(getattr(mx, dtype))
     if ignored := list(differences(model, text)):
         warnings.warn(
             f"mlx-lm ignores {', and '.join(ignored)}, so this model's rows may differ from those "
@@ -102,6 +107,6 @@ def _widen_on_cpu(model: nn.Module) -> None:
     halves = [weight for weight in weights if weight.dtype in (mx.float16, mx.bfloat16)]
     quantised = any("scales" in module for module in model.modules())
     if halves and not quantised and mx.default_device() == mx.cpu:
-        remedy = "pass AsyncMlxLM a model after its set_dtype(mx.float32)"
-        if use_float32_on_cpu(sum(weight.size for weight in weights), halves[0].dtype, remedy):
+        parameters = sum(weight.size for weight in weights)
+        if use_float32_on_cpu(parameters, halves[0].dtype):
             model.set_dtype(mx.float32)

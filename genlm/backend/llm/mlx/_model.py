@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
+from .._checkpoints.load_options import nest, take_load_options, without_dtype
 from .._checkpoints.locating import end_ids
 from .._checkpoints.process_state import preserved_state, require_module
 from .._checkpoints.weights.pairs import WeightSource
@@ -95,8 +96,9 @@ class AsyncMlxLM(_LocalLM):
         Args:
             model_name: The model's name or path.
             mlx_opts: Arguments for `mlx_lm.load`, such as `revision` or `tokenizer_config`.
-            **options: As for the constructor.
+            **options: Those of `load_model_by_name`, and of the constructor.
         """
+        common = take_load_options(options)
         parse_local_options(**without_retired(options))  # to fail before anything is loaded
         _require_mlx_lm()
         # Building a model draws from MLX's generator, of which each thread has its own.
@@ -104,7 +106,8 @@ class AsyncMlxLM(_LocalLM):
             from ._checkpoint import load_model
 
             load = _using_mlx()(load_model)
-            loading = thread.submit(load, model_name, mlx_opts or {})
+            opts = nest(without_dtype(common), "mlx_opts", mlx_opts)
+            loading = thread.submit(load, model_name, opts, common.get("dtype"))
             model, tokenizer, config = loading.result()
         lm = cls(model, tokenizer, **options)
         lm._as_saved = config

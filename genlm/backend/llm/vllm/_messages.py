@@ -12,9 +12,9 @@ import msgspec
 from .._grammars.vocabulary import TokenizerFacts
 from .._remote.blobs import BlobChanges
 from .._remote.stems import StemChanges
-from .._seam.backlog import Work
 from .._seam.jobs import Job, Piece
 from .._seam.reduce import Part
+from .._seam.work import Work
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -39,6 +39,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     report_id: int | None = None  # asks for a `Report`
     counts_path: str | None = None  # the file of the `SharedCounts`
     rank: int = 0  # of the data-parallel engine that it goes to
+    logs_steps: bool = False  # from now on, every step is replied to, with its line of the log
 
 
 class Report(msgspec.Struct):
@@ -66,6 +67,7 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     report: Report | None = None
     rank: int = 0  # of this data-parallel engine
     work: Work = msgspec.field(default_factory=Work)  # its totals so far
+    step_line: str = ""  # for the log
 
 
 class StepPlan(msgspec.Struct):

@@ -41,7 +41,7 @@ class AsyncVirtualLM(AsyncLM):
         shared_memory: Bring rows from the worker through shared memory where that is possible.
             If false, they always travel by vLLM's own channel.
         join_timeout: With several hosts, how many seconds they wait for each other.
-        **options: `cache_size` and `device`, as for every backend.
+        **options: Those of `load_model_by_name`.
 
     Attributes:
         token_exact_kv: Whether KV state is in fact reused token by token.
@@ -58,7 +58,8 @@ class AsyncVirtualLM(AsyncLM):
         **options: Any,
     ) -> None:
         require_vllm()
-        common, opts = parse_options(**options), check_engine_opts(engine_opts)
+        opts = check_engine_opts(engine_opts, options)
+        common = parse_options(**options)
         join_timeout = check_join_timeout(join_timeout)
         try:
             with preserved_state():

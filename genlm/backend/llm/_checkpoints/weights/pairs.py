@@ -79,8 +79,8 @@ def _whole(name: str, tensor: torch.Tensor) -> torch.Tensor:
         ranks = tensor.device_mesh.mesh.flatten().tolist()
         if len(ranks) > 1 and not _all_arrive(ranks):
             raise ValueError(
-                f"{name!r} is sharded over {len(ranks)} ranks, and the others did not call "
-                f"update_weights within {_RANK_WAIT_SECONDS:g} s. Call it on every rank, or have "
+                f"{name!r} is sharded over {len(ranks)} ranks, and the others did not make "
+                f"this call within {_RANK_WAIT_SECONDS:g} s. Call it on every rank, or have "
                 "every rank call full_tensor() on each weight and give the results"
             )
     return tensor.full_tensor()

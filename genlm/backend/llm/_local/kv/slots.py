@@ -58,6 +58,10 @@ class PooledStrategy(Strategy):
 
     pool: SlotPool
 
+    def take_evicted(self) -> int:
+        evicted, self.pool.tree.evicted = self.pool.tree.evicted, 0
+        return evicted + super().take_evicted()
+
     def discard(self, job: Job) -> None:
         super().discard(job)
         self.pool.tree.discard(job.adapter_id, job.tokens.packed())

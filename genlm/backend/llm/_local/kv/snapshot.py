@@ -44,6 +44,10 @@ class SnapshotStrategy(Strategy):
     def cached(self, job: Job) -> int:
         return self._store.longest(job.adapter_id, job.tokens.prefix(job.first))[0]
 
+    def take_evicted(self) -> int:
+        evicted, self._store.evicted = self._store.evicted, 0
+        return evicted
+
     def discard(self, job: Job) -> None:
         self._store.discard(job.adapter_id, job.tokens)
 

@@ -71,6 +71,7 @@ class StateStore:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
+        self.evicted = 0  # the tokens of the contexts whose states had no room
         self.clear()
 
     def clear(self) -> None:
@@ -88,13 +89,16 @@ class StateStore:
 
     def put(self, key: Key, state: State, favoured: bool) -> None:
         if state.nbytes > self.budget:
+            self.evicted += key[1].length
             return
         if key in self._by_use:
             favoured |= key in self._favoured
             self._remove(key)
         while self.nbytes + state.nbytes > self.budget:
             ordinary = (other for other in self._by_use if other not in self._favoured)
-            self._remove(next(ordinary, next(iter(self._by_use))))
+            victim = next(ordinary, next(iter(self._by_use)))
+            self.evicted += victim[1].length
+            self._remove(victim)
         self._states.add(key, state)
         self._by_use[key] = None
         self.nbytes += state.nbytes

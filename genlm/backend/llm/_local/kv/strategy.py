@@ -33,6 +33,10 @@ class Strategy(ABC):
         """How many of a job's tokens need not be computed."""
         return 0
 
+    def take_evicted(self) -> int:
+        """As `Runner.take_evicted`."""
+        return 0
+
     def discard(self, job: Job) -> None:  # noqa: B027
         """Forget the state that a job used."""
 

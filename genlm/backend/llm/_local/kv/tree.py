@@ -54,6 +54,7 @@ class KVTree:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.evicted = 0  # tokens
         self._step = 0
         self.clear()
 
@@ -200,6 +201,7 @@ class KVTree:
         fresh = min(max(count - len(self._free), 0), self.capacity - self.extent)
         self._free.extend(range(self.extent, self.extent + fresh))
         self.extent += fresh
+        self.evicted += max(count - len(self._free), 0)
         for queue in (self._ordinary, self._favoured):
             while len(self._free) < count and queue:
                 leaf = next(iter(queue))

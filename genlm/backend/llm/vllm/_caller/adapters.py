@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..._checkpoints.adapter_config import AdapterError, Verdict, check_peft_config, read_config
-from ..._checkpoints.adapter_files import pair_matrices, read_weights
+from ..._checkpoints.adapter_config import AdapterError, Verdict, check_peft_config
+from ..._checkpoints.adapter_files import pair_matrices, sort_weights
+from ..._seam.engine import SavedAdapter
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -18,16 +18,18 @@ if TYPE_CHECKING:
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank can take
 
 
-def read_adapter(path: Path, vllm_config: VllmConfig) -> tuple[str, dict[str, torch.Tensor]]:
+def prepare_adapter(
+    saved: SavedAdapter, vllm_config: VllmConfig
+) -> tuple[str, dict[str, torch.Tensor]]:
     """Check an adapter, and return its config as JSON text and its tensors."""
     if vllm_config.lora_config is None:
         raise ValueError(
             "this engine was started without LoRA; "
             "load the model with engine_opts={'enable_lora': True}"
         )
-    config = read_config(path)
+    config = saved.config
     check_peft_config(config, applied=("target_parameters",))
-    weights = read_weights(path)
+    weights = sort_weights(saved.tensors)
     # vLLM would take half a pair, or a rank that the config does not state. Experts are stacked.
     pair_matrices(config, {k: v for k, v in weights.matrices.items() if ".experts" not in k})
     config = {"r": 8, "lora_alpha": 8, "target_modules": []} | config  # peft's defaults

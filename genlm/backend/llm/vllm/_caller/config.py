@@ -7,8 +7,9 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..._checkpoints.load_options import nest, take_load_options
 from ..._front.options import warn_ignored
-from ..._front.validation import check_number
+from ..._front.validation import check_int, check_number
 from ...errors import EngineStartError
 from .._messages import KEY
 from .._mixins import PACKAGE, mixed_name
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 JOIN_SECONDS = 600.0  # how long hosts wait for each other, by default
 
+_LENGTH = "max_context_length"  # ours, which travels among vLLM's options
+_LEAST_MODEL_LENGTH = 1024  # that it sets, so that the start-up check has room
 _REMOVED_FROM_VLLM = ("disable_log_requests", "disable_async_output_proc")
 
 _INEXACT = {
@@ -35,9 +38,16 @@ _INEXACT = {
 }
 
 
-def check_engine_opts(engine_opts: Mapping[str, Any] | None) -> dict[str, Any]:
-    """A copy of the options, after the checks that can be made without importing vLLM."""
-    opts = dict(engine_opts or {})
+def check_engine_opts(
+    engine_opts: Mapping[str, Any] | None, common: dict[str, Any]
+) -> dict[str, Any]:
+    """The options for `make_config`, after the checks that can be made without importing vLLM.
+
+    They include those of every backend's `common` options that are for loading, which leave it.
+    """
+    opts = nest(take_load_options(common), "engine_opts", engine_opts)
+    if (length := common.get(_LENGTH)) is not None:
+        opts[_LENGTH] = check_int(length, _LENGTH, 1)
     for name in _REMOVED_FROM_VLLM:
         if name in opts:
             del opts[name]
@@ -114,6 +124,8 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
     """vLLM's config with our classes plugged in, for reuse by token if `why_by_block` is None."""
     from .._internals import caller, common
 
+    opts = dict(opts)
+    wanted = opts.pop(_LENGTH, None)
     if caller.takes_no_logits_processors():
         raise EngineStartError(
             "on a CPU that is not x86 and has no Triton, this vLLM takes no logits processors, "
@@ -149,10 +161,14 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
         raise ValueError(f"{model_name} must be run as a causal language model")
     if config.speculative_config is not None:  # some checkpoints turn it on themselves
         raise ValueError(f"{model_name} cannot be used: {_INEXACT['speculative_config']}")
-    limit_positions(model, asked_for_length=opts.get("max_model_len") not in (None, -1))
+    length = opts.get("max_model_len")
+    limit_positions(model, asked_for_length=length not in (None, -1))
+    if wanted and length in (None, -1):  # vLLM needs room for an output token
+        length = min(model.max_model_len, max(wanted + 1, _LEAST_MODEL_LENGTH))
+        model.max_model_len = length
     use_float32_head(config)
     if on_cpu and cache.kv_cache_memory_bytes is None and "gpu_memory_utilization" not in opts:
-        cache.kv_cache_memory_bytes = cpu_kv_bytes(config, opts.get("max_model_len"))
+        cache.kv_cache_memory_bytes = cpu_kv_bytes(config, length)
 
     # Ours comes first, so that no other processor can change a row.
     runner = "v2" if getattr(config, "use_v2_model_runner", True) else "v1"  # 0.35 has only V2

@@ -6,8 +6,7 @@ import functools
 import multiprocessing.util
 from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
-from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -20,15 +19,23 @@ from ..._remote.shared_counts import SharedCounts
 from ..._remote.shared_rows import SharedRows
 from ..._remote.stems import StemLedger
 from ..._remote.tensor_pieces import cut_into_messages
-from ..._seam.backlog import Work
-from ..._seam.engine import HEADROOM, Engine, ModelInfo, Outcome, Waiter, max_rows
+from ..._seam.engine import HEADROOM, Engine, ModelInfo, Outcome, SavedAdapter, Waiter, max_rows
 from ..._seam.jobs import Job, Read
-from ..._seam.ops import Answer, Draw, Generate, Row
+from ..._seam.ops import Answer, Draw, Generate, Row, ScoreWithMass
+from ..._seam.work import Work
 from ...errors import BackendError
 from .._messages import Failure, Message, Report, decode_reply, encode
-from .adapters import check_verdicts, read_adapter
+from .adapters import check_verdicts, prepare_adapter
 from .launch import Launch
 from .links import Note
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+
+def _kv_option(config: "VllmConfig") -> str:
+    is_in_bytes = config.cache_config.kv_cache_memory_bytes is not None
+    return f"{'kv_cache_memory_bytes' if is_in_bytes else 'gpu_memory_utilization'} in engine_opts"
 
 
 class VllmEngine(Engine):
@@ -95,6 +102,7 @@ class VllmEngine(Engine):
             hidden_size=getattr(text, "word_embed_proj_dim", None) or model.get_hidden_size(),
             kv_reuse=by_block if why else "token+snapshot" if self.report.recurrent else "token",
             why_slower=why,
+            kv_option=_kv_option(self._config),
         )
 
     @property
@@ -145,8 +153,8 @@ class VllmEngine(Engine):
         assert all(not (report.open_reads or report.lost_blocks) for report in self.reports())
         assert not self.call(lambda: self._sent or (self.shared and self.shared.taken))
 
-    def load_adapter(self, adapter_id: int, path: Path) -> None:
-        config, tensors = read_adapter(path, self._config)
+    def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
+        config, tensors = prepare_adapter(saved, self._config)
         try:
             self.send_tensors(adapter_id, tensors)
             check_verdicts(self.on_workers("genlm_add_adapter", adapter_id, config))
@@ -171,7 +179,7 @@ class VllmEngine(Engine):
             if self.shared is not None and (whole := by_type[Row]):
                 for read, buffer in zip(whole, self.shared.take(len(whole)), strict=False):
                     read.buffer = buffer
-            for read in by_type[Draw] + by_type[Generate]:
+            for read in by_type[Draw] + by_type[Generate] + by_type[ScoreWithMass]:
                 self._blobs[rank].take_blobs(read, message.blobs)
             generates |= bool(by_type[Generate])
             self._add_vocabulary(message, rank, by_type[Generate])
@@ -232,7 +240,7 @@ class VllmEngine(Engine):
         return np.sum([counts.read() for counts in self._counts], axis=0)
 
     def _send(self, rank: int, message: Message) -> None:
-        message.rank = rank
+        message.rank, message.logs_steps = rank, self._logs_steps
         target = rank if len(self._ranks) > 1 else None
         self._spawn(self.launch.llm.send(f"{next(self.ids)}", encode(message), target))
 
@@ -282,6 +290,10 @@ class VllmEngine(Engine):
         reply = decode_reply(payload)
         counts = self._counts[reply.rank]
         before, counts.replied = counts.replied, reply.work
+        if self._has_started:
+            self.shortages += reply.work.shortages - before.shortages
+            if reply.step_line:
+                self._log_step(f"vLLM engine {reply.rank}, {reply.step_line}")
         outcomes: list[Outcome] = [(i, self._answer(i, values)) for i, values in reply.answers]
         outcomes += [(i, self._error(i, failure)) for i, failure in reply.failures.items()]
         for read_id, why in reply.refusals.items():

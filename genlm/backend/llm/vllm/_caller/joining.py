@@ -32,7 +32,7 @@ _QUIET_TRACKER = {"PYTHONWARNINGS": "ignore::UserWarning:multiprocessing.resourc
 def join(model_name: str, llm_opts: Mapping[str, Any], rank: int) -> None:
     """Returns when the first host cleans up its model. Raises if anything else ends the engine."""
     require_vllm()
-    opts = check_engine_opts(llm_opts.get("engine_opts"))
+    opts = check_engine_opts(llm_opts.get("engine_opts"), dict(llm_opts))
     if (cluster := Cluster.of(opts)) is None:
         raise ValueError('these options are for one host; give {"engine_opts": {"nnodes": ...}}')
     opts, name = cluster.options_of(rank, opts), locate(model_name)

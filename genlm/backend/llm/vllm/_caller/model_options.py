@@ -140,9 +140,8 @@ def _cpu_dtype(model: ModelConfig) -> str:
     saved = config.dtype or model.hf_config.dtype
     if model.quantization and torch.float32 not in (dtypes := _quantised_cpu_dtypes(model)):
         return str(saved if saved in dtypes else torch.bfloat16).removeprefix("torch.")
-    remedy = "pass engine_opts={'dtype': 'float32'}"
     is_half = saved in (torch.float16, torch.bfloat16)
-    keep = is_half and not use_float32_on_cpu(_estimate_parameters(model), saved, remedy)
+    keep = is_half and not use_float32_on_cpu(_estimate_parameters(model), saved)
     return "auto" if keep else "float32"
 
 

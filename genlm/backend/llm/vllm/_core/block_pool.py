@@ -22,6 +22,11 @@ class Holder(ABC):
         """Whether other holders need this one, which keeps it from being evicted."""
         return False
 
+    @property
+    @abstractmethod
+    def length(self) -> int:
+        """How many tokens' state it holds."""
+
     @abstractmethod
     def unlink(self) -> "Holder | None":
         """Leave the index that finds this. Returns a holder that has lost its last dependant."""
@@ -36,6 +41,7 @@ class BlockPool:
 
     def __init__(self, block_ids: Iterable[int]) -> None:
         self.step = 0
+        self.evicted = 0  # tokens
         self._all_ids = sorted(block_ids, reverse=True)
         self._pinned: dict[Holder, None] = {}
         self._fresh: list[int] = []
@@ -76,6 +82,11 @@ class BlockPool:
             self._copies += zip(source.origin, holder.ids, strict=True)
 
     def evict(self, holder: Holder) -> None:
+        """`free` a holder to make room for another."""
+        self.evicted += holder.length
+        self.free(holder)
+
+    def free(self, holder: Holder) -> None:
         """Free the blocks of a holder that has no dependants, and that this step does not use."""
         self._idle.pop(holder, None)
         self._pinned.pop(holder, None)

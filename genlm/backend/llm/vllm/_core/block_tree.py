@@ -41,6 +41,10 @@ class Block(Holder):
     def has_dependants(self) -> bool:
         return bool(self.children)
 
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // TOKEN_BYTES
+
     def unlink(self) -> "Block | None":
         parent, self.parent = self.parent, None
         assert parent is not None and not self.children
@@ -191,11 +195,11 @@ class BlockTree:
         return True
 
     def discard(self, owner: Hashable, tokens: Tokens) -> None:
-        """Evict the blocks of a sequence, and all that follow from them. Call it between steps."""
+        """Free the blocks of a sequence, and all that follow from them. Call it between steps."""
         root, head = self._root(owner).block, tokens.slice(0, self._size)
         for first in [b for b in root.children.values() if common_length(b.tokens, head)]:
             for block in reversed([first, *first.descendants()]):
-                self._pool.evict(block)
+                self._pool.free(block)
 
     def _root(self, owner: Hashable) -> Anchor:
         root = self._roots.get(owner)

@@ -28,6 +28,9 @@ class ByBlock(Mode):
         self._new_blocks: list[int] | None = None  # recorded once a job has given NaN
         self._settings = stock.config.scheduler_config
         self._max_chunk = self._settings.long_prefill_token_threshold
+        self._evicted_blocks = 0
+        stock.on_eviction(self._count_eviction)
+        backlog.watch.slack = stock.block_size
 
     def schedule(self, *args: object, **kwargs: object) -> tuple[core.SchedulerOutput, StepPlan]:
         self._follow_backlog()
@@ -58,8 +61,15 @@ class ByBlock(Mode):
             self._new_blocks = []
             self._stock.record_new_blocks(self._new_blocks)
 
+    def take_evicted(self) -> int:
+        blocks, self._evicted_blocks = self._evicted_blocks, 0
+        return blocks * self._stock.block_size // max(self._stock.group_count, 1)
+
     def lost_blocks(self) -> int:
         return len(self._stock.block_ids) - self._stock.free_blocks
+
+    def _count_eviction(self) -> None:
+        self._evicted_blocks += 1
 
     def _follow_backlog(self) -> None:
         """Abort the requests whose jobs have gone, and add one for each new job."""

@@ -61,5 +61,8 @@ class ByToken(Mode):
         self._planner.discard(job)
         self._zeroing = True
 
+    def take_evicted(self) -> int:
+        return self._planner.take_evicted()
+
     def lost_blocks(self) -> int:
         return self._planner.lost_blocks()

@@ -36,5 +36,9 @@ class Mode(ABC):
         """
 
     @abstractmethod
+    def take_evicted(self) -> int:
+        """How many tokens' KV state has been dropped to make room, since the last call."""
+
+    @abstractmethod
     def lost_blocks(self) -> int:
         """How many blocks of an idle engine are neither free nor cached."""

@@ -46,8 +46,12 @@ class Planner:
         self._ended = {}
 
     def discard(self, job: Job) -> None:
-        """Evict all that a job may have read or written."""
+        """Free all that a job may have read or written."""
         self._tree.discard(_owner(job), job.tokens)
+
+    def take_evicted(self) -> int:
+        evicted, self._pool.evicted = self._pool.evicted, 0
+        return evicted
 
     def lost_blocks(self) -> int:
         return self._pool.lost_blocks(self._holders())
@@ -120,6 +124,10 @@ class _Snapshot(Holder):
     def __init__(self, index: PrefixMap["_Snapshot"], key: Key) -> None:
         self.index, self.key = index, key
 
+    @property
+    def length(self) -> int:
+        return self.key[1].length
+
     def unlink(self) -> None:
         self.index.remove(self.key)
 
@@ -147,13 +155,13 @@ class RecurrentPlanner(Planner):
     def discard(self, job: Job) -> None:
         super().discard(job)
         for _, snapshot in list(self._snapshots.prefixes(_owner(job), job.tokens)):
-            self._pool.evict(snapshot)
+            self._pool.free(snapshot)
 
     def plan(self, backlog: Backlog) -> tuple[list[Piece[Placement]], list[int], Copies]:
         plan = super().plan(backlog)
         for snapshot in self._taken:
             if (older := self._snapshots.values.get(snapshot.key)) is not None:
-                self._pool.evict(older)
+                self._pool.free(older)
             self._snapshots.add(snapshot.key, snapshot)
         self._taken = []
         return plan

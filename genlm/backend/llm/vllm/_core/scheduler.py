@@ -1,6 +1,7 @@
 """What we add to vLLM's scheduler: it takes the caller's messages, and replies as steps end."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Iterable
 
@@ -9,10 +10,11 @@ import msgspec
 from ..._remote.blobs import BlobChanges, BlobStore
 from ..._remote.shared_counts import SharedCounts
 from ..._remote.stems import StemStore
-from ..._seam.backlog import Backlog, Ended, Work
+from ..._seam.backlog import Backlog, Ended
 from ..._seam.jobs import Job, Piece
 from ..._seam.reduce import find_picks, guided_draws
 from ..._seam.tokens import NO_TOKENS
+from ..._seam.work import StepCounts
 from .._internals import core
 from .._internals.kv_layout import KvLayout
 from .._messages import (
@@ -36,15 +38,16 @@ class _JobScheduler(core.SchedulerMixin):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self._backlog = Backlog(Work())
+        self._backlog = Backlog()
         self._stems = StemStore()
         self._client = self._rank = 0
         self._blobs = BlobStore()
         self._blob_changes: BlobChanges = {}  # not yet passed on to the workers
         self._has_message = False  # one has arrived since the last step was scheduled
         self._next_reply = Reply()
-        # For each running step: its jobs by serial, and its reply so far.
-        self._steps_in_flight: deque[tuple[dict[int, Job], Reply]] = deque()
+        self._logs_steps = False
+        # For each running step: its jobs by serial, its reply so far, its counts and its start.
+        self._steps_in_flight: deque[tuple[dict[int, Job], Reply, StepCounts, float]] = deque()
         self._unacknowledged: set[str] = set()  # the ids of the requests that carried messages
         self._counts: SharedCounts | None = None
         self._layout = KvLayout(self._genlm_stock)
@@ -59,7 +62,7 @@ class _JobScheduler(core.SchedulerMixin):
     def add_request(self, request: core.Request) -> None:
         request_id, self._client, payload = core.open_request(request)
         message = decode_message(payload)
-        self._rank = message.rank
+        self._rank, self._logs_steps = message.rank, message.logs_steps
         self._unacknowledged.add(request_id)
         self._has_message = True
         self._blobs.apply(message.blobs)
@@ -71,7 +74,7 @@ class _JobScheduler(core.SchedulerMixin):
             self._fail_reads(self._backlog.drop(message.drop), "dropped")
         if message.clear_kv:
             self._mode.clear()
-            self._backlog.forget_grammars()
+            self._backlog.clear_caches()
         if message.report_id is not None:
             self._next_reply.report_ids.append(message.report_id)
         self._stems.restore_stems(message.jobs, message.stems)
@@ -87,17 +90,17 @@ class _JobScheduler(core.SchedulerMixin):
             if not self._steps_in_flight:
                 self._backlog.wait_for_grammars()
             _add_to_reply(self._next_reply, self._backlog.collect())
+        began = time.perf_counter()
         step, plan = self._mode.schedule(*args, **kwargs)
         jobs, pieces = {}, list(plan.pieces.values())
         for request_id, (job, start, end, _) in plan.pieces.items():
             jobs[job.serial] = job
             for_workers = Job(NO_TOKENS, job.adapter_id, job.first, job.reads, serial=job.serial)
             plan.pieces[request_id] = Piece(for_workers, start, end)
-        self._backlog.advance(pieces)
-        self._backlog.work.forward_steps += bool(jobs)
+        counts = self._backlog.advance(pieces, self._mode.take_evicted())
         plan.blobs, self._blob_changes = self._blob_changes, {}
         core.attach_plan(step, plan)
-        self._steps_in_flight.append((jobs, self._next_reply))
+        self._steps_in_flight.append((jobs, self._next_reply, counts, began))
         self._next_reply, self._has_message = Reply(), False
         return step
 
@@ -111,7 +114,7 @@ class _JobScheduler(core.SchedulerMixin):
     def update_from_output(
         self, step: core.SchedulerOutput, model_output: core.ModelRunnerOutput
     ) -> core.Outputs:
-        jobs, reply = self._steps_in_flight.popleft()
+        jobs, reply, counts, began = self._steps_in_flight.popleft()
         result = core.take_result(model_output) or StepResult(
             [], dict.fromkeys(jobs, "not captured")
         )
@@ -124,8 +127,11 @@ class _JobScheduler(core.SchedulerMixin):
         self._fail_reads(self._backlog.fail({jobs[i] for i in result.failures}), "not captured")
         if self._counts is not None:
             self._counts.write(self._backlog.work)
+        if self._logs_steps and jobs:
+            reply.step_line = counts.describe(time.perf_counter() - began)
         if (
             reply.answers
+            or reply.step_line
             or reply.failures
             or reply.refusals
             or reply.report_ids

@@ -148,6 +148,17 @@ class StockScheduler:
         for request in requests:
             waiting.add_request(request)
 
+    def on_eviction(self, notify: Callable[[], None]) -> None:
+        """From now on, call `notify` for each block that leaves the prefix cache."""
+        maybe_evict = self._pool._maybe_evict_cached_block
+
+        def evict_and_notify(*args: object, **kwargs: object) -> object:
+            if was_cached := maybe_evict(*args, **kwargs):
+                notify()
+            return was_cached
+
+        self._pool._maybe_evict_cached_block = evict_and_notify
+
     def record_new_blocks(self, block_ids: list[int]) -> None:
         """From now on, append to `block_ids` each block that is handed out."""
         get_new_blocks = self._pool.get_new_blocks

@@ -70,9 +70,10 @@ class GlobalLogprobsCapture:
             return
         for pick in picks:
             read = pick.read
-            if read.mask_id is not None or read.bias_id is not None:
-                mask, bias = self._blobs.find(read.mask_id), self._blobs.find(read.bias_id)
-                pick.op = msgspec.structs.replace(pick.op, mask=mask, bias=bias)
+            if read.mask_id is not None:
+                pick.op = msgspec.structs.replace(pick.op, mask=self._blobs[read.mask_id])
+            if read.bias_id is not None:
+                pick.op = msgspec.structs.replace(pick.op, bias=self._blobs[read.bias_id])
         put_masks(guided_draws(picks), self.masks)
         with self._lock:
             rows = {pick.read.buffer: pick.row for pick in picks if pick.read.buffer is not None}

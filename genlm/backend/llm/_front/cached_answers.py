@@ -1,0 +1,54 @@
+"""Answers top-k, chosen ids and draws from rows in the row cache, with the ops' own code."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from .._seam.engine import Outcome
+from .._seam.ops import Answer, Chosen, Draw, Pick, Rows, Top
+
+OneRowOp = Top | Chosen | Draw
+ONE_ROW_OPS = frozenset([Top, Chosen, Draw])
+
+# Of rows. A CPU draws from these in about the time of an accelerator's whole step.
+CELLS_AT_ONCE = 1 << 22
+
+
+class CachedRead(NamedTuple):
+    read_id: int
+    op: OneRowOp
+    row: Answer
+
+
+def answer_from_rows(reads: Sequence[CachedRead]) -> Iterator[Outcome]:
+    by_kind: defaultdict[Hashable, list[CachedRead]] = defaultdict(list)
+    for read in reads:
+        by_kind[read.op.kind].append(read)
+    for alike in by_kind.values():
+        size = max(1, CELLS_AT_ONCE // len(alike[0].row))
+        for start in range(0, len(alike), size):
+            chunk = alike[start : start + size]
+            answers: Sequence[Answer | Exception]
+            try:
+                answers = _compute(chunk)
+            except (MemoryError, RuntimeError) as error:  # torch's lack of memory is the latter
+                answers = [error] * len(chunk)
+            yield from zip((read.read_id for read in chunk), answers, strict=True)
+
+
+def _compute(reads: list[CachedRead]) -> list[Answer]:
+    logprobs, first = torch.from_numpy(np.stack([read.row for read in reads])), reads[0].op
+    dead = logprobs.amax(1, keepdim=True) == -torch.inf if type(first) is Draw else None
+    rows = Rows(logprobs, _no_hidden_states, dead)
+    picks = [Pick(read.op, row, 0, 1) for row, read in enumerate(reads)]
+    values = first.compute(rows, picks).numpy()  # type: ignore[arg-type]
+    ends = itertools.accumulate(read.op.values_per_row(rows) for read in reads)
+    return np.split(values, list(ends)[:-1])
+
+
+def _no_hidden_states() -> torch.Tensor:
+    raise NotImplementedError("hidden states are not cached")

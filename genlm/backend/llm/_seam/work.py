@@ -1,0 +1,96 @@
+"""Counts an engine's work, and notices when its KV cache is too small for that work."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..results import Stats
+from .jobs import Job, Piece
+
+_REMEMBERED = 1 << 14  # contexts; up to twice as many are kept
+_LOOK_BACK = 16  # a context is recognised by a remembered one that is up to this much shorter
+# A shortage is at least this many contexts, and tokens, that are computed again in a stretch
+# of steps of whose tokens they are a quarter.
+_LEAST_CONTEXTS, _LEAST_TOKENS, _SHARE = 4, 64, 4
+
+
+@dataclass
+class Work:
+    """An engine's running totals. None of them ever falls."""
+
+    forward_steps: int = 0
+    tokens_computed: int = 0
+    tokens_reused: int = 0
+    tokens_evicted: int = 0
+    shortages: int = 0  # how often `ShortageWatch` has found one
+
+    def to_stats(self, rows_served: int, cache_hits: int) -> Stats:
+        counts = {name: count for name, count in vars(self).items() if name != "shortages"}
+        return Stats(rows_served=rows_served, cache_hits=cache_hits, **counts)
+
+
+class StepCounts(NamedTuple):
+    """What one step did, for the log."""
+
+    number: int
+    contexts: int
+    waiting: int  # jobs that it left for later steps
+    computed: int
+    reused: int
+    evicted: int
+
+    def describe(self, seconds: float) -> str:
+        return (
+            f"step {self.number}: {self.contexts} contexts, {self.computed} tokens computed, "
+            f"{self.reused} reused, {self.evicted} evicted, {self.waiting} contexts waiting, "
+            f"{seconds * 1000:.1f} ms"
+        )
+
+
+class ShortageWatch:
+    """Tells when much of the work is for contexts that were evicted while still in use.
+
+    Evictions alone are no sign of that, since a cache that has run for long is always full.
+
+    Args:
+        slack: How many tokens of a cached context the engine may compute again in any case.
+    """
+
+    def __init__(self, slack: int = 0) -> None:
+        self.slack = slack
+        self.clear()
+
+    def clear(self) -> None:
+        # By the hash of a finished context: the engine's evictions before its last step.
+        self._newer: dict[int, int] = {}
+        self._older: dict[int, int] = {}
+        self._lost_contexts = self._debt = 0
+
+    def is_short(self, pieces: Iterable[Piece], evicted_before: int, evicted: int) -> bool:
+        """Take in a step, before its jobs advance. The counts are totals, before and after it."""
+        finished, debt = self._newer, self._debt
+        for job, start, end, _ in pieces:
+            debt -= end - start
+            is_cold = job.first - start > self.slack and not job.progress.done
+            if evicted and is_cold and (lost := self._lost_tokens(job, start, evicted)):
+                self._lost_contexts += 1
+                debt += _SHARE * lost
+            if end == job.tokens.length:
+                finished[hash(job.tokens) + job.adapter_id] = evicted_before
+        if len(finished) > _REMEMBERED:
+            self._newer, self._older = {}, finished
+        is_short = self._lost_contexts >= _LEAST_CONTEXTS and debt >= (_SHARE - 1) * _LEAST_TOKENS
+        self._debt = 0 if is_short else max(debt, 0)
+        if not self._debt:
+            self._lost_contexts = 0
+        return is_short
+
+    def _lost_tokens(self, job: Job, start: int, evicted: int) -> int:
+        """How many of a job's tokens from `start` on were computed lately, and then evicted."""
+        if job.isolated:
+            return 0
+        for length in range(job.first + 1, max(job.first - _LOOK_BACK, start + self.slack), -1):
+            key = hash(job.tokens.prefix(length)) + job.adapter_id
+            if self._newer.get(key, self._older.get(key, evicted)) < evicted:
+                return min(length, job.first) - start
+        return 0
