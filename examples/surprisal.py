@@ -1,21 +1,24 @@
-"""Print a sentence with each token coloured by its surprisal, from white to red.
+"""Print a text with each word coloured by its surprisal, from white to red.
 
-Usage: python examples/surprisal.py [BACKEND]
+Usage: python examples/surprisal.py [TEXT]
 """
 
 import sys
 
 from genlm.backend import load_model_by_name
+from genlm.backend.words import word_surprisals_sync
 
-SENTENCE = "She stirred her coffee with a small silver giraffe."
+TEXT = "At the café she stirred her coffee\nwith a small silver giraffe."
 
-with load_model_by_name("HuggingFaceTB/SmolLM2-135M", *sys.argv[1:]) as lm:
-    ids = lm.tokenizer.encode(SENTENCE, add_special_tokens=False)
-    analysis = lm.analyze_sync([lm.tokenizer.bos_token_id], ids, top_k=1)
-    for token, surprisal in zip(ids, (-analysis.logprobs).tolist(), strict=True):
-        pale = round(255 * max(0, 1 - surprisal / 15))
-        print(f"\033[30;48;2;255;{pale};{pale}m{lm.str_vocab[token]}", end="")
-    print("\033[0m")
-    worst = int(analysis.logprobs[1:].argmin()) + 1
-    seen, expected = lm.str_vocab[ids[worst]], lm.str_vocab[analysis.top_ids[worst, 0]]
-    print(f"{seen!r} has rank {analysis.rank[worst]}; the model expected {expected!r}")
+text = sys.argv[1] if len(sys.argv) > 1 else TEXT
+with load_model_by_name("HuggingFaceTB/SmolLM2-135M") as lm:
+    words = word_surprisals_sync(lm, text, stride=lm.max_context_length // 2)
+
+shown = 0
+for word in words:
+    pale = round(255 * max(0, 1 - word.surprisal / 15))
+    print(f"{text[shown : word.start]}\033[30;48;2;255;{pale};{pale}m{word.text}\033[0m", end="")
+    shown = word.end
+print(text[shown:])
+for word in sorted(words, key=lambda word: -word.surprisal)[:3]:
+    print(f"{word.surprisal:5.1f} nats  {word.text}")

@@ -10,6 +10,8 @@ import pytest
 
 from genlm.backend.llm import AsyncLM
 
+from .support import TOLERANCE, load_plain, with_lora
+from .support.backends import with_weights
 from .support.pages import ROOT, blocks
 
 
@@ -17,9 +19,9 @@ from .support.pages import ROOT, blocks
 def run(capsys, monkeypatch):
     """`run(script)` runs a file as `python` would, and returns what it printed."""
 
-    def run_script(script):
+    def run_script(script, *arguments):
         monkeypatch.chdir(ROOT)
-        monkeypatch.setattr(sys, "argv", [str(script)])
+        monkeypatch.setattr(sys, "argv", [str(script), *arguments])
         for value in runpy.run_path(str(script), run_name="__main__").values():
             if isinstance(value, AsyncLM):
                 value.cleanup()
@@ -65,13 +67,25 @@ def test_power_sampling(run):
 
 
 def test_surprisal(run):
-    coloured, remark = run("examples/surprisal.py").splitlines()
-    assert (
-        re.sub(r"\033\[[\d;]+m", "", coloured)
-        == "She stirred her coffee with a small silver giraffe."
-    )
-    assert len(set(re.findall(r"\033\[[\d;]+m", coloured))) > 5
-    assert re.fullmatch(r"' (gir|stirred).*' has rank \d{2,}; the model expected '.+'", remark)
+    text = "Her  naïve café,\n\n日本 giraffe "
+    printed = run("examples/surprisal.py", text)
+    assert re.sub(r"\033\[[\d;]+m", "", printed).startswith(text + "\n")
+    assert len(set(re.findall(r"\033\[[\d;]+m", printed))) > 3
+    assert len(re.findall(r"\d+\.\d nats  \S+\n", printed)) == 3
+
+
+def test_grpo(run, tiny_model):
+    steps = re.findall(r"reward (.+), logprobs differ by (.+)", run("examples/grpo.py", tiny_model))
+    assert len(steps) == 8 and all(float(gap) < TOLERANCE for _, gap in steps)
+
+
+@with_weights
+def test_grpo_raises_the_reward_on_each_backend(lm, tiny_model):
+    train = runpy.run_path(str(ROOT / "examples/grpo.py"))["train"]
+    policy = with_lora(load_plain(tiny_model), target_modules="all-linear", init_lora_weights=True)
+    rewards, gaps = zip(*train(lm, policy, [5, 6, 7], rate=0.03), strict=True)
+    lm.remove_lora("policy")
+    assert rewards[-1] > rewards[0] + 0.1 and max(gaps) < TOLERANCE
 
 
 @pytest.mark.parametrize(
