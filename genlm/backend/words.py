@@ -47,7 +47,7 @@ async def word_surprisals(
     """The surprisal of each word of a text, after the BOS token, or EOS if there is none.
 
     A word's surprisal is the sum over its tokens, which include the whitespace before it. A token
-    that reaches into several words counts for the first.
+    that reaches into several words counts for the first, so a word with no token of its own has 0.
 
     Args:
         lm: The model.
@@ -56,7 +56,7 @@ async def word_surprisals(
             leading space carries it (Oh and Schuler 2024; Pimentel and Meister 2024). This adds
             the surprisal of a boundary after the word, and takes away that of the one before it. A
             boundary is an end token, or any token that begins with whitespace. Where no such token
-            stands, as at a text's start or inside `".\\n"`, nothing is moved.
+            stands, as before a first word with no space or inside `".\\n"`, nothing is moved.
         stride: As for `AsyncLM.score`, for a text that is longer than the model's window.
         lora_name: The adapter.
     """

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from genlm.backend.llm import KVCacheWarning, MockAsyncLM, Stats
-from genlm.backend.llm._front import dispatcher
+from genlm.backend.llm._front import cached_answers
 
 from ..support import assert_close, counted, load, tokens
 from ..support.backends import OPTIONS
@@ -50,6 +50,14 @@ def test_a_population_that_does_not_fit_is_warned_of_once(kind, tiny_model, rng)
             grow(lm, rng, 10, 90)
         assert grow(lm, rng, 10, 90).tokens_computed > 2 * 10 * 93
         audit(lm)
+
+
+def test_contexts_that_grow_by_many_tokens_are_warned_of_too(tiny_model, rng):
+    with load(tiny_model, "hf", CRAMPED["hf"][1]) as lm, pytest.warns(KVCacheWarning):
+        contexts = [tokens(rng, 60 + n) for n in range(10)]
+        for _ in range(2):
+            lm.batch_next_token_logprobs_sync(contexts)
+            contexts = [context + tokens(rng, 70) for context in contexts]
 
 
 def test_stats_can_be_subtracted():
@@ -113,7 +121,7 @@ async def test_a_cached_row_gives_the_same_answers_with_no_step(lm, rng):
 
 
 def test_more_cached_draws_than_the_engine_has_places(rng, monkeypatch):
-    monkeypatch.setattr(dispatcher, "CELLS_AT_ONCE", 500 * 8)
+    monkeypatch.setattr(cached_answers, "CELLS_AT_ONCE", 500 * 8)
     with MockAsyncLM(tokenizer()) as lm:
         row = lm.next_token_logprobs_sync([1])
         with counted(lm) as used:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from peft.helpers import rescale_adapter_scale
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
 
-from genlm.backend.llm import AsyncTransformer
+from genlm.backend.llm import AsyncTransformer, BackendError, KVCacheWarning, RemoteLM
 
 from ..support import Oracle, assert_close, counted, tokens, with_lora
 from ..support.models import build, prepacked_layers, serve, tokenizer
+from ..support.serving import serving
 
 CONTEXT = list(range(5, 25))
 OPTIMIZERS = {
@@ -77,6 +79,57 @@ async def test_calls_made_before_a_step_get_the_old_weights(rng):
         assert_current(lm, model)
 
 
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_a_closure_may_ask_between_a_steps_writes(by_keyword):
+    model, rows = build(), []
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def closure():
+        assert_current(lm, model)
+        rows.append(lm.next_token_logprobs_sync(CONTEXT))
+        optimizer.zero_grad()
+        ids = torch.tensor([CONTEXT], device=model.device)
+        (loss := model(input_ids=ids, labels=ids).loss).backward()
+        return loss
+
+    with AsyncTransformer(model, tokenizer()) as lm:
+        optimizer.step(closure=closure) if by_keyword else optimizer.step(closure)
+        assert_current(lm, model)
+    assert (rows[0] - rows[-1]).abs().max() > 0.05
+
+
+def test_calls_during_a_step_raise_and_so_do_those_after_one_that_failed():
+    class Failing(torch.optim.SGD):
+        def step(self):
+            for each in lm, client:
+                with pytest.raises(BackendError, match="an optimizer is writing"):
+                    thread.submit(each.next_token_logprobs_sync, CONTEXT).result()
+            model.lm_head.weight.data *= 2
+            raise MemoryError
+
+    model = build()
+    with AsyncTransformer(model, tokenizer()) as lm, ThreadPoolExecutor(1) as thread:
+        with serving(lm) as server, RemoteLM(server.address) as client, pytest.raises(MemoryError):
+            assert_current(client, model)
+            Failing(model.parameters()).step()
+        with pytest.raises(BackendError, match="call clear_cache"):
+            lm.next_token_logprobs_sync(CONTEXT)
+        lm.clear_cache()
+        assert_current(lm, model)
+
+
+def test_what_a_step_drops_is_no_sign_of_a_small_cache(rng):
+    model, prompts = build(), [tokens(rng, 30) for _ in range(8)]
+    optimizer = OPTIMIZERS["sgd"](model.parameters())
+    with serve(model, kv_cache_bytes=512 * 300) as lm:
+        with warnings.catch_warnings(action="error", category=KVCacheWarning):
+            for _ in range(4):
+                lm.batch_next_token_logprobs_sync(prompts)
+                lm.next_token_logprobs_sync(tokens(rng, 100))
+                step(model, optimizer)
+        assert lm.stats.tokens_evicted
+
+
 def test_an_adapter_is_never_applied_twice():
     policy = with_lora(build())
     with serve(policy) as lm:
@@ -128,6 +181,10 @@ def test_what_is_not_one_plain_lora_is_refused():
             lm.add_new_lora(policy.state_dict())
         with rescale_adapter_scale(policy, 0.5), pytest.raises(ValueError, match="rescaled"):
             lm.add_new_lora(policy)
+        policy.merge_adapter()
+        with pytest.raises(ValueError, match="unmerge_adapter"):
+            lm.add_new_lora(policy)
+        policy.unmerge_adapter()
         policy.add_adapter("other", LoraConfig())
         policy.base_model.set_adapter(["default", "other"])
         with pytest.raises(ValueError, match="choose one"):

@@ -390,6 +390,7 @@ class AsyncLM:
         """Drop the cached rows and all KV state."""
         self.clear_kv_cache()
         self._front.batcher.clear_rows()
+        self._front.batcher.refusal = None
         self._front.release_memory()
 
     def reset_async_queries(self) -> None:

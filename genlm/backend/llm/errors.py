@@ -28,6 +28,6 @@ class NonFiniteError(BackendError):
 class KVCacheWarning(UserWarning):
     """The contexts in use do not fit in the KV cache, so they are computed again and again.
 
-    A model gives it once, from one of your calls. To make that call raise it, use
-    `warnings.simplefilter("error", KVCacheWarning)`.
+    A model gives it once, from the next call to end. Other calls, or a server's other clients, may
+    be the cause. To make that call raise it, use `warnings.simplefilter("error", KVCacheWarning)`.
     """

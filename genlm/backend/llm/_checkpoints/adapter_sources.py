@@ -43,6 +43,12 @@ def applies_lora_weight(model: nn.Module, weight: torch.Tensor) -> bool:
     )
 
 
+def disabled_lora_weights(model: nn.Module) -> set[int]:
+    """The ids of the weights of adapters that peft has turned off."""
+    layers = (layer for layer in _lora_layers(model) if layer.disable_adapters)
+    return {id(w) for layer in layers for name, w in layer.named_parameters() if "lora_" in name}
+
+
 def _copy_from_model(wrapped: nn.Module) -> SavedAdapter:
     """What `save_pretrained` would write of the active adapter, and any other trained weights."""
     model: Any = next((m for m in wrapped.modules() if _holds_peft_config(m)), None)
@@ -58,7 +64,7 @@ def _copy_from_model(wrapped: nn.Module) -> SavedAdapter:
     if len(active) != 1:
         raise ValueError(f"the model's active adapters are {active}; choose one with set_adapter")
     (name,) = active
-    _check_scales(model, name)
+    _check_layers(model, name)
     config = json.loads(json.dumps(model.peft_config[name].to_dict(), default=_as_json))
     tensors = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     own = dict(model.named_parameters())
@@ -91,8 +97,10 @@ def _lora_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if "lora_A" in layer._modules]
 
 
-def _check_scales(model: nn.Module, name: str) -> None:
+def _check_layers(model: nn.Module, name: str) -> None:
     for layer in _lora_layers(model):
+        if layer.merged:
+            raise ValueError("an adapter is merged into this model; call unmerge_adapter() first")
         if name in layer.scaling:
             divisor = math.sqrt(layer.r[name]) if layer.use_rslora.get(name) else layer.r[name]
             if not math.isclose(layer.scaling[name], layer.lora_alpha[name] / divisor):

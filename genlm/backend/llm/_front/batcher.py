@@ -15,9 +15,9 @@ from tqdm.auto import tqdm
 from .._seam.engine import Engine, Waiter
 from .._seam.jobs import Query
 from .._seam.ops import ROW
-from ..errors import KVCacheWarning, QueryResetError
+from ..errors import BackendError, KVCacheWarning, QueryResetError
 from .blocking import blocking, is_blocking
-from .call import Call, Loop, Store
+from .call import Call, Loop, Store, wake
 from .dispatcher import Dispatcher, row_key
 
 T = TypeVar("T")
@@ -36,6 +36,7 @@ class Batcher:
     """
 
     def __init__(self, engine: Engine, width: int, cache_size: int) -> None:
+        self.refusal: str | None = None  # if set, why new calls must fail
         self._engine = engine
         self._dispatcher = engine.client = Dispatcher(engine, width, cache_size)
         self._has_warned = False
@@ -128,7 +129,10 @@ class Batcher:
         if calls:
             self._engine.waiters.update(calls)
             self._engine.check_alive()
-            self._send(calls)
+            if (reason := self.refusal) is None:
+                self._send(calls)
+            else:
+                wake((call, BackendError(reason)) for call in calls)
 
     def abandon(self, call: Call) -> None:
         """Forget a call, and withdraw it if it has not ended."""
@@ -148,6 +152,8 @@ class Batcher:
         try:
             self._engine.waiters.add(call)
             self._engine.check_may_wait()
+            if (reason := self.refusal) is not None:  # after the `add`, so that no call slips by
+                raise BackendError(reason)
             if isinstance(waiter, Waiter):
                 self._send([call])
                 while bar is not None and not waiter.has_ended(_BAR_SECONDS):

@@ -1,8 +1,8 @@
-"""Answers top-k, chosen ids and draws from rows in the row cache, with the ops' own code."""
+"""Answers top-k, chosen ids and draws from rows in the row cache."""
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,14 @@ import torch
 
 from .._seam.engine import Outcome
 from .._seam.ops import Answer, Chosen, Draw, Pick, Rows, Top
+from .._seam.tokens import unpack
 
 OneRowOp = Top | Chosen | Draw
 ONE_ROW_OPS = frozenset([Top, Chosen, Draw])
 
-# Of rows. A CPU draws from these in about the time of an accelerator's whole step.
+# A CPU draws from this many logprobs in about the time of an accelerator's whole step.
 CELLS_AT_ONCE = 1 << 22
+_SORTING_COST = 8  # of a draw that sorts its row, against one that does not
 
 
 class CachedRead(NamedTuple):
@@ -24,10 +26,24 @@ class CachedRead(NamedTuple):
     row: Answer
 
 
+def suit_an_accelerator(reads: Iterable[CachedRead]) -> bool:
+    """Whether an accelerator's step would answer these sooner than a CPU does from their rows."""
+    return sum(len(row) * _cost(op) for _, op, row in reads) > CELLS_AT_ONCE
+
+
+def _cost(op: OneRowOp) -> int:
+    if isinstance(op, Draw) and (op.top_k or op.top_p < 1):
+        return _SORTING_COST
+    return 0 if isinstance(op, Chosen) else 1
+
+
 def answer_from_rows(reads: Sequence[CachedRead]) -> Iterator[Outcome]:
     by_kind: defaultdict[Hashable, list[CachedRead]] = defaultdict(list)
     for read in reads:
-        by_kind[read.op.kind].append(read)
+        if isinstance(read.op, Chosen):  # which needs no copy of its row
+            yield read.read_id, read.row[unpack(read.op.ids)]
+        else:
+            by_kind[read.op.kind].append(read)
     for alike in by_kind.values():
         size = max(1, CELLS_AT_ONCE // len(alike[0].row))
         for start in range(0, len(alike), size):

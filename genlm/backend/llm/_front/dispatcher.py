@@ -11,10 +11,10 @@ from collections.abc import Hashable, Iterable
 from .._seam.backlog import USUAL_STEP_TOKENS
 from .._seam.engine import HEADROOM, MAX_QUERIES, Engine, Outcome, Waiter, max_rows
 from .._seam.jobs import FEW_STEPS, Job, Query, make_job, merge_jobs
-from .._seam.ops import ROW, Answer, Draw
+from .._seam.ops import ROW, Answer
 from .._seam.reduce import ACCELERATORS
 from .._seam.tokens import Tokens
-from .cached_answers import CELLS_AT_ONCE, ONE_ROW_OPS, CachedRead, answer_from_rows
+from .cached_answers import ONE_ROW_OPS, CachedRead, answer_from_rows, suit_an_accelerator
 from .call import Call, CallEnd, wake
 from .pacing import Pacer
 from .row_cache import RowCache
@@ -22,7 +22,8 @@ from .row_cache import RowCache
 RowKey = tuple[int, int, Tokens]  # a cache epoch, an adapter id and a context
 Place = tuple[Call, int]  # a call, and the index of one of its queries
 
-_WINDOW_TOKENS = 1 << 18  # of a lane's windows in the engine, each of which is a copy there
+# The most tokens of a lane's strided windows in the engine, which holds a copy of each.
+_WINDOW_TOKENS = 1 << 18
 
 
 def row_key(call: Call, query: Query[object]) -> RowKey:
@@ -95,7 +96,6 @@ class Dispatcher:
         self.cache_hits = 0
         self._engine = engine
         self._max_rows = max_rows(width)
-        self._few_draws = max(1, CELLS_AT_ONCE // width)
         self._pacer = Pacer()
         self._calls: dict[Call, tuple[_Lane, dict[int, _Entry]]] = {}  # entries by index
         self._row_entries: dict[Hashable, _Entry] = {}
@@ -286,10 +286,10 @@ class Dispatcher:
                     cached[job] = CachedRead(read.id, read.op, row)  # type: ignore[arg-type]
         if not cached:
             return jobs, []
-        draws = [job for job, read in cached.items() if type(read.op) is Draw]
-        if len(draws) > self._few_draws and self._engine.info.device.startswith(ACCELERATORS):
-            for job in draws:  # the accelerator's step is faster than our drawing them here
-                del cached[job]
+        if self._engine.info.device.startswith(ACCELERATORS) and suit_an_accelerator(
+            cached.values()
+        ):
+            return jobs, []
         for read_id, _, _ in cached.values():
             for call, _index in self._running[read_id].places:
                 self._count_hit(call)

@@ -21,10 +21,18 @@ class Committer:
         self._engine, self._batcher = engine, batcher
         self._one_at_a_time = threading.Lock()
 
-    def wait_for_calls(self) -> None:
-        """Wait until the calls made so far have ended."""
-        with self._one_at_a_time, self._batcher.paused():
-            pass
+    def drain_and_refuse(self, reason: str) -> None:
+        """Wait until the calls made so far have ended, and make later ones raise.
+
+        To hold those back would hang them, if the writer failed before it could say so.
+        """
+        try:
+            self._batcher.refusal = reason
+            with self._one_at_a_time, self._batcher.paused():
+                pass
+        except BaseException:
+            self._batcher.refusal = None
+            raise
 
     def commit(self, write: Write, clear_cache: Callable[[], None]) -> None:
         """Wait for the calls made so far, then write, while later calls are held back.

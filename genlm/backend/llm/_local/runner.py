@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,11 +115,6 @@ class LocalRunner(Runner):
     def clear_kv(self) -> None:
         self.strategy.clear()
         self._cleared = True
-
-    def reread_weights(self, parameter_ids: Collection[int]) -> None:
-        """Forget all that was computed or copied from these parameters' old values."""
-        self.strategy.clear()
-        self.network.reread_weights(parameter_ids)
 
     @torch.no_grad()
     def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:

@@ -29,7 +29,7 @@ class Query(msgspec.Struct, Generic[T], frozen=True, gc=False):
     tokens: Tokens
     adapter: Adapter | None
     op: Op[T]
-    window: range | None = None  # if the context is only these of the tokens, which others share
+    window: range | None = None  # under a stride: the part of `tokens` that is the context
 
     @property
     def adapter_id(self) -> int:

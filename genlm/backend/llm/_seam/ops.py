@@ -26,7 +26,7 @@ Integers = NDArray[np.integer]
 
 NO_DRAW = np.array([-1, -np.inf, -np.inf, -np.inf], np.float32)  # the answer at a dead end
 
-_CELLS_AT_ONCE = 1 << 23  # bounds the temporaries of an analysis
+_CELLS_AT_ONCE = 1 << 23  # bounds the temporaries of an op over many rows
 
 
 class Rows(NamedTuple):
@@ -154,7 +154,13 @@ class ScoreWithMass(Score, frozen=True):
         bias = mask_bias([picks[0].op.mask], logprobs.shape[1], logprobs.device)
         indices = np.concatenate([np.arange(pick.row, pick.row + pick.size) for pick in picks])
         distinct, places = np.unique(indices, return_inverse=True)
-        masses = (select_rows(logprobs, distinct.tolist()) + bias).logsumexp(1)
+        size, masses = (
+            max(1, _CELLS_AT_ONCE // logprobs.shape[1]),
+            logprobs.new_empty(len(distinct)),
+        )
+        for start in range(0, len(distinct), size):
+            some = select_rows(logprobs, distinct[start : start + size].tolist())
+            torch.logsumexp(some + bias, 1, out=masses[start : start + size])
         columns = super().compute(rows, picks), select_rows(masses, places.tolist())
         return torch.stack(columns, dim=1).flatten()
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from ..results import Stats
 from .jobs import Job, Piece
+from .tokens import TOKEN_BYTES
 
-_REMEMBERED = 1 << 14  # contexts; up to twice as many are kept
-_LOOK_BACK = 16  # a context is recognised by a remembered one that is up to this much shorter
-# A shortage is at least this many contexts, and tokens, that are computed again in a stretch
-# of steps of whose tokens they are a quarter.
+_REMEMBERED = 1 << 15  # entries, two for each context; up to twice as many are kept
+_LOOK_BACK = 512  # a context is recognised by a remembered one that is up to this much shorter
+# A shortage: so many contexts and tokens are computed again, and they are a quarter of the work.
 _LEAST_CONTEXTS, _LEAST_TOKENS, _SHARE = 4, 64, 4
 
 
@@ -61,9 +61,10 @@ class ShortageWatch:
         self.clear()
 
     def clear(self) -> None:
-        # By the hash of a finished context: the engine's evictions before its last step.
-        self._newer: dict[int, int] = {}
-        self._older: dict[int, int] = {}
+        # By the hash of a finished context: the engine's evictions before its last step. Its length
+        # and last token are a key too, since those are far quicker to look for.
+        self._newer: dict[int | tuple[int, bytes], int] = {}
+        self._older: dict[int | tuple[int, bytes], int] = {}
         self._lost_contexts = self._debt = 0
 
     def is_short(self, pieces: Iterable[Piece], evicted_before: int, evicted: int) -> bool:
@@ -75,8 +76,9 @@ class ShortageWatch:
             if evicted and is_cold and (lost := self._lost_tokens(job, start, evicted)):
                 self._lost_contexts += 1
                 debt += _SHARE * lost
-            if end == job.tokens.length:
-                finished[hash(job.tokens) + job.adapter_id] = evicted_before
+            if end == (tokens := job.tokens).length:
+                finished[hash(tokens) + job.adapter_id] = evicted_before
+                finished[end, tokens.tip[-TOKEN_BYTES:]] = 0
         if len(finished) > _REMEMBERED:
             self._newer, self._older = {}, finished
         is_short = self._lost_contexts >= _LEAST_CONTEXTS and debt >= (_SHARE - 1) * _LEAST_TOKENS
@@ -89,8 +91,13 @@ class ShortageWatch:
         """How many of a job's tokens from `start` on were computed lately, and then evicted."""
         if job.isolated:
             return 0
-        for length in range(job.first + 1, max(job.first - _LOOK_BACK, start + self.slack), -1):
-            key = hash(job.tokens.prefix(length)) + job.adapter_id
-            if self._newer.get(key, self._older.get(key, evicted)) < evicted:
-                return min(length, job.first) - start
+        newer, older = self._newer, self._older
+        low = max(job.first - _LOOK_BACK, start + self.slack)
+        packed = job.tokens.slice(low, job.first + 1)
+        for at in range(len(packed), 0, -TOKEN_BYTES):
+            length = low + at // TOKEN_BYTES
+            if (ending := (length, packed[at - TOKEN_BYTES : at])) in newer or ending in older:
+                key = hash(job.tokens.prefix(length)) + job.adapter_id
+                if newer.get(key, older.get(key, evicted)) < evicted:
+                    return min(length, job.first) - start
         return 0

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import torch
 from torch import nn
 
+from .._checkpoints.adapter_sources import disabled_lora_weights
 from .._checkpoints.load_options import take_load_options
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
@@ -39,15 +40,20 @@ _SHARED_WITH_TOKENIZER = (
     "local_files_only",
     "subfolder",
 )
+_IN_A_STEP = (
+    "an optimizer is writing to this model's weights, so ask between its steps; "
+    "if its last step failed, call clear_cache()"
+)
 _TOKENIZER_REMEDY = "give the original model's name or tokenizer as the option tokenizer"
 
 
 class AsyncTransformer(_LocalLM):
     """A transformers causal language model, with automatic batching and KV reuse.
 
-    The model object is not changed and stays usable. Its weights are shared, and the step of a
-    torch optimizer on them is noticed. Call `clear_cache()` after any other change: to its weights,
-    modules, hooks, dtype, device or peft adapters.
+    The model object is not changed and stays usable. Its weights are shared. A torch optimizer's
+    step on them waits for the calls made so far, and then drops the caches. Other threads' calls
+    during the step raise `BackendError`. Call `clear_cache()` after any other change: to the
+    weights, modules, hooks, dtype, device or peft adapters.
 
     Args:
         hf_model: A causal language model, already on its device. It may be wrapped, as by peft,
@@ -159,24 +165,26 @@ class AsyncTransformer(_LocalLM):
 
         return functools.partial(self._engine.call, write)
 
-    def _before_training_step(self) -> None:
+    def _before_writes(self) -> None:
         with contextlib.suppress(BackendError):  # it is closed, or this is its own thread
             self._engine.check_may_wait()
-            self._front.committer.wait_for_calls()
+            self._front.committer.drain_and_refuse(_IN_A_STEP)
 
-    def _after_training_step(self, parameter_ids: set[int]) -> None:
+    def _after_writes(self, parameter_ids: set[int]) -> None:
         """Drop what came from the old weights. Modules and switches stay as they were copied."""
         if self._engine.failure is None:
             runner = cast(LocalRunner, cast(ThreadEngine, self._engine).runner)
-            self._engine.post(functools.partial(runner.reread_weights, parameter_ids))
+            self._engine.post(lambda: runner.network.reread_weights(parameter_ids))
+            self._engine.post(self._engine.clear_kv)
             self._front.batcher.clear_rows()
+            self._front.batcher.refusal = None
 
     def _copy_model(self, model: nn.Module) -> Callable[[], Network]:
         from ._module_copy import copy_modules
         from ._network import TorchNetwork
 
         copy = copy_modules(model)
-        self._parameter_ids = set(map(id, model.parameters()))
+        self._parameter_ids = set(map(id, model.parameters())) - disabled_lora_weights(model)
         self.device: torch.device = next(model.parameters(), torch.empty(0)).device
         return functools.partial(TorchNetwork, copy, self._prepack_weights)
 

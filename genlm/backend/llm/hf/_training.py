@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from torch.optim.optimizer import (
     Optimizer,
@@ -16,10 +17,12 @@ class Trainee(Protocol):
 
     _parameter_ids: set[int]
 
-    def _before_training_step(self) -> None: ...
+    def _before_writes(self) -> None: ...
 
-    def _after_training_step(self, parameter_ids: set[int]) -> None: ...
+    def _after_writes(self, parameter_ids: set[int]) -> None: ...
 
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _trainees: weakref.WeakSet[Trainee] = weakref.WeakSet()
 
@@ -34,17 +37,41 @@ def watch_optimizers(trainee: Trainee) -> None:
 def _register_hooks() -> None:
     """They stay for good, since to remove one could disturb an optimizer on another thread."""
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    register_optimizer_step_post_hook(_after_writes)
 
 
-def _before_step(optimizer: Optimizer, *_arguments: object) -> None:
-    for trainee, _ in _stepped(optimizer):
-        trainee._before_training_step()
+def _before_step(
+    optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _Arguments | None:
+    """A closure runs between a step's writes, and may use the model, as Lightning's does."""
+    if not _before_writes(optimizer):
+        return None
+
+    def between_writes(
+        closure: Callable[..., object], /, *given: object, **named: object
+    ) -> object:
+        _after_writes(optimizer)
+        loss = closure(*given, **named)
+        _before_writes(optimizer)
+        return loss
+
+    if callable(kwargs.get("closure")):
+        kwargs = kwargs | {"closure": functools.partial(between_writes, kwargs["closure"])}
+    elif len(args) > 1 and callable(args[1]):  # the first is the optimizer
+        args = (args[0], functools.partial(between_writes, args[1]), *args[2:])
+    return args, kwargs
 
 
-def _after_step(optimizer: Optimizer, *_arguments: object) -> None:
+def _before_writes(optimizer: Optimizer) -> bool:
+    """Returns whether the optimizer has any trainee."""
+    for trainee, _ in (stepped := _stepped(optimizer)):
+        trainee._before_writes()
+    return bool(stepped)
+
+
+def _after_writes(optimizer: Optimizer, *_arguments: object) -> None:
     for trainee, parameter_ids in _stepped(optimizer):
-        trainee._after_training_step(parameter_ids)
+        trainee._after_writes(parameter_ids)
 
 
 def _stepped(optimizer: Optimizer) -> list[tuple[Trainee, set[int]]]:

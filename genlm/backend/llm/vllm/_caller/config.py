@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 JOIN_SECONDS = 600.0  # how long hosts wait for each other, by default
 
 _LENGTH = "max_context_length"  # ours, which travels among vLLM's options
-_LEAST_MODEL_LENGTH = 1024  # that it sets, so that the start-up check has room
+_LEAST_MODEL_LENGTH = 1024  # under a lower limit too, so that the start-up check has room
 _REMOVED_FROM_VLLM = ("disable_log_requests", "disable_async_output_proc")
 
 _INEXACT = {
@@ -43,7 +43,7 @@ def check_engine_opts(
 ) -> dict[str, Any]:
     """The options for `make_config`, after the checks that can be made without importing vLLM.
 
-    They include those of every backend's `common` options that are for loading, which leave it.
+    It moves `dtype`, `revision` and `trust_remote_code` into them from `common`.
     """
     opts = nest(take_load_options(common), "engine_opts", engine_opts)
     if (length := common.get(_LENGTH)) is not None:
