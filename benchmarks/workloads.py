@@ -33,7 +33,7 @@ class Workload:
         return self.rows
 
     def shortened(self):
-        """The same in few steps, for contenders that would take minutes."""
+        """The same in few steps, for a warm-up."""
         return self
 
 

@@ -31,8 +31,6 @@ class Contender(NamedTuple):
     method: str
     workloads: tuple[str, ...]
     backends: tuple[str, ...] = ("vllm", "hf", "mlx", "mock")
-    once: bool = False  # too slow to repeat
-    shortened: bool = False  # too slow for all the steps
 
     def rows(self, workload):
         """What it is credited with: only distinct contexts, unless it computes every one."""
@@ -43,16 +41,14 @@ CONTENDERS = {
     "ours": Contender("ours", "ask", tuple(WORKLOADS)),
     "limit": Contender("stock", "limit", DECODING, ("vllm",)),
     "stock sampling": Contender("stock", "sampling", ("smc",), ("vllm",)),
-    "plain capture": Contender("blocks", "ask", ("smc",), ("vllm",), once=True),
-    "reference": Contender(
-        "stock", "ask_reference", ("smc",), ("vllm",), once=True, shortened=True
-    ),
-    "prompt_logprobs": Contender("stock", "prompt_logprobs", ("score",), ("vllm",), once=True),
+    "plain capture": Contender("blocks", "ask", ("smc",), ("vllm",)),
+    "reference": Contender("stock", "ask_reference", ("smc",), ("vllm",)),
+    "prompt_logprobs": Contender("stock", "prompt_logprobs", ("score",), ("vllm",)),
     "draw in caller": Contender("ours", "draw_in_caller", ("smc-masked",)),
     "lockstep": Contender("transformers", "lockstep", (*SMC, "single", "cold"), ("hf", "mlx")),
     "no mask": Contender("ours", "unmasked", ("grammar",)),
     "incumbent": Contender("incumbent", "ask_with_cache_kv", ("smc",), ("hf",)),
-    "incumbent, no cache_kv": Contender("incumbent", "ask", ("control",), ("hf",), once=True),
+    "incumbent, no cache_kv": Contender("incumbent", "ask", ("control",), ("hf",)),
 }
 
 
@@ -128,12 +124,7 @@ def measure(model, args, seeds):
                 tqdm.write(f"{name} does not fit the context of {model}")
                 continue
             entered = entered_for(name, args)
-            turns = [
-                (repeat, label)
-                for repeat in range(args.repeats + 1)  # the first warms up
-                for label in entered
-                if repeat == 1 or not entered[label].once
-            ]
+            turns = list(itertools.product(range(args.repeats + 1), entered))  # the first warms up
             rates, errors = {label: [] for label in entered}, {label: [] for label in entered}
             for repeat, label in tqdm(turns, f"{model} {name}", leave=False):
                 contender = entered[label]
@@ -141,7 +132,6 @@ def measure(model, args, seeds):
                     hosts[contender.host] = Host(contender.host, path, args)
                     stack.callback(hosts[contender.host].close)
                 workload = replace(WORKLOADS[name], vocabulary=plain.vocabulary, seed=next(seeds))
-                workload = workload.shortened() if contender.shortened else workload
                 seconds, answers = hosts[contender.host].call((contender.method, workload))
                 if repeat:
                     rates[label].append(contender.rows(workload) / seconds)
