@@ -30,19 +30,27 @@ validation:
   anchors: warn
   omitted_files: warn
 nav:
-  - Getting started: index.md
-  - Writing a sampler: samplers.md
-  - Grammars: grammars.md
-  - Which call to use: calls.md
-  - Analysis, evaluation and models of your own: research.md
-  - The contract: contract.md
-  - Sharing a model: sharing.md
-  - Deploying on vLLM: deployment.md
-  - Transformers and MLX: in-process.md
-  - llama.cpp: llama-cpp.md
-  - Vocabularies and tries: vocabulary.md
-  - Moving from the PyPI package: migrating.md
-  - How it works: how-it-works.md
-  - Performance: performance.md
-  - API reference: api.md
-  - Contributing: contributing.md
+  - Guides:
+      - Getting started: index.md
+      - Writing a sampler: samplers.md
+      - Grammars: grammars.md
+      - Research recipes: research.md
+      - Sharing a model: sharing.md
+      - Why is it slow?: slow.md
+  - Reference:
+      - Calls: calls.md
+      - The contract: contract.md
+      - Schemas and grammars: schemas.md
+      - Adapters and new weights: training.md
+      - Servers: servers.md
+      - vLLM: deployment.md
+      - Transformers and MLX: in-process.md
+      - llama.cpp: llama-cpp.md
+      - Vocabularies and tries: vocabulary.md
+      - Moving from the PyPI package: migrating.md
+      - Performance: performance.md
+      - What has been run: tested.md
+      - API: api.md
+  - Development:
+      - How it works: how-it-works.md
+      - Contributing: contributing.md

@@ -14,6 +14,8 @@ from .support import TOLERANCE, load_plain, with_lora
 from .support.backends import with_weights
 from .support.pages import ROOT, blocks
 
+GUIDES = "index", "samplers", "grammars", "research", "slow"
+
 
 @pytest.fixture
 def run(capsys, monkeypatch):
@@ -88,9 +90,7 @@ def test_grpo_raises_the_reward_on_each_backend(lm, tiny_model):
     assert rewards[-1] > rewards[0] + 0.1 and max(gaps) < TOLERANCE
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/samplers.md", "docs/grammars.md", "docs/research.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in GUIDES)])
 def test_a_pages_code_prints_what_the_page_shows(page, run, tmp_path):
     (tmp_path / "page.py").write_text("".join(blocks(page, "python")))
     assert run(tmp_path / "page.py") == "".join(blocks(page, "text")) != ""
