@@ -97,12 +97,16 @@ class Stock:
         self.is_hybrid = self.llm.llm_engine.vllm_config.model_config.is_hybrid
         self.block_size = self.llm.llm_engine.vllm_config.cache_config.block_size
 
-    def generate(self, prompts, **params):
+    def enqueue(self, prompts, **params):
         from vllm import SamplingParams
 
         params = SamplingParams(ignore_eos=True, detokenize=False, **{"temperature": 0} | params)
         prompts = [{"prompt_token_ids": ids} for ids in prompts]
-        return self.llm.generate(prompts, params, use_tqdm=False)
+        self.llm.enqueue(prompts, params, use_tqdm=False)
+
+    def generate(self, prompts, **params):
+        self.enqueue(prompts, **params)
+        return self.llm.wait_for_completion(use_tqdm=False)
 
     def limit(self, workload, *traffic, **sampling):
         match workload:
@@ -131,9 +135,9 @@ class Stock:
 
     def step(self, population):
         def run():
-            with STOPWATCH.paused():
-                prompts = population.contexts(as_lists=True)
-            self.generate(prompts, max_tokens=population.steps)
+            with STOPWATCH.paused():  # hashing long prompts varies by more than all steps take
+                self.enqueue(population.contexts(as_lists=True), max_tokens=population.steps)
+            self.llm.wait_for_completion(use_tqdm=False)
             return []
 
         return run
