@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Besides the installed CPU build on Model Runner V1, the tests run these versions on V2.
-V2_VERSIONS ?= 0.32.0 0.35.0
+V2_VERSIONS ?= 0.32.0 0.36.0
 
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1

@@ -86,11 +86,7 @@ class StockScheduler:
         """For each group of layers with a block table: its manager's class name, and its specs."""
         managers = self._scheduler.kv_cache_manager.coordinator.single_type_managers
         groups = self._scheduler.kv_cache_config.kv_cache_groups
-        return [
-            # As vLLM 0.35 has them, or as earlier versions do.
-            (type(m).__name__, list(getattr(g, "distinct_specs", None) or [g.kv_cache_spec]))
-            for m, g in zip(managers, groups, strict=True)
-        ]
+        return [(type(m).__name__, _specs_of(g)) for m, g in zip(managers, groups, strict=True)]
 
     def add(
         self, request_id: str, ids: list[int], adapter_id: int, salt: str, max_hit: int
@@ -169,6 +165,15 @@ class StockScheduler:
             return blocks
 
         self._pool.get_new_blocks = get_and_record
+
+
+def _specs_of(group: Any) -> list[KVCacheSpec]:
+    """The KV specs of a group's layers, on all pipeline stages."""
+    if hasattr(group, "distinct_specs"):  # 0.35, whose `kv_cache_specs` are one stage's
+        return list(group.distinct_specs)
+    if hasattr(group, "kv_cache_specs"):  # 0.36
+        return list(group.kv_cache_specs.values())
+    return [group.kv_cache_spec]
 
 
 def open_request(request: Request) -> tuple[str, int, bytes]:

@@ -15,7 +15,11 @@ _WINDOWS = ("sliding_window", "attention_chunk_size")
 class KvLayout:
     def __init__(self, stock: core.StockScheduler) -> None:
         self._stock = stock
-        self._groups = stock.kv_specs()
+        self._why_unreadable: str | None = None
+        try:
+            self._groups = stock.kv_specs()
+        except (AttributeError, TypeError, ValueError) as error:
+            self._groups, self._why_unreadable = [], str(error)
         self._attention = [
             spec for name, specs in self._groups if name != _RECURRENT_MANAGER for spec in specs
         ]
@@ -43,6 +47,8 @@ class KvLayout:
     def why_by_block(self) -> str | None:
         """Why KV cannot be reused by token, if so."""
         config, kind = self._stock.config, self._stock.kind
+        if self._why_unreadable:
+            return f"this vLLM's KV layout cannot be read ({self._why_unreadable})"
         for name, specs in self._groups:
             if name not in (*_ATTENTION_MANAGERS, _RECURRENT_MANAGER):
                 return f"the model keeps state of another kind ({type(specs[0]).__name__})"

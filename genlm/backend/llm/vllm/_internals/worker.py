@@ -1,5 +1,7 @@
 """For the workers: the model runner, V1 or V2, and what it takes and returns in a step."""
 
+import contextlib
+import importlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -60,20 +62,39 @@ class ModelRunner:
         return logits
 
     def kv_caches(self) -> tuple[list[torch.Tensor], int]:
-        """Each layer's view of the KV memory, and how many blocks that holds."""
-        return list(self._runner.kv_caches), self._runner.kv_cache_config.num_blocks
+        """Each layer's view of the KV memory, and how many blocks those views span."""
+        runner = self._runner
+        caches, in_use = list(runner.kv_caches), runner.kv_cache_config.num_blocks
+        # From 0.35 a GPU reserves more blocks than it uses. The views are then cut to those in
+        # use, unless a block is in several pieces, as in the layout that ROCm prefers.
+        reserved = getattr(getattr(runner, "extensible_kv_cache", None), "capacity_blocks", in_use)
+        are_cut = reserved == in_use or (
+            all(len(cache) % in_use == 0 for cache in caches)
+            and runner.cache_config.get_resolved_kv_cache_layout().is_block_compact
+        )
+        return caches, in_use if are_cut else reserved
 
     def should_copy_blocks_itself(self) -> bool:
-        """Whether it has one kernel for all copies (from 0.35), or state outside its blocks."""
+        """Whether it has state outside its blocks, or one kernel for all copies (from 0.35).
+
+        That kernel needs views of just the blocks in use.
+        """
         from vllm.v1.worker import utils
 
-        has_kernel = self.device.type == "cuda" and hasattr(utils, "_copy_runs_kernel")
-        return has_kernel or bool(getattr(self._runner, "replayssm_block_copy_tensors", None))
+        return bool(getattr(self._runner, "replayssm_block_copy_tensors", None)) or (
+            self.device.type == "cuda"
+            and hasattr(utils, "_copy_runs_kernel")
+            and self.kv_caches()[1] == self._runner.kv_cache_config.num_blocks
+        )
 
 
 def plan_of(step: SchedulerOutput) -> StepPlan | None:
     """The plan that our scheduler attached to a step. vLLM's own warm-up steps have none."""
     return vars(step).get(KEY)
+
+
+def has_block_copies(step: SchedulerOutput) -> bool:
+    return bool(getattr(step, "kv_cache_block_copies", None))
 
 
 def take_block_copies(step: SchedulerOutput) -> list[tuple[int, int]]:
@@ -94,6 +115,16 @@ def attach_result(
     # The scheduler only looks up request ids here, so another key passes through.
     output.prompt_logprobs_dict = {**output.prompt_logprobs_dict, KEY: result}
     return output
+
+
+def skip_installed_logits_processors() -> None:
+    """Keep this process from loading those of vLLM's entry points, which would run before ours.
+
+    Their only other effect would be on vLLM's sampled token, which nobody reads.
+    """
+    for name in "v1.sample.logits_processor", "v1.worker.gpu.sample.logits_processor.loader":
+        with contextlib.suppress(ModuleNotFoundError):  # 0.34 has dropped the first
+            vars(importlib.import_module(f"vllm.{name}"))["LOGITSPROCS_GROUP"] = f"{KEY}.none"
 
 
 def has_logits() -> bool:

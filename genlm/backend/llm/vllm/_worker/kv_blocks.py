@@ -4,6 +4,7 @@ vLLM's own copy is used only where it is a single kernel. Its other form takes a
 size, and before 0.34 leaves out the end of a hybrid's attention blocks.
 """
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -14,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..._seam.transfer import upload
-from .._internals.worker import ModelRunner, SchedulerOutput, take_block_copies
+from .._internals.worker import ModelRunner, SchedulerOutput, has_block_copies, take_block_copies
 
 _TEMPORARY_BYTES = 1 << 27
 _LARGE_PAGE = 1 << 16  # bytes; a CPU copies such pages faster one by one than through a temporary
@@ -25,18 +26,27 @@ class KvBlocks:
     """All of a worker's KV memory."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._tables = page_tables(*runner.kv_caches())
-        self._copies_here = not runner.should_copy_blocks_itself()
+        self._runner = runner
 
     @torch.inference_mode()
     def prepare(self, step: SchedulerOutput, blocks_to_zero: list[int]) -> None:
         """Zero these blocks, and then make the step's copies unless they are left to vLLM."""
-        copies = take_block_copies(step) if self._copies_here else []
-        for table in self._tables:
+        copies = take_block_copies(step) if has_block_copies(step) and self._copies_here else []
+        for table in self._tables if blocks_to_zero or copies else ():
             if blocks_to_zero:
                 table.zero(blocks_to_zero)
             if copies:
                 table.copy(copies)
+
+    # These wait for their first use, so that reuse by block can run on a layout that we can't read.
+
+    @functools.cached_property
+    def _tables(self) -> list["PageTable"]:
+        return page_tables(*self._runner.kv_caches())
+
+    @functools.cached_property
+    def _copies_here(self) -> bool:
+        return not self._runner.should_copy_blocks_itself()
 
 
 class PageTable:
