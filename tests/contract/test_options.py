@@ -99,14 +99,11 @@ def test_auto_keeps_the_checkpoints_dtype(backend, tmp_path):
             assert f"dtype={dtype}" in repr(lm)
 
 
-def test_a_backends_own_group_holds(tiny_model, recwarn):
+def test_a_backends_own_group_must_agree(tiny_model):
     options = {"dtype": "float32", "hf_opts": {"torch_dtype": "float"}}
     load_model_by_name(tiny_model, "hf", options).cleanup()
-    assert not [each for each in recwarn if "ignored" in str(each.message)]
-    with pytest.warns(UserWarning, match="dtype='bfloat16' is ignored: hf_opts has"):
-        lm = load_model_by_name(tiny_model, "hf", options | {"dtype": "bfloat16"})
-    with lm:
-        assert "dtype=float32" in repr(lm)
+    with pytest.raises(ValueError, match=r"dtype is 'bfloat16', but 'float32' in hf_opts"):
+        load_model_by_name(tiny_model, "hf", options | {"dtype": "bfloat16"})
 
 
 def test_a_server_and_its_clients_each_have_a_limit(tiny_model, tiny_oracle, rng):

@@ -181,10 +181,11 @@ def test_dates_and_times_are_real_ones(uniform):
     assert not accepts(uniform, Grammar.json({"format": "time"}), '"10:00:60Z"')
 
 
-def test_multiples_that_are_left_out_are_warned_of(uniform):
-    with pytest.warns(UserWarning, match="no negative number"):
-        grammar = Grammar.json({"multipleOf": 5, "minimum": -20})
-    assert accepts(uniform, grammar, "5")
+def test_multiples_are_refused_where_some_would_be_left_out(uniform):
+    for bounds in {}, {"minimum": -20}:
+        with pytest.raises(ValueError, match=r"'multipleOf'.*negative multiples.*minimum"):
+            Grammar.json({"multipleOf": 5, **bounds})
+    assert accepts(uniform, Grammar.json({"multipleOf": 5, "minimum": 0}), "5")
 
 
 def test_a_huge_bias_on_a_masked_token_leaves_the_others_as_they_were(uniform):

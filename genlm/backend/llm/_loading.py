@@ -40,7 +40,7 @@ def load_model_by_name(
             GGUF file, a folder with no other weights, or with the option `gguf_file`; vLLM where
             it is installed and there is an accelerator for it; and transformers otherwise.
         llm_opts: Keyword arguments for that backend's `from_name`. All of them take those below.
-            If a backend's own group, such as `hf_opts`, has one of them too, that one holds.
+            If a backend's own group, such as `hf_opts`, has one of them too, the two must agree.
 
     Other parameters:
         dtype: A name such as `"bfloat16"`, a `torch.dtype`, or `"auto"` for the checkpoint's. By

@@ -1,6 +1,5 @@
 """The options for loading a model by name that every backend takes."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,7 +30,7 @@ def nest(common: Mapping[str, Any], group: str, nested: Mapping[str, Any] | None
         if own is None:
             nested[name] = value
         elif (dtype_name(own) if name == "dtype" else own) != value:
-            warnings.warn(f"{name}={value!r} is ignored: {group} has {own!r} for it", stacklevel=4)
+            raise ValueError(f"{name} is {value!r}, but {own!r} in {group}; give it once")
     return nested
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,12 +80,6 @@ def _prepare(schema: Any, path: str) -> Any:
     stricter = _STRICTER_FORMATS.get(str(prepared.get("format")))
     if stricter and isinstance(others := prepared.get("allOf", []), list):
         prepared["allOf"] = [*others, {"pattern": stricter}]
-    if "multipleOf" in prepared and not _has_no_negatives(prepared):
-        warnings.warn(
-            f"under multipleOf at {path}, no negative number will be generated; "
-            "give a minimum of 0 or more, or list the numbers in an enum",
-            stacklevel=2,
-        )
     return prepared
 
 
@@ -107,6 +100,8 @@ def _why_not_enforced(keyword: str, value: Any, schema: dict[str, Any]) -> str |
     is_old_tuple = isinstance(schema.get("items"), list)
     if keyword == ("prefixItems" if is_old_tuple else "additionalItems"):
         return "give prefixItems and a schema as items, or a list as items and additionalItems"
+    if keyword == "multipleOf" and not _has_no_negatives(schema):
+        return "negative multiples would be lost; give a minimum of 0 or more, or use an enum"
     if keyword == "minProperties" and isinstance(value, int):
         required = schema.get("required")
         if value > 1 + (len(required) if isinstance(required, list) else 0):
