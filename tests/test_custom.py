@@ -1,14 +1,16 @@
 """Models of the user's own. The contract suite also runs on one, as the backend "custom"."""
 
 import asyncio
+import copy
+import math
 import threading
 import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
 import torch
 from genlm.control import AWRS, BoolFSA, PromptedLLM
+from transformers import PreTrainedTokenizerFast
 
 from genlm.backend.llm import BackendError, CustomLM, MockAsyncLM, ModelClosedError, NonFiniteError
 
@@ -29,8 +31,8 @@ class Product(CustomLM):
 
 
 class Made(CustomLM):
-    def __init__(self, function, **options):
-        super().__init__(tokenizer(), **options)
+    def __init__(self, function, own_tokenizer=None, **options):
+        super().__init__(own_tokenizer or tokenizer(), **options)
         self.compute_logits = function
 
     def compute_logits(self, contexts):
@@ -200,16 +202,49 @@ async def test_cleanup_ends_a_method_that_never_returns_and_calling_itself_is_an
         await stuck
 
 
-def test_a_mock_that_overrides_one_row_call_is_told_so():
+async def test_a_mock_that_overrides_one_row_call_refuses_the_others():
     class Half(MockAsyncLM):
         async def next_token_logprobs(self, token_ids, lora_name=None):
-            return torch.zeros(WIDTH)
+            return (2 * await super().next_token_logprobs(token_ids)).log_softmax(0)
 
     class Whole(Half):
         def _get_logprobs(self, token_ids):
             return torch.zeros(WIDTH)
 
-    with pytest.warns(UserWarning, match="overrides next_token_logprobs.*random rows.*CustomLM"):
-        Half(tokenizer()).cleanup()
-    with warnings.catch_warnings(action="error"):
-        Whole(tokenizer()).cleanup()
+    with Half(tokenizer()) as half, Whole(tokenizer()) as whole:
+        assert len(await half.next_token_logprobs([1])) == WIDTH
+        for call in half.next_token_logprobs_sync, half.sample_next, half.stream_sync:
+            with pytest.raises(TypeError, match=r"overrides next_token_logprobs.*random.*CustomLM"):
+                call([1])
+        assert_close(await whole.score([1], [2]), [-math.log(WIDTH)])
+
+
+def always(token):
+    return lambda contexts: torch.eye(WIDTH)[[token] * len(contexts)] * 50
+
+
+def test_end_tokens_come_from_the_tokenizers_folder_unless_they_are_given(tmp_path):
+    tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": 9}}')
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 600]}', "utf-8-sig")
+    saved = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    cases = (None, [0, 7, 9], 1), (7, [7], 1), ({3, 0}, [0, 3], 4), ([], [], 4)
+    for given, ends, length in cases:
+        with Made(always(7), saved, end_ids=given) as lm:
+            assert lm.end_ids == ends
+            assert lm.generate_sync([1], 4).token_ids == [7] * length
+    with pytest.raises(ValueError, match="end_ids"):
+        Made(always(7), end_ids=[WIDTH])
+
+
+def test_end_tokens_come_from_a_hub_repository_too(tmp_path, monkeypatch):
+    repository = tmp_path / "models--some--chat"
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs/main").write_text(commit := "0" * 40)
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (snapshot / "generation_config.json").write_text('{"eos_token_id": 7}')
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    named = copy.deepcopy(tokenizer())
+    named.name_or_path = "some/chat"
+    with Made(always(7), named) as lm:
+        assert lm.end_ids == [0, 7]

@@ -5,20 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import inspect
+import numbers
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from ._checkpoints import special_tokens
 from ._checkpoints.positions import UNLIMITED
 from ._front.options import parse_options
-from ._front.validation import check_int
+from ._front.validation import check_int, pack_id_set
 from ._local.engine import ThreadEngine
 from ._local.function_runner import FunctionRunner
 from ._seam.engine import HEADROOM, ModelInfo, max_rows
 from ._seam.reduce import Indices
+from ._seam.tokens import unpack
 from .base import AsyncLM
 
 if TYPE_CHECKING:
@@ -31,6 +34,8 @@ class CustomLM(AsyncLM, ABC):
     Args:
         tokenizer: A Hugging Face tokenizer.
         max_context_length: The most tokens that a context may have.
+        end_ids: The tokens that end a generation. By default, the tokenizer's end token and those
+            that `config.json` and `generation_config.json` name in its folder or repository.
         **options: `cache_size` and `device`, as for every backend.
     """
 
@@ -38,13 +43,20 @@ class CustomLM(AsyncLM, ABC):
         self,
         tokenizer: PreTrainedTokenizerBase,
         max_context_length: int | None = None,
+        *,
+        end_ids: int | Iterable[int] | None = None,
         **options: Any,
     ) -> None:
         limit = UNLIMITED if max_context_length is None else max_context_length
         limit = check_int(limit, "max_context_length", 1)
 
         def start_engine(width: int) -> ThreadEngine:
-            runner = _CustomRunner(self, ModelInfo("custom", limit, width))
+            if end_ids is None:
+                ends = special_tokens.end_ids(tokenizer) | special_tokens.saved_end_ids(tokenizer)
+            else:
+                given = [end_ids] if isinstance(end_ids, numbers.Integral) else end_ids
+                ends = set(unpack(pack_id_set(given, "end_ids", width, width)).tolist())
+            runner = _CustomRunner(self, ModelInfo("custom", limit, width, end_ids=ends))
             return ThreadEngine(lambda: runner, width)
 
         super().__init__(tokenizer, start_engine, parse_options(**options))
@@ -58,6 +70,9 @@ class CustomLM(AsyncLM, ABC):
         that only the callers who cause the error get it. A row that is all `-inf` is a dead end:
         no token can follow that context.
         """
+
+    def _complete(self, info: ModelInfo) -> ModelInfo:
+        return info  # its end tokens are settled, and it may know what to do with placeholders
 
 
 class _CustomRunner(FunctionRunner[CustomLM]):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 import zlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -26,7 +25,8 @@ from .remote import accepts_address
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_ROW_CALLS = [f"{a}next_token_logprobs{b}" for a in ("", "batch_") for b in ("", "_sync")]
+_BLOCKING = [name for name in vars(AsyncLM) if name.endswith("_sync")]
+_CALLS = [*(name.removesuffix("_sync") for name in _BLOCKING), *_BLOCKING]
 
 
 class MockAsyncLM(AsyncLM):
@@ -42,7 +42,7 @@ class MockAsyncLM(AsyncLM):
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, **options: Any) -> None:
-        self._warn_of_overrides()
+        self._refuse_calls_that_would_disagree()
         self._rng = np.random.RandomState(0)
 
         def start_engine(width: int) -> ThreadEngine:
@@ -61,16 +61,21 @@ class MockAsyncLM(AsyncLM):
         checked = {k: v for k, v in vars(parse_options(**options)).items() if k in options}
         return cls(load_tokenizer(model_name, **where), **checked)
 
-    def _warn_of_overrides(self) -> None:
-        changed = [
-            name for name in _ROW_CALLS if getattr(type(self), name) is not getattr(AsyncLM, name)
-        ]
-        if changed and type(self)._get_logprobs is MockAsyncLM._get_logprobs:
-            warnings.warn(
-                f"{type(self).__name__} overrides {changed[0]}, but score, the draws and the other "
-                "calls still give the mock's random rows; subclass CustomLM instead",
-                stacklevel=3,
-            )
+    def _refuse_calls_that_would_disagree(self) -> None:
+        """If a subclass has rows of its own in one call, the others must not give random ones."""
+        own = [n for n in _CALLS if getattr(type(self), n) is not getattr(AsyncLM, n)]
+        rows = [name for name in own if "next_token_logprobs" in name]
+        if not rows or type(self)._get_logprobs is not MockAsyncLM._get_logprobs:
+            return
+        message = (
+            f"{type(self).__name__} overrides {rows[0]}, but this call would give the mock's "
+            "random rows; override _get_logprobs, or subclass CustomLM"
+        )
+
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
+            raise TypeError(message)
+
+        vars(self).update({name: refuse for name in _CALLS if name not in own})
 
     def _get_logprobs(self, token_ids: list[int]) -> torch.Tensor:
         self._rng.seed(zlib.crc32(pack(token_ids)))

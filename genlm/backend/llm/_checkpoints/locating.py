@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import warnings
 import zipfile
 from pathlib import Path
 from pickle import UnpicklingError
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .gguf.files import is_gguf
+from .special_tokens import end_ids as end_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -74,11 +74,6 @@ def check_model(name: str, *, applies_adapter: bool = False, **options: Any) -> 
         _refuse_learned_prompt(folder)
     else:
         _refuse_adapter(Path(name))
-        if any(Path(name).glob("adapter_model.*")):
-            warnings.warn(
-                f"the adapter in {name!r} is not applied; register it with add_new_lora",
-                stacklevel=3,
-            )
     config, _ = PreTrainedConfig.get_config_dict(name, **options)
     if config.get("is_encoder_decoder"):
         raise ValueError(
@@ -91,16 +86,6 @@ def check_model(name: str, *, applies_adapter: bool = False, **options: Any) -> 
             "of a text; only causal language models are supported, with or without a vision encoder"
         )
     return dict(config)
-
-
-def end_ids(*configs: object) -> set[int]:
-    """The end tokens that any of these configs, tokenizers or dicts name."""
-    ids: set[int] = set()
-    for config in configs:
-        for key in ("eos_token_id", "eos_token_ids"):
-            found = config.get(key) if isinstance(config, dict) else getattr(config, key, None)
-            ids.update([found] if isinstance(found, int) else found or ())
-    return ids - {None}
 
 
 def _refuse_file(name: str) -> None:

@@ -1,7 +1,7 @@
 """Packs callers' contexts. A stem that is in use is only compared, and not packed again."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._seam.recent import Recent
-from .._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, outline, stem_length, unpack
+from .._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, outline, pack_one, stem_length, unpack
 from .validation import TokenIds, pack_counted
 
 _NAME = "the context"
@@ -44,8 +44,9 @@ class ContextPacker:
     that stem's, so a caller is free to change or reuse its lists and arrays.
     """
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, placeholders: Collection[int] = ()) -> None:
         self._limit = limit  # ids lie below this
+        self._placeholders = [pack_one(token) for token in placeholders if 0 <= token < limit]
         self._stems: Recent[bytes] = Recent()  # by themselves
         self._arrays: Recent[_Array] = Recent()  # by a sample, as are the lists
         self._lists: Recent[_List] = Recent()
@@ -53,7 +54,7 @@ class ContextPacker:
     def pack(self, ids: TokenIds, length: int) -> Tokens:
         """Pack what `count_ids` has accepted."""
         if length <= _SHORT:
-            return Tokens.of(pack_counted(ids, _NAME, self._limit))
+            return Tokens.of(self.pack_part(ids))
         tokens = self.pack_in_batch(ids, length)
         self.check_tips([tokens])
         return tokens
@@ -78,6 +79,23 @@ class ContextPacker:
         tips = b"".join([tokens.tip for tokens in contexts])
         if tips and np.frombuffer(tips, np.uint32).max() >= self._limit:
             pack_counted(unpack(tips), _NAME, self._limit)  # raises, and names the id
+        self._refuse_placeholders(tips, _NAME)
+
+    def pack_part(self, ids: TokenIds, name: str = _NAME) -> bytes:
+        """Check and pack ids that the model will read, without looking for a stem."""
+        packed = pack_counted(ids, name, self._limit)
+        self._refuse_placeholders(packed, name)
+        return packed
+
+    def _refuse_placeholders(self, packed: bytes, name: str) -> None:
+        for needle in self._placeholders:
+            # The search for bytes is quick, but may match across two ids.
+            if needle in packed and (token := unpack(needle)[0]) in unpack(packed):
+                raise ValueError(
+                    f"{name} holds the token {token}, which stands for an image, a video or a "
+                    "sound, and only text can be read; leave those out of the prompt. If a sampler "
+                    "drew that token, keep it from doing so with allowed or logit_bias"
+                )
 
     def _pack_tip(self, ids: list[int]) -> bytes:
         if _INT.issuperset(map(type, ids)):
@@ -93,7 +111,7 @@ class ContextPacker:
         seen = self._arrays.get(key)
         if seen is not None and seen.given == given:
             return seen.stem
-        stem = self._shared(pack_counted(ids, _NAME, self._limit))
+        stem = self._shared(self.pack_part(ids))
         given = stem if given == stem else given
         self._arrays.put(key, _Array(stem, given), len(stem) + (given is not stem) * len(given))
         return stem
@@ -107,7 +125,7 @@ class ContextPacker:
             return seen.stem
         stem, known = self._shorter_stem(ids, cut - STEM_UNIT)
         added = ids[len(known) : cut]
-        stem = self._shared(stem + pack_counted(added, _NAME, self._limit))
+        stem = self._shared(stem + self.pack_part(added))
         is_in_use = known or (seen is not None and seen.stem == stem)
         if is_in_use and _cannot_change(added):
             size = len(stem) + _POINTER_BYTES * cut + _INT_BYTES * len(added)

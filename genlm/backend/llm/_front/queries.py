@@ -9,7 +9,7 @@ from .._seam.ops import Op
 from .._seam.tokens import TOKEN_BYTES
 from .adapters import AdapterRegistry
 from .contexts import ContextPacker
-from .validation import MAX_BATCH_SIZE, TokenIds, check_batch, check_int, count_ids, pack_counted
+from .validation import MAX_BATCH_SIZE, TokenIds, check_batch, check_int, count_ids
 
 T = TypeVar("T")
 
@@ -24,7 +24,8 @@ class QueryBuilder:
     def __init__(self, width: int, info: ModelInfo, adapters: AdapterRegistry) -> None:
         self._adapters = adapters
         self._readable = min(width, info.num_embeddings)  # the ids that may stand in a context
-        self._packer = ContextPacker(self._readable)
+        self._placeholders = info.placeholder_ids
+        self.forget_stems()
         self._max_length = info.max_context_length
         self._allow_empty = info.allows_empty_context
 
@@ -64,7 +65,7 @@ class QueryBuilder:
             if length > limit and not stride:
                 name = "the context of the continuation's last token"
                 raise self._too_long(length, name, "; for a longer text, give a stride")
-            targets = pack_counted(continuation, "the continuation", self._readable)
+            targets = self._packer.pack_part(continuation, "the continuation")
             tokens = head.extended(targets[:-TOKEN_BYTES])
             _check_size(size := size + tokens.length)
             if length <= limit or not stride or not targets:
@@ -85,7 +86,7 @@ class QueryBuilder:
         return batch
 
     def forget_stems(self) -> None:
-        self._packer = ContextPacker(self._readable)
+        self._packer = ContextPacker(self._readable, self._placeholders)
 
     def _length(self, ids: TokenIds, may_be_long: bool = False) -> int:
         length = count_ids(ids, "the context")

@@ -3,6 +3,7 @@
 import itertools
 import numbers
 import operator
+import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, TypeGuard, TypeVar
@@ -26,6 +27,7 @@ _FEW_IDS = 128  # NumPy takes longer to start than Python takes for these
 _ARRAYS = (np.ndarray, torch.Tensor)
 _TEXT = (str, bytes, bytearray)
 _HELD = (list, tuple, set, frozenset, range, np.ndarray, torch.Tensor, *_TEXT)
+_MEDIA_KEY = re.compile("pixel_values|input_features|^(image|video|audio)_")  # of a processor
 
 
 def check_int(value: object, name: str, low: int | None = None, high: int | None = None) -> int:
@@ -60,6 +62,8 @@ def check_batch(items: Iterable[T], name: str) -> Iterator[T]:
 
 def _hint(value: object) -> str:
     """The likely cause, for a value that stands where token ids should."""
+    if isinstance(value, Mapping) and any(_MEDIA_KEY.search(str(key)) for key in value):
+        return "; this has images, video or audio, and only text can be read, so leave those out"
     if isinstance(value, Mapping) and "input_ids" in value:
         return "; take ['input_ids'] from what the tokenizer or its chat template returned"
     if isinstance(value, Mapping) and "role" in value:

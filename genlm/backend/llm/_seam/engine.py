@@ -55,6 +55,7 @@ class ModelInfo(NamedTuple):
     kv_reuse: str = "none"
     why_slower: str | None = None  # set if that is not the fastest kind of KV reuse
     kv_option: str = ""  # the option that sets the size of the KV cache
+    placeholder_ids: Collection[int] = ()  # they stand for images or sounds, so are refused
 
 
 Origin = weakref.ref[torch.Tensor] | None  # one of an adapter's weights in its peft model
