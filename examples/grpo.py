@@ -48,6 +48,8 @@ def main(name="HuggingFaceTB/SmolLM2-135M", backend="hf"):
     options = {"dtype": "float32"}
     if backend == "vllm":  # which must leave the trainer some memory
         options["engine_opts"] = {"enable_lora": True, "gpu_memory_utilization": 0.4}
+        if policy.device.type != "cpu":  # where vLLM's LoRA kernels take only half precision
+            options["dtype"] = "bfloat16"
     with load_model_by_name(name, backend, options) as lm:
         for mean, gap in train(lm, policy.eval(), lm.tokenizer.encode("Once upon a time")):
             print(f"reward {mean:.2f}, logprobs differ by {gap:.0e}")

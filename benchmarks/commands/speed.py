@@ -15,7 +15,7 @@ import torch
 from tqdm import tqdm
 
 from genlm.backend.llm.vllm._caller.config import default_options
-from genlm.backend.llm.vllm._caller.model_options import float32_environment
+from genlm.backend.llm.vllm._caller.dtypes import float32_environment
 
 from .. import report
 from ..models import WEIGHTLESS, Plain, located
@@ -88,7 +88,7 @@ class Host:
         env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
         if name in ("stock", "guidance", "xgrammar"):
             env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
-            env |= float32_environment({"dtype": args.dtype})
+            env |= float32_environment(args.dtype)
         # The repository comes last on the path, so that it cannot hide the incumbent.
         code = f"import sys; sys.path.append({str(ROOT)!r}); import benchmarks.contenders as c"
         self.process = subprocess.Popen(

@@ -1,23 +1,31 @@
 """What vLLM is told about a checkpoint. Few of these tests start an engine."""
 
+import os
+import sys
+from unittest.mock import patch
+
 import pytest
 import torch
-from transformers import LlamaConfig, Olmo3Config
+from transformers import AutoConfig, LlamaConfig, Olmo3Config
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from genlm.backend.llm import AsyncVirtualLM, ReferenceVirtualLM
 from genlm.backend.llm._front.rounding import Precision
-from genlm.backend.llm.vllm._caller import model_options
+from genlm.backend.llm.vllm._caller import dtypes
+from genlm.backend.llm.vllm._caller.adapters import check_room
 from genlm.backend.llm.vllm._caller.config import (
     check_engine_opts,
     default_environment,
     make_config,
 )
+from genlm.backend.llm.vllm._caller.dtypes import precision_of
 from genlm.backend.llm.vllm._caller.hosting import hosting_vllm
-from genlm.backend.llm.vllm._caller.model_options import precision_of
 from genlm.backend.llm.vllm._caller.rope import table_length
+from genlm.backend.llm.vllm._caller.versions import installed_release
 
 from ..support import Oracle, assert_close, load_plain, save_tiny_model, tokens
 from ..support.engines import BLOCK_BYTES, start
-from ..support.families import save
+from ..support.families import FAMILIES, SMALL, save
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -29,8 +37,13 @@ LONGROPE = {
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
 
 
+def inspecting_models_here():
+    """vLLM would start a process for each model class that it has not met before."""
+    return patch("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run())
+
+
 def configure(folder, **opts):
-    with hosting_vllm({}):
+    with hosting_vllm({}), inspecting_models_here():
         return make_config(str(folder), opts, None)
 
 
@@ -83,9 +96,6 @@ def test_only_a_large_model_keeps_half_precision_on_a_cpu(tmp_path):
     assert configure(tmp_path).model_config.dtype == torch.float32
 
 
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
-
-
 def compressed(form, **weights):
     groups = {"all": {"targets": ["Linear"], "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": form, "config_groups": groups}
@@ -94,7 +104,6 @@ def compressed(form, **weights):
 @pytest.mark.parametrize(
     ("quantization", "saved", "served"),
     [
-        (GPTQ, "float32", torch.bfloat16),
         (GPTQ, "float16", torch.float16),
         (GPTQ | {"quant_method": "awq", "zero_point": True}, "float16", torch.float16),
         (compressed("pack-quantized", num_bits=4, group_size=32), "bfloat16", torch.bfloat16),
@@ -110,10 +119,91 @@ def test_a_quantised_model_gets_a_dtype_that_its_kernels_take(
     assert configure(tmp_path).model_config.dtype == served
 
 
-def test_longrope_is_exact_unless_more_length_is_asked_for(tmp_path, rng):
+def save_config(folder, family, dtype, **settings):
+    if family in FAMILIES:
+        settings |= SMALL | FAMILIES[family]
+    config = AutoConfig.for_model(family, dtype=dtype, **settings)
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]]
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+QUANTISED, LORA = {"quantization_config": GPTQ}, {"enable_lora": True}
+FP8 = {"quantization_config": compressed("float-quantized", type="float")}
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "family", "settings", "saved", "opts", "outcome"),
+    [
+        (False, "gpt2", {}, "float32", {}, "float32"),
+        (False, "gpt2", {}, None, {"dtype": "auto"}, "float32"),
+        (False, "gemma3_text", {}, "float32", {}, "float32"),
+        (False, "mixtral", {}, "float32", {}, "float32"),
+        (False, "llama", {}, "bfloat16", LORA, "bfloat16"),
+        (False, "llama", {}, "float32", LORA | {"dtype": "half"}, "float16"),
+        (False, "llama", {}, "float32", LORA, "is in float32.*LoRA"),
+        (False, "llama", {}, "bfloat16", LORA | {"dtype": "float"}, "in float32.*LoRA"),
+        (False, "llama", FP8, "float32", {}, "is in float32.*quantised"),
+        (False, "llama", QUANTISED, "float32", {}, "is in float32.*gptq"),
+        (False, "lfm2", {}, "float32", {}, "is in float32.*recurrent"),
+        (False, "lfm2", {}, "float32", {"dtype": torch.float32}, "float32"),
+        (False, "qwen3_5_text", {}, "bfloat16", {"dtype": "float32"}, "gated delta"),
+        (False, "deepseek_v3", {}, "float32", {}, "latent attention"),
+        (False, "gemma3_text", {}, "float16", {}, "is in float16.*this model on this device"),
+        (True, "llama", {}, "float32", LORA | {"dtype": "auto"}, "float32"),
+        (True, "gpt2", {}, "bfloat16", {"dtype": "auto"}, "bfloat16"),
+        (True, "llama", QUANTISED, "float32", {}, "is in float32.*gptq"),
+        (True, "qwen3_5_text", {}, "bfloat16", {}, "bfloat16"),
+        (True, "qwen3_5_text", {}, "float32", {}, "is in float32.*only bfloat16"),
+    ],
+)
+def test_a_checkpoint_is_rounded_only_on_request(
+    on_cpu, family, settings, saved, opts, outcome, tmp_path
+):
+    with hosting_vllm({}), inspecting_models_here():
+        from genlm.backend.llm.vllm._internals.caller import model_config
+
+        model = model_config({"model": save_config(tmp_path, family, saved, **settings)})
+        if hasattr(torch, outcome):
+            assert dtypes.choose_dtype(model, opts, on_cpu) == outcome
+        else:
+            with pytest.raises(ValueError, match=f"{outcome}.*dtype='bfloat16'.*backend='hf'"):
+                dtypes.choose_dtype(model, opts, on_cpu)
+
+
+@pytest.mark.parametrize("version", ["0.31.2+cpu", "0.37.0.dev3", "1.32.0", None])
+def test_another_release_is_refused_before_anything_loads(version, tmp_path, monkeypatch):
+    (package := tmp_path / "vllm").mkdir()
+    (package / "__init__.py").write_text("raise SystemExit('it was imported')")
+    if version:
+        (package / "_version.py").write_text(f"__version__ = version = {version!r}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "vllm", raising=False)
+    for load in AsyncVirtualLM.from_name, ReferenceVirtualLM.from_name:
+        with pytest.raises(ImportError, match=r"only 0\.32 to 0\.36 are supported.*pip install"):
+            load(tmp_path / "no model")
+
+
+@pytest.mark.equivalence
+def test_experts_under_data_parallelism_keep_their_adapters_in_the_same_slots_on_vllm(tmp_path):
+    opts = LORA | {"data_parallel_size": 2, "max_loras": 2}
+    check_room(configure(save_config(tmp_path, "llama", "float32", **SMALL), **opts), loaded=2)
+    experts = save_config(tmp_path, "mixtral", "float32", **SMALL)
+    if installed_release() < (0, 35):
+        with pytest.raises(ValueError, match=r"drops its adapters.*tensor_parallel_size"):
+            configure(experts, **opts)
+    else:
+        check_room(config := configure(experts, **opts), loaded=1)
+        with pytest.raises(ValueError, match=r"at most max_loras=2.*remove_lora"):
+            check_room(config, loaded=2)
+
+
+def test_longrope_is_exact_or_refused(tmp_path, rng):
     model = save_tiny_model(tmp_path, rope_parameters=dict(LONGROPE))
-    with pytest.warns(UserWarning, match="up to 64 tokens are not the model's own"):
-        assert configure(model, max_model_len=200).model_config.max_model_len == 200
+    with pytest.raises(ValueError, match="up to 64 tokens would be wrong"):
+        configure(model, max_model_len=65)
+    long = {"rope_parameters": LONGROPE | {"short_factor": LONGROPE["long_factor"]}}
+    assert configure(model, max_model_len=200, hf_overrides=long).model_config.max_model_len == 200
     with start(model) as lm:
         assert lm.max_context_length == 63
         context = tokens(rng, 63)
@@ -132,12 +222,20 @@ def test_a_model_with_two_head_sizes_goes_without_the_hybrid_manager(tmp_path):
     assert configure(tmp_path).scheduler_config.disable_hybrid_kv_cache_manager
 
 
-def test_only_float32_is_kept_from_tf32_and_only_unless_that_is_asked_for(monkeypatch):
-    for dtype in ("float32", torch.float32):
-        assert default_environment({"dtype": dtype})["TRITON_F32_DEFAULT"] == "ieee"
-    assert "TRITON_F32_DEFAULT" not in default_environment({"dtype": "bfloat16"})
+def test_only_float32_is_kept_from_tf32_and_only_unless_that_is_asked_for(tiny_model, monkeypatch):
+    def environment(**opts):
+        with hosting_vllm({}):
+            make_config(tiny_model, opts, None)
+            return dict(os.environ)
+
+    monkeypatch.setenv("VLLM_RAY_EXTRA_ENV_VARS_TO_COPY", "MINE")
+    for dtype in ("auto", torch.float32):
+        found = environment(dtype=dtype)
+        assert (found["TRITON_F32_DEFAULT"], found["NVIDIA_TF32_OVERRIDE"]) == ("ieee", "0")
+        assert found["VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"].startswith("MINE,TRITON_F32_DEFAULT")
+    assert "TRITON_F32_DEFAULT" not in environment(dtype="bfloat16")
     monkeypatch.setenv("VLLM_FLOAT32_MATMUL_PRECISION", "high")
-    assert "NVIDIA_TF32_OVERRIDE" not in default_environment({"dtype": "float32"})
+    assert "NVIDIA_TF32_OVERRIDE" not in environment(dtype="float32")
 
 
 @pytest.mark.parametrize("name", ["cache_dtype", "mamba_cache_dtype", "mamba_ssm_cache_dtype"])
@@ -155,7 +253,7 @@ def test_one_host_stays_on_loopback_and_a_placement_group_does_not():
 
 @pytest.fixture
 def head_as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(model_options, "_FLOAT32_HEAD_DEVICES", {"cpu"})
+    monkeypatch.setattr(dtypes, "_FLOAT32_HEAD_DEVICES", {"cpu"})
 
 
 def test_a_cpu_keeps_its_head_in_half_precision(tiny_model):
@@ -187,7 +285,7 @@ def test_batch_invariance_keeps_the_models_own_head(tiny_model, head_as_on_a_gpu
     config = configure(tiny_model, dtype="bfloat16", hf_overrides={"head_dtype": "model"})
     config.model_config.hf_config.head_dtype = None
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    model_options.use_float32_head(config)
+    dtypes.use_float32_head(config)
     assert config.model_config.head_dtype == torch.bfloat16
 
 

@@ -15,8 +15,8 @@ from ._seam.jobs import Query
 from ._seam.ops import ROW
 from ._seam.tokens import Tokens
 from .base import AsyncLM
+from .vllm._caller.dtypes import precision_of
 from .vllm._caller.engine import VllmEngine
-from .vllm._caller.model_options import precision_of
 
 _PACKAGES = (
     "genlm-backend",

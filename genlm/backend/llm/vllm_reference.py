@@ -6,6 +6,7 @@ It shares no capture, cache, scheduler or batching code with `AsyncVirtualLM`.
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
@@ -16,12 +17,22 @@ from numpy.typing import NDArray
 from ..tokenization import decode_vocab
 from ._checkpoints.locating import locate
 from .errors import ModelClosedError
+from .vllm._caller.dtypes import choose_dtype, float32_environment
 from .vllm._caller.hosting import hosting_vllm, quiet_vllm, require_vllm
-from .vllm._caller.model_options import float32_environment
 from .vllm._caller.rope import table_length
+from .vllm._caller.versions import check_release
 
 if TYPE_CHECKING:
     from vllm import LLM
+
+_WHICH_MODEL = (
+    "model",
+    "revision",
+    "trust_remote_code",
+    "hf_token",
+    "hf_overrides",
+    "quantization",
+)
 
 
 class ReferenceVirtualLM:
@@ -47,19 +58,25 @@ class ReferenceVirtualLM:
 
     @classmethod
     def from_name(cls, model_name: str, llm_opts: Mapping[str, object] | None = None) -> Self:
-        """Start a stock engine. `llm_opts` are arguments for `vllm.LLM`."""
+        """Start a stock engine. `llm_opts` are for `vllm.LLM`, with `AsyncVirtualLM`'s dtype."""
         require_vllm()
+        check_release()
         env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", "VLLM_HOST_IP": "127.0.0.1"}
-        with hosting_vllm(env | float32_environment(llm_opts or {})):
+        with hosting_vllm(env):
             from vllm import LLM
-            from vllm.platforms import current_platform
 
+            from .vllm._internals import caller, common
+
+            given = {"model": locate(model_name), **(llm_opts or {})}
             opts: dict[str, object] = {"max_logprobs": -1, "use_tqdm_on_load": False}
-            if current_platform.is_cpu():
-                opts |= {"dtype": "float32", "enforce_eager": True}
-                if "gpu_memory_utilization" not in (llm_opts or {}):
+            if common.on_cpu():
+                opts["enforce_eager"] = True
+                if "gpu_memory_utilization" not in given:
                     opts["kv_cache_memory_bytes"] = 1 << 30
-            return cls(LLM(model=locate(model_name), **opts | dict(llm_opts or {})))
+            known = {name: value for name, value in given.items() if name in _WHICH_MODEL}
+            dtype = choose_dtype(caller.model_config(known), given, common.on_cpu())
+            os.environ.update(float32_environment(dtype))
+            return cls(LLM(**opts | given | {"dtype": dtype}))
 
     async def next_token_logprobs(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logprob of every token after a context."""

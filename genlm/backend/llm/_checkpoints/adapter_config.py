@@ -17,8 +17,9 @@ _UNDERSTOOD = {
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica")
 
 
-# From one worker: why it could not load the adapter, and the layers that it has no place for.
-Verdict = tuple[str | None, list[str]]
+# From one worker: why it could not load the adapter, the layers that it has no place for, and the
+# system's number for the error if that lay with the worker's disk.
+Verdict = tuple[str | None, list[str], int | None]
 
 
 class AdapterError(ValueError):

@@ -11,11 +11,38 @@ import torch
 from ..._checkpoints.adapter_config import AdapterError, Verdict, check_peft_config
 from ..._checkpoints.adapter_files import pair_matrices, sort_weights
 from ..._seam.engine import SavedAdapter
+from .versions import installed_release
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that max_lora_rank can take
+
+
+def check_lora_slots(config: VllmConfig) -> None:
+    """Refuse an engine whose ranks could not keep their adapters in the same slots."""
+    if _shares_slots(config) and installed_release() < (0, 35):
+        raise ValueError(
+            "with experts and data parallelism, an idle rank of this vLLM drops its adapters, and "
+            "would then give other ranks' tokens the wrong ones; upgrade to vLLM 0.35 or later, "
+            "or use tensor_parallel_size in place of data_parallel_size"
+        )
+
+
+def check_room(config: VllmConfig, loaded: int) -> None:
+    """Refuse a further adapter if it would evict another, which each rank does on its own."""
+    if _shares_slots(config) and loaded >= (slots := config.lora_config.max_loras):
+        raise ValueError(
+            f"with experts and data parallelism, vLLM holds at most max_loras={slots} adapters, "
+            "counting one that is being replaced and those that calls still use; call remove_lora "
+            "first, or raise max_loras in engine_opts"
+        )
+
+
+def _shares_slots(config: VllmConfig) -> bool:
+    """Whether tokens go to other ranks' experts, with only the number of their adapter's slot."""
+    is_parallel = config.parallel_config.data_parallel_size > 1
+    return is_parallel and config.lora_config is not None and bool(config.model_config.is_moe)
 
 
 def prepare_adapter(
@@ -51,10 +78,13 @@ def _check_rank(config: dict[str, Any], max_rank: int) -> None:
 
 
 def check_verdicts(verdicts: Sequence[Verdict]) -> None:
-    """Raise `ValueError` if the workers cannot apply the adapter exactly."""
-    for error, _ in verdicts:
+    """Raise `ValueError` if the workers cannot apply the adapter exactly, or else `OSError`.
+
+    The latter is for a worker that could not store it.
+    """
+    for error, _, errno in verdicts:
         if error:
-            raise AdapterError(error)
+            raise AdapterError(error) if errno is None else OSError(errno, error)
     # A pipeline stage has only some layers, so a layer is lost only if no worker has it.
-    if lost := set.intersection(*(set(names) for _, names in verdicts)):
+    if lost := set.intersection(*(set(names) for _, names, _ in verdicts)):
         raise AdapterError(f"the engine has no adaptable layer {min(lost)!r}")

@@ -13,9 +13,12 @@ from ..._front.validation import check_int, check_number
 from ...errors import EngineStartError
 from .._messages import KEY
 from .._mixins import PACKAGE, mixed_name
+from .adapters import check_lora_slots
 from .cluster import Cluster
-from .model_options import cpu_kv_bytes, float32_environment, options_for_model, use_float32_head
+from .dtypes import float32_environment, use_float32_head
+from .model_options import cpu_kv_bytes, options_for_model
 from .rope import limit_positions
+from .versions import check_release
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -45,6 +48,7 @@ def check_engine_opts(
 
     It moves `dtype`, `revision` and `trust_remote_code` into them from `common`.
     """
+    check_release()
     opts = nest(take_load_options(common), "engine_opts", engine_opts)
     if (length := common.get(_LENGTH)) is not None:
         opts[_LENGTH] = check_int(length, _LENGTH, 1)
@@ -87,7 +91,10 @@ def on_one_host(opts: Mapping[str, object]) -> bool:
 
 
 def default_environment(opts: Mapping[str, object]) -> dict[str, str]:
-    env = {"VLLM_CPU_NUM_OF_RESERVED_CPU": "0", **float32_environment(opts)}
+    env = {
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+        "VLLM_RELOAD_MODE": "layerwise",  # 0.36 would choose a kind that takes only whole models
+    }
     if on_one_host(opts):
         env["VLLM_HOST_IP"] = "127.0.0.1"
         if sys.platform == "linux":
@@ -113,7 +120,6 @@ def default_options(on_cpu: bool) -> dict[str, Any]:
     if not on_cpu:
         return common | {"gpu_memory_utilization": 0.9}  # leaves room for the float32 rows
     return common | {
-        "dtype": "float32",
         "enforce_eager": True,
         "block_size": 32,
         "max_num_seqs": 1024,
@@ -121,7 +127,10 @@ def default_options(on_cpu: bool) -> dict[str, Any]:
 
 
 def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | None) -> VllmConfig:
-    """vLLM's config with our classes plugged in, for reuse by token if `why_by_block` is None."""
+    """vLLM's config with our classes plugged in, for reuse by token if `why_by_block` is None.
+
+    Call it inside `hosting_vllm`, since it adds to the environment what the model's dtype needs.
+    """
     from .._internals import caller, common
 
     opts = dict(opts)
@@ -166,7 +175,10 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
     if wanted and length in (None, -1):  # vLLM needs room for an output token
         length = min(model.max_model_len, max(wanted + 1, _LEAST_MODEL_LENGTH))
         model.max_model_len = length
+    check_lora_slots(config)
+    common.folder_adapter(model)  # one that can't be merged is refused before an engine starts
     use_float32_head(config)
+    os.environ.update(float32_environment(model.dtype))
     if on_cpu and cache.kv_cache_memory_bytes is None and "gpu_memory_utilization" not in opts:
         cache.kv_cache_memory_bytes = cpu_kv_bytes(config, length)
 

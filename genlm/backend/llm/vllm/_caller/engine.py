@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..._checkpoints.locating import end_ids
+from ..._checkpoints.special_tokens import end_ids, placeholder_ids
 from ..._remote.blobs import BlobLedger
 from ..._remote.routing import Router
 from ..._remote.shared_counts import SharedCounts
@@ -25,7 +25,7 @@ from ..._seam.ops import Answer, Draw, Generate, Row, ScoreWithMass
 from ..._seam.work import Work
 from ...errors import BackendError
 from .._messages import Failure, Message, Report, decode_reply, encode
-from .adapters import check_verdicts, prepare_adapter
+from .adapters import check_room, check_verdicts, prepare_adapter
 from .launch import Launch
 from .links import Note
 
@@ -57,6 +57,7 @@ class VllmEngine(Engine):
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
         self._has_facts: set[int] = set()
+        self._adapter_ids: set[int] = set()  # of those that the workers hold
         self._max_lent = 0  # how many row buffers may be lent at once
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
@@ -103,6 +104,7 @@ class VllmEngine(Engine):
             kv_reuse=by_block if why else "token+snapshot" if self.report.recurrent else "token",
             why_slower=why,
             kv_option=_kv_option(self._config),
+            placeholder_ids=placeholder_ids(model.hf_config),
         )
 
     @property
@@ -155,10 +157,16 @@ class VllmEngine(Engine):
 
     def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
         config, tensors = prepare_adapter(saved, self._config)
+
+        def reserve_slot() -> None:
+            check_room(self._config, len(self._adapter_ids))
+            self._adapter_ids.add(adapter_id)
+
         try:
+            self.call(reserve_slot)
             self.send_tensors(adapter_id, tensors)
             check_verdicts(self.on_workers("genlm_add_adapter", adapter_id, config))
-        except (ValueError, KeyboardInterrupt):
+        except (ValueError, OSError, KeyboardInterrupt):
             self.post(lambda: self.unload_adapter(adapter_id))
             raise
 
@@ -200,6 +208,7 @@ class VllmEngine(Engine):
             self._send(rank, Message(clear_kv=True))
 
     def unload_adapter(self, adapter_id: int) -> None:
+        self._adapter_ids.discard(adapter_id)
         self._spawn(self.launch.llm.call_all_workers("genlm_remove_adapter", (adapter_id,)))
 
     def _release(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from ..._checkpoints import positions
@@ -38,7 +37,7 @@ def yarn_overrides(model_config: ModelConfig, given: Any) -> object:
 
 
 def limit_positions(model_config: ModelConfig, asked_for_length: bool) -> None:
-    """Lower `max_model_len` to where rows are exact. If the user chose it, refuse or warn."""
+    """Lower `max_model_len` to where rows are exact. If the user chose it, refuse it."""
     config, length = model_config.hf_text_config, model_config.max_model_len
     table, short = table_length(config), positions.longrope_length(config)
     for rope in positions.rope_settings(config):
@@ -52,13 +51,21 @@ def limit_positions(model_config: ModelConfig, asked_for_length: bool) -> None:
             f"max_model_len is {length}, but vLLM computes this model's rotary positions only up "
             f"to {table}, and rows past that would be wrong; set it to at most {table}"
         )
-    elif length > short != positions.UNLIMITED:
-        warnings.warn(
+    elif length > short != positions.UNLIMITED and _has_two_scalings(config):
+        raise ValueError(
             f"with max_model_len above {short}, vLLM uses LongRoPE's long factors at every length, "
-            f"so rows for contexts of up to {short} tokens are not the model's own; leave "
-            "max_model_len out, or use backend='hf', which is exact at both",
-            stacklevel=2,
+            f"so rows for contexts of up to {short} tokens would be wrong. Leave max_model_len "
+            "out, or use backend='hf', which is exact at both. If the long factors are what you "
+            "want throughout, make the config's short_factor and short_mscale equal to them"
         )
+
+
+def _has_two_scalings(config: PreTrainedConfig) -> bool:
+    return any(
+        rope.get(f"short_{name}") != rope.get(f"long_{name}")
+        for rope in positions.rope_settings(config)
+        for name in ("factor", "mscale")
+    )
 
 
 def _set_longrope_scale(rope: positions.Rope, original_length: int) -> None:

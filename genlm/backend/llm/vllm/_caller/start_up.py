@@ -23,10 +23,10 @@ from ..._seam.jobs import Query
 from ..._seam.ops import ROW, Score
 from ..._seam.tokens import Tokens, pack
 from ...errors import BackendError, EngineDeadError, EngineStartError, NonFiniteError
+from .dtypes import precision_of
 from .engine import VllmEngine
 from .launch import Launch
 from .links import Note
-from .model_options import precision_of
 
 _TAIL = 5
 _LONG = 160  # some models keep only the last 128 hidden states of a prefill

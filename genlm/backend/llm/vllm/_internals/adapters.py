@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 from torch import nn
-from vllm.config import LoRAConfig
+from vllm.config import LoRAConfig, ModelConfig
 
-from .common import lora_request
+from .common import folder_adapter, lora_request
 
 if TYPE_CHECKING:
     from vllm.lora.lora_weights import LoRALayerWeights
     from vllm.v1.worker.gpu_worker import Worker
+
+_WIDEST_HEAD = 258_048  # tokens, that vLLM's LoRA takes
 
 
 class LoraManager:
@@ -67,6 +69,28 @@ def vocabulary_shard(layer: Any, size: int) -> range | None:
         return None
     shard = layer.shard_indices
     return range(shard.org_vocab_start_index, shard.org_vocab_end_index)
+
+
+@contextlib.contextmanager
+def merging_folder_adapter(model: Any, config: ModelConfig) -> Iterator[None]:
+    """Merge the adapter in a model's folder into what it loads inside this, and ever after."""
+    if (adapter := folder_adapter(config)) is not None:
+        load_weights = model.load_weights
+        model.load_weights = lambda weights: load_weights(adapter.merged(weights, config.dtype))
+    yield
+    if adapter is not None:
+        adapter.check_merged()
+
+
+def spare_a_wide_head(model: nn.Module, vocab_size: int) -> None:
+    """Leave the output layer out of LoRA if vLLM would refuse it, and the whole model with it.
+
+    Call it before the layers are wrapped. An adapter for that layer is then refused.
+    """
+    for module in model.modules() if vocab_size > _WIDEST_HEAD else ():
+        if names := getattr(module, "embedding_modules", None):
+            kept = {name: kind for name, kind in names.items() if "lm_head" not in name}
+            vars(module)["embedding_modules"] = kept
 
 
 @contextlib.contextmanager

@@ -103,6 +103,19 @@ def headless(config: VllmConfig) -> Iterator[None]:
         owner.shutdown()
 
 
+def checkpoint_dtype(model_config: ModelConfig) -> torch.dtype:
+    """The dtype that a checkpoint's config states, or else that its tensors have."""
+    from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
+
+    dtype: torch.dtype = ModelArchConfigConvertorBase.get_torch_dtype(
+        model_config.hf_config,
+        model_config.model,
+        revision=model_config.revision,
+        config_format=model_config.config_format,
+    )
+    return dtype
+
+
 def activation_dtypes(model_config: ModelConfig) -> list[torch.dtype]:
     """The dtypes that a quantised model's method can run in."""
     from vllm.model_executor.model_loader.weight_utils import get_quant_config
