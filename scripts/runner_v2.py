@@ -15,6 +15,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+from packaging.version import Version
+
+# From 0.36 the Python gives this kernel two more arguments, which only vLLM's own caching of
+# recurrent states needs.
+OLDER_SCAN = """
+
+def mamba_chunk_scan_fwd_cpu(*args):
+    assert args[10] is None, "the installed kernel returns no states of chunks"
+    torch.ops._C.mamba_chunk_scan_fwd_cpu(*args[:10])
+"""
+
 
 def declare_triton_backend(folder):
     """vLLM uses Triton on a CPU only if a backend of that name is registered."""
@@ -22,6 +33,11 @@ def declare_triton_backend(folder):
     info.mkdir(parents=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: triton-cpu-alias\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[triton.backends]\ncpu = triton.backends.nvidia\n")
+
+
+def rewrite(file, text):
+    file.unlink()  # uv links installed files to its cache
+    file.write_text(text)
 
 
 def graft_release(folder, version):
@@ -35,8 +51,9 @@ def graft_release(folder, version):
     # vLLM picks its CPU platform by the version's suffix.
     for file in (package / "_version.py", folder / f"vllm-{version}.dist-info" / "METADATA"):
         text = re.sub(rf"(?<=[ '\"]){re.escape(version)}\b", f"{version}+cpu", file.read_text())
-        file.unlink()  # uv links installed files to its cache
-        file.write_text(text)
+        rewrite(file, text)
+    if Version(version) >= Version("0.36"):
+        rewrite(package / "_cpu_ops.py", (package / "_cpu_ops.py").read_text() + OLDER_SCAN)
     compileall.compile_dir(package, quiet=2, workers=0)
 
 
