@@ -74,12 +74,9 @@ class AsyncMlxLM(_LocalLM):
         with preserved_state():
             from mlx_lm.tokenizer_utils import TokenizerWrapper
 
-            from ._checkpoint import warn_of_longrope
-
         if isinstance(tokenizer, TokenizerWrapper):
             tokenizer = tokenizer._tokenizer
         super().__init__(mlx_lm_model, tokenizer, parsed)
-        warn_of_longrope(mlx_lm_model)
 
     @classmethod
     @accepts_address
