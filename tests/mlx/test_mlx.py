@@ -149,12 +149,6 @@ def test_a_compiled_function_is_refused():
         serve(mx.compile(build()))
 
 
-def test_longrope_warns_that_mlx_lm_differs():
-    rope = {"type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-    with pytest.warns(UserWarning, match="up to 24 tokens"):
-        serve(build(rope_scaling=rope | {"original_max_position_embeddings": 24})).cleanup()
-
-
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 5e5}
 GEMMA3 = {"full_attention": LINEAR, "sliding_attention": {"rope_type": "default", "rope_theta": 50}}
 
@@ -174,12 +168,6 @@ def test_rope_settings_as_transformers_5_saves_them(family, rope, config, tmp_pa
     with AsyncMlxLM.from_name(tmp_path) as lm:
         expected = Oracle(model, len(lm.byte_vocab)).row(context)
         assert_close(lm.next_token_logprobs_sync(context), expected)
-
-
-def test_yarn_settings_that_mlx_lm_ignores_are_warned_of(tmp_path):
-    rope = {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5}
-    with pytest.warns(UserWarning, match="attention_factor"):
-        AsyncMlxLM.from_name(save_tiny_model(tmp_path, rope_parameters=rope)).cleanup()
 
 
 def test_a_tied_half_precision_checkpoint_with_an_adapter_on_its_head(tmp_path, rng):

@@ -1,33 +1,20 @@
-"""Translates a transformers config for mlx-lm, and finds the settings that mlx-lm ignores."""
+"""Translates a transformers config for mlx-lm."""
 
-import functools
-import types
-from collections.abc import Iterator
 from typing import Any
 
-import mlx.core as mx
-from mlx import nn
-from mlx_lm.models.cache import RotatingKVCache, make_prompt_cache
 from transformers import CONFIG_MAPPING
 
 from .._checkpoints import positions
+from ._mending.settings import transformers_config
 
 Config = dict[str, Any]
 
 _MODEL_TYPES = {"ministral": "llama", "qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
 _TIED = "tie_word_embeddings"
 _GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
-# Families in which a `sliding_window` applies to every layer.
-_ALL_WINDOWED = ("mistral", "mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2")
 # Families in which mlx-lm gives every n-th layer full attention, and its name for n.
 _PERIODS = dict.fromkeys(("gemma3_text", "cohere2"), "sliding_window_pattern") | dict.fromkeys(
     ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), "full_attention_interval"
-)
-# Settings that change rows but no weight's shape, so that loading succeeds if they are ignored.
-_SETTINGS = (
-    *("hidden_act", "hidden_activation", "activation_function", "norm_topk_prob", "clip_qkv"),
-    *("attn_logit_softcapping", "final_logit_softcapping", "scale_attn_by_inverse_layer_idx"),
-    *("scale_attn_weights", "swiglu_limit", "rope_interleave", "use_bidirectional_attention"),
 )
 
 
@@ -60,42 +47,21 @@ def untied(config: Config) -> Config:
     return config | {_TIED: False} | ({"text_config": untied(text)} if text else {})
 
 
-def apply_window(model: nn.Module, config: Config) -> None:
-    """Give the model its sliding window, if all layers have one. mlx-lm masks as the cache says."""
-    in_all_layers = config.get("model_type") in _ALL_WINDOWED and not config.get("layer_types")
-    if in_all_layers and (window := _window(config)):
-        model.make_cache = functools.partial(_windowed_caches, len(model.layers), window)
+def with_defaults(config: Config) -> Config:
+    """The config, with transformers' values for the numbers and flags that it leaves out.
 
-
-def differences(model: nn.Module, config: Config) -> Iterator[str]:
-    """What the config asks for that mlx-lm's model ignores."""
-    family = config.get("model_type", "")
-    arguments = [vars(m.args) for m in model.modules() if hasattr(m, "args")]
-    read = {key for each in arguments for key in each}
-    if (window := _window(config)) and _lacks_window(model, config):
-        yield f"its sliding window, which matters past {window} tokens"
-    rotary = [module for module in model.modules() if "rope" in type(module).__name__.lower()]
-    is_plain = rotary and all(type(each) is nn.RoPE and each.scale == 1 for each in rotary)
-    for rope in positions.rope_settings(types.SimpleNamespace(**config)):
-        kind = positions.rope_type(rope)
-        if is_plain and kind not in ("default", "mrope", "dynamic") and rope.get("factor") != 1:
-            yield f"its {kind!r} RoPE scaling"
-        elif kind == "yarn" and (rope.get("attention_factor") or rope.get("truncate") is False):
-            yield "YaRN's attention_factor and truncate"
-    if family in _PERIODS and not _is_periodic(config.get("layer_types") or []):
-        yield "the order of its layer_types"
-    if family == "gemma3_text" and _rounds_embedding_scale(model):
-        yield "the digits of its embedding's scale that bfloat16 lacks"
-    if family == "glm" and config.get("partial_rotary_factor", 0.5) != 1:
-        yield "its partial_rotary_factor"
-    if family == "jamba" and config.get("num_experts", 16) > config.get("num_experts_per_tok", 2):
-        yield "that its experts' weights need not sum to 1"
-    if read and family in CONFIG_MAPPING:
-        for key in _SETTINGS:
-            usual = getattr(CONFIG_MAPPING[family], key, config.get(key))
-            given = usual if config.get(key) is None else config[key]
-            if key not in read and _rough(given) != _rough(usual):
-                yield f"{key}={given!r}"
+    mlx-lm's defaults are sometimes others. A model that brings its own code has its own.
+    """
+    if "auto_map" in config or (whole := transformers_config(config)) is None:
+        return config
+    defaults = {
+        key: value
+        for key, value in whole.to_dict().items()
+        if isinstance(value, int | float) and key != _TIED and not key.endswith("token_id")
+    }
+    if text := config.get("text_config"):
+        return config | {"text_config": defaults | text}
+    return defaults | config
 
 
 def check_layers(config: Config) -> None:
@@ -157,42 +123,3 @@ def _implied_keys(family: str, config: Config) -> Config:
 
 def _period(layers: list[str]) -> int:
     return [*layers, "full_attention"].index("full_attention") + 1
-
-
-def _is_periodic(layers: list[str]) -> bool:
-    period = _period(layers)
-    return all((kind == "full_attention") == (n % period == 0) for n, kind in enumerate(layers, 1))
-
-
-def _rounds_embedding_scale(model: nn.Module) -> bool:
-    """Gemma 3's is rounded to bfloat16 in any dtype, which shows only in float32."""
-    trunk = getattr(model, "language_model", model).model
-    scale = trunk.args.hidden_size**0.5
-    return trunk.norm.weight.dtype == mx.float32 and mx.array(scale, mx.bfloat16).item() != scale
-
-
-def _window(config: Config) -> int | None:
-    """The sliding window, if a context can be longer."""
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    limit = positions.context_limit(types.SimpleNamespace(**config))
-    return window if isinstance(window, int) and 0 < window < limit else None
-
-
-def _windowed_caches(count: int, window: int) -> list[RotatingKVCache]:
-    return [RotatingKVCache(max_size=window) for _ in range(count)]
-
-
-def _lacks_window(model: nn.Module, config: Config) -> bool:
-    has = [isinstance(cache, RotatingKVCache) for cache in make_prompt_cache(model)]
-    if layers := config.get("layer_types"):
-        pairs = zip(layers, has, strict=False)  # layers that share a cache come last
-        return any(kind == "sliding_attention" and not windowed for kind, windowed in pairs)
-    is_windowed = config.get("use_sliding_window") or config.get("model_type") == "gemma2"
-    return bool(is_windowed) and not any(has)
-
-
-def _rough(setting: Any) -> Any:
-    """The setting, with one name for activations that are the same or nearly so."""
-    if isinstance(setting, str):
-        return "gelu" if setting.startswith("gelu") else setting.replace("swish", "silu")
-    return setting or None

@@ -12,7 +12,6 @@ from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from .._checkpoints import positions
-from .._checkpoints.layer_names import LayerNames
 from .._local.lora import Adapters
 from .._local.network import (
     PROBE_ERRORS,
@@ -25,30 +24,40 @@ from .._local.network import (
 from .._local.patches import Calls, own_callables
 from .._seam.engine import ModelInfo
 from .._seam.reduce import Indices
+from ._config import Config
+from ._layers import Layers, to_torch, torch_dtype
+from ._mending.classes import classes_of, is_library_class
+from ._mending.model import mend
+from ._mending.rope import ROPE_NAMES, Rope
 from ._module_copy import intercept
 from ._pool import PackedStep, Pool, PoolCache, rotate
-
-_TIED_HEAD = "lm_head"  # which such a model lacks: it calls its embedding's `as_linear`
-_HALF_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
 
 
 class MlxNetwork(Network[mx.array]):
     array_type = mx.array
 
     def __init__(
-        self, module_copy: nn.Module, originals_logits: torch.Tensor | None, end_ids: set[int]
+        self,
+        module_copy: nn.Module,
+        originals_logits: torch.Tensor | None,
+        end_ids: set[int],
+        config: Config | None = None,
     ) -> None:
-        """`originals_logits` is what `logits_if_patched` gave for the model that was copied."""
+        """Of the model that was copied, `originals_logits` is what `logits_if_patched` gave, and
+        `config` what `find_config` gave.
+        """
         self._model = module_copy
-        self._modules: dict[str, nn.Module] = dict(module_copy.named_modules())
-        self._names = LayerNames(self._modules)
         self._pool: Pool = {}
         self.adapters = Adapters()
+        copys_logits = None if originals_logits is None else _sample_logits(module_copy)
+        mend(module_copy, config, keep_edits=True)
+        self._modules: dict[str, nn.Module] = dict(module_copy.named_modules())
         self._read_traits(end_ids)
+        self._layers = Layers(self._modules, self.info.num_embeddings)
         if originals_logits is not None and self.has_custom_code:
-            self._check_copy(_sample_logits(module_copy), originals_logits)
+            self._check_copy(copys_logits, originals_logits)
         for name, module in self._modules.items():
-            if name.rpartition(".")[2] in ("rope", "rotary_emb"):
+            if name.rpartition(".")[2] in ROPE_NAMES:
                 intercept(module, rotate)
         for name in ("language_model.model", "model", "transformer", "backbone"):
             if name in self._modules:
@@ -60,7 +69,7 @@ class MlxNetwork(Network[mx.array]):
 
     def reference(self, tokens: Indices) -> torch.Tensor:
         self.adapters.route(np.zeros(tokens.size, dtype=np.int64))
-        return _to_torch(self._model(_array(tokens), cache=make_prompt_cache(self._model)))
+        return to_torch(self._model(_array(tokens), cache=make_prompt_cache(self._model)))
 
     def run_batch(
         self, tokens: Indices, adapter_id: int, rows: list[Indices], start: int | None, state: Any
@@ -96,33 +105,17 @@ class MlxNetwork(Network[mx.array]):
         return rows
 
     def find_layer(self, name: str) -> tuple[str, int, int] | None:
-        if (own := self._own_name(name)) is None:
-            return None
-        layer = self._modules[own]
-        if isinstance(layer, nn.QuantizedLinear | nn.QuantizedEmbedding):
-            rows, columns = layer.weight.shape[0], layer.scales.shape[1] * layer.group_size
-        elif isinstance(layer, nn.Linear | nn.Embedding):
-            rows, columns = layer.weight.shape
-        else:
-            return None
-        if isinstance(layer, nn.Linear | nn.QuantizedLinear):
-            return own, columns, rows
-        if own != self._embedding_name:
-            return None
-        return (_TIED_HEAD, columns, rows) if _is_head(name) else (own, rows, columns)
+        return self._layers.find_layer(name)
 
     def find_parameter(self, name: str) -> torch.Tensor | None:
-        layer, _, attribute = name.rpartition(".")
-        own = self._own_name(layer)
-        found = self._modules[own].get(attribute) if own else None
-        return None if found is None else _to_torch(found).to(_torch_dtype(found))
+        return self._layers.find_parameter(name)
 
     def adapt(self, name: str) -> None:
         adapted = functools.partial(_adapted, self.adapters, name)
         if name in self._modules:
             intercept(self._modules[name], adapted)
         else:
-            embedding = self._modules[self._embedding_name]
+            embedding = self._modules[self._layers.embedding_name]
             embedding.as_linear = functools.partial(adapted, embedding.as_linear)
 
     def upload(self, name: str, weight: torch.Tensor) -> mx.array:
@@ -144,15 +137,17 @@ class MlxNetwork(Network[mx.array]):
                 f"{type(model).__name__} must have layers, take tokens and a cache, and return "
                 f"logits, as mlx-lm's models do ({error})"
             ) from error
-        self.logits_dtype = _torch_dtype(logits)
+        self.logits_dtype = torch_dtype(logits)
         # Outer modules come first. A multimodal model's own arguments state no length.
         outer_first = (modules[name] for name in sorted(modules, key=len))
         limits = (positions.context_limit(getattr(m, "args", None)) for m in outer_first)
         stated = (limit for limit in limits if limit != positions.UNLIMITED)
-        self.stable_length = next(stated, positions.UNLIMITED)
+        ropes = [module for module in modules.values() if isinstance(module, Rope)]
+        limit = min([next(stated, positions.UNLIMITED), *(rope.max_length for rope in ropes)])
+        self.stable_length = min([limit, *(rope.stable_length for rope in ropes)])
         self.info = ModelInfo(
             "mlx",
-            max_context_length=self.stable_length,
+            max_context_length=limit,
             num_embeddings=num_embeddings,
             dtype=str(self.logits_dtype).removeprefix("torch."),
             device=mx.default_device().type.name,
@@ -160,40 +155,24 @@ class MlxNetwork(Network[mx.array]):
         )
         weights = [(name, w.shape, str(w.dtype)) for name, w in tree_flatten(model.parameters())]
         layers = [(name, type(m), plain_attributes(m)) for name, m in modules.items()]
-        kinds = dict.fromkeys(map(type, modules.values()))
+        kinds = dict.fromkeys(kind for module in modules.values() for kind in classes_of(module))
         calls = Calls([*kinds, *(each for m in modules.values() for each in own_callables(m))])
         self.structure = hash((*weights, *layers, calls.fingerprint))
-        self.has_custom_code = bool(calls.patched) or not all(map(_is_mlx_class, kinds))
+        self.has_custom_code = bool(calls.patched) or not all(map(is_library_class, kinds))
         self.is_low_precision = any(w.itemsize < 4 for _, w in tree_flatten(model.parameters()))
         self.on_cpu = mx.default_device() == mx.cpu
-        embeddings = (
-            name
-            for name, module in modules.items()
-            if isinstance(module, nn.Embedding | nn.QuantizedEmbedding)
-            and module.weight.shape[0] == num_embeddings
-        )
-        self._embedding_name = min(embeddings, key=len, default="")
-
-    def _own_name(self, name: str) -> str | None:
-        if own := self._names.find(name):
-            return own
-        if _is_head(name):
-            return self._embedding_name or None
-        tail = "." + name.partition(".")[2]  # mlx-lm renames the outermost module of some families
-        matches = [own for own in self._modules if own.endswith(tail)]
-        return matches[0] if len(matches) == 1 else None
 
     def _logits(
         self, tokens: Indices, caches: Sequence[object], adapter_ids: Indices, rows: list[Indices]
     ) -> Iterator[torch.Tensor]:
         call_model = functools.partial(self._model, _array(tokens), cache=caches)
-        return map(_to_torch, self._run(call_model, adapter_ids, rows))
+        return map(to_torch, self._run(call_model, adapter_ids, rows))
 
     def _take_rows(self, batch: mx.array, rows: Indices) -> mx.array:
         return batch.flatten(0, 1)[_array(rows)]
 
     def _as_tensor(self, array: mx.array) -> torch.Tensor:
-        return _to_torch(array)
+        return to_torch(array)
 
 
 def logits_if_patched(model: nn.Module) -> torch.Tensor | None:
@@ -201,23 +180,15 @@ def logits_if_patched(model: nn.Module) -> torch.Tensor | None:
     modules = model.modules()
     if any(isinstance(module, nn.Dropout) and module.training for module in modules):
         return None
-    patched = Calls(kind for kind in set(map(type, modules)) if _is_mlx_class(kind)).patched
-    return _sample_logits(model) if patched else None
+    kinds = {kind for module in modules for kind in classes_of(module) if is_library_class(kind)}
+    return _sample_logits(model) if Calls(kinds).patched else None
 
 
 def _sample_logits(model: nn.Module) -> torch.Tensor | None:
     try:
-        return _to_torch(model(mx.array(SAMPLE_TOKENS), cache=make_prompt_cache(model)))
+        return to_torch(model(mx.array(SAMPLE_TOKENS), cache=make_prompt_cache(model)))
     except PROBE_ERRORS:
         return None
-
-
-def _is_mlx_class(kind: type) -> bool:
-    return kind.__module__.startswith(("mlx.", "mlx_lm."))
-
-
-def _is_head(name: str) -> bool:
-    return name.rpartition(".")[2] == _TIED_HEAD
 
 
 def _window(cache: KVCache | RotatingKVCache) -> int | None:
@@ -230,16 +201,6 @@ def _window(cache: KVCache | RotatingKVCache) -> int | None:
 
 def _array(indices: Indices) -> mx.array:
     return mx.array(indices.astype(np.int32))
-
-
-def _torch_dtype(array: mx.array) -> torch.dtype:
-    return next((theirs for ours, theirs in _HALF_DTYPES if array.dtype == ours), torch.float32)
-
-
-def _to_torch(logits: mx.array) -> torch.Tensor:
-    logits = logits.astype(mx.float32)
-    mx.eval(logits)  # an error raised inside NumPy's conversion would end the process
-    return torch.from_numpy(np.asarray(logits))
 
 
 def _adapted(

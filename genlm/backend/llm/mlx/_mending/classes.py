@@ -1,0 +1,37 @@
+"""Changes what single modules of an MLX model do."""
+
+import functools
+
+from mlx import nn
+
+_OWN_PACKAGE = __name__.rpartition("._mending")[0]
+
+
+def extend(module: nn.Module, mixin: type[nn.Module], **attributes: object) -> None:
+    """Put a mixin's methods before those of the module's class. Copies of the module have them too.
+
+    Start the name of an array with `_`, or MLX takes it for a weight.
+    """
+    if not isinstance(module, mixin):
+        module.__class__ = _mixed(mixin, type(module))
+    for name, value in attributes.items():
+        setattr(module, name, value)
+
+
+def classes_of(module: nn.Module) -> list[type]:
+    """The classes whose code a call of the module may run."""
+    return [kind for kind in type(module).__mro__ if nn.Module in kind.__mro__[1:]]
+
+
+def is_library_class(kind: type) -> bool:
+    """Whether a class is MLX's, mlx-lm's or this backend's, and so not a user's."""
+    return kind.__module__.startswith(("mlx.", "mlx_lm.", f"{_OWN_PACKAGE}."))
+
+
+def is_stock(module: nn.Module) -> bool:
+    return all(map(is_library_class, classes_of(module)))
+
+
+@functools.cache
+def _mixed(mixin: type, original: type) -> type:
+    return type(original.__name__, (mixin, original), {})
