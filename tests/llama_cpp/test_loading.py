@@ -15,9 +15,10 @@ from genlm.control import AWRS, BoolFSA, PromptedLLM
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import AsyncLlamaCppLM, MockAsyncLM, _loading
 
-from ..support import assert_close, save_adapter, tokens
+from ..support import Oracle, assert_close, save_adapter, tokens
 from ..support.gguf_files import serve, write_byte_level
 from ..support.gguf_writer import write_gguf
+from ..support.models import build, tokenizer
 
 
 @pytest.fixture
@@ -162,15 +163,17 @@ def test_the_smallest_options(file, tiny_oracle):
             assert_close(lm.next_token_logprobs_sync(context), tiny_oracle.row(context))
 
 
-def test_longrope_is_held_to_its_short_length(tiny_model, tmp_path):
-    def edit(writer):
-        writer.add_rope_scaling_orig_ctx_len(256)
-
-    file = write_gguf(tiny_model, tmp_path / "m.gguf", edit=edit)
-    with serve(file) as lm:
-        assert lm.max_context_length == 256
-    with pytest.warns(UserWarning, match="RoPE"), serve(file, n_ctx=300) as lm:
-        assert lm.max_context_length == 300
+def test_longrope_is_held_to_its_short_length_whatever_the_cache(tmp_path, rng):
+    length = {"original_max_position_embeddings": 32}
+    rope = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
+    model, context = build("phi3", rope_parameters=rope | length, **length), tokens(rng, 32)
+    model.save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    file = write_gguf(tmp_path)
+    for options in ({}, {"n_ctx": 1000}):
+        with serve(file, **options) as lm:
+            assert lm.max_context_length == 32
+            assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
 
 
 def with_tensors(tensor, *names):

@@ -32,8 +32,6 @@ from ..support.gguf_files import (
 from ..support.gguf_writer import write_gguf
 from ..support.internals import engine_of
 
-pytestmark = pytest.mark.filterwarnings("error:the tokenizer built")
-
 CHARACTERS = "astAS019.,!'/_($~` \t\r\néЖжა你のก한४\u0301½€—。\u00a0\u3000\u200d🙂"
 PARTS = [*CHARACTERS, *"a1 \n" * 3, "'s", "'LL", "'re", "  ", "1234", "\r\n"]
 PIECES = ["▁a", "ab", "ba", "▁ab", "aba", "▁▁", "bb", "▁", "a", "b"]
@@ -179,23 +177,35 @@ def test_a_model_without_bos_is_not_given_llama_cpps_default(tmp_path):
         ({"eos_token_id": None}, "states no EOS"),
         ({"bos_token_id": None, "tokenizer_pre": "llama-bpe"}, "states no BOS"),
         ({"tokenizer_pre": None}, "names no pre-tokenizer"),
-        ({"tokenizer_pre": "youtu"}, "'youtu', is not one"),
+        ({"tokenizer_pre": "roberta-bpe"}, "'roberta-bpe', is not one"),
     ],
 )
-def test_a_guess_is_warned_of(tmp_path, metadata, doubt):
-    path = write_byte_level(tmp_path / "m.gguf", **metadata)
-    with pytest.warns(UserWarning, match=doubt), serve(path) as lm:
-        assert_same_ids(lm.tokenizer, path, ["qz, a"])
+@pytest.mark.parametrize("load", [serve, AsyncTransformer.from_name])
+def test_a_guess_is_refused(tmp_path, metadata, doubt, load):
+    with pytest.raises(ValueError, match=rf"{doubt}.*option tokenizer"):
+        load(write_byte_level(tmp_path / "m.gguf", **metadata))
 
 
-def test_a_difference_from_llama_cpp_is_warned_of_without_global_randomness(tmp_path):
+@pytest.mark.parametrize("load", [serve, AsyncTransformer.from_name])
+def test_llama_cpps_guess_of_an_end_token_is_not_kept(tmp_path, load):
+    own = load_gguf_tokenizer(write_byte_level(tmp_path / "whole.gguf"), "")
+    with load(write_byte_level(tmp_path / "m.gguf", eos_token_id=None), tokenizer=own) as lm:
+        assert set(engine_of(lm).info.end_ids) == {0}
+
+
+@pytest.mark.parametrize("load", [serve, AsyncTransformer.from_name])
+def test_equal_scores_are_refused_only_if_they_change_ids(tmp_path, load):
     """Merges can't say that the leftmost of two equal scores wins."""
-    pieces = ["▁", *"щюя", "щю", "ющ"]
-    path = write_sentencepiece(tmp_path / "m.gguf", pieces, token_scores=[0.0] * 265)
+    tied = {"token_scores": [0.0] * 265}
+    path = write_sentencepiece(tmp_path / "m.gguf", ["▁", *"щюя", "щю", "ющ"], **tied)
     state = random.getstate()
-    with pytest.warns(UserWarning, match="otherwise than llama.cpp does, such as .*ющю"):
-        serve(path).cleanup()
+    with pytest.raises(ValueError, match=r"otherwise than llama.cpp.*'ющю'.*option tokenizer"):
+        load(path)
     assert random.getstate() == state
+    pieces = ["▁", *"щюя", "щю", "юя", *("\n" * count for count in range(1, 6))]
+    path = write_sentencepiece(tmp_path / "sound.gguf", pieces, token_scores=[0.0] * 270)
+    with load(path) as lm:
+        assert_same_ids(lm.tokenizer, path, random_texts([*"щюя \n", "\n" * 4], 50))
 
 
 def test_repeated_tokens_keep_their_ids_and_bytes(tmp_path):

@@ -14,15 +14,14 @@ from .._checkpoints.gguf.header import read_entries
 from .._checkpoints.gguf.markers import apply_markers
 from .._checkpoints.gguf.vocabulary import read_vocabulary
 from ._checkpoint import load_model
+from ._gguf_config import LONGROPE_FACTORS, ROPE_FACTORS, read_settings
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedModel
+    from gguf import ReaderTensor
+    from transformers import PreTrainedModel
 
-_COMPARED = ("llama", "qwen2", "qwen3", "gemma3")  # with llama.cpp, by the tests
-_REMEDY = "give the name of the model that it was made from, or use genlm.backend's 'llama_cpp'"
+_REMEDY = "give the name of the model that it was made from, or use backend='llama_cpp'"
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
-_ROPE_FACTORS = "rope_freqs.weight"  # Llama 3's scaling: a divisor for each frequency
-_LAYERS_OF_GEMMA3_27B = 62
 
 
 def find_file(name: str, opts: dict[str, Any]) -> Path | None:
@@ -44,85 +43,51 @@ def find_file(name: str, opts: dict[str, Any]) -> Path | None:
 
 def load_gguf_model(path: Path, opts: dict[str, object]) -> PreTrainedModel:
     """The model, with its weights unpacked to floats. `opts` are for `from_pretrained`."""
+    import transformers
     from gguf import GGUFReader
-    from transformers import AutoConfig
+    from huggingface_hub.errors import StrictDataclassError
 
     entries = dict(read_entries(path))
     values = {key: entry.value for key, entry in entries.items()}
     family = values.get("general.architecture", b"").decode()
-    settings = {key.removeprefix(f"{family}."): value for key, value in values.items()}
     opts = {k: v for k, v in opts.items() if k not in _HUB_OPTIONS} | {"gguf_file": str(path)}
     try:
         tensors = {tensor.name: tensor for tensor in GGUFReader(path).tensors}
-        factors = tensors.pop(_ROPE_FACTORS, None)
+        scalings = tensors.keys() & {ROPE_FACTORS, *LONGROPE_FACTORS}
+        factors = {name: tensors.pop(name).data.tolist() for name in scalings}
+        settings = read_settings(family, values, tensors, factors)
         size = sum(int(tensor.n_elements) for tensor in tensors.values())
-        config = AutoConfig.from_pretrained(path.parent, gguf_file=str(path))
-        if family in _COMPARED:
-            _complete(config, settings, set(tensors))
+        config = transformers.AutoConfig.from_pretrained(path.parent, gguf_file=str(path))
+        config.update(settings)
         given = {key: opts.pop(key) for key in list(opts) if key in vars(config) and key != "dtype"}
         config.update(given)
         dtype = opts.get("dtype") or _default_dtype(size)
-        model = load_model(str(path.parent), {"config": config} | opts | {"dtype": dtype}, {})
-    except (LookupError, NotImplementedError, RuntimeError, ValueError) as error:
+        usual = {"config": config}
+        if packing := getattr(transformers, "GgufConfig", None):
+            # Otherwise some families stay packed, for kernels that are fetched from the hub.
+            usual["quantization_config"] = packing(dequantize=True)
+        model = load_model(str(path.parent), usual | opts | {"dtype": dtype}, {})
+        _check_tensors(model, tensors)
+    except (LookupError, RuntimeError, StrictDataclassError, TypeError, ValueError) as error:
         raise ValueError(
             f"transformers could not load {str(path)!r}, a {family!r} model ({error}); {_REMEDY}"
         ) from error
-    if factors is not None:
+    if ROPE_FACTORS in factors:
         rotary = model.get_decoder().rotary_emb
-        rotary.inv_freq = rotary.inv_freq / rotary.inv_freq.new_tensor(factors.data.tolist())
-    model.generation_config.eos_token_id = sorted(apply_markers(read_vocabulary(entries, path)))
+        rotary.inv_freq = rotary.inv_freq / rotary.inv_freq.new_tensor(factors[ROPE_FACTORS])
+    ends = sorted(apply_markers(read_vocabulary(entries, path)))
+    model.config.eos_token_id = model.generation_config.eos_token_id = ends
     model.name_or_path = str(path)
-    if family not in _COMPARED or size != model.num_parameters():
-        warnings.warn(
-            f"transformers reads only some settings and tensors of a GGUF file, so the rows of "
-            f"this {family!r} model may not be its own; to be sure, {_REMEDY}",
-            stacklevel=3,
-        )
     return model
 
 
-def _complete(config: PreTrainedConfig, settings: dict[str, Any], tensors: set[str]) -> None:
-    """Put in the config what llama.cpp reads from the file and transformers does not."""
-    size = settings.get("attention.key_length")
-    config.head_dim = size or config.hidden_size // config.num_attention_heads
-    if settings.get("rope.dimension_count", config.head_dim) != config.head_dim:
-        raise ValueError("it rotates only a part of each head")
-    if config.model_type == "llama":
-        config.attention_bias = "blk.0.attn_q.bias" in tensors
-        config.mlp_bias = "blk.0.ffn_up.bias" in tensors
-    rope = {"rope_theta": settings.get("rope.freq_base", 1e4)} | _rope_scaling(settings)
-    if config.model_type != "gemma3_text":
-        config.rope_parameters = rope
-        return
-    local = {"rope_type": "default", "rope_theta": settings.get("rope.freq_base_swa", 1e4)}
-    config.rope_parameters = {"full_attention": rope, "sliding_attention": local}
-    config.final_logit_softcapping = settings.get("final_logit_softcapping") or None
-    layers = config.num_hidden_layers
-    config.query_pre_attn_scalar = (
-        config.hidden_size // config.num_attention_heads
-        if layers == _LAYERS_OF_GEMMA3_27B
-        else config.head_dim
-    )
-    slides = settings.get("attention.sliding_window_pattern", 6)
-    if isinstance(slides, int):
-        slides = [not slides or (layer + 1) % slides for layer in range(layers)]
-    if not settings.get("attention.sliding_window"):
-        slides = [False] * layers
-    config.layer_types = ["sliding_attention" if each else "full_attention" for each in slides]
-
-
-def _rope_scaling(settings: dict[str, Any]) -> dict[str, object]:
-    kind = settings.get("rope.scaling.type", b"linear").decode()
-    factor = settings.get("rope.scaling.factor") or settings.get("rope.scale_linear") or 1
-    if kind == "none" or factor == 1:
-        return {"rope_type": "default"}
-    known = ("rope.scaling.type", "rope.scaling.factor", "rope.scaling.original_context_length")
-    others = {key for key in settings if key.startswith("rope.scaling.") and key not in known}
-    if kind not in ("linear", "yarn") or others - {"rope.scaling.finetuned"}:
-        raise ValueError(f"it has {kind!r} RoPE scaling with settings that can't be passed on")
-    original = settings.get("rope.scaling.original_context_length", settings["context_length"])
-    lengths = {"original_max_position_embeddings": original} if kind == "yarn" else {}
-    return {"rope_type": kind, "factor": factor} | lengths
+def _check_tensors(model: PreTrainedModel, tensors: dict[str, ReaderTensor]) -> None:
+    """Refuse a file with weights that the model has no place for. transformers skips those."""
+    layers = model.config.num_hidden_layers  # any later ones predict further tokens
+    numbers = {name: int(name.split(".")[1]) for name in tensors if name.startswith("blk.")}
+    size = sum(int(t.n_elements) for name, t in tensors.items() if numbers.get(name, 0) < layers)
+    if size != model.num_parameters():
+        raise ValueError(f"it would use {model.num_parameters()} of the file's {size} weights")
 
 
 def _default_dtype(parameters: int) -> torch.dtype:

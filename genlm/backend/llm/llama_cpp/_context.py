@@ -1,7 +1,6 @@
 """A llama.cpp context: one KV cache, the sequences in it, and `llama_decode`."""
 
 import ctypes
-import warnings
 
 import llama_cpp
 import numpy as np
@@ -163,15 +162,7 @@ def _view(floats: "ctypes._Pointer[ctypes.c_float]", rows: int, width: int) -> t
 
 
 def _count_cells(weights: LoadedModel, options: LlamaCppOptions) -> int:
-    """llama.cpp picks LongRoPE's frequencies by the size of the cache, and not of a context."""
-    short, n_ctx = weights.longrope_length, options.n_ctx
-    if n_ctx is None:
-        wanted = min(options.common.max_context_length or 0, weights.trained_length, MAX_CELLS)
-        return min(max(_DEFAULT_CELLS, wanted), short or MAX_CELLS)
-    if short and n_ctx > short:
-        warnings.warn(
-            f"with n_ctx above {short}, llama.cpp gives all of this model's contexts the RoPE "
-            "frequencies of long ones, so the rows of short ones differ from transformers'",
-            stacklevel=1,
-        )
-    return n_ctx
+    if options.n_ctx is not None:
+        return options.n_ctx
+    wanted = min(options.common.max_context_length or 0, weights.trained_length, MAX_CELLS)
+    return min(max(_DEFAULT_CELLS, wanted), weights.longrope_length or MAX_CELLS)

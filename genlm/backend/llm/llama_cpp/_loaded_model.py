@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
@@ -10,7 +11,7 @@ from .._checkpoints.gguf.files import describe_non_model, shard_names
 from .._checkpoints.gguf.header import Entry, TensorInfo, read_entries, read_tensor_infos
 from .._checkpoints.gguf.vocabulary import read_vocabulary
 from ._model_handle import ModelHandle
-from ._options import LlamaCppOptions
+from ._options import MAX_CELLS, LlamaCppOptions
 from ._own_tokenizer import OwnTokenizer
 
 _DTYPES = {
@@ -24,6 +25,8 @@ _DTYPES = {
 }
 _FLOAT32 = 0
 _UNUSABLE_TYPES = {24: "int8", 25: "int16", 28: "float64"}  # on which ggml crashes
+_ORIGINAL_LENGTH = "rope.scaling.original_context_length"
+_WINDOW_IGNORED = ("phi3", "phimoe")  # llama.cpp runs them without the window that a file states
 
 
 class LoadedModel:
@@ -38,16 +41,23 @@ class LoadedModel:
         tensors = _read_tensors(files, entries)
         # llama.cpp's converter keeps norms and biases in float32, and some devices need that.
         self.has_narrow_vectors = any(t.dimensions == 1 and t.kind != _FLOAT32 for t in tensors)
+        self.architecture = name = _architecture(entries)
+        settings = {key.removeprefix(f"{name}."): entry.value for key, entry in entries.items()}
+        overrides = _without_vocabulary(name, len(stated.tokens)) if has_hidden else {}
+        self.longrope_length = _longrope_length(settings, tensors)
+        if self.longrope_length:
+            # llama.cpp takes the long factors if its whole cache is larger than this, whatever the
+            # length of a context. So it is kept to the short ones, and contexts to their length.
+            overrides[f"{name}.{_ORIGINAL_LENGTH}"] = 2 * MAX_CELLS
         self._model = ModelHandle(
             files,
             path,
-            _without_vocabulary(entries, len(stated.tokens)) if has_hidden else {},
+            overrides,
             n_gpu_layers=options.n_gpu_layers,
             use_extra_bufts=options.prepack_weights,
         )
         self.handle = model = self._model.pointer
         self.close = self._model.close
-        self.architecture = self._metadata("general.architecture")
         if not self._is_causal():
             self.close()
             raise ValueError(
@@ -66,6 +76,10 @@ class LoadedModel:
         self.gives_hidden_states = not self.architecture.startswith("lfm2")
         self.trained_length: int = llama_cpp.llama_model_n_ctx_train(model)
         self.window: int = llama_cpp.llama_model_n_swa(model)  # 0 if no layer has one
+        lacks_window = name in _WINDOW_IGNORED and not self.window
+        ignored_window = settings.get("attention.sliding_window") if lacks_window else None
+        limits = (self.trained_length, self.longrope_length, ignored_window)
+        self.max_length: int | None = min(filter(None, limits), default=None)  # with right rows
         self.is_recurrent: bool = llama_cpp.llama_model_is_recurrent(
             model
         ) or llama_cpp.llama_model_is_hybrid(model)
@@ -73,14 +87,6 @@ class LoadedModel:
         self.dtype = _DTYPES.get(file_type, "quantised")
         offloaded = options.n_gpu_layers and llama_cpp.llama_supports_gpu_offload()
         self.device = "gpu" if offloaded else "cpu"
-
-    @property
-    def longrope_length(self) -> int | None:
-        """The length past which a LongRoPE model changes its frequencies. None for others."""
-        prefix = f"{self.architecture}.rope.scaling"
-        length = int(self._metadata(f"{prefix}.original_context_length") or 0)
-        is_longrope = self._metadata(f"{prefix}.type") in ("", "longrope")
-        return length if is_longrope and 0 < length < self.trained_length else None
 
     def end_ids(self) -> list[int]:
         """The tokens that end a generation."""
@@ -127,11 +133,22 @@ def _read_tensors(files: list[Path], entries: Mapping[str, Entry]) -> list[Tenso
     return tensors
 
 
-def _without_vocabulary(entries: Mapping[str, Entry], size: int) -> dict[str, int | str]:
+def _architecture(entries: Mapping[str, Entry]) -> str:
+    name = entries["general.architecture"].value if "general.architecture" in entries else None
+    return name.decode(errors="replace") if isinstance(name, bytes) else ""
+
+
+def _longrope_length(settings: Mapping[str, Any], tensors: list[TensorInfo]) -> int | None:
+    """The length past which a LongRoPE model changes its frequencies. None for other models."""
+    if not any(tensor.name.endswith("rope_factors_long.weight") for tensor in tensors):
+        return None
+    length = settings.get(_ORIGINAL_LENGTH) or settings.get("context_length")
+    return length if isinstance(length, int) else None
+
+
+def _without_vocabulary(architecture: str, size: int) -> dict[str, int | str]:
     """Overrides that hide a file's tokens, since llama.cpp aborts on repeated ones.
 
     Logits depend only on their count.
     """
-    architecture = entries.get("general.architecture")
-    name = architecture.value.decode() if architecture else ""
-    return {"tokenizer.ggml.model": "none", f"{name}.vocab_size": size}
+    return {"tokenizer.ggml.model": "none", f"{architecture}.vocab_size": size}

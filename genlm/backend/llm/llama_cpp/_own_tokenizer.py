@@ -45,6 +45,7 @@ class OwnTokenizer:
             strips={i for i in ids if attributes[i] & llama_cpp.LLAMA_TOKEN_ATTR_RSTRIP},
         )
         ends = {i for i in ids if llama_cpp.llama_vocab_is_eog(vocab, i)}
+        ends = self.vocabulary.without_guessed_end(ends)
         self.end_ids = sorted(ends | {i for i, twin in stated.repeats().items() if twin in ends})
 
     @classmethod

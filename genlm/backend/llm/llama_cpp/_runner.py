@@ -33,7 +33,7 @@ class LlamaCppRunner(Runner):
         self.step_tokens = context.max_tokens
         self.info = ModelInfo(
             "llama_cpp",
-            max_context_length=min(context.cells, weights.trained_length or context.cells),
+            max_context_length=min(context.cells, weights.max_length or context.cells),
             num_embeddings=weights.vocab_size,
             name=name,
             dtype=weights.dtype,

@@ -52,4 +52,4 @@ def apply_markers(vocabulary: Vocabulary) -> set[int]:
         ends -= mark("<|end|>", TokenKind.USER_DEFINED)  # it ends only one message of a turn
     if find("<|tool_response> <|plamo:eos|>") & ends:
         ends -= mark("</s>", TokenKind.NORMAL)
-    return ends
+    return vocabulary.without_guessed_end(ends)

@@ -62,6 +62,11 @@ _AFMOE_SCRIPTS = (
     r"\u4e00-\ufaff\uff65-\uff9f]+"
 )
 _AFTER_THOUSANDS = rf"(?<={_DIGIT}){_THOUSANDS}"
+_YOUTU_SCRIPTS = (
+    r"[\uac00-\ud7a3\u3131-\u318e]+|[\uff01\u2026\u201c\u201d\u2018\u2019\u2014\uff1a\uff1b\uff0c"
+    rf"\u3001-\u303f\ufe30-\ufe4f]+|[\u3105-\u312f]+|{_CHINESE_JAPANESE}"
+)
+_JAIS_SPACES = "|".join(rf"\s{{{1 << power}}}(?!\S)" for power in range(9, -1, -1)) + r"|\s"
 
 _BY_NAMES = {
     "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, _NUMBER, "[0-9]{3}")),
@@ -72,7 +77,7 @@ _BY_NAMES = {
     "starcoder refact command-r smollm codeshell exaone minerva-7b mellum2": Splitting(
         (_DIGIT, _GPT2)
     ),
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": Splitting(
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": Splitting(
         (_LLAMA3,), whole_words=True, adds_bos=True
     ),
     "glm4 glm5": Splitting((_LLAMA3,), whole_words=True),
@@ -81,7 +86,7 @@ _BY_NAMES = {
     "qwen2 deepseek-r1-qwen stablelm2 hunyuan solar-open grok-2 kormo megrez domyn-edge": Splitting(
         (_QWEN2,)
     ),
-    "bailingmoe bailingmoe2": Splitting((_QWEN2,)),
+    "bailingmoe bailingmoe2 f2llmv2": Splitting((_QWEN2,)),
     "laguna": Splitting((_LINES, _QWEN2)),
     "qwen35": Splitting(
         (_any_of(_ENDING, _MARKED_WORD, _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"),)
@@ -130,6 +135,20 @@ _BY_NAMES = {
     "afmoe": Splitting((_AFTER_THOUSANDS, _AFMOE_SCRIPTS, _DEEPSEEK3)),
     "flint": Splitting(
         (_THREE_DIGITS, _CHINESE_JAPANESE, _any_of(_with_ending(_MARKED_WORD), _SYMBOLS_NEWLINES))
+    ),
+    "youtu": Splitting(
+        (_YOUTU_SCRIPTS, _any_of(_with_ending(_MARKED_WORD), _DIGIT, _SIGNS_SLASHES)),
+        whole_words=True,
+    ),
+    "jais-2": Splitting(
+        ("|".join((_ENDING, _WORD, _THREE_DIGITS, _SIGNS_NEWLINES, r"\s*[\r\n]+", _JAIS_SPACES)),)
+    ),
+    "chameleon": Splitting(
+        (
+            *("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]| {4}| {2}", _DIGIT),
+            *(r"[\p{P}!-/:-@\[-`{-~]", _GPT2),
+        ),
+        adds_bos=True,
     ),
     "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
     "viking": Splitting((_BLOOM, _DIGIT)),

@@ -4,13 +4,14 @@ The one that transformers builds knows few pre-tokenizers, and changes or drops 
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from ....tokenization._spelling import ALIAS_PATTERN, alias_piece
+from .comparing import broken_ties, differences
 from .header import read_entries
 from .markers import apply_markers
 from .splitting import SPLITTINGS
@@ -26,13 +27,21 @@ def load_gguf_tokenizer(path: Path, remedy: str) -> PreTrainedTokenizerFast:
     return build_tokenizer(vocabulary, path, remedy)
 
 
-def build_tokenizer(vocabulary: Vocabulary, path: Path, remedy: str) -> PreTrainedTokenizerFast:
+def build_tokenizer(
+    vocabulary: Vocabulary,
+    path: Path,
+    remedy: str,
+    encode: Callable[[str], list[int]] | None = None,
+) -> PreTrainedTokenizerFast:
     """A tokenizer with exactly the file's tokens, less any padding at the end.
 
+    It is compared with llama.cpp's `encode`, if that is given.
+
     Raises:
-        ValueError: If none can be built. It ends with `remedy`, as the warnings do.
+        ValueError: If none can be built, or it may not be the model's own. It ends with `remedy`.
     """
     try:
+        _refuse_guesses(vocabulary)
         pieces = _pieces(vocabulary)
         tokenizer = PreTrainedTokenizerFast(tokenizer_object=_backend(vocabulary, pieces))
         _name_special_tokens(tokenizer, vocabulary, pieces)
@@ -45,11 +54,14 @@ def build_tokenizer(vocabulary: Vocabulary, path: Path, remedy: str) -> PreTrain
     tokenizer.chat_template = (
         templates if set(templates) - {"default"} else templates.get("default")
     )
-    for doubt in _doubts(vocabulary):
-        warnings.warn(
-            f"the tokenizer built from {str(path)!r} may not be the model's own: {doubt}; {remedy}",
-            stacklevel=5,
+    wrong = list(differences(tokenizer, vocabulary, encode)) if encode else []
+    wrong += broken_ties(tokenizer, vocabulary) if vocabulary.model == "llama" else []
+    if wrong:
+        raise ValueError(
+            f"a tokenizer built from {str(path)!r} would split some text otherwise than llama.cpp "
+            f"does, such as {min(wrong, key=len)!r}; {remedy}"
         )
+    _warn_of_repeats(vocabulary, path)
     return tokenizer
 
 
@@ -116,8 +128,8 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
     """SentencePiece joins the neighbours that make the best token, and the leftmost in a tie."""
     scores = vocabulary.settings.get("scores") or [0.0] * len(ids)
     ranked = [
-        # Runs of spaces often share a score. Growing the longest run first imitates "leftmost".
-        (-scores[i], 0 if piece.strip(_SPACE) else -cut, i, -cut, piece[:cut], piece[cut:])
+        # Runs of one character often share a score. Growing the longest first imitates "leftmost".
+        (-scores[i], 0 if piece.strip(piece[0]) else -cut, i, -cut, piece[:cut], piece[cut:])
         for piece, i in ids.items()
         for cut in range(1, len(piece))
         if piece[:cut] in ids and piece[cut:] in ids
@@ -162,7 +174,7 @@ def _name_special_tokens(
 ) -> None:
     """Set the roles. The constructor would also match each whole in a text, whatever its kind."""
     roles = dict(vocabulary.roles)
-    if _is_guessed(vocabulary, "bos") and not vocabulary.adds_bos:
+    if vocabulary.is_guessed("bos") and not vocabulary.adds_bos:
         del roles["bos"]  # the model has none
     named = {f"{role}_token": pieces[token] for role, token in roles.items()}
     tokenizer.SPECIAL_TOKENS_ATTRIBUTES = [
@@ -176,29 +188,26 @@ def _name_special_tokens(
     tokenizer.add_bos_token, tokenizer.add_eos_token = vocabulary.adds_bos, vocabulary.adds_eos
 
 
-def _is_guessed(vocabulary: Vocabulary, role: str) -> bool:
-    """Whether a role has llama.cpp's default for BPE, and that is an ordinary token."""
-    return (
-        vocabulary.model == "gpt2"
-        and role in vocabulary.roles
-        and not vocabulary.states(role)
-        and vocabulary.kinds[vocabulary.roles[role]] not in SPECIAL
-    )
-
-
-def _doubts(vocabulary: Vocabulary) -> Iterator[str]:
-    if vocabulary.model == "gpt2" and not vocabulary.settings.get("pre"):
-        yield "the file names no pre-tokenizer, so it splits text by llama.cpp's default"
-    if vocabulary.model == "gpt2" and vocabulary.pre not in SPLITTINGS:
-        yield f"its pre-tokenizer, {vocabulary.pre!r}, is not one that this library knows"
+def _refuse_guesses(vocabulary: Vocabulary) -> None:
+    if vocabulary.model != "gpt2" or not vocabulary.tokens:
+        return
+    if not vocabulary.settings.get("pre"):
+        raise ValueError("the file names no pre-tokenizer, so how it splits text is not known")
+    if vocabulary.pre not in SPLITTINGS:
+        raise ValueError(
+            f"its pre-tokenizer, {vocabulary.pre!r}, is not one that this library knows"
+        )
     for role in ("bos", "eos") if vocabulary.adds_bos else ("eos",):
-        if _is_guessed(vocabulary, role):
-            token = vocabulary.roles[role]
-            yield f"the file states no {role.upper()} token, and llama.cpp takes id {token} for it"
+        if vocabulary.is_guessed(role):
+            raise ValueError(f"the file states no {role.upper()} token")
+
+
+def _warn_of_repeats(vocabulary: Vocabulary, path: Path) -> None:
     repeats = vocabulary.repeats()
     if ordinary := [token for token in repeats if vocabulary.kinds[token] != TokenKind.UNUSED]:
         token, text = ordinary[0], vocabulary.tokens[ordinary[0]].decode(errors="replace")
-        yield (
-            f"the file has repeated tokens, such as {text!r}, which is encoded as id "
-            f"{repeats[token]} and never as {token}"
+        warnings.warn(
+            f"{str(path)!r} has repeated tokens, such as {text!r}, which is encoded as id "
+            f"{repeats[token]} and never as {token}",
+            stacklevel=6,
         )

@@ -70,9 +70,17 @@ class Vocabulary:
     def is_byte_level(self) -> bool:
         return self.model == "gpt2" and self.splitting.byte_level
 
-    def states(self, role: str) -> bool:
-        """Whether the file itself gives a role its id."""
-        return self.settings.get(f"{_ROLES[role]}_token_id") == self.roles[role]
+    def is_guessed(self, role: str) -> bool:
+        """Whether a role has llama.cpp's default for BPE, and that is an ordinary token."""
+        return (
+            self.model == "gpt2"
+            and role in self.roles
+            and self.settings.get(f"{_ROLES[role]}_token_id") != self.roles[role]
+            and self.kinds[self.roles[role]] not in SPECIAL
+        )
+
+    def without_guessed_end(self, ends: set[int]) -> set[int]:
+        return ends - {self.roles["eos"]} if self.is_guessed("eos") else ends
 
     def unpadded_size(self) -> int:
         """The count of tokens, less those that a converter adds to fill the embedding matrix."""
