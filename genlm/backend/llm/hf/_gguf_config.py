@@ -18,7 +18,7 @@ _READ_ELSEWHERE = (
     *("block_count", "context_length", "embedding_length", "feed_forward_length", "vocab_size"),
     *("attention.head_count", "attention.head_count_kv", "attention.value_length"),
     *("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon", "tensor_data_layout"),
-    *("pooling_type", "rope.scaling.finetuned"),
+    *("pooling_type", "use_parallel_residual", "rope.scaling.finetuned"),
 )
 # Values that change nothing, for a family that does not read the key.
 _NEUTRAL = {"attention.causal": True, "ssm.dt_b_c_rms": False, "rope.scaling.attn_factor": 1}
@@ -189,7 +189,6 @@ def _qwen3_5(file: _File) -> Settings:
 
 
 def _stablelm(file: _File) -> Settings:
-    file.take("use_parallel_residual")  # which the tensors show
     return {"rope_parameters": _rope(file, may_be_partial=True)}
 
 

@@ -57,7 +57,7 @@ def mend_activations(model: nn.Module, config: PreTrainedConfig) -> Iterator[str
     key = next((key for key in ACTIVATION_KEYS if is_read(config, key)), None)
     if key is None:
         return
-    name, usual = getattr(config, key), getattr(type(config), key, None)
+    name, usual = getattr(config, key), getattr(type(config), key, "")
     is_usual = _FUNCTIONS.get(name, name) == _FUNCTIONS.get(usual, usual)
     modules = [module for module in model.modules() if is_stock(module)]
     known: dict[object, object] = {}

@@ -13,7 +13,7 @@ def extend(module: nn.Module, mixin: type[nn.Module], **attributes: object) -> N
     Start the name of an array with `_`, or MLX takes it for a weight.
     """
     if not isinstance(module, mixin):
-        module.__class__ = _mixed(mixin, type(module))
+        module.__class__ = _mixed((mixin, type(module)))
     for name, value in attributes.items():
         setattr(module, name, value)
 
@@ -33,5 +33,5 @@ def is_stock(module: nn.Module) -> bool:
 
 
 @functools.cache
-def _mixed(mixin: type, original: type) -> type:
-    return type(original.__name__, (mixin, original), {})
+def _mixed(bases: tuple[type, type]) -> type:
+    return type(bases[1].__name__, bases, {})

@@ -57,6 +57,8 @@ def _mend_by_config(model: nn.Module, saved: Config, keep_edits: bool) -> Iterat
     yield from dropped_settings(config, {*_arguments(model), *mend_constants(model, config)})
     if config.model_type == "gpt_bigcode" and not config.multi_query:
         yield "the order of attention's weights under multi_query=False"
+    if config.model_type == "minicpm3" and "lm_head" not in model and config.logits_scaling != 1:
+        yield "dim_model_base when the head is tied"
 
 
 def _mend_by_arguments(model: nn.Module) -> Iterator[str]:

@@ -69,22 +69,44 @@ def mend_ropes(model: nn.Module, config: PreTrainedConfig, keep_edits: bool) -> 
         if scaled := {*map(positions.rope_type, positions.rope_settings(config))} - {"default"}:
             yield f"its {min(scaled)!r} RoPE scaling"
         return
-    wanted = functools.cache(functools.partial(_wanted, rotary, config))
     as_built = functools.cache(lambda: _find_ropes(type(model)(copy.deepcopy(model.args))))
     modules = dict(model.named_modules())
+    replacements: dict[object, Rope | None] = {}  # most layers are alike, and a probe takes time
     for name, own in found.items():
         if not is_stock(own) or not _width(own):
             continue
-        rope = Rope(*wanted(_layer_type(config, name)))
-        rope.traditional = _pairs_neighbours(own)
-        if is_read(config, "rope_interleave") and ".indexer." not in name:
-            rope.traditional = bool(config.rope_interleave)
-        has_limits = min(rope.stable_length, rope.max_length) < positions.UNLIMITED
-        if not has_limits and _agree(own, rope):
+        place = _layer_type(config, name), ".indexer." in name
+        if (key := (_describe(own), place)) not in replacements:
+            replacements[key] = _replacement(own, rotary, config, *place)
+        if (rope := replacements[key]) is None:
             continue
-        if not keep_edits or (name in as_built() and _agree(own, as_built()[name])):
+        if not keep_edits or (name in as_built() and _describe(own) == _describe(as_built()[name])):
             owner, _, attribute = name.rpartition(".")
-            setattr(modules[owner], attribute, rope)
+            setattr(modules[owner], attribute, copy.copy(rope))
+
+
+def _replacement(
+    own: nn.Module,
+    rotary: torch.nn.Module,
+    config: PreTrainedConfig,
+    layer_type: str | None,
+    in_indexer: bool,
+) -> Rope | None:
+    """The right module in place of `own`, or None if that is right."""
+    rope = Rope(*_wanted(rotary, config, layer_type))
+    if rope.dims > _width(own) and getattr(config, "auto_map", None):
+        return None  # the model's own code has a name for the rotated part that only mlx-lm reads
+    rope.traditional = _pairs_neighbours(own)
+    if is_read(config, "rope_interleave") and not in_indexer:
+        rope.traditional = bool(config.rope_interleave)
+    has_limits = min(rope.stable_length, rope.max_length) < positions.UNLIMITED
+    return rope if has_limits or not _agree(own, rope) else None
+
+
+def _describe(rope: nn.Module) -> tuple[object, ...]:
+    settings = [repr(item) for item in vars(rope).items() if item[0] != "_training"]
+    periods = rope["_freqs"].tolist() if "_freqs" in rope else ()
+    return type(rope), *settings, *periods
 
 
 def _find_ropes(model: nn.Module) -> dict[str, nn.Module]:
@@ -102,7 +124,8 @@ def _layer_type(config: PreTrainedConfig, name: str) -> str | None:
     """The type of the layer that holds the module `name`, if each type has its own settings."""
     if "rope_type" in config.rope_parameters:
         return None
-    return str(config.layer_types[int(re.findall(r"\.(\d+)\.", name)[0])])
+    layer = int(re.findall(r"\.(\d+)\.", name)[0])
+    return str(config.layer_types[layer % len(config.layer_types)])  # the user may have added some
 
 
 def _wanted(

@@ -1,6 +1,7 @@
 """Gives each layer of a model the sliding window that its config states."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,13 +37,13 @@ def mend_windows(model: nn.Module, config: PreTrainedConfig) -> Iterator[str]:
     """Give the layers the windows that they lack. Yield what can't be mended."""
     caches = make_prompt_cache(model)
     own = [cache.max_size if isinstance(cache, RotatingKVCache) else None for cache in caches]
-    wanted = _windows(config)
+    wanted = _windows(config, len(model.layers))
     # Layers that share another's cache come last. A cache that the user chose stays.
     if wanted is None or wanted[: len(own)] == own or "make_cache" in vars(model):
         return
     is_plain = all(type(cache) in (KVCache, RotatingKVCache) for cache in caches)
     # In other families with windows, a layer's type also decides whether it has positions.
-    if not is_plain or (any(own) and config.model_type != "gemma3_text"):
+    if not is_plain or len(wanted) != len(own) or (any(own) and config.model_type != "gemma3_text"):
         yield "the order of its layer_types, or its sliding_window"
         return
     model.make_cache = functools.partial(_make_caches, *wanted)
@@ -51,13 +52,14 @@ def mend_windows(model: nn.Module, config: PreTrainedConfig) -> Iterator[str]:
             extend(layer.self_attn, _OwnMask, own_window=window)
 
 
-def _windows(config: PreTrainedConfig) -> list[int | None] | None:
+def _windows(config: PreTrainedConfig, count: int) -> list[int | None] | None:
     """Each layer's window in transformers, or None if the family has no such setting."""
     window, layers = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     if config.model_type in ALL_WINDOWED and not layers:
-        return [window] * int(config.num_hidden_layers)
+        return [window] * count
     if layers and (config.model_type == "mistral" or is_read(config, "sliding_window")):
-        return [window if kind == "sliding_attention" else None for kind in layers]
+        kinds = itertools.islice(itertools.cycle(layers), count)  # the user may have added some
+        return [window if kind == "sliding_attention" else None for kind in kinds]
     return None
 
 
