@@ -32,12 +32,11 @@ def load_model(
         raise ValueError(f"MLX runs a model in float32, float16 or bfloat16, and not in {dtype}")
     name = locate(model_name)
     where = {key: opts[key] for key in ("revision", "trust_remote_code") if key in opts}
-    adapter = None if os.path.isfile(name) else find_adapter(name, opts.get("revision"))
-    source, source_where = name, where
+    source, saved = name, check_model(name, applies_adapter=True, **where)
+    adapter = find_adapter(name, opts.get("revision"))
     if adapter and adapter.base:  # the revision is the adapter's
-        source = locate(adapter.base)
-        opts, source_where = {**opts, "revision": None}, where | {"revision": None}
-    saved = check_model(source, applies_adapter=True, **source_where)
+        source, opts = locate(adapter.base), {**opts, "revision": None}
+        saved = check_model(source, applies_adapter=True, **where | {"revision": None})
     config = saved | dict(opts.get("model_config") or {})
     tokenizer = load_tokenizer(name, **where | (opts.get("tokenizer_config") or {}))
     model, wrapper = _load(source, opts, saved, config)

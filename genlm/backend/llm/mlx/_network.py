@@ -43,9 +43,7 @@ class MlxNetwork(Network[mx.array]):
         end_ids: set[int],
         config: Config | None = None,
     ) -> None:
-        """Of the model that was copied, `originals_logits` is what `logits_if_patched` gave, and
-        `config` what `find_config` gave.
-        """
+        """`originals_logits` and `config` are from `logits_if_patched` and `find_config`."""
         self._model = module_copy
         self._pool: Pool = {}
         self.adapters = Adapters()

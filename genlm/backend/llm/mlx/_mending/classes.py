@@ -1,10 +1,9 @@
 """Changes what single modules of an MLX model do."""
 
-import functools
-
 from mlx import nn
 
 _OWN_PACKAGE = __name__.rpartition("._mending")[0]
+_MIXED: dict[tuple[type, type], type] = {}  # one class for each, so that copies have one structure
 
 
 def extend(module: nn.Module, mixin: type[nn.Module], **attributes: object) -> None:
@@ -13,7 +12,9 @@ def extend(module: nn.Module, mixin: type[nn.Module], **attributes: object) -> N
     Start the name of an array with `_`, or MLX takes it for a weight.
     """
     if not isinstance(module, mixin):
-        module.__class__ = _mixed((mixin, type(module)))
+        if (bases := (mixin, type(module))) not in _MIXED:
+            _MIXED[bases] = type(type(module).__name__, bases, {})
+        module.__class__ = _MIXED[bases]
     for name, value in attributes.items():
         setattr(module, name, value)
 
@@ -30,8 +31,3 @@ def is_library_class(kind: type) -> bool:
 
 def is_stock(module: nn.Module) -> bool:
     return all(map(is_library_class, classes_of(module)))
-
-
-@functools.cache
-def _mixed(bases: tuple[type, type]) -> type:
-    return type(bases[1].__name__, bases, {})
