@@ -20,15 +20,25 @@ CHAT = [{"role": "user", "content": "Name the largest city of France, in JSON."}
 
 
 def smc(lm, prompt, grammar, count=8, stride=8):
-    """Returns each text that `count` particles found, with its estimated probability."""
+    """Returns each text that `count` particles found, with its estimated probability.
+
+    Texts that don't fit in the model's context are left out, so there may be none.
+    """
     particles, log_weights = [[]] * count, torch.zeros(count)
     while True:
         # A particle that has ended gains no tokens and no weight.
         steps = lm.batch_generate_sync([prompt] * count, stride, grammar=grammar, so_far=particles)
         particles = [ids + step.token_ids for ids, step in zip(particles, steps, strict=True)]
         log_weights += torch.tensor([step.log_weight for step in steps])
+        # One that is cut short of the stride has filled the context, and can never end.
+        cut = torch.tensor([step.finish_reason == "length" for step in steps])
+        full = cut & torch.tensor([len(step.token_ids) < stride for step in steps])
+        log_weights[full] = -torch.inf
+        alive = log_weights.isfinite()
+        if not alive.any():
+            return Counter()
         weights = log_weights.softmax(0)
-        if all(step.finish_reason != "length" for step in steps):
+        if not (cut & alive).any():
             break
         if 1 / weights.square().sum() < count / 2:  # the effective sample size
             particles = [particles[i] for i in weights.multinomial(count, replacement=True)]

@@ -4,13 +4,14 @@ import asyncio
 import json
 import math
 import re
+import runpy
 from collections import defaultdict
 
 import llguidance
 import pytest
 import torch
 
-from genlm.backend import Grammar
+from genlm.backend import Grammar, RemoteLM
 
 from ..support import WIDTH, assert_close, assert_frequencies, counted, tokens
 from ..support.backends import with_kv
@@ -22,6 +23,8 @@ from ..support.grammars import (
     spellings,
 )
 from ..support.internals import audit
+from ..support.pages import ROOT
+from ..support.serving import serving
 
 INTEGERS = {"type": "integer", "minimum": 1, "maximum": 12}
 OBJECT = {"enum": [{"toe": 1}, {"toe": 10}, {"toe": None}]}
@@ -250,3 +253,42 @@ async def test_a_bias_shapes_the_draw_and_not_the_model(lm, oracle, rng, tempera
     nothing = dict.fromkeys(range(WIDTH), -math.inf)
     drawn = await lm.sample_next(context, None, temperature, logit_bias=nothing)
     assert (drawn.token_id, drawn.log_weight) == (None, -math.inf)
+
+
+async def assert_generations_end_at_the_limit(lm, rng):
+    prompt, digits = tokens(rng, lm.max_context_length - 1), ids_of(lm, "0123456789")
+    for grammar in None, Grammar.regex("[0-9]{2,}"):
+        settings = {"grammar": grammar, "allowed": digits}
+        full = await lm.generate(prompt, 9, **settings)
+        assert (len(full.token_ids), full.finish_reason) == (2, "length")
+        past = [*full.token_ids, *digits]
+        so_far = [full.token_ids, [], [*past, END]]
+        again, fresh, ended = await lm.batch_generate([prompt] * 3, 9, so_far=so_far, **settings)
+        assert (again.token_ids, again.text, again.log_weight) == ([], full.text, 0)
+        assert (again.finish_reason, len(fresh.token_ids)) == ("length", 2)
+        assert (ended.token_ids, ended.finish_reason) == ([], "stop")
+        assert not list(lm.stream_sync(prompt, 9, so_far=full.token_ids, **settings))
+        with pytest.raises(ValueError, match="more than max_context_length"):
+            await lm.generate(prompt, 9, so_far=past[:3], **settings)
+    with pytest.raises(ValueError, match="rejects so_far"):
+        await lm.generate(prompt, 9, so_far=ids_of(lm, "1a"), **settings)
+    audit(lm)
+
+
+@with_kv
+async def test_a_generation_that_has_filled_the_context_gains_nothing(lm, rng):
+    await assert_generations_end_at_the_limit(lm, rng)
+
+
+@pytest.mark.parametrize("backend", ["mock"])
+async def test_a_clients_lower_limit_ends_generations_and_smc(lm, rng):
+    smc = runpy.run_path(str(ROOT / "examples/json_smc.py"))["smc"]
+    with serving(lm) as server, RemoteLM(server.address, max_context_length=12) as client:
+        await assert_generations_end_at_the_limit(client, rng)
+        for stride in (
+            3,
+            4,
+        ):  # nine tokens fit, so the last one ends a round or falls inside one
+            found = smc(client, [1] * 4, Grammar.regex("1|2[0-9]{50}"), 40, stride)
+            assert found == {"1": pytest.approx(1)}
+        assert not smc(client, [1], Grammar.regex("[0-9]{50}"))

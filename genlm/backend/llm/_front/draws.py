@@ -174,13 +174,13 @@ class DrawBuilder:
         ):
             tokens = prompt.tokens.extended(so_far) if so_far else prompt.tokens
             room = self._max_length - tokens.length + 1
-            most = min(max_tokens, room)
+            most = min(max_tokens, max(room, 0))
             op = Generate(mask, stream, *settings, most, stop_ids, strings, grammar=grammar)
             if so_far:
                 op, has_ended = continued(op, so_far, self._vocab)
                 if has_ended:
                     op = replace(op, max_tokens=0)
-                elif room < 1:
+                elif room < 0:  # a generation's last token may lie just past the limit
                     raise ValueError(
                         f"the prompt and so_far have {tokens.length} tokens, more than "
                         f"max_context_length ({self._max_length})"

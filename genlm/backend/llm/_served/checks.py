@@ -83,9 +83,9 @@ class Intake:
             self._check_reduction(op)
             if type(op) is ScoreWithMass:
                 op = replace(op, mask=self._find_mask(query))
-        # A generation that has ended is only matched, so its last token may lie past the limit.
+        # A generation that has ended is only matched against its grammar. The model never reads it.
         has_ended = isinstance(op, Generate) and not op.max_tokens
-        if length > self._info.max_context_length + has_ended:
+        if length > self._info.max_context_length and not has_ended:
             raise ValueError(f"the context has more than {self._info.max_context_length} tokens")
         if max(op.span, 1) > length + self._info.allows_empty_context:
             raise ValueError("the context is empty")
@@ -157,7 +157,7 @@ class Intake:
         size = max(sum(map(len, strings)), len(op.tail))
         if len(strings) > MAX_STOP_STRINGS or size > MAX_STOP_BYTES or not all(strings):
             raise ValueError("stop has too many strings or bytes, or an empty string")
-        if not 0 <= op.max_tokens <= self._info.max_context_length - length + 1:
+        if not 0 <= op.max_tokens <= max(self._info.max_context_length - length + 1, 0):
             raise ValueError("max_tokens is out of range")
         if not 0 <= op.so_far <= length:
             raise ValueError("so_far is longer than the context")
