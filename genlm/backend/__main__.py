@@ -33,17 +33,30 @@ def main(arguments: list[str]) -> int:
     server.add_argument(
         "--allow-updates",
         action="store_true",
-        help="let clients change adapters and weights, and clear the caches",
+        help="let clients add adapters, change the weights and clear the caches",
     )
     server.add_argument("--cert", metavar="FILE", help="a PEM certificate chain, for TLS")
     server.add_argument("--key", metavar="FILE", help="its private key, if that is not in it")
+    server.add_argument(
+        "--allow-unencrypted",
+        action="store_true",
+        help="listen beyond loopback without TLS, where the network can read the token and traffic",
+    )
     joiner = _add_command(commands, "join", "be a further host of another host's vLLM engine")
     joiner.add_argument("--rank", type=int, required=True, help="1 for the second host, and so on")
     args = parser.parse_args(arguments)
     load = functools.partial(load_model_by_name, args.model, args.backend, args.opts)
     try:
         if args.command == "serve":
-            serve(load, args.listen, args.allow_updates, args.cert, args.key)
+            serve(
+                load,
+                args.opts,
+                args.listen,
+                allow_updates=args.allow_updates,
+                allow_unencrypted=args.allow_unencrypted,
+                cert=args.cert,
+                key=args.key,
+            )
             return 0
         if args.command == "join":
             _join(args.model, args.opts or {}, args.rank)

@@ -1,9 +1,11 @@
 """`python -m genlm.backend serve`, as a process."""
 
 import asyncio
+import contextlib
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -12,7 +14,8 @@ import psutil
 import pytest
 
 from genlm.backend import load_model_by_name
-from genlm.backend.llm import EngineDeadError, EngineStartError
+from genlm.backend.__main__ import main
+from genlm.backend.llm import EngineDeadError, EngineStartError, _serving
 from genlm.backend.llm._served import server
 from genlm.backend.llm._served.address import Address
 
@@ -80,10 +83,25 @@ async def test_vllm_over_tls_and_its_death(tiny_model, tmp_path, rng, monkeypatc
         wait_until(lambda: not alive(children), 10)
 
 
-def test_listening_beyond_loopback_warns_without_tls(caplog, monkeypatch):
-    """It is bound to loopback all the same."""
-    bind = server.socket.create_server
-    monkeypatch.setattr(server.socket, "create_server", lambda *_, **__: bind(("127.0.0.1", 0)))
-    for host, warns in ("127.0.0.1", False), ("localhost", False), ("0.0.0.0", True):
-        server.Listener(Address.parse(f"ws://{host}:0")).close()
-        assert ("without TLS" in caplog.text) == warns
+def test_listening_beyond_loopback_without_tls_must_be_asked_for(monkeypatch, capsys):
+    """It is bound to loopback all the same. The model is absent, so no command gets further."""
+    bind, bound = server.socket.create_server, []
+
+    def bind_to_loopback(where, **_):
+        bound.append(where[0])
+        return bind(("127.0.0.1", 0))
+
+    monkeypatch.setattr(server.socket, "create_server", bind_to_loopback)
+    monkeypatch.setattr(server.log, "handlers", [])
+    monkeypatch.setattr(server.log, "propagate", True)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(_serving, "_own_stdout", contextlib.nullcontext)
+    for host in "0.0.0.0", "[::]", "192.0.2.1", "gpu-host.invalid":
+        assert main(["serve", "./absent", "--listen", f"{host}:0"]) == 2
+        assert "--allow-unencrypted" in capsys.readouterr().err and not bound
+    for host, *flags in ["127.0.0.1"], ["localhost"], ["0.0.0.0", "--allow-unencrypted"]:
+        assert main(["serve", "./absent", "--listen", f"{host}:0", *flags]) == 2
+        assert "absent" in capsys.readouterr().err and bound.pop() == host
+    server.Listener(
+        Address.parse("wss://0.0.0.0:0"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    ).close()

@@ -36,12 +36,12 @@ from genlm.backend.llm._seam.ops import (
 from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm._served import connecting, liveness, protocol
 from genlm.backend.llm._served import server as server_module
-from genlm.backend.llm._served.protocol import Drop, Greeting, Request, Submit, WireQuery, encode
+from genlm.backend.llm._served.protocol import Drop, Request, Submit, WireQuery, encode
 
 from ..support import assert_close
 from ..support.engines import wait_until
 from ..support.internals import audit, engine_of
-from ..support.serving import serving
+from ..support.serving import raw_client, serving
 
 on_mock = pytest.mark.parametrize("backend", ["mock"])
 ENDLESS = Generate(None, None, 1, 0, 1, 0, None, 10**6, b"", ())
@@ -52,14 +52,6 @@ def server(lm):
     with serving(lm, allow_updates=False) as server:
         yield server
     audit(lm)
-
-
-@contextlib.contextmanager
-def raw_client(server, **options):
-    with connect(server.address, proxy=None, max_size=None, close_timeout=0.1, **options) as raw:
-        raw.send(encode(Greeting(protocol.PROTOCOL)))
-        raw.recv()
-        yield raw
 
 
 def why_closed(raw):
@@ -137,7 +129,7 @@ def test_updates_need_the_flag(server, tiny_model):
 @on_mock
 def test_another_protocol_is_named(server, monkeypatch):
     monkeypatch.setattr(connecting, "PROTOCOL", 77)
-    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 2"):
+    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 3"):
         RemoteLM(server.address)
 
 

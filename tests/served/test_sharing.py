@@ -1,6 +1,8 @@
 """Several clients of one server."""
 
 import asyncio
+import copy
+import functools
 import json
 import multiprocessing
 import os
@@ -9,7 +11,7 @@ import time
 
 import pytest
 import torch
-from tokenizers import normalizers
+from tokenizers import models, normalizers
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from genlm.backend import AsyncTransformer, AsyncVirtualLM, Grammar, RemoteLM, load_model_by_name
@@ -27,10 +29,10 @@ from ..support import (
     load_plain,
     make_tokenizer,
     pinned,
-    save_adapter,
     save_tiny_model,
     tokens,
 )
+from ..support.engines import wait_until
 from ..support.internals import audit, runner_of
 from ..support.probes import wrapped
 from ..support.serving import serving
@@ -147,24 +149,6 @@ async def test_a_query_that_is_too_large_fails_alone(connect, oracle, monkeypatc
     assert_close(row, oracle.row([1]))
 
 
-@on_hf
-async def test_an_adapters_name_is_shared_and_a_call_keeps_its_weights(
-    connect, tiny_model, tmp_path, rng
-):
-    trainer, worker, prompt = connect(), connect(), tokens(rng, 5)
-    old = save_adapter(tiny_model, tmp_path, seed=1)
-    trainer.add_new_lora(tmp_path, "policy")
-    stream = worker.stream(prompt, 2, lora_name="policy", stop_ids=[])
-    first = await anext(stream)
-    new = save_adapter(tiny_model, tmp_path, seed=2)
-    trainer.add_new_lora(tmp_path, "policy")
-    trainer.cleanup()
-    assert_close(await worker.next_token_logprobs(prompt, "policy"), new.row(prompt))
-    second = await anext(stream)
-    assert_close(second.logprob, old.row([*prompt, first.token_id])[second.token_id].item())
-    worker.remove_lora("policy")
-
-
 def test_new_weights_reach_every_client(tiny_model, tiny_oracle, tmp_path):
     other = save_tiny_model(tmp_path / "other", seed=1)
     with (
@@ -219,12 +203,55 @@ def test_a_copy_connects_when_it_is_used_and_closes_alone(connect, server, oracl
     many = [pickle.loads(pickle.dumps(client)) for _ in range(300)]
     assert all(len(each.next_token_logprobs_sync([1])) for each in many)
     assert len(server.sessions) == 2
-    for each in used, unused:
+    for each in used, unused, copy.copy(client), copy.copy(used), copy.deepcopy(client):
         each.cleanup()
         with pytest.raises(ModelClosedError):
             each.next_token_logprobs_sync([1])
     for each in client, many[0]:
         assert_close(each.next_token_logprobs_sync([2]), oracle.row([2]))
+
+
+@on_mock
+def test_a_copy_has_its_clients_tokenizer_as_it_is_then(server, connect):
+    def loaded(client):
+        return pickle.loads(pickle.dumps(client))
+
+    own = make_tokenizer()
+    own.eos_token, own.add_bos_token = "e", True
+    plain, text = connect(), "the Rain"
+    ids = plain.tokenizer.encode(text)
+    with RemoteLM(server.address, tokenizer=own) as client:
+        own.eos_token = "t"  # too late to be an end token, also for a copy
+        twin, end = loaded(client), own.convert_tokens_to_ids("e")
+        assert twin.generate_sync([1], 1, allowed=[end]).finish_reason == "stop"
+        assert (twin.tokenizer.encode(text), twin.tokenizer.eos_token) == ([0, *ids], "t")
+    assert loaded(plain).tokenizer.encode(text) == ids
+    backend = plain.tokenizer.backend_tokenizer
+    for change in (
+        lambda: setattr(backend, "normalizer", normalizers.Lowercase()),
+        lambda: plain.tokenizer.add_tokens(["e r"]),
+        lambda: setattr(backend, "model", models.BPE(backend.get_vocab(False), [])),
+        lambda: setattr(plain.tokenizer, "add_eos_token", True),
+        lambda: setattr(plain, "tokenizer", own),
+    ):
+        change()
+        assert loaded(loaded(plain)).tokenizer.encode(text) == plain.tokenizer.encode(text) != ids
+        ids = plain.tokenizer.encode(text)
+
+
+@on_mock
+def test_copies_share_no_tokenizer_and_a_pools_tasks_load_it_once(connect):
+    client, loads = connect(), []
+    pickled = pickle.dumps(client)
+    assert pickle.dumps(client) == pickled
+    first, second = (pickle.loads(pickled).tokenizer for _ in range(2))
+    second.chat_template = "changed"
+    assert first.chat_template is None
+    del second
+    with wrapped(pickle, "loads", lambda result: loads.append(type(result)) or result):
+        for _ in range(5):
+            assert pickle.loads(pickled).tokenizer.chat_template is None
+    assert loads.count(type(first)) == 1
 
 
 @on_mock
@@ -245,8 +272,28 @@ def test_any_backends_name_takes_an_address(server):
     for mistyped in f" {server.address}", server.address[5:], "http" + server.address[2:]:
         with pytest.raises(ValueError, match="malformed"):
             load_model_by_name(mistyped)
-    with pytest.warns(UserWarning, match="'engine_opts' is ignored"):
-        load_model_by_name(server.address, "vllm", {"engine_opts": {}}).cleanup()
+
+
+@on_mock
+def test_an_option_that_may_ask_for_another_model_must_be_the_servers(lm):
+    with serving(lm, options={"revision": "step9", "hf_opts": {"rope_theta": 5}}) as server:
+        load = functools.partial(AsyncTransformer.from_name, server.address)
+        load(None, {"revision": "step9", "torch_dtype": "float"}, rope_theta=5).cleanup()
+        for arguments, options, message in (
+            ((), {"revision": "step1"}, "'revision' may ask for another model"),
+            ((), {"gguf_file": "q4.gguf"}, "'gguf_file'"),
+            ((), {"engine_opts": {"quantization": "fp8"}}, "'quantization' in engine_opts"),
+            (({"load_in_8bit": True},), {}, "'bitsandbytes_opts'"),
+            ((None, {"torch_dtype": torch.bfloat16}), {}, "not in bfloat16"),
+        ):
+            with pytest.raises(ValueError, match=message):
+                load(*arguments, **options)
+        wait_until(lambda: not server.sessions, 5)
+        with pytest.warns(UserWarning, match="'engine_opts' is ignored"):
+            opts = {"gpu_memory_utilization": 0.3, "dtype": "float", "max_model_len": 9}
+            client = AsyncVirtualLM.from_name(server.address, opts)
+        with client:
+            assert client.max_context_length == 8
 
 
 @on_hf

@@ -8,20 +8,23 @@ import subprocess
 import sys
 import threading
 
+from websockets.sync.client import connect
+
 from genlm.backend import load_model_by_name
 from genlm.backend.llm._served.address import Address
+from genlm.backend.llm._served.protocol import PROTOCOL, Greeting, encode
 from genlm.backend.llm._served.server import Listener, Server
 
 from .pages import ROOT
 
 
 @contextlib.contextmanager
-def serving(lm, listen="ws://127.0.0.1:0", allow_updates=True):
+def serving(lm, listen="ws://127.0.0.1:0", allow_updates=True, options=None):
     """Serve a loaded model. Gives the `Server`, with its whole address as `address`."""
     started = queue.SimpleQueue()
 
     async def run(listener):
-        server = Server(lm, listener, allow_updates)
+        server = Server(lm, listener, allow_updates, options)
         server.address = listener.address.with_token()
         await server.run(lambda: started.put(server))
 
@@ -34,6 +37,15 @@ def serving(lm, listen="ws://127.0.0.1:0", allow_updates=True):
         finally:
             server.stop()
             thread.join()
+
+
+@contextlib.contextmanager
+def raw_client(server, **options):
+    """A bare socket that has been greeted, for a test to speak the protocol itself."""
+    with connect(server.address, proxy=None, max_size=None, close_timeout=0.1, **options) as raw:
+        raw.send(encode(Greeting(PROTOCOL)))
+        raw.recv()
+        yield raw
 
 
 def connect_to_own_server(lm, **options):

@@ -7,8 +7,8 @@ import os
 import signal
 import ssl
 import sys
-from collections.abc import Callable, Iterator
-from typing import TextIO
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TextIO
 
 from ._served.address import Address, is_address
 from ._served.server import Listener, Server, log
@@ -19,12 +19,18 @@ _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 
 def serve(
     load: Callable[[], AsyncLM],
+    options: Mapping[str, Any] | None,
     listen: str,
+    *,
     allow_updates: bool,
+    allow_unencrypted: bool,
     cert: str | None,
     key: str | None,
 ) -> None:
-    """Load a model, print its address, and serve it until a signal. Raises if its engine dies."""
+    """Load a model, print its address, and serve it until a signal. Raises if its engine dies.
+
+    `options` are those that `load` uses.
+    """
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
@@ -38,7 +44,7 @@ def serve(
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until the event loop takes over
     with (
         contextlib.suppress(KeyboardInterrupt),
-        contextlib.closing(Listener(given, tls)) as listener,
+        contextlib.closing(Listener(given, tls, allow_unencrypted)) as listener,
         _own_stdout() as stdout,
         load() as lm,
     ):
@@ -49,17 +55,14 @@ def serve(
             print(shown, file=stdout, flush=True)
             log.info("serving %r at %s", lm, listener.address)
 
-        asyncio.run(_run(lm, listener, allow_updates, announce))
+        async def run() -> None:
+            server = Server(lm, listener, allow_updates, options)
+            for number in _STOP_SIGNALS:
+                signal.signal(number, lambda *_: server.stop())
+            await server.run(announce)
+
+        asyncio.run(run())
     log.info("stopped")
-
-
-async def _run(
-    lm: AsyncLM, listener: Listener, allow_updates: bool, announce: Callable[[], None]
-) -> None:
-    server = Server(lm, listener, allow_updates)
-    for number in _STOP_SIGNALS:
-        signal.signal(number, lambda *_: server.stop())
-    await server.run(announce)
 
 
 @contextlib.contextmanager

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
+import secrets
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,11 +15,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 from ._checkpoints.load_options import take_load_options
 from ._checkpoints.locating import load_tokenizer
 from ._checkpoints.weights.pairs import WeightSource
-from ._front.options import Options, parse_options, warn_ignored
+from ._front.options import Options, parse_options
 from ._served.address import Address, is_address
 from ._served.engine import RemoteEngine
+from ._served.load_options import check_options, context_limit
+from ._served.protocol import SHARED
 from ._served.tokenizer_files import load_vocabulary
-from ._served.uploads import RemoteAdapters, upload, weight_files
+from ._served.tokenizer_pickles import PickledTokenizer, dump_tokenizer, load_pickled_tokenizer
+from ._served.uploads import RemoteAdapters, uploaded, weight_files
 from .base import AsyncLM
 from .errors import EngineDeadError, ModelClosedError
 from .results import Stats
@@ -30,24 +35,29 @@ Loader = TypeVar("Loader", bound=Callable[..., AsyncLM])
 
 # A copy lacks these until it is used. After a fork it still has those of the model.
 _CONNECTION = "_engine", "_front"
-_MODEL = "tokenizer", "byte_vocab", "str_vocab", "max_context_length"
+_MODEL = "byte_vocab", "str_vocab", "max_context_length"
+# How long a copy's connection is kept for the next copy: a pool's worker gets one for every task.
+_LINGER_SECONDS = 60
 
 
 class _Settings(NamedTuple):
-    """All that a copy needs."""
+    """All that a copy needs to connect."""
 
     address: Address
-    tokenizer: PreTrainedTokenizerBase | None  # if the user gave one
+    # If the user gave one. It is pickled at once if it can be, since end tokens are read from it.
+    tokenizer: PickledTokenizer | PreTrainedTokenizerBase | None
     options: Options
+    owner: str  # of its adapters
+    client_id: str
     server_id: str = ""
 
 
 class RemoteLM(AsyncLM):
     """A model that `python -m genlm.backend serve` runs, in another process or on another host.
 
-    It needs no weights and no engine's package. It can be pickled, and it survives a fork. The
-    copies in one process share a connection, which opens when one is first used. A pickle holds the
-    token, but not your changes to the server's tokenizer.
+    It needs no weights and no engine's package. It can be copied or pickled, and it survives a
+    fork. Its copies have its adapters, and those in one process share a connection, which opens
+    when one is first used. A pickle holds the token, and the tokenizer as it is then.
 
     Args:
         address: What `serve` printed: `ws://HOST:PORT/?token=...`, `wss://...` or `unix:///PATH`.
@@ -55,11 +65,15 @@ class RemoteLM(AsyncLM):
         tokenizer: A tokenizer or its name, if the server's needs code of its own. It must have the
             same vocabulary.
         device: Where returned tensors go.
-        **options: `max_context_length` lowers this client's limit, `trust_remote_code` is for
-            `tokenizer`, and a `dtype` must be the server's. Others are ignored, with a warning.
+        share_adapters: Use one set of adapters with all the clients that set this. Those stay on
+            the server until they are removed.
+        **options: `max_context_length` lowers this client's limit, and `trust_remote_code` is for
+            `tokenizer`. Those for speed or memory are ignored, with a warning. Any other, such as
+            `dtype` or `revision`, must be the server's.
     """
 
     _is_closed = False  # only of a copy
+    _pickled_tokenizer: PickledTokenizer  # only of an unpickled copy
 
     def __init__(
         self,
@@ -67,18 +81,27 @@ class RemoteLM(AsyncLM):
         *,
         tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
         device: str | torch.device | None = None,
+        share_adapters: bool = False,
         **options: Any,
     ) -> None:
-        limit, common = options.pop("max_context_length", None), take_load_options(options)
-        dtype, trust = common.pop("dtype", "auto"), common.pop("trust_remote_code", None)
-        for name in options | common:
-            warn_ignored(name, "a served model has the options that its server was started with")
+        if not isinstance(share_adapters, bool):
+            raise TypeError(f"share_adapters must be a bool, not {share_adapters!r}")
+        options |= take_load_options(options)
+        trust = options.pop("trust_remote_code", None)
+        common = parse_options(0, device, context_limit(options))
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust)
-        self._connect(_Settings(Address.parse(address), tokenizer, parse_options(0, device, limit)))
-        if dtype not in ("auto", served := self._engine.info.dtype):
+        client_id = secrets.token_hex(16)
+        owner = SHARED if share_adapters else client_id
+        self._connect(_Settings(Address.parse(address), tokenizer, common, owner, client_id))
+        try:
+            check_options(options, self._remote.info.dtype, self._remote.hello.option_digests)
+        except BaseException:
             self.cleanup()
-            raise ValueError(f"the server runs its model in {served}, and not in {dtype}")
+            raise
+        if tokenizer is not None:
+            with contextlib.suppress(Exception):  # `tokenizers` raises plain `Exception`
+                self._settings = self._settings._replace(tokenizer=dump_tokenizer(tokenizer))
 
     @classmethod
     def from_name(cls, address: str, **options: Any) -> Self:
@@ -105,40 +128,53 @@ class RemoteLM(AsyncLM):
         """Send the server new weights, for all its clients. That needs `--allow-updates`."""
         engine = self._remote
         engine.check_may_wait()
-        with engine.uploading:
-            upload(engine, weight_files(source))
-            with self._front.batcher.paused():
-                engine.request("update_weights")
+        with uploaded(engine, weight_files(source)), self._front.batcher.paused():
+            engine.request("update_weights")
 
     def cleanup(self) -> None:
         """Close the connection. The server goes on, and so do other copies."""
         if "_close" in vars(self):
             self._close()
         else:
-            for name in _CONNECTION:
+            for name in *_CONNECTION, "_holder":
                 vars(self).pop(name, None)
             self._is_closed = True
 
     def __getattr__(self, name: str) -> Any:
-        """Give a copy the process's shared connection."""
-        if name not in _CONNECTION + _MODEL or "_settings" not in vars(self):
+        """Give a copy its tokenizer, or the connection that it shares with others."""
+        own = vars(self)
+        if name == "tokenizer" and "_pickled_tokenizer" in own:
+            return own.setdefault(name, load_pickled_tokenizer(self._pickled_tokenizer))
+        if name not in _CONNECTION + _MODEL or "_settings" not in own:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if self._is_closed:
             raise ModelClosedError("the model has been cleaned up")
-        key = self._settings.server_id, self._settings.options
         with _connecting:
-            owner = _shared.get(key)
-            if owner is None or owner._engine.failure is not None:
-                owner = object.__new__(RemoteLM)
-                owner._connect(self._settings)
-                _shared[key] = owner
-        for each in _CONNECTION + _MODEL:
-            vars(self).setdefault(each, vars(owner)[each])
-        _connected.add(self)
-        return vars(self)[name]
+            holder = _holders.get(self._settings.client_id)
+            if holder is None or holder._engine.failure is not None:
+                holder = object.__new__(RemoteLM)
+                holder._connect(self._settings)
+                _holders[self._settings.client_id] = holder
+            holder._remote.keep(holder, _LINGER_SECONDS)
+            own.setdefault("_holder", holder)
+            for each in _CONNECTION + _MODEL:
+                own.setdefault(each, vars(holder)[each])
+            _connected.add(self)
+        return own[name]
+
+    def __copy__(self) -> Self:
+        self._note_copy()
+        duplicate = object.__new__(type(self))
+        apart = *_CONNECTION, "_holder", "_close"
+        vars(duplicate).update({k: v for k, v in vars(self).items() if k not in apart})
+        return duplicate
 
     def __reduce__(self) -> tuple[object, tuple[type], dict[str, object]]:
-        return object.__new__, (type(self),), {"_settings": self._settings}
+        self._note_copy()
+        is_loaded = "tokenizer" in vars(self)
+        pickled = dump_tokenizer(self.tokenizer) if is_loaded else self._pickled_tokenizer
+        state = {"_settings": self._settings, "_pickled_tokenizer": pickled}
+        return object.__new__, (type(self),), state
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} at {self._settings.address}>"
@@ -147,8 +183,15 @@ class RemoteLM(AsyncLM):
     def _remote(self) -> RemoteEngine:
         return cast(RemoteEngine, self._engine)
 
+    def _note_copy(self) -> None:
+        if "_engine" in vars(self):
+            self._remote.has_copies = True
+
     def _connect(self, settings: _Settings) -> None:
-        engine = RemoteEngine(settings.address)
+        given = settings.tokenizer
+        if isinstance(given, PickledTokenizer):
+            given = load_pickled_tokenizer(given)
+        engine = RemoteEngine(settings.address, settings.owner, has_copies=bool(settings.server_id))
         try:
             hello = engine.hello
             if settings.server_id not in ("", hello.server_id):
@@ -156,7 +199,7 @@ class RemoteLM(AsyncLM):
                     f"another server, perhaps of another model, is now at {settings.address}; "
                     "load the model again"
                 )
-            vocabulary = load_vocabulary(hello, settings.tokenizer)
+            vocabulary = load_vocabulary(hello, given)
         except BaseException:
             engine.close()
             raise
@@ -172,23 +215,32 @@ def accepts_address(from_name: Loader) -> Loader:
 
     genlm-control picks a class by itself, and calls its `from_name`.
     """
-    _, keyword, *_ = inspect.signature(from_name).parameters
+    signature = inspect.signature(from_name)
+    _, keyword, *_ = signature.parameters
 
     @functools.wraps(from_name)
     def load(cls: type, *args: Any, **options: Any) -> AsyncLM:
         if is_address(name := args[0] if args else options.get(keyword)):
-            options.pop(keyword, None)
+            _, *named = signature.bind(cls, *args, **options).arguments
+            options |= zip(named, args, strict=False)
+            del options[keyword]
             return RemoteLM(str(name), **options)
         return from_name(cls, *args, **options)
 
     return cast(Loader, load)
 
 
-# The connections of copies, which stay open: a pool's worker unpickles its model for every task.
-_shared: dict[tuple[str, Options], RemoteLM] = {}
+# By client id, the hidden model that holds the connection of that client's copies in this process.
+# The copies refer to it, and it closes the connection when it is collected.
+_holders: weakref.WeakValueDictionary[str, RemoteLM] = weakref.WeakValueDictionary()
 _connecting = threading.RLock()
 _connected: weakref.WeakSet[RemoteLM] = weakref.WeakSet()
 _inherited: list[object] = []  # a parent's connections, whose finalizers would disturb it
+
+
+def _note_fork() -> None:
+    for lm in list(_connected):
+        lm._note_copy()
 
 
 def _leave_connections_to_parent() -> None:
@@ -197,10 +249,10 @@ def _leave_connections_to_parent() -> None:
     for lm in _connected:
         if (close := vars(lm).pop("_close", None)) is not None:
             lm._is_closed = not close.alive
-        _inherited.extend(vars(lm).pop(name, None) for name in _CONNECTION)
+        _inherited.extend(vars(lm).pop(name, None) for name in (*_CONNECTION, "_holder"))
     _connected.clear()
-    _shared.clear()
+    _holders.clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_connections_to_parent)
+    os.register_at_fork(before=_note_fork, after_in_child=_leave_connections_to_parent)

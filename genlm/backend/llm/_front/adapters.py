@@ -26,6 +26,16 @@ class AdapterRegistry:
         self._by_name: dict[str, Adapter] = {}
         self._ids = itertools.count(1)
 
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._by_name)
+
+    def sibling(self) -> "AdapterRegistry":
+        """An empty registry for the same engine, with names of its own."""
+        sibling = AdapterRegistry(self._engine)
+        sibling._ids = self._ids
+        return sibling
+
     def find(self, name: str | None) -> Adapter | None:
         """The adapter with this name, or None for the base model."""
         if name is None:
@@ -34,7 +44,7 @@ class AdapterRegistry:
         if adapter is None:
             raise ValueError(
                 f"unknown LoRA adapter {name!r}; register it with add_new_lora "
-                f"(registered: {sorted(self._by_name)[:10]})"
+                f"(registered: {self.names[:10]})"
             )
         return adapter
 
@@ -49,6 +59,9 @@ class AdapterRegistry:
         self._engine.check_alive()
         self.find(check_name(name))
         self._by_name.pop(name, None)
+
+    def clear(self) -> None:
+        self._by_name.clear()
 
     def _unload_when_unused(self, adapter: Adapter) -> None:
         unload = functools.partial(self._engine.unload_adapter, adapter.id)

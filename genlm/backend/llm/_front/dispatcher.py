@@ -107,6 +107,9 @@ class Dispatcher:
         self._unwanted: dict[int, _Entry] = {}  # to drop; they keep their adapters loaded till then
         self._held: list[Call] | None = None  # the calls that have arrived during a pause
         self._drained: Waiter[None] | None = None
+        self._deferred: list[list[Call]] | None = (
+            None  # waves; unlike held calls, a pause awaits them
+        )
         self._weights_epoch = 0  # calls of earlier epochs may hold rows of older weights
 
     def fill_from_cache(self, call: Call, index: int, key: RowKey) -> bool:
@@ -120,34 +123,12 @@ class Dispatcher:
 
     def admit(self, calls: list[Call], made_at: float) -> None:
         """Queue the unanswered queries of some calls, as one wave."""
-        calls = [call for call in calls if not call.ended and call not in self._calls]
         if self._held is not None:
-            self._held += calls
-            return
-        wave = next(self._engine.ids)
-        lanes: dict[Hashable, _Lane] = defaultdict(lambda: _Lane(next(self._engine.ids), wave))
-        endings: list[CallEnd] = []
-        for call in calls:
-            if call.epoch < self._weights_epoch:
-                call.restart(self.epoch)
-            if (key := call.lane_key) is None:
-                lane = lanes[_kind(call)]
-            else:
-                lane = lanes[key] = self._keyed_lanes.get(key) or lanes[key]
-                self._keyed_lanes[key], lane.key = lane, key
-            lane.calls += 1
-            lane.open_calls += 1
-            self._calls[call] = lane, {}
-            try:
-                self._queue(call)
-            except MemoryError as error:
-                self._end(call, error, endings)
-            if not call.missing:
-                self._end(call, None, endings)
-        in_turn = set(self._lanes) if self._keyed_lanes else ()
-        self._lanes.extend(lane for lane in lanes.values() if lane.queued and lane not in in_turn)
-        self._pacer.arrived(len(calls), made_at)
-        wake(endings)
+            self._held += self._new(calls)
+        elif self._deferred is not None:
+            self._deferred.append(calls)
+        else:
+            self._admit(calls, made_at)
 
     def pause(self, calls: list[Call], drained: Waiter[None]) -> None:
         """Admit these calls and then no more. `drained` is told when all have been answered."""
@@ -159,6 +140,26 @@ class Dispatcher:
         held, self._held, self._drained = self._held or [], None, None
         self._weights_epoch = self.epoch
         self.admit(list(dict.fromkeys(held)), 0)
+
+    @property
+    def has_queued(self) -> bool:
+        """Whether an admitted call has a query that the engine has not got."""
+        return any(map(_next_wanted, self._lanes))
+
+    def defer_waves(self) -> None:
+        """Keep new calls waiting until `admit_deferred`, so that the queue runs empty."""
+        self._deferred = self._deferred or []
+
+    def admit_deferred(self) -> bool:
+        """Returns whether any wave has waited."""
+        waves, self._deferred = self._deferred or [], None
+        for calls in waves:
+            self._admit(calls, 0)
+        return bool(waves)
+
+    def stop_sharing_rows(self) -> None:
+        """Let no later call share a query with the calls admitted so far."""
+        self._row_entries.clear()
 
     def withdraw(self, call: Call) -> None:
         """Forget a call, and cancel those of its queries that no other call is waiting for."""
@@ -179,7 +180,7 @@ class Dispatcher:
         if self._unwanted:
             self._engine.drop(list(self._unwanted))
             self._unwanted.clear()
-        if self._drained is not None and not self._calls:
+        if self._drained is not None and not self._calls and not self._deferred:
             self._drained.succeed(None)
             self._drained = None
         if not self._lanes or not self._engine.accepts_jobs:
@@ -205,7 +206,7 @@ class Dispatcher:
                 continue
             entry = self._take_running(read_id)
             if entry.key is not None:
-                del self._row_entries[entry.key]
+                self._row_entries.pop(entry.key, None)
                 if entry.key[0] == self.epoch and not isinstance(answer, Exception):
                     self.cache.put(entry.key, answer)
             for call, index in entry.places:
@@ -228,6 +229,36 @@ class Dispatcher:
         assert not (self._calls or self._row_entries or self._running or self._rows_running)
         assert not (self._in_headroom or self._keyed_lanes)
         assert not any(entry.places for lane in self._lanes for entry in lane.queued)
+
+    def _new(self, calls: list[Call]) -> list[Call]:
+        return [call for call in calls if not call.ended and call not in self._calls]
+
+    def _admit(self, calls: list[Call], made_at: float) -> None:
+        calls = self._new(calls)
+        wave = next(self._engine.ids)
+        lanes: dict[Hashable, _Lane] = defaultdict(lambda: _Lane(next(self._engine.ids), wave))
+        endings: list[CallEnd] = []
+        for call in calls:
+            if call.epoch < self._weights_epoch:
+                call.restart(self.epoch)
+            if (key := call.lane_key) is None:
+                lane = lanes[_kind(call)]
+            else:
+                lane = lanes[key] = self._keyed_lanes.get(key) or lanes[key]
+                self._keyed_lanes[key], lane.key = lane, key
+            lane.calls += 1
+            lane.open_calls += 1
+            self._calls[call] = lane, {}
+            try:
+                self._queue(call)
+            except MemoryError as error:
+                self._end(call, error, endings)
+            if not call.missing:
+                self._end(call, None, endings)
+        in_turn = set(self._lanes) if self._keyed_lanes else ()
+        self._lanes.extend(lane for lane in lanes.values() if lane.queued and lane not in in_turn)
+        self._pacer.arrived(len(calls), made_at)
+        wake(endings)
 
     def _queue(self, call: Call) -> None:
         lane, entries = self._calls[call]

@@ -53,9 +53,9 @@ async def open_socket(address: Address) -> ClientSocket:
     return socket
 
 
-async def greet(socket: ClientSocket, address: Address) -> Hello:
+async def greet(socket: ClientSocket, address: Address, owner: str) -> Hello:
     try:
-        await socket.send(encode(Greeting(PROTOCOL)))
+        await socket.send(encode(Greeting(PROTOCOL, owner)))
         return msgspec.msgpack.decode(await socket.recv(decode=False), type=Hello)
     except ConnectionClosed as error:
         raise _failed(address, why_closed(error)) from None

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
 from websockets.exceptions import ConnectionClosed
 
+from .._front.dispatcher import Dispatcher
 from .._seam.engine import Engine, ModelInfo, Outcome, Waiter
 from .._seam.jobs import Job
 from .._seam.work import Work
@@ -18,7 +19,17 @@ from .address import Address
 from .connecting import ClientSocket, greet, open_socket, why_closed
 from .liveness import TICK_SECONDS
 from .outgoing import Outgoing
-from .protocol import Action, Drop, Hello, Request, Submit, decode_answers, encode, unpack_error
+from .protocol import (
+    NO_COPIES,
+    Action,
+    Drop,
+    Hello,
+    Request,
+    Submit,
+    decode_answers,
+    encode,
+    unpack_error,
+)
 
 _SILENT_TICKS = 6
 _RELEASE_SECONDS = 0.1  # how long released pins wait for others to go with them
@@ -30,16 +41,21 @@ class RemoteEngine(Engine):
     hello: Hello
     matches_grammars = False
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, owner: str, has_copies: bool) -> None:
         super().__init__()
+        self.has_copies = (
+            has_copies  # of its model, which may want the adapters after it has closed
+        )
         self.uploading = threading.RLock()  # the server keeps one upload for each connection
-        self._address = address
+        self._address, self._owner = address, owner
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._requests: dict[int, Waiter[bytes]] = {}  # by id
         self._released_pins: list[int] = []
         self._timer: asyncio.TimerHandle | None = None
+        self._kept: asyncio.TimerHandle | None = None
+        self._is_mid_call = False  # the `has_more` that the server was last sent
         self._counts = Work(), 0
         connected: Waiter[None] = Waiter()
         self.thread = threading.Thread(
@@ -67,16 +83,20 @@ class RemoteEngine(Engine):
 
     def request(self, action: Action, **arguments: Any) -> bytes:
         """Have the server do something, after the calls that were made so far have their pins."""
+        return self.block(lambda waiter: self._send_request(waiter, action, **arguments))
 
-        def send(waiter: Waiter[bytes]) -> None:
-            if action in ("add_lora", "remove_lora"):
-                pins, self.outgoing.pins = self.outgoing.pins, {}
-                self._send(Submit(pins=pins))
-            request = Request(next(self.ids), action, **arguments)
-            self._send(request)
-            self._requests[request.id] = waiter
+    def request_without_waiting(self, action: Action) -> None:
+        self.post(lambda: self._send_request(Waiter(), action))
 
-        return self.block(send)
+    def keep(self, thing: object, seconds: float) -> None:
+        """Hold a reference to something for a while, in place of what was kept before."""
+
+        def start() -> None:
+            if self._kept is not None:
+                self._kept.cancel()
+            self._kept = self._loop.call_later(seconds, [thing].clear)
+
+        self.post(start)
 
     def post(self, task: Callable[[], object]) -> None:
         super().post(task)
@@ -96,6 +116,8 @@ class RemoteEngine(Engine):
 
     def submit(self, jobs: list[Job]) -> None:
         """Queue jobs. `_serve`, which this runs in, then sends as many as it may."""
+        # A later call that took one of these rows could get its others from newer weights.
+        self._dispatcher.stop_sharing_rows()
         if refused := self.outgoing.add(jobs):
             self._loop.call_soon(self._serve, refused)
 
@@ -111,6 +133,10 @@ class RemoteEngine(Engine):
             if not self._released_pins:
                 self._loop.call_later(_RELEASE_SECONDS, self._release_pins)
             self._released_pins.append(adapter_id)
+
+    @property
+    def _dispatcher(self) -> Dispatcher:
+        return cast(Dispatcher, self.client)
 
     def _release(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -129,12 +155,12 @@ class RemoteEngine(Engine):
             why, cause = repr(error), error
         connected.fail(EngineStartError(f"could not connect to {self._address}: {why}"))
         self._lose(why, cause)
-        self.client = None
+        self.client = self._kept = None
 
     async def _converse(self, connected: Waiter[None]) -> None:
         async with await open_socket(self._address) as socket:
             tasks: list[asyncio.Task[object]] = [asyncio.create_task(self._watch(socket))]
-            self.hello = await greet(socket, self._address)
+            self.hello = await greet(socket, self._address, self._owner)
             self.outgoing = Outgoing(self.hello.width, self.hello.info)
             connected.succeed(None)
             work = self._read(socket), self._write(socket), self._closing.wait()
@@ -147,11 +173,15 @@ class RemoteEngine(Engine):
                     self._lose(why_closed(error))
                 elif error is not None:
                     self._lose(repr(error), error)
+            if not self.has_copies:
+                await socket.close(reason=NO_COPIES)
 
     async def _read(self, socket: ClientSocket) -> None:
         while True:
             answers = decode_answers(await socket.recv(decode=False))
             self.shortages = answers.shortages
+            if answers.update_waits and self._is_mid_call:
+                self._dispatcher.defer_waves()
             for line in answers.step_lines:
                 self._log_step(line)
             outcomes: list[Outcome] = []
@@ -196,9 +226,7 @@ class RemoteEngine(Engine):
             if outcomes and self.client is not None:
                 self.client.receive(outcomes)
             delay = self._run_inbox()
-            for message in self.outgoing.messages():
-                message.logs_steps = self._logs_steps
-                self._send(message)
+            self._send_queries()
         except Exception as error:  # noqa: BLE001 - raised again in every caller
             self._lose(repr(error), error)
             self._closing.set()
@@ -206,9 +234,33 @@ class RemoteEngine(Engine):
         if delay is not None:
             self._timer = self._loop.call_later(max(delay, 0.001), self._serve)
 
+    def _send_queries(self) -> None:
+        messages = list(self.outgoing.messages())
+        if not (messages or self._is_mid_call):
+            return
+        has_more = self.outgoing.has_held or self._dispatcher.has_queued
+        if not (messages or has_more):  # the rest of the call has been cancelled
+            messages.append(Submit())
+        for message in messages:
+            message.logs_steps = self._logs_steps
+            self._is_mid_call = has_more or message is not messages[-1]
+            self._send(message)
+        if not has_more and self._dispatcher.admit_deferred():
+            self._loop.call_soon(self._serve)
+
+    def _send_request(self, waiter: Waiter[bytes], action: Action, **arguments: Any) -> None:
+        if action in ("add_lora", "remove_lora"):
+            pins, self.outgoing.pins = self.outgoing.pins, {}
+            self._send(Submit(pins=pins))
+        request = Request(next(self.ids), action, **arguments)
+        self._send(request)
+        self._requests[request.id] = waiter
+
     def _release_pins(self) -> None:
         pins, self._released_pins = self._released_pins, []
         self._send(Submit(released_pins=pins))
 
     def _send(self, message: Submit | Drop | Request) -> None:
+        if isinstance(message, Submit):
+            message.has_more = self._is_mid_call
         self._outbox.put_nowait(encode(message))

@@ -28,6 +28,10 @@ class Outgoing:
     def __len__(self) -> int:
         return len(self._held) + len(self._sent)
 
+    @property
+    def has_held(self) -> bool:
+        return bool(self._held)
+
     def add(self, jobs: Iterable[Job]) -> list[Outcome]:
         """Queue the jobs' reads. Returns an error for each that is too large to send."""
         refused: list[Outcome] = []

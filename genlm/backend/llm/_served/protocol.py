@@ -27,7 +27,7 @@ from .._seam.ops import (
 )
 
 # Raise this with any change to these messages or to the ops.
-PROTOCOL = 2
+PROTOCOL = 3
 
 MAX_CONNECTIONS = 256
 MAX_MESSAGE = 32 << 20  # bytes from a client
@@ -37,15 +37,27 @@ MAX_NAME = 1 << 10  # an adapter's name has fewer characters
 LEAST_WEIGHT = 32 << 10
 _GENERATED_TOKENS = 4096  # as many as count towards a weight; a longer generation grows slowly
 
+SHARED = ""  # the owner of the adapters that clients share by name
+KEEP_SECONDS = 600  # how long a client's adapters wait for it or its copies to connect again
+NO_COPIES = "it has no copies"  # a client's reason for closing, if its adapters need not wait
+
 Error = tuple[str, str]  # the name of an exception's class, and its message
 Action = Literal[
-    "stats", "clear_kv", "clear_cache", "upload", "add_lora", "remove_lora", "update_weights"
+    "stats",
+    "clear_kv",
+    "clear_cache",
+    "upload",
+    "discard_upload",
+    "add_lora",
+    "remove_lora",
+    "update_weights",
 ]
 # What an uploaded file is. The server chooses its name.
 FileKind = Literal["adapter_config", "adapter", "config", "shard"]
 
 _ERRORS = {
-    **{name: getattr(builtins, name) for name in ("ValueError", "TypeError", "PermissionError")},
+    **{name: getattr(builtins, name) for name in ("ValueError", "TypeError")},
+    **{name: getattr(builtins, name) for name in ("PermissionError", "OSError")},  # subclass first
     **{name: getattr(errors, name) for name in ("NonFiniteError", "EngineDeadError")},
 }
 
@@ -54,6 +66,7 @@ class Greeting(msgspec.Struct):
     """A client's first message. Every version of the protocol must keep `protocol` in it."""
 
     protocol: int
+    owner: str = SHARED  # whose adapters its names mean: a secret of the client and its copies
 
 
 class Hello(msgspec.Struct):
@@ -64,6 +77,7 @@ class Hello(msgspec.Struct):
     tokenizer_files: dict[str, bytes]
     tokenizer_flags: dict[str, bool | str | None]  # which transformers does not save
     probe_ids: list[int]  # how the tokenizer encodes a sample text
+    option_digests: list[str]  # of the options that the model was loaded with
 
 
 class WireQuery(msgspec.Struct, array_like=True, gc=False):
@@ -83,7 +97,7 @@ class Submit(msgspec.Struct, tag=True, gc=False):
     """A wave of queries, or part of a large one.
 
     A *pin* stands for the adapter that a name has when the server learns of the pin. Each call has
-    its own, so it keeps one adapter while other clients replace it.
+    its own, so it keeps one adapter while that name is given to another.
     """
 
     queries: list[WireQuery] = []
@@ -92,6 +106,7 @@ class Submit(msgspec.Struct, tag=True, gc=False):
     pins: dict[int, str] = {}  # new ones
     released_pins: list[int] = []  # these queries may still use them
     logs_steps: bool = False  # answers are to bring the steps' lines of the log
+    has_more: bool = False  # a call has queries that are still to be sent; see `gate.py`
 
 
 class Drop(msgspec.Struct, tag=True):
@@ -116,6 +131,7 @@ class Answers(msgspec.Struct, array_like=True, gc=False):
     errors: list[tuple[int, Error]] = []
     shortages: int = 0  # of the server's KV memory, since this client connected
     step_lines: list[str] = []
+    update_waits: bool = False  # for a `Submit` without `has_more`
 
 
 encode = msgspec.msgpack.encode

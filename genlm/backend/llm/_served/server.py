@@ -10,9 +10,10 @@ import secrets
 import socket
 import ssl
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from http import HTTPStatus
+from typing import Any
 
 import msgspec
 from websockets.asyncio.server import ServerConnection, serve
@@ -22,11 +23,13 @@ from websockets.http11 import Request, Response
 
 from ..base import AsyncLM
 from ..errors import BackendError
-from . import tokenizer_files
+from . import load_options, tokenizer_files
 from .address import Address, token_in
 from .checks import ProtocolError
+from .gate import UpdateGate
 from .liveness import QUIET_LOG
-from .protocol import MAX_CONNECTIONS, MAX_MESSAGE, PROTOCOL, Greeting, Hello, encode
+from .owners import Owners
+from .protocol import MAX_CONNECTIONS, MAX_MESSAGE, MAX_NAME, PROTOCOL, Greeting, Hello, encode
 from .session import ServerSocket, Session
 
 log = logging.getLogger("genlm.backend.server")
@@ -42,9 +45,17 @@ class Listener:
         address: What clients connect to. Without a token in `given`, it has a fresh one.
     """
 
-    def __init__(self, given: Address, tls: ssl.SSLContext | None = None) -> None:
+    def __init__(
+        self, given: Address, tls: ssl.SSLContext | None = None, allow_unencrypted: bool = False
+    ) -> None:
         if (given.scheme == "wss") != (tls is not None):
             raise ValueError("a wss:// address and --cert go together")
+        if tls is None and not (given.is_local or allow_unencrypted):
+            raise ValueError(
+                f"{given.host} is not a loopback address, and without TLS anyone on the way could "
+                "read the token and the traffic; add --cert, or listen on 127.0.0.1 behind an SSH "
+                "tunnel, or add --allow-unencrypted if you trust the network"
+            )
         self.tls = tls
         if given.scheme == "unix":
             self.socket, self.address = _bind_unix(given.path), replace(given, token="")
@@ -57,11 +68,6 @@ class Listener:
         host = socket.gethostname() if given.host in ("0.0.0.0", "::") else given.host
         port, token = self.socket.getsockname()[1], given.token or secrets.token_urlsafe(24)
         self.address = replace(given, host=host, port=port, token=token)
-        if not given.is_local and tls is None:
-            log.warning(
-                "listening beyond loopback without TLS: anyone on the way can read the token and "
-                "the traffic. Use --cert with a wss:// address, or an SSH tunnel"
-            )
 
     def close(self) -> None:
         self.socket.close()
@@ -87,16 +93,27 @@ def _bind_unix(path: str) -> socket.socket:
 
 
 class Server:
-    """Serves a loaded model. Make it and `run` it on one event loop."""
+    """Serves a loaded model. Make it and `run` it on one event loop.
 
-    def __init__(self, lm: AsyncLM, listener: Listener, allow_updates: bool = False) -> None:
+    `options` are those that it was loaded with, which a client may then give too.
+    """
+
+    def __init__(
+        self,
+        lm: AsyncLM,
+        listener: Listener,
+        allow_updates: bool = False,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
         self.sessions: set[Session] = set()
         self._lm, self._listener, self._allow_updates = lm, listener, allow_updates
+        self._gate, self._owners = UpdateGate(), Owners(lm._front.adapters)
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         self._connections = 0  # those that have shown the token
         files, info = tokenizer_files.save_files(lm.tokenizer), lm._front.info
-        info = info._replace(kv_option=f"the server's {info.kv_option}")
+        window = info.model_length or lm._engine.info.max_context_length
+        info = info._replace(kv_option=f"the server's {info.kv_option}", model_length=window)
         name = info.name or getattr(lm.tokenizer, "name_or_path", "")
         self._hello = Hello(
             secrets.token_hex(8),
@@ -106,6 +123,7 @@ class Server:
             files,
             tokenizer_files.flags(lm.tokenizer),
             tokenizer_files.probe_ids(lm.tokenizer),
+            load_options.digests(options or {}),
         )
 
     def stop(self) -> None:
@@ -142,6 +160,7 @@ class Server:
             engine.check_alive()
         finally:
             engine.on_failure.discard(self.stop)
+            self._owners.close()
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
         path, _, query = request.path.partition("?")
@@ -166,13 +185,16 @@ class Server:
     async def _handle(self, connection: ServerConnection) -> None:
         assert isinstance(connection, ServerSocket)
         peer = _peer(connection)
-        session = Session(self._lm, connection, self._allow_updates)
+        session = None
         log.info("%s connected", peer)
         self._connections += 1
         try:
             if self._connections > MAX_CONNECTIONS:  # several were admitted at once
                 raise ProtocolError(f"the server has {MAX_CONNECTIONS} clients already")
-            await self._greet(connection)
+            owner = await self._greet(connection)
+            session = Session(
+                self._lm, connection, self._gate, self._owners, owner, self._allow_updates
+            )
             self.sessions.add(session)
             await session.run()
         except ConnectionClosed as closed:
@@ -184,10 +206,12 @@ class Server:
             await _close(connection, why := repr(error), CloseCode.INTERNAL_ERROR)
         finally:
             self._connections -= 1
-            self.sessions.discard(session)
-        log.info("%s left after %d queries: %r", peer, session.queries, why[:200])
+            if session is not None:
+                self.sessions.discard(session)
+        log.info("%s left after %d queries: %r", peer, session.queries if session else 0, why[:200])
 
-    async def _greet(self, connection: ServerSocket) -> None:
+    async def _greet(self, connection: ServerSocket) -> str:
+        """Returns the owner that the client names."""
         try:
             async with asyncio.timeout(_GREETING_SECONDS):
                 greeting = msgspec.msgpack.decode(await connection.recv(False), type=Greeting)
@@ -199,6 +223,7 @@ class Server:
                 f"{PROTOCOL}; install one version on both"
             )
         await connection.send(encode(self._hello))
+        return greeting.owner[:MAX_NAME]
 
 
 async def _close(connection: ServerConnection, why: str, code: int = CloseCode.GOING_AWAY) -> None:

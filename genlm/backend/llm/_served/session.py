@@ -17,12 +17,16 @@ from .._seam.recent import Recent
 from ..base import AsyncLM
 from ..errors import BackendError
 from .checks import Intake, ProtocolError
+from .gate import UpdateGate
 from .liveness import TICK_SECONDS, Listening
+from .owners import Owners
 from .protocol import (
+    KEEP_SECONDS,
     LEAST_WEIGHT,
     MAX_NAME,
     MAX_OPEN,
     MAX_QUERY,
+    NO_COPIES,
     Answers,
     Drop,
     Request,
@@ -36,13 +40,17 @@ from .protocol import (
 )
 from .updates import Updates
 
-_STALLED_TICKS = 15  # for a client with open queries or unread answers
+_STALLED_TICKS = 15  # for a client with open queries or unread answers, or that holds up an update
 _IDLE_TICKS = 1800  # for one with neither, which costs little and may be in a debugger
 _REPLY_BYTES = 2 << 20  # a message is ended once it has this many
 _MAX_PINS = 1 << 18
 _MAX_LANES = 8  # a client's further lanes share one, since lanes share the engine equally
 _MAX_STEP_LINES = 8192  # that wait for the next answers
 _DROPPED = BackendError("the query was dropped")
+_WHOSE_ADAPTERS = (
+    "; a client has only its own adapters and its copies', unless all set share_adapters=True, and "
+    f"the server drops those at most {KEEP_SECONDS // 60} minutes after the last of them has gone"
+)
 
 
 class ServerSocket(Listening, ServerConnection):
@@ -70,17 +78,33 @@ class _Reply:
 class Session:
     """Runs a client's queries through the model's one dispatcher, each as a call of its own."""
 
-    def __init__(self, lm: AsyncLM, socket: ServerSocket, allow_updates: bool) -> None:
+    def __init__(
+        self,
+        lm: AsyncLM,
+        socket: ServerSocket,
+        gate: UpdateGate,
+        owners: Owners,
+        owner: str,
+        allow_updates: bool,
+    ) -> None:
         self.queries = 0
-        self._lm, self._socket = lm, socket
+        self._lm, self._socket, self._gate = lm, socket, gate
+        self._owners, self._owner = owners, owner
+        self._adapters = owners.join(owner)
         self._front, self._info = lm._front, lm._front.info
         self._loop = asyncio.get_running_loop()
         self._intake = Intake(self._front.width, self._info)
         self._sound_grammars: Recent[bool] = Recent()
-        self._updates = Updates(lm) if allow_updates else None
+        self._updates = Updates(lm, self._adapters, gate) if allow_updates else None
+        self._request: asyncio.Task[Answer | Exception] | None = (
+            None  # it may outlast the connection
+        )
         self._pins: dict[int, Adapter | ValueError | None] = {0: None}
         self._weights: dict[int, int] = {}  # by id, until its outcome is sent
         self._open_weight = 0
+        self._arrived: dict[int, tuple[WireQuery, Query[object]]] = {}  # by id, until they start
+        self._has_more = False  # as its last `Submit` said
+        self._must_ask_to_finish = False
         self._calls: dict[int, Call] = {}
         self._lanes: collections.Counter[Hashable] = collections.Counter()  # their open calls
         self._ended: collections.deque[tuple[int, Answer | Exception]] = collections.deque()
@@ -104,11 +128,29 @@ class Session:
             for call in self._calls.values():
                 self._front.batcher.abandon(call)
             self._lm._engine.on_step.discard(self._step_lines.append)
-            self._calls.clear()
-            self._pins.clear()
-            self._ended.clear()
-            if self._updates is not None and not self._is_busy:  # or else when it is collected
-                self._updates.discard_upload()
+            for each in self._calls, self._arrived, self._pins, self._ended:
+                each.clear()
+            self._has_more = False
+            self._gate.forget(self)
+            if self._request is None or self._request.done():
+                self._leave()
+            else:
+                self._request.add_done_callback(lambda _: self._leave())
+
+    def ask_to_finish(self) -> None:
+        self._must_ask_to_finish = True
+        self._has_ended.set()
+
+    def start_queries(self) -> None:
+        if not self._gate.lets_in(self, self._has_more):
+            return
+        arrived, self._arrived = self._arrived, {}
+        try:
+            calls = [self._new_call(wire, query) for wire, query in arrived.values()]
+            self._front.batcher.start([call for call in calls if call is not None])
+        except BackendError as error:  # the model has stopped, and so will the server
+            for query_id in arrived:
+                self.end(query_id, error)
 
     def end(self, query_id: int, outcome: Answer | Exception) -> None:
         """Queue an outcome. Any thread may call this, and only an id's first outcome counts."""
@@ -117,6 +159,12 @@ class Session:
             self._is_woken = True
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._has_ended.set)
+
+    def _leave(self) -> None:
+        if self._updates is not None:
+            self._updates.discard_upload()
+        close = self._socket.protocol.close_rcvd
+        self._owners.leave(self._owner, may_return=close is None or close.reason != NO_COPIES)
 
     async def _read(self) -> None:
         while True:
@@ -127,9 +175,10 @@ class Session:
             if isinstance(message, Submit):
                 await self._submit(message)
             elif isinstance(message, Drop):
-                for query_id in self._calls.keys() & message.ids:
-                    self._forget_call(query_id)
-                    self.end(query_id, _DROPPED)
+                for query_id in message.ids:
+                    if self._arrived.pop(query_id, None) or query_id in self._calls:
+                        self._forget_call(query_id)
+                        self.end(query_id, _DROPPED)
             else:
                 self._open(message.id, LEAST_WEIGHT)
                 self.end(message.id, await self._carry_out(message))
@@ -141,12 +190,12 @@ class Session:
             await self._has_ended.wait()
             self._has_ended.clear()
             self._is_woken = False
-            while self._ended:
+            while self._ended or self._must_ask_to_finish:
                 await self._socket.send(encode(self._take_answers()))
                 await asyncio.sleep(0)
 
     async def _watch(self) -> None:
-        unread, unread_ticks = 0, 0
+        unread = unread_ticks = queries = holding_ticks = 0
         async for _ in self._socket.ticks():
             before, unread = unread, self._socket.transport.get_write_buffer_size()
             unread_ticks = unread_ticks + 1 if 0 < before <= unread else 0
@@ -156,10 +205,16 @@ class Session:
             if self._socket.silent_ticks > limit or unread_ticks > _STALLED_TICKS:
                 self._socket.transport.abort()
                 raise ProtocolError(f"it stalled for {_STALLED_TICKS * TICK_SECONDS:g} s or more")
+            is_idle = not self._weights and queries == self.queries
+            holding_ticks = holding_ticks + 1 if is_idle and self._gate.waits_for(self) else 0
+            queries = self.queries
+            if holding_ticks > _STALLED_TICKS:
+                raise ProtocolError("it stalled inside a call, for which an update was waiting")
 
     def _take_answers(self) -> Answers:
         answers, size = Answers(shortages=self._lm._engine.shortages - self._earlier_shortages), 0
         answers.step_lines = [self._step_lines.popleft() for _ in range(len(self._step_lines))]
+        answers.update_waits, self._must_ask_to_finish = self._must_ask_to_finish, False
         while self._ended and size < _REPLY_BYTES:
             query_id, outcome = self._ended.popleft()
             if (its_weight := self._weights.pop(query_id, None)) is None:
@@ -190,7 +245,7 @@ class Session:
             (listeners.add if message.logs_steps else listeners.discard)(self._step_lines.append)
         has_sound_tips = intake.has_sound_tips(message.queries)
         verdicts: dict[bytes, ValueError | None] = {b"": None}  # by grammar
-        calls = []
+        checked: dict[int, tuple[WireQuery, Query[object]]] = {}
         for wire in message.queries:
             try:
                 tokens, op = intake.check(wire, has_sound_tips)
@@ -210,9 +265,10 @@ class Session:
                 self.end(wire.id, error.with_traceback(None))
                 continue
             self._open(wire.id, its_weight)
-            if (call := self._new_call(wire, Query(tokens, adapter, op))) is not None:
-                calls.append(call)
-        self._front.batcher.start(calls)
+            checked[wire.id] = wire, Query(tokens, adapter, op)
+        self._arrived |= checked  # only now, or the gate could start a part of the message
+        self._has_more = message.has_more
+        self.start_queries()
         self.queries += len(message.queries)
         intake.forget(message.stems)
         for pin in filter(None, message.released_pins):
@@ -247,9 +303,9 @@ class Session:
             raise ProtocolError("its adapters' pins are malformed or too many")
         for pin, name in names.items():
             try:
-                self._pins[pin] = self._front.adapters.find(name[:MAX_NAME])
+                self._pins[pin] = self._adapters.find(name[:MAX_NAME])
             except ValueError as error:
-                self._pins[pin] = ValueError(str(error)[:200])
+                self._pins[pin] = ValueError(str(error)[:200] + _WHOSE_ADAPTERS)
 
     async def _judge(self, grammar: bytes) -> ValueError | None:
         """What is wrong with a grammar, if anything. Only this client waits for its trial."""
@@ -277,11 +333,18 @@ class Session:
             )
         if len(request.name) >= MAX_NAME:
             return ValueError(f"a server takes names of fewer than {MAX_NAME} characters")
+        if request.action == "update_weights" and self._has_more:
+            return ValueError("an update would wait for its own client's call")
         self._is_busy = True
-        try:
-            await asyncio.to_thread(self._updates.carry_out, request)
-        except Exception as error:  # noqa: BLE001 - raised again in the client
-            return error
-        finally:
-            self._is_busy = False
-        return np.empty(0, np.float32)
+        self._request = asyncio.create_task(_outcome(self._updates, request))
+        outcome = await asyncio.shield(self._request)
+        self._is_busy, self._request = False, None
+        return outcome
+
+
+async def _outcome(updates: Updates, request: Request) -> Answer | Exception:
+    try:
+        await updates.carry_out(request)
+    except Exception as error:  # noqa: BLE001 - raised again in the client
+        return error
+    return np.empty(0, np.float32)

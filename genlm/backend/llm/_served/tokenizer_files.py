@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...tokenization import Token, decode_vocab
+from .disk import writing_temporary
 from .protocol import Hello, encode
 
 if TYPE_CHECKING:
@@ -45,11 +46,18 @@ def flags(tokenizer: PreTrainedTokenizerBase) -> dict[str, bool | str | None]:
 
 def save_files(tokenizer: PreTrainedTokenizerBase) -> dict[str, bytes]:
     """The files of `save_pretrained` that are data, by name. Empty if it cannot be saved."""
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        writing_temporary("the tokenizer", "the server's"),
+        tempfile.TemporaryDirectory() as folder,
+    ):
         try:
             tokenizer.save_pretrained(folder)
-        except (NotImplementedError, OSError, TypeError, ValueError):
+        except (NotImplementedError, FileNotFoundError, TypeError, ValueError):
             return {}  # clients then bring their own
+        except Exception as error:
+            if "(os error " in str(error):  # `tokenizers` raises plain `Exception`
+                raise OSError(str(error)) from error
+            raise
         files = {file.relative_to(folder).as_posix(): file for file in Path(folder).rglob("*")}
         return _only_data({n: file.read_bytes() for n, file in files.items() if file.is_file()})
 
@@ -63,7 +71,8 @@ def load_vocabulary(hello: Hello, own: PreTrainedTokenizerBase | None) -> Vocabu
         return vocabulary
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    with tempfile.TemporaryDirectory() as folder:
+    writing = writing_temporary("the server's tokenizer", "this client's")
+    with writing, tempfile.TemporaryDirectory() as folder:
         for name, content in _only_data(hello.tokenizer_files).items():
             Path(folder, name).parent.mkdir(exist_ok=True)
             Path(folder, name).write_bytes(content)

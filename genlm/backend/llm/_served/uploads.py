@@ -1,5 +1,6 @@
 """Sends a server adapters and new weights, as the bytes of safetensors and JSON files."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -23,7 +24,7 @@ Files = Iterable[tuple[FileKind, bytes]]
 
 
 class RemoteAdapters(AdapterRegistry):
-    """The server's adapters, whose names all its clients share. Each call gets a pin of its own."""
+    """A client's adapters, which the server holds by name. Each call gets a pin of its own."""
 
     def __init__(self, engine: RemoteEngine) -> None:
         super().__init__(engine)
@@ -40,8 +41,7 @@ class RemoteAdapters(AdapterRegistry):
     def add(self, saved: SavedAdapter, name: str) -> None:
         name = _sendable(name)
         config, tensors = json.dumps(saved.config).encode(), _saved(saved.tensors)
-        with self._remote.uploading:
-            upload(self._remote, [("adapter_config", config), ("adapter", tensors)])
+        with uploaded(self._remote, [("adapter_config", config), ("adapter", tensors)]):
             self._remote.request("add_lora", name=name)
 
     def remove(self, name: str) -> None:
@@ -59,11 +59,19 @@ def weight_files(source: WeightSource) -> Iterator[tuple[FileKind, bytes]]:
         yield from _shards(copy_pairs(source, lambda name: True))
 
 
-def upload(engine: RemoteEngine, files: Files) -> None:
-    for number, (kind, content) in enumerate(files):
-        for offset in range(0, len(content), _PIECE_BYTES):
-            data = content[offset : offset + _PIECE_BYTES]
-            engine.request("upload", kind=kind, number=number, offset=offset, data=data)
+@contextlib.contextmanager
+def uploaded(engine: RemoteEngine, files: Files) -> Iterator[None]:
+    """Send files for the request that the block makes. After any failure the server drops them."""
+    with engine.uploading:
+        try:
+            for number, (kind, content) in enumerate(files):
+                for offset in range(0, len(content), _PIECE_BYTES):
+                    data = content[offset : offset + _PIECE_BYTES]
+                    engine.request("upload", kind=kind, number=number, offset=offset, data=data)
+            yield
+        except BaseException:
+            engine.request_without_waiting("discard_upload")
+            raise
 
 
 def _sendable(name: object) -> str:
