@@ -1,14 +1,18 @@
 """`python -m genlm.backend`, and our models in lm-evaluation-harness."""
 
 import json
+import logging
 import re
 import subprocess
 import sys
 
 import pytest
 import torch
+from lm_eval import simple_evaluate
 from lm_eval.api.instance import Instance
+from lm_eval.loggers import EvaluationTracker
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks._index import TaskIndex
 from transformers import MixtralConfig, MixtralForCausalLM
 
 from genlm.backend.__main__ import main
@@ -21,6 +25,7 @@ from .support.backends import with_weights
 from .support.gguf_writer import write_gguf
 from .support.harness_tasks import evaluate, write_tasks
 from .support.internals import runner_of
+from .support.serving import serving
 
 TASKS = ["choice", "perplexity", "completion"]
 TEMPLATE = "{% for m in messages %}<{{m.role}}>{{m.content}}\n{% endfor %}<assistant>"
@@ -99,6 +104,39 @@ def test_the_command_passes_its_flags_to_lm_eval(model, folder, tmp_path):
         "cpu",
         "torch.float16",
     )
+
+
+@pytest.mark.parametrize("road", ["string", "dict", "flags", "config"])
+def test_lm_eval_records_no_token(shared, folder, tmp_path, road, capsys, caplog, monkeypatch):
+    secret = "chat0secret"  # lm-eval warns of arguments with "chat" in them, and quotes them
+    index = TaskIndex.build
+    monkeypatch.setattr(TaskIndex, "build", staticmethod(lambda *_, **__: index([folder])))
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # which is slow
+    monkeypatch.setattr("lm_eval.simple_evaluate", simple_evaluate)  # the command replaces it
+    monkeypatch.setattr("lm_eval.utils.setup_logging", lambda: None)
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
+    caplog.set_level(logging.INFO, "lm_eval")
+    out, config = tmp_path / "out", tmp_path / "config.yaml"
+    with serving(shared("mock"), f"ws://127.0.0.1:0/?token={secret}") as server:
+        string, given = f"pretrained={server.address},max_length=50", {"pretrained": server.address}
+        if road in ("string", "dict"):
+            tracker = EvaluationTracker(output_path=str(out))
+            arguments = string if road == "string" else given
+            results = simple_evaluate(
+                "genlm", arguments, tasks=["choice"], evaluation_tracker=tracker, bootstrap_iters=0
+            )
+            tracker.save_results_aggregated(results)
+            assert given == {"pretrained": server.address}
+        else:
+            config.write_text(json.dumps({"model_args": given}))
+            flags = ["--model_args", string] if road == "flags" else ["--config", str(config)]
+            flags += ["--model", "genlm", "--tasks", "choice", "--output_path", str(out)]
+            assert main(["lm-eval", *flags]) == 0
+    (file,) = out.rglob("results*.json")
+    for record in file.read_text(), caplog.text:
+        assert server.address.partition("?")[0] in record and secret not in record
+    assert secret not in f"{file} {capsys.readouterr()} {sys.argv}"
 
 
 @with_weights

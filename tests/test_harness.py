@@ -22,7 +22,9 @@ from genlm.backend.harness import HarnessLM
 
 from .support import TOLERANCE, save_adapter, save_tiny_model
 from .support.backends import on_vllm
+from .support.gguf_writer import write_gguf
 from .support.internals import adapter_names
+from .support.serving import serving
 
 PIECES = ["</s>", "<s>", "<turn>", "▁", "\n", *string.ascii_lowercase, *"<>/:"]
 PIECES += [f"▁{letter}" for letter in string.ascii_lowercase]
@@ -173,7 +175,10 @@ def test_adapters_that_share_a_model(saved, tmp_path, monkeypatch):
     folder, lm = saved("adds BOS")
     for seed in (0, 1):
         save_adapter(folder, tmp_path / str(seed), seed)
-    first, second = (HarnessLM(lm, peft=tmp_path / name) for name in "01")
+    first, second = (
+        HarnessLM(lm, lora_local_path=tmp_path / "0"),
+        HarnessLM(lm, peft=tmp_path / "1"),
+    )
     compare(first, HFLM(folder, device="cpu", peft=str(tmp_path / "0")), monkeypatch)
     del second
     gc.collect()
@@ -190,18 +195,53 @@ def test_lengths(saved, tmp_path):
         assert ours.max_length == HFLM(str(tmp_path), device="cpu").max_length == 2048
 
 
+def long_requests(length):
+    """Each kind of request, with a text of this many tokens."""
+    text = "?" * length
+    yield "loglikelihood", (text, "?")
+    yield "loglikelihood_rolling", (text,)
+    yield "generate_until", (text, {"max_gen_toks": 2})
+
+
 @on_vllm
-def test_a_cut_at_the_backends_own_limit_is_announced(lm, recwarn):
-    text = "?" * 320  # as many tokens as the model states, and one more than vLLM takes
-    for kind, arguments in (
-        ("loglikelihood", (text, "?")),
-        ("loglikelihood_rolling", (text,)),
-        ("generate_until", (text, {"max_gen_toks": 1})),
+def test_vllm_refuses_the_one_token_that_it_lacks(lm, shared):
+    (kind, arguments), *_, writing = long_requests(320)  # as many as the model states
+    with pytest.raises(ValueError, match=r"takes only 319\. Give max_length=319"):
+        ask(HarnessLM(lm), kind, arguments)
+    assert ask(HarnessLM(lm), *writing) == ask(HarnessLM(shared("hf")), *writing)
+
+
+def test_no_text_is_cut_at_a_limit_below_the_models_window(tiny_model, shared):
+    def assert_same(ours, theirs, request):
+        (got,), (due,) = ask(ours, *request), ask(theirs, *request)
+        assert got == pytest.approx(due, abs=10 * TOLERANCE)
+
+    whole = shared("hf")
+    with (
+        load_model_by_name(tiny_model, "hf", {"max_context_length": 40}) as lm,
+        HarnessLM(tiny_model, gguf_file="model.gguf", n_ctx=256).lm as gguf,
+        serving(lm) as server,
+        load_model_by_name(server.address) as client,
     ):
-        ask(HarnessLM(lm, max_length=100), kind, arguments)
-        assert not [each for each in recwarn if "is cut" in str(each.message)]
-        with pytest.warns(UserWarning, match="limit, 319 tokens"):
-            ask(HarnessLM(lm), kind, arguments)
+        for limited in lm, gguf, client:
+            limit = limited.max_context_length
+            for short, long in zip(long_requests(30), long_requests(300), strict=True):
+                assert_same(HarnessLM(limited), HarnessLM(whole), short)
+                assert_same(*(HarnessLM(each, max_length=limit) for each in (limited, whole)), long)
+                for options in {}, {"max_length": 290}:
+                    with pytest.raises(ValueError, match=f"Give max_length={limit}"):
+                        ask(HarnessLM(limited, **options), *long)
+
+
+def test_a_gguf_file_gets_the_room_that_its_requests_need(tmp_path, monkeypatch):
+    folder = save_tiny_model(tmp_path, vocab_size=500, max_position_embeddings=600)
+    monkeypatch.setattr("genlm.backend.llm.llama_cpp._context._DEFAULT_CELLS", 256)
+    ours, theirs = HarnessLM(write_gguf(folder)), HFLM(folder, device="cpu")
+    for length, room in (200, 256), (700, 600):
+        request = next(long_requests(length))
+        assert ask(ours, *request)[0] == pytest.approx(ask(theirs, *request)[0], abs=TOLERANCE)
+        assert ours.lm.max_context_length == room
+    ours.lm.cleanup()
 
 
 PROMPTS = [f"{letter} cat" for letter in "abcdefgh"]

@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import random
-import warnings
+import secrets
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 try:
     import lm_eval.models  # noqa: F401 - its own models register only while none other has
@@ -28,25 +29,34 @@ from lm_eval.models.utils import (
     handle_stop_sequences,
     normalize_gen_kwargs,
     postprocess_generated_text,
-    resolve_max_length,
 )
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from .llm import AsyncLM, BackendError, CustomLM, MockAsyncLM
-from .llm._checkpoints.locating import load_tokenizer
-from .llm._checkpoints.positions import UNLIMITED
-from .llm._loading import _choose_backend, load_model_by_name
-from .llm._served.address import is_address
+from ._harness.lengths import choose_max_length, no_room
+from ._harness.loading import choose_tokenizer, load
+from ._harness.tokens import hide_tokens_from_lm_eval, without_tokens
+from .llm import AsyncLlamaCppLM, AsyncLM, BackendError, EngineStartError
 
 __all__ = ["HarnessLM"]
 
 _MAX_GEN_TOKS = 256
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1}  # settings that change nothing at these values
-_TOKENIZER_OPTIONS = ("revision", "trust_remote_code")
+_ROOM_UNIT = 4096  # tokens; more room is rounded up to this, so that few requests need a new load
 # A request's key in lm-eval's cache, if it has one, its context and its continuation.
 _Scoring = tuple[tuple[str, str] | None, list[int], list[int]]
-_adapter_numbers = itertools.count(1)
+
+hide_tokens_from_lm_eval()
+
+
+class _Writing(NamedTuple):
+    """A request to generate."""
+
+    prompt: list[int]
+    max_tokens: int
+    until: list[str]
+    draws: dict[str, Any]
+    seed: int
 
 
 @register_model("genlm")
@@ -61,7 +71,9 @@ class HarnessLM(TemplateLM):
         tokenizer: A tokenizer or its name, to use in place of the model's own. For a loaded
             model, on MLX, or as an object on vLLM, it must have the same vocabulary.
         peft: A LoRA adapter's folder, to evaluate the model with.
-        max_length: A lower limit than the model's on a context. Longer ones lose their start.
+        lora_local_path: The same, by its name in lm-eval's `vllm` model.
+        max_length: Where contexts are cut, so that they lose their start. By default it is the
+            model's own window. A request that the backend has no room for raises `ValueError`.
         add_bos_token: Whether a text gets a BOS token. By default the tokenizer decides. A
             `tokenizer` that is given as an object never gets more than it adds by itself.
         prefix_token_id: What stands for an empty context. By default BOS, or else EOS.
@@ -76,7 +88,7 @@ class HarnessLM(TemplateLM):
         **options: The `llm_opts` of `load_model_by_name`, such as `dtype` and `revision`.
 
     Attributes:
-        lm: The model.
+        lm: The model. A GGUF file is loaded again when a request needs more room.
     """
 
     def __init__(
@@ -86,6 +98,7 @@ class HarnessLM(TemplateLM):
         *,
         tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
         peft: str | os.PathLike[str] | None = None,
+        lora_local_path: str | os.PathLike[str] | None = None,
         max_length: int | None = None,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
@@ -98,6 +111,9 @@ class HarnessLM(TemplateLM):
         **options: Any,
     ) -> None:
         super().__init__()
+        if peft and lora_local_path:
+            raise ValueError("lora_local_path is another name for peft; give only one of them")
+        peft = peft or lora_local_path
         if enable_thinking and think_end_token is None:
             raise ValueError("enable_thinking=True needs think_end_token, such as '</think>'")
         if isinstance(think_end_token, str) and think_end_token.isdigit():
@@ -107,16 +123,19 @@ class HarnessLM(TemplateLM):
         if enable_thinking is not None:
             self._template_args["enable_thinking"] = enable_thinking
 
+        self._recorded: dict[str, object] = {}
+        self._load_again: Callable[..., tuple[AsyncLM, object]] | None = None
         if not isinstance(pretrained, AsyncLM):
-            self.lm, self.tokenizer = _load(pretrained, backend, tokenizer, options, bool(peft))
+            loader = functools.partial(load, pretrained, backend, tokenizer, bool(peft), **options)
+            self.lm, self.tokenizer = loader()
+            is_sized = options.get("n_ctx") or options.get("max_context_length")
+            if isinstance(self.lm, AsyncLlamaCppLM) and not is_sized:
+                self._load_again = loader
         elif backend or options:
             raise TypeError(f"a loaded model takes no {(backend and 'backend') or min(options)!r}")
         else:
-            self.lm, self.tokenizer = pretrained, _choose_tokenizer(pretrained, tokenizer, {})
-        self.max_length = _choose_max_length(self.lm, self.tokenizer, max_length)
-        self._warns_of_cuts = not max_length and self.max_length != _hf_length(
-            self.lm, self.tokenizer
-        )
+            self.lm, self.tokenizer = pretrained, choose_tokenizer(pretrained, tokenizer, {})
+        self.max_length = choose_max_length(self.lm, self.tokenizer, max_length)
         self._prefix_token_id = prefix_token_id
         self._add_bos_token = add_bos_token
         # The `hf` model has transformers load the tokenizer with `add_bos_token`, which then
@@ -128,9 +147,23 @@ class HarnessLM(TemplateLM):
         )
         self._lora_name = None
         if peft:
-            self._lora_name = f"lm-eval-{next(_adapter_numbers)}"  # others may share the model
+            self._lora_name = f"lm-eval-{secrets.token_hex(8)}"  # others may share the model
             self.lm.add_new_lora(peft, self._lora_name)
             weakref.finalize(self, _remove_adapter, self.lm, self._lora_name).atexit = False
+
+    @classmethod
+    def create_from_arg_string(
+        cls, arg_string: str, additional_config: dict[str, Any] | None = None
+    ) -> Self:
+        model: Self = super().create_from_arg_string(arg_string, additional_config)
+        return model._recording(arg_string)
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> Self:
+        model: Self = super().create_from_arg_obj(arg_dict, additional_config)
+        return model._recording(arg_dict)
 
     @property
     def eot_token_id(self) -> int:
@@ -152,6 +185,7 @@ class HarnessLM(TemplateLM):
             "model_backend": info.backend,
             "model_device": info.device,
             "model_dtype": f"torch.{info.dtype}" if hasattr(torch, info.dtype) else info.dtype,
+            **self._recorded,
         }
 
     def tok_encode(
@@ -207,8 +241,6 @@ class HarnessLM(TemplateLM):
             ]
             for text in texts
         ]
-        if any(len(some) > 1 for some in windows):
-            self._note_cut()
         results = iter(self._loglikelihood_tokens(list(itertools.chain(*windows)), disable_tqdm))
         totals = [sum(next(results)[0] for _ in some) for some in windows]
         for text, total in zip(texts, totals, strict=True):
@@ -216,8 +248,11 @@ class HarnessLM(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        writings = [self._read_request(*request.args) for request in requests]
+        self._make_room([len(each.prompt) + each.max_tokens - 1 for each in writings])
+
         async def generate_all() -> list[str]:
-            calls = [self._generate(random.getrandbits(64), *request.args) for request in requests]
+            calls = map(self._generate, writings)
             bar = {"desc": "Running generate_until requests", "disable": disable_tqdm}
             return list(await tqdm.gather(*calls, **bar))
 
@@ -238,7 +273,8 @@ class HarnessLM(TemplateLM):
                 raise ValueError(
                     f"a continuation has more than max_length ({self.max_length}) tokens"
                 )
-            pairs.append((self._cut(context, room), continuation))
+            pairs.append((context[-room:], continuation))
+        self._make_room([len(context) + len(continuation) - 1 for context, continuation in pairs])
         analyses = self.lm.batch_analyze_sync(
             pairs, lora_name=self._lora_name, progress=not disable_tqdm
         )
@@ -248,7 +284,7 @@ class HarnessLM(TemplateLM):
                 self.cache_hook.add_partial("loglikelihood", key, result)
         return results
 
-    async def _generate(self, seed: int, context: str, gen_kwargs: dict[str, object]) -> str:
+    def _read_request(self, context: str, gen_kwargs: dict[str, object]) -> _Writing:
         settings = normalize_gen_kwargs(gen_kwargs, _MAX_GEN_TOKS)
         until = handle_stop_sequences(settings.pop("until"), self.tokenizer.eos_token)
         count, samples = settings.pop("max_gen_toks"), settings.pop("do_sample")
@@ -264,15 +300,15 @@ class HarnessLM(TemplateLM):
             draws = dict(temperature=temperature, top_k=top_k, top_p=top_p or 1, min_p=min_p or 0)
         # Here the `hf` model looks for BOS, and not for the prefix token.
         needs_special_tokens = self._needs_special_tokens(context, self.tokenizer.bos_token)
-        prompt = self._cut(self.tok_encode(context, needs_special_tokens), self.max_length - count)
-        stops = [stop for stop in until if stop]
-        ids = await self._continue(prompt or [self.prefix_token_id], count, stops, seed, draws)
-        return self._answer(ids, until)
+        prompt = self.tok_encode(context, needs_special_tokens, self.max_length - count)
+        return _Writing(
+            prompt or [self.prefix_token_id], count, until, draws, random.getrandbits(64)
+        )
 
-    async def _continue(
-        self, prompt: list[int], count: int, stops: list[str], seed: int, draws: dict[str, Any]
-    ) -> list[int]:
-        """Generate up to `count` tokens, until an end token or until their text has a stop."""
+    async def _generate(self, writing: _Writing) -> str:
+        """Generate up to `max_tokens`, until an end token or until their text has a stop."""
+        prompt, count, until, draws, seed = writing
+        stops = [stop for stop in until if stop]
         ids: list[int] = []
         while True:
             generation = await self.lm.generate(
@@ -288,7 +324,7 @@ class HarnessLM(TemplateLM):
             said = b"".join(self.lm.byte_vocab[token] for token in generation.token_ids)
             text = self.tokenizer.decode(ids)
             if any(stop in text for stop in stops) or not any(s.encode() in said for s in stops):
-                return ids
+                return self._answer(ids, until)
 
     def _answer(self, ids: list[int], until: list[str]) -> str:
         """The text of generated tokens, after any reasoning and before any stop."""
@@ -300,84 +336,28 @@ class HarnessLM(TemplateLM):
             text = self.tokenizer.decode(ids, skip_special_tokens=True)
         return str(postprocess_generated_text(text, until, end))
 
-    def _cut(self, ids: list[int], room: int) -> list[int]:
-        if len(ids) > room:
-            self._note_cut()
-        return ids[-room:]
+    def _make_room(self, lengths: list[int]) -> None:
+        """Have the model take contexts of these lengths, or raise."""
+        length, cause = max(lengths, default=0), None
+        if length > (before := self.lm.max_context_length) and self._load_again is not None:
+            self.lm.cleanup()  # first, as there may be no memory for two
+            room = min(length + -length % _ROOM_UNIT, self.max_length)
+            try:
+                self.lm, _ = self._load_again(max_context_length=room)
+            except EngineStartError as error:
+                cause = error
+                self.lm, _ = self._load_again(max_context_length=before)
+        if length > self.lm.max_context_length:
+            raise no_room(length, self.lm.max_context_length, self.max_length) from cause
 
-    def _note_cut(self) -> None:
-        if self._warns_of_cuts:
-            self._warns_of_cuts = False
-            warnings.warn(
-                f"a text is cut at this backend's limit, {self.max_length} tokens, and lm-eval's "
-                "hf model may cut it elsewhere; to compare them, give both the same max_length",
-                stacklevel=2,
-            )
+    def _recording(self, arguments: str | dict[str, Any]) -> Self:
+        """Have the results hold these arguments without a server's token, if they have one."""
+        if (cleaned := without_tokens(arguments)) != arguments:
+            self._recorded = {"model_args": cleaned}
+        return self
 
     def _needs_special_tokens(self, text: str, start: str | None) -> bool:
         return self._add_bos_token is not False and (start is None or not text.startswith(start))
-
-
-def _load(
-    name: str | os.PathLike[str],
-    backend: str | None,
-    tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None,
-    options: dict[str, Any],
-    lora: bool,
-) -> tuple[AsyncLM, PreTrainedTokenizerBase]:
-    """The model, and the tokenizer to use with it."""
-    if options.get("revision") is not None:
-        options["revision"] = str(options["revision"])  # the command line reads digits as a number
-    backend = None if is_address(name) else backend or _choose_backend(name, options)
-    is_named = isinstance(tokenizer, str | os.PathLike)
-    where = {key: value for key, value in options.items() if key in _TOKENIZER_OPTIONS}
-    if backend == "vllm" and lora:
-        options["engine_opts"] = {"enable_lora": True, **options.get("engine_opts", {})}
-    # Where the backend takes a tokenizer, the model's folder needs none.
-    if backend == "vllm" and is_named:
-        options["engine_opts"] = {"tokenizer": tokenizer, **options.get("engine_opts", {})}
-    elif backend == "hf" and isinstance(tokenizer, str | os.PathLike):
-        options["tokenizer"] = load_tokenizer(tokenizer, **where)
-    elif backend in ("hf", "llama_cpp") and tokenizer is not None:
-        options["tokenizer"] = tokenizer
-    else:
-        lm = load_model_by_name(name, backend, options)
-        return lm, _choose_tokenizer(lm, tokenizer, where)
-    lm = load_model_by_name(name, backend, options)
-    return lm, lm.tokenizer
-
-
-def _choose_tokenizer(
-    lm: AsyncLM,
-    given: PreTrainedTokenizerBase | str | os.PathLike[str] | None,
-    where: Mapping[str, object],
-) -> PreTrainedTokenizerBase:
-    if given is None:
-        return lm.tokenizer
-    tokenizer = load_tokenizer(given, **where) if isinstance(given, str | os.PathLike) else given
-    if tokenizer.get_vocab() != lm.tokenizer.get_vocab():
-        raise ValueError(
-            "tokenizer has another vocabulary than the one that the model was loaded with; "
-            "save it in the model's folder, with its save_pretrained"
-        )
-    return tokenizer
-
-
-def _choose_max_length(lm: AsyncLM, tokenizer: PreTrainedTokenizerBase, given: int | None) -> int:
-    limit = lm.max_context_length
-    if given and given > limit:
-        warnings.warn(f"max_length is cut from {given} to the model's {limit}", stacklevel=3)
-    return min(given or _hf_length(lm, tokenizer) or limit, limit)
-
-
-def _hf_length(lm: AsyncLM, tokenizer: PreTrainedTokenizerBase) -> int | None:
-    """The `hf` model's default `max_length`, where we can tell it. It is always finite."""
-    if isinstance(lm, CustomLM | MockAsyncLM):
-        return lm.max_context_length
-    config = getattr(getattr(lm, "model", None), "config", None)  # only transformers has one
-    if config is None and lm.max_context_length < UNLIMITED:
-        return None
-    return int(resolve_max_length(config, tokenizer))
 
 
 def _remove_adapter(lm: AsyncLM, name: str) -> None:

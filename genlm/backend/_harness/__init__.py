@@ -1,0 +1,1 @@
+"""The parts of `HarnessLM` that are not about requests."""
