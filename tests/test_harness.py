@@ -175,10 +175,8 @@ def test_adapters_that_share_a_model(saved, tmp_path, monkeypatch):
     folder, lm = saved("adds BOS")
     for seed in (0, 1):
         save_adapter(folder, tmp_path / str(seed), seed)
-    first, second = (
-        HarnessLM(lm, lora_local_path=tmp_path / "0"),
-        HarnessLM(lm, peft=tmp_path / "1"),
-    )
+    first = HarnessLM(lm, lora_local_path=tmp_path / "0")
+    second = HarnessLM(lm, peft=tmp_path / "1")
     compare(first, HFLM(folder, device="cpu", peft=str(tmp_path / "0")), monkeypatch)
     del second
     gc.collect()

@@ -145,13 +145,14 @@ def test_a_client_that_stalls_inside_a_call_holds_up_only_the_update_and_is_drop
 async def test_a_cancelled_call_holds_up_no_update(connect, lm, other, rng, monkeypatch):
     monkeypatch.setattr(outgoing, "MAX_OPEN", LEAST_WEIGHT)
     reader, trainer, before = connect(), connect(), lm.stats.forward_steps
-    call = asyncio.ensure_future(reader.batch_sample_next([tokens(rng, 3) for _ in range(9999)]))
+    contexts = [tokens(rng, 3) for _ in range(9999)]
+    batch = asyncio.create_task(reader.batch_sample_next(contexts))
     await asyncio.to_thread(wait_until, lambda: lm.stats.forward_steps > before, 10)
     update = asyncio.to_thread(trainer.update_weights, other.model.named_parameters())
-    asyncio.get_running_loop().call_later(0.2, call.cancel)
+    asyncio.get_running_loop().call_later(0.2, batch.cancel)
     await asyncio.wait_for(update, 20)
     with pytest.raises(asyncio.CancelledError):
-        await call
+        await batch
     assert_close(await reader.next_token_logprobs([2]), other.row([2]))
 
 

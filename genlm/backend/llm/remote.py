@@ -72,6 +72,7 @@ class RemoteLM(AsyncLM):
             `dtype` or `revision`, must be the server's.
     """
 
+    _settings: _Settings
     _is_closed = False  # only of a copy
     _pickled_tokenizer: PickledTokenizer  # only of an unpickled copy
 
@@ -173,7 +174,7 @@ class RemoteLM(AsyncLM):
         self._note_copy()
         is_loaded = "tokenizer" in vars(self)
         pickled = dump_tokenizer(self.tokenizer) if is_loaded else self._pickled_tokenizer
-        state = {"_settings": self._settings, "_pickled_tokenizer": pickled}
+        state: dict[str, object] = {"_settings": self._settings, "_pickled_tokenizer": pickled}
         return object.__new__, (type(self),), state
 
     def __repr__(self) -> str:

@@ -107,9 +107,8 @@ class Dispatcher:
         self._unwanted: dict[int, _Entry] = {}  # to drop; they keep their adapters loaded till then
         self._held: list[Call] | None = None  # the calls that have arrived during a pause
         self._drained: Waiter[None] | None = None
-        self._deferred: list[list[Call]] | None = (
-            None  # waves; unlike held calls, a pause awaits them
-        )
+        # Waves that `defer_waves` keeps waiting. Unlike held calls, they come before a pause.
+        self._deferred: list[list[Call]] | None = None
         self._weights_epoch = 0  # calls of earlier epochs may hold rows of older weights
 
     def fill_from_cache(self, call: Call, index: int, key: RowKey) -> bool:

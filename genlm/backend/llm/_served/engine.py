@@ -43,9 +43,7 @@ class RemoteEngine(Engine):
 
     def __init__(self, address: Address, owner: str, has_copies: bool) -> None:
         super().__init__()
-        self.has_copies = (
-            has_copies  # of its model, which may want the adapters after it has closed
-        )
+        self.has_copies = has_copies  # of its model, which may want the adapters later
         self.uploading = threading.RLock()  # the server keeps one upload for each connection
         self._address, self._owner = address, owner
         self._loop = asyncio.new_event_loop()

@@ -41,7 +41,7 @@ from .protocol import (
 from .updates import Updates
 
 _STALLED_TICKS = 15  # for a client with open queries or unread answers, or that holds up an update
-_IDLE_TICKS = 1800  # for one with neither, which costs little and may be in a debugger
+_IDLE_TICKS = 1800  # for any other, which costs little and may be in a debugger
 _REPLY_BYTES = 2 << 20  # a message is ended once it has this many
 _MAX_PINS = 1 << 18
 _MAX_LANES = 8  # a client's further lanes share one, since lanes share the engine equally
@@ -96,9 +96,8 @@ class Session:
         self._intake = Intake(self._front.width, self._info)
         self._sound_grammars: Recent[bool] = Recent()
         self._updates = Updates(lm, self._adapters, gate) if allow_updates else None
-        self._request: asyncio.Task[Answer | Exception] | None = (
-            None  # it may outlast the connection
-        )
+        # The request that is being carried out, which may outlast the connection.
+        self._request: asyncio.Task[Answer | Exception] | None = None
         self._pins: dict[int, Adapter | ValueError | None] = {0: None}
         self._weights: dict[int, int] = {}  # by id, until its outcome is sent
         self._open_weight = 0
