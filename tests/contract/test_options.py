@@ -116,5 +116,5 @@ def test_a_server_and_its_clients_each_have_a_limit(tiny_model, tiny_oracle, rng
             assert_close(client.next_token_logprobs_sync([1]), tiny_oracle.row([1]))
         with pytest.raises(ValueError, match="in float32, and not in bfloat16"):
             load_model_by_name(s.address, None, {"dtype": "bfloat16"})
-        with pytest.warns(UserWarning, match="'revision' is ignored"):
-            load_model_by_name(s.address, None, {"revision": "main"}).cleanup()
+        with pytest.raises(ValueError, match="'revision' may ask for another model"):
+            load_model_by_name(s.address, None, {"revision": "main"})

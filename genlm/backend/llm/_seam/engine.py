@@ -51,6 +51,7 @@ class ModelInfo(NamedTuple):
     device: str = "cpu"
     end_ids: Collection[int] = ()  # the end tokens of the model's generation config
     hidden_size: int | None = None  # None if it has no hidden states to give
+    model_length: int | None = None  # the model's own window, if the engine may take fewer tokens
     allows_empty_context: bool = False
     kv_reuse: str = "none"
     why_slower: str | None = None  # set if that is not the fastest kind of KV reuse

@@ -34,6 +34,7 @@ class LlamaCppRunner(Runner):
         self.info = ModelInfo(
             "llama_cpp",
             max_context_length=min(context.cells, weights.max_length or context.cells),
+            model_length=weights.trained_length or None,
             num_embeddings=weights.vocab_size,
             name=name,
             dtype=weights.dtype,

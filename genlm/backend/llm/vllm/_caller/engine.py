@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..._checkpoints.positions import context_limit
 from ..._checkpoints.special_tokens import end_ids, placeholder_ids
 from ..._remote.blobs import BlobLedger
 from ..._remote.routing import Router
@@ -95,6 +96,7 @@ class VllmEngine(Engine):
         self._info = ModelInfo(
             "vllm",
             max_context_length=min(report.max_context_length for report in reports),
+            model_length=context_limit(text),
             num_embeddings=model.get_vocab_size(),
             name=model.served_model_name,
             dtype=str(model.dtype).removeprefix("torch."),
