@@ -5,15 +5,18 @@ import contextlib
 import os
 import socket
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 from genlm.backend import AsyncVirtualLM
 from genlm.backend.llm import EngineDeadError, EngineStartError
 from genlm.backend.llm.vllm._caller.cluster import Cluster, disagreement, facts_of
 from genlm.backend.llm.vllm._caller.config import make_config
+from genlm.backend.llm.vllm._caller.handshake import prove
 from genlm.backend.llm.vllm._caller.hosting import hosting_vllm
 from genlm.backend.llm.vllm._caller.joining import join
 from genlm.backend.llm.vllm._caller.links import FurtherHosts, Note, reach_first_host
@@ -23,7 +26,15 @@ from ..support.backends import OPTIONS
 from ..support.engines import alive, wait_until
 from ..support.internals import audit
 from ..support.serving import command
+from ..support.sockets import listening_addresses
 from ..support.traffic import run_traffic
+
+SECRET = "a secret of the tests"
+
+
+@pytest.fixture(autouse=True)
+def secret(monkeypatch):
+    monkeypatch.setenv("GENLM_TOKEN", SECRET)
 
 
 def free_port():
@@ -43,7 +54,10 @@ def two_hosts(**engine_opts):
 
 @pytest.fixture
 def second_host(monkeypatch):
-    """`with second_host(model, engine_opts)` runs `join`, and checks that it leaves no files."""
+    """`with second_host(model, engine_opts)` runs `join`, and checks that it leaves no files.
+
+    Meanwhile no process of either host may listen anywhere but at `master_addr`.
+    """
     monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
 
     @contextlib.contextmanager
@@ -53,8 +67,12 @@ def second_host(monkeypatch):
                 "opts": {"engine_opts": engine_opts},
                 "env": os.environ | {"TMPDIR": folder},
             }
-            with command("join", model, "--rank", 1, **settings) as process:
+            with (
+                listening_addresses() as addresses,
+                command("join", model, "--rank", 1, **settings) as process,
+            ):
                 yield process
+            assert addresses == {engine_opts["master_addr"]}
             assert not [name for name in os.listdir(folder) if name.startswith("genlm")]
 
     return run
@@ -115,6 +133,15 @@ def test_waiting_says_so_and_has_a_limit(tiny_model, caplog):
             join(tiny_model, {"engine_opts": engine_opts}, rank)
 
 
+def test_hosts_need_a_secret(tiny_model, monkeypatch):
+    monkeypatch.delenv("GENLM_TOKEN")
+    opts = two_hosts(tensor_parallel_size=2)
+    with pytest.raises(EngineStartError, match="set GENLM_TOKEN to the same"):
+        AsyncVirtualLM(tiny_model, opts)
+    with pytest.raises(EngineStartError, match="set GENLM_TOKEN to the same"):
+        join(tiny_model, {"engine_opts": opts}, 1)
+
+
 def test_what_hosts_must_agree_on(tiny_model, tmp_path):
     def facts(model=tiny_model, **changes):
         with hosting_vllm({}):
@@ -146,7 +173,7 @@ def test_a_host_may_start_again_while_others_are_awaited():
     assert [link.receive(10).kind for link in links[1:]] == ["end", "end"]
 
 
-def test_a_host_that_disagrees_is_refused_and_a_stranger_ignored():
+def test_a_host_that_disagrees_is_refused():
     cluster = Cluster(2, "127.0.0.1", free_port())
     with ThreadPoolExecutor() as pool:
         gathering = pool.submit(FurtherHosts().gather, cluster, {"the dtype": "a"}, 20)
@@ -158,3 +185,66 @@ def test_a_host_that_disagrees_is_refused_and_a_stranger_ignored():
         with pytest.raises(EngineStartError, match="rank 1 disagrees on the dtype: b") as error:
             gathering.result()
     assert (told.kind, told.text) == ("refused", str(error.value))
+
+
+def connect(cluster):
+    """A bare connection to the first host, once that listens."""
+    while True:
+        with contextlib.suppress(ConnectionRefusedError):
+            return socket.create_connection((cluster.address, cluster.port), timeout=10)
+        time.sleep(0.01)
+
+
+def test_strangers_and_wrong_secrets_neither_end_nor_hold_up_a_start():
+    cluster, hosts = Cluster(2, "127.0.0.1", free_port()), FurtherHosts()
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as strangers:
+        gathering = pool.submit(hosts.gather, cluster, {}, 20)
+        hello = b'{"kind": "hello", "rank": 1, "facts": {"the dtype": "%b"}}\n' % (b"b" * 64)
+        for said in [b""] * 150 + [b"half", hello]:  # more than it keeps open
+            strangers.enter_context(connect(cluster)).sendall(said)
+        connect(cluster).close()
+        with connect(cluster) as other, pytest.raises(EngineStartError, match="TOKEN differs"):
+            prove(other, b"another secret")
+        with contextlib.closing(reach_first_host(cluster, 10)) as link:
+            link.send(Note("hello", rank=1))
+            gathering.result()
+            hosts.close(Note("end"))
+            assert link.receive(10).kind == "end"
+
+
+def test_a_proof_hides_the_secret_and_is_good_only_once():
+    cluster = Cluster(2, "127.0.0.1", free_port())
+    with ThreadPoolExecutor() as pool:
+        gathering = pool.submit(FurtherHosts().gather, cluster, {}, 1)
+        host, relay = socket.socketpair()
+        with host, relay, connect(cluster) as first:
+            proving = pool.submit(prove, host, SECRET.encode())
+            relay.sendall(challenge := first.recv(99))
+            first.sendall(proof := relay.recv(99))
+            relay.sendall(reply := first.recv(99))
+            proving.result()
+            assert SECRET.encode() not in challenge + proof + reply
+
+            relay.sendall(challenge + reply)
+            with pytest.raises(PermissionError, match="what answers there lacks"):
+                prove(host, SECRET.encode())
+        with connect(cluster) as first:
+            first.sendall(proof)
+            with pytest.raises(EngineStartError, match="came, but lacked this host's GENLM_TOKEN"):
+                gathering.result()
+
+
+def test_a_launch_binds_its_own_stores_and_leaves_torch_as_it_was():
+    def rendezvous(port):
+        return next(torch.distributed.rendezvous(f"tcp://127.0.0.1:{port}", 0, 1))[0]
+
+    create, port = vars(torch.distributed.TCPStore)["__init__"], free_port()
+    with listening_addresses() as addresses, hosting_vllm({}):
+        stores = [rendezvous(port), rendezvous(port)]  # these share one server
+        stores.append(torch.distributed.TCPStore("127.0.0.1", 0, 1, True))
+        stores[0].set("key", "value")
+        assert stores[1].get("key") == b"value"
+        with pytest.raises(torch.distributed.DistNetworkError, match="EADDRINUSE"):
+            torch.distributed.TCPStore("127.0.0.1", stores[2].port, is_master=True)
+    assert addresses == {"127.0.0.1"}
+    assert vars(torch.distributed.TCPStore)["__init__"] is create

@@ -16,6 +16,7 @@ from ..support.engines import (
     start,
 )
 from ..support.internals import audit, engine_of, on_workers
+from ..support.sockets import listening_addresses
 from ..support.traffic import run_traffic
 
 
@@ -70,7 +71,10 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
         return rows
 
     monkeypatch.setattr(SharedRows, "create", create_elsewhere)
-    with start(tiny_model, {"data_parallel_size": 2}) as lm:
+    with listening_addresses() as addresses:
+        lm = start(tiny_model, {"data_parallel_size": 2})
+    with lm:
+        assert addresses == {"127.0.0.1"}
         processes, sockets = engine_processes(lm), sockets_of(lm)
         assert len(on_workers(lm, "check_health")) == 2
         contexts = [[n, *tokens(rng, 40)] for n in range(8)]

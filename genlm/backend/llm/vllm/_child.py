@@ -1,5 +1,6 @@
 """Stands in for `__main__` in every process that vLLM spawns for us, so the user's is not rerun."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -11,8 +12,10 @@ import warnings
 
 from ._caller.hosting import CAUSES, PARENT_PID
 from ._messages import SCRATCH
+from ._stores import bound_stores
 
 _GRACE_SECONDS = 8
+_for_life = contextlib.ExitStack()  # never closed
 
 
 def _follow_parent(parent: int, scratch: str | None) -> None:
@@ -53,6 +56,7 @@ def _set_up() -> None:
     threading.Thread(
         target=_follow_parent, args=(parent, scratch if owns_scratch else None), daemon=True
     ).start()
+    _for_life.enter_context(bound_stores(None))
     if scratch:
         _record_causes(os.path.join(scratch, CAUSES))
     if "VLLM_LOGGING_LEVEL" not in os.environ:

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 
 from ..._checkpoints.process_state import preserved_state, require_module
 from .._mixins import PACKAGE
+from .._stores import bound_stores
 
 # How a launch reaches `_child`, besides `SCRATCH`: an environment variable and a file.
 PARENT_PID = "GENLM_PARENT_PID"
@@ -58,7 +59,8 @@ def hosting_vllm(defaults: Mapping[str, str]) -> Iterator[None]:
         before = dict(os.environ)
         os.environ.update({"VLLM_NO_USAGE_STATS": "1", **quiet, **defaults, **before, **forced})
         try:
-            yield
+            with bound_stores(threading.current_thread()):
+                yield
         finally:
             for name in os.environ.keys() - before.keys():
                 del os.environ[name]

@@ -20,8 +20,9 @@ from .config import (
     default_environment,
     make_config,
 )
+from .handshake import log, read_secret
 from .hosting import hosting_vllm, require_vllm
-from .links import Link, Note, log, reach_first_host
+from .links import Link, Note, reach_first_host
 from .processes import abort_start, first_cause, kill_new_children, make_scratch
 
 _VERDICT_SECONDS = 30  # for the first host to say whether it will start again, after a death here
@@ -37,6 +38,7 @@ def join(model_name: str, llm_opts: Mapping[str, Any], rank: int) -> None:
         raise ValueError('these options are for one host; give {"engine_opts": {"nnodes": ...}}')
     opts, name = cluster.options_of(rank, opts), locate(model_name)
     seconds = check_join_timeout(llm_opts.get("join_timeout", JOIN_SECONDS))
+    read_secret()  # to refuse at once
     with hosting_vllm(default_environment(opts)):
         facts = facts_of(make_config(name, opts, None), opts)
     while True:

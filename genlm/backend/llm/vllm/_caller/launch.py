@@ -15,6 +15,7 @@ from ...errors import EngineStartError
 from .._messages import SCRATCH
 from .cluster import Cluster, facts_of
 from .config import default_environment, make_config, on_one_host
+from .handshake import read_secret
 from .hosting import hosting_vllm, quiet_vllm
 from .links import FurtherHosts, Note
 from .processes import (
@@ -83,6 +84,8 @@ class Launch:
         why_by_block: str | None,
         join_seconds: float,
     ) -> OwnedAsyncLLM:
+        if (cluster := Cluster.of(opts)) is not None:
+            read_secret()  # to refuse at once
         defaults = default_environment(opts)
         if on_one_host(opts):
             defaults["VLLM_RPC_BASE_PATH"] = str(self.scratch)
@@ -93,7 +96,7 @@ class Launch:
                 config = make_config(model_name, opts, why_by_block)
             except OSError as error:
                 raise EngineStartError(f"could not load {model_name}: {error}") from error
-            if (cluster := Cluster.of(opts)) is not None:
+            if cluster is not None:
                 self.further_hosts.gather(cluster, facts_of(config, opts), join_seconds)
             others, has_ended = set(multiprocessing.active_children()), threading.Event()
             self.further_hosts.on_failure = lambda: abort_start(others, has_ended)

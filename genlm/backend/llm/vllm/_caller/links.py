@@ -1,11 +1,11 @@
 """The first host's connection to each further host: to agree, to start, and to learn of a death.
 
 It joins two processes that run no model, and their kernels keep it alive. So it ends only when a
-process or a host does, however long a step takes. Its messages are lines of JSON.
+process or a host does, however long a step takes. After the handshake, its messages are lines of
+JSON.
 """
 
 import contextlib
-import logging
 import selectors
 import socket
 import threading
@@ -16,9 +16,9 @@ from typing import Literal
 import msgspec
 
 from ...errors import EngineStartError
+from .._stores import listen_on
 from .cluster import Cluster, Facts, disagreement
-
-log = logging.getLogger("genlm.backend")
+from .handshake import TOKEN_VARIABLE, Gate, log, prove, read_secret
 
 _MAX_LINE = 1 << 24
 _GREETING_SECONDS = 5
@@ -84,23 +84,25 @@ class FurtherHosts:
 
     def gather(self, cluster: Cluster, facts: Facts, seconds: float) -> None:
         """Wait until each further host has joined. Raises if one disagrees, or comes too late."""
-        family = socket.AF_INET6 if ":" in cluster.address else socket.AF_INET
+        secret = read_secret()
         try:
-            listener = socket.create_server((cluster.address, cluster.port), family=family)
+            listener = listen_on(cluster.address, cluster.port)
         except OSError as error:
             raise EngineStartError(
                 f"could not listen for the other hosts at {cluster.address}, port {cluster.port} "
                 f"(master_port + 1): {error}. master_addr must be this host's"
             ) from error
         deadline, ranks = time.monotonic() + seconds, set(range(1, cluster.hosts))
-        with listener:
+        with contextlib.closing(Gate(listener, secret)) as gate:
             while missing := sorted(ranks - self._links.keys()):
                 waiting = (
                     f"the hosts of rank {missing} to run `python -m genlm.backend join`, and reach "
                     f"{listener.getsockname()[0]} at port {cluster.port}"
                 )
                 log.warning("waiting up to %.0f s for %s", deadline - time.monotonic(), waiting)
-                if (joined := _next_greeting(listener, deadline)) is None:
+                if (joined := _next_greeting(gate, deadline)) is None:
+                    if gate.refused:
+                        waiting += f"; {gate.refused} came, but lacked this host's {TOKEN_VARIABLE}"
                     raise EngineStartError(f"waited {seconds:g} s (join_timeout) for {waiting}")
                 link, hello = joined
                 for rank in [rank for rank, each in self._links.items() if each.has_ended()]:
@@ -136,24 +138,28 @@ class FurtherHosts:
             self.on_failure()
 
 
-def _next_greeting(listener: socket.socket, deadline: float) -> tuple[Link, Note] | None:
-    while (left := deadline - time.monotonic()) > 0:
-        listener.settimeout(left)
-        with contextlib.suppress(TimeoutError, ConnectionError):
-            link = Link(listener.accept()[0])
-            note = link.receive(_GREETING_SECONDS)
-            if note is not None and note.kind == "hello":
-                return link, note
-            link.close()  # it is not one of ours
+def _next_greeting(gate: Gate, deadline: float) -> tuple[Link, Note] | None:
+    while (connection := gate.admit(deadline)) is not None:
+        link = Link(connection)
+        note = link.receive(_GREETING_SECONDS)
+        if note is not None and note.kind == "hello":
+            return link, note
+        link.close()  # it was stopped as it joined
     return None
 
 
 def reach_first_host(cluster: Cluster, seconds: float) -> Link:
+    secret = read_secret()
     deadline, place = time.monotonic() + seconds, f"{cluster.address}, port {cluster.port}"
     log.warning("waiting up to %g s for the first host, at %s", seconds, place)
     while True:
         try:
-            return Link(socket.create_connection((cluster.address, cluster.port), timeout=2))
+            with contextlib.ExitStack() as on_failure:
+                connection = socket.create_connection((cluster.address, cluster.port), timeout=2)
+                on_failure.enter_context(connection).settimeout(_GREETING_SECONDS)
+                prove(connection, secret)
+                on_failure.pop_all()
+                return Link(connection)
         except OSError as error:
             if time.monotonic() > deadline:
                 raise EngineStartError(
