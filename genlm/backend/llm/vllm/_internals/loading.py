@@ -2,23 +2,31 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from unittest.mock import patch
+import re
+from collections.abc import Callable, Iterable, Iterator, Set
 
 import torch
 from torch import nn
 from transformers import PreTrainedConfig
 from vllm.config import LoadConfig, ModelConfig
 from vllm.model_executor import model_loader
-from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
+from vllm.model_executor.model_loader import (
+    BaseModelLoader,
+    DefaultModelLoader,
+    RunaiModelStreamerLoader,
+)
+
+from .._replacing import replaced
 
 _Pair = tuple[torch.Tensor, torch.Tensor]
+_Load = Callable[[], Set[str] | None]
+_NO_KERNEL = re.compile(r"No .* MoE backend supports|Failed to find a kernel")
 
 
 @contextlib.contextmanager
 def hooked_loader(
     config: LoadConfig,
-    load_and_check: Callable[[Callable[[], None], nn.Module, PreTrainedConfig], None],
+    load_and_check: Callable[[_Load, nn.Module, PreTrainedConfig], None],
     on_read: Callable[[nn.Module], None],
     on_repacked: Callable[[], None],
 ) -> Iterator[None]:
@@ -26,8 +34,9 @@ def hooked_loader(
 
     Args:
         config: Says which loader that is.
-        load_and_check: Gets a function that reads the weights, the model and its text config. It is
-            skipped where vLLM's own check is: by other loaders, and `enable_weights_track=False`.
+        load_and_check: Gets a function that reads the weights and returns their names, the model
+            and its text config. It is skipped by loaders that don't read a plain checkpoint, and
+            with `enable_weights_track=False`.
         on_read: Gets the model while its weights are as the checkpoint has them.
         on_repacked: Is called once vLLM has also rearranged them for its kernels.
     """
@@ -37,9 +46,11 @@ def hooked_loader(
 
         def load_weights(loader: object, model: nn.Module, model_config: ModelConfig) -> None:
             load = functools.partial(read, loader, model, model_config)
-            is_default = isinstance(loader, DefaultModelLoader)
-            if is_default and getattr(loader, "enable_weights_track", None) is not False:
-                load_and_check(load, model, model_config.hf_text_config)
+            is_plain = isinstance(loader, DefaultModelLoader | RunaiModelStreamerLoader)
+            if is_plain and getattr(loader, "enable_weights_track", None) is not False:
+                load_and_check(
+                    lambda: _names_loaded(load, model), model, model_config.hf_text_config
+                )
             else:
                 load()
             on_read(model)
@@ -60,16 +71,34 @@ def hooked_loader(
         if stock is None or not issubclass(stock, DefaultModelLoader):
             # Such a loader may fall back on the default one, which it builds without the registry.
             for name, hook in hooks(DefaultModelLoader).items():
-                stack.enter_context(patch.object(DefaultModelLoader, name, hook))
+                stack.enter_context(replaced(DefaultModelLoader, name, hook))
         yield
 
 
-def unquantised_parts(layer: nn.Module) -> list[int] | None:
-    """The rows of each fused part of a plain linear or embedding layer; `None` for any other."""
-    method = type(getattr(layer, "quant_method", None)).__name__
-    if method not in ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"):
-        return None
-    return list(getattr(layer, "output_partition_sizes", ()))
+def _names_loaded(load: Callable[[], None], model: nn.Module) -> Set[str] | None:
+    """Call `load`, and return what the model's `load_weights` tells it."""
+    load_weights, reports = model.load_weights, []
+
+    def load_and_note(*args: object, **kwargs: object) -> Iterable[str] | None:
+        reports.append(names := load_weights(*args, **kwargs))
+        return names
+
+    with replaced(model, "load_weights", load_and_note):
+        load()
+    return None if not reports or None in reports else set().union(*reports)
+
+
+@contextlib.contextmanager
+def explaining_missing_kernels() -> Iterator[None]:
+    """Add a remedy to vLLM's error for a model that none of its kernels can run on this CPU."""
+    try:
+        yield
+    except (NotImplementedError, ValueError) as error:
+        if not _NO_KERNEL.match(str(error)):
+            raise
+        raise ValueError(
+            f"vLLM has no kernel for this model's weights on this CPU; use backend='hf' ({error})"
+        ) from error
 
 
 def flatten_rotary_inputs(model: nn.Module) -> None:

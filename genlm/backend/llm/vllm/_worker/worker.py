@@ -18,7 +18,8 @@ from ..._seam.transfer import upload
 from .._internals import worker as internals
 from .._internals.adapters import spare_lora_slot
 from .._internals.common import on_cpu
-from .._internals.loading import flatten_rotary_inputs, hooked_loader
+from .._internals.int8 import mend_int8_products
+from .._internals.loading import explaining_missing_kernels, flatten_rotary_inputs, hooked_loader
 from .._messages import StepMasks
 from .._mixins import mix
 from .adapters import WorkerAdapters
@@ -49,6 +50,9 @@ class _CaptureWorker:
         config, reloader = self.vllm_config, self._genlm_reloader
         hooks = load_and_check, reloader.note_read, reloader.note_repacked
         with hooked_loader(config.load_config, *hooks), contextlib.ExitStack() as stack:
+            if on_cpu():
+                mend_int8_products()
+                stack.enter_context(explaining_missing_kernels())
             if config.lora_config is not None and on_cpu():
                 stack.enter_context(spare_lora_slot(config.lora_config))
             self._genlm_stock.load_model(*args, **kwargs)
