@@ -12,7 +12,7 @@ from genlm.backend.llm.vllm._caller.config import default_environment
 from genlm.backend.llm.vllm._caller.hosting import hosting_vllm
 from genlm.backend.llm.vllm._internals.int8 import cpu_ops, mend_int8_products
 
-from ..support import Oracle, families, load_plain, save_tiny_model, tokens
+from ..support import Oracle, families, load_plain, tokens
 from ..support.engines import start
 from ..support.models import build, tokenizer
 
@@ -183,27 +183,39 @@ def test_8_bit_products_are_exact(dynamic, symmetric, new_model, tmp_path, monke
     steps[:, :2] = torch.tensor([lowest, 127])
     inputs = (steps - zero) / 16 * (torch.arange(1, 41)[:, None] / 32 if dynamic else 1)
     for rows in inputs[:1], inputs:
-        assert (layer.qkv_proj(rows)[0] - (rows @ weight.T + bias)).abs().max() < 1e-3
+        product = layer.qkv_proj.quant_method.apply(layer.qkv_proj, rows, bias)
+        assert (product - (rows @ weight.T + bias)).abs().max() < 1e-3
 
 
-def test_a_model_that_no_kernel_here_can_run_is_told_its_backend(new_model, tmp_path):
+def test_a_model_that_no_kernel_here_can_run_is_told_a_remedy(new_model, tiny_model):
     from genlm.backend.llm.vllm._internals.loading import explaining_missing_kernels
 
-    new = new_model(quantise(save(tmp_path, "mixtral", intermediate_size=40, **EXPERTS)))
+    new = new_model(tiny_model, quantization="mxfp8", dtype="bfloat16")
     with (
         pytest.raises(ValueError, match=r"no kernel .* backend='hf'"),
         explaining_missing_kernels(),
     ):
-        new()  # vLLM has a kernel for 8-bit experts only with AMX, and not of this size
+        new()
 
 
 @pytest.mark.slow
-def test_a_w8a8_checkpoint_is_as_close_as_its_rounding_allows(tmp_path, rng):
-    plain = Oracle(load_plain(save_tiny_model(tmp_path, initializer_range=0.1)))
+def test_w8a8_with_experts_against_transformers_with_the_same_rounding(tmp_path, rng):
+    def rounded(values):
+        step = values.abs().amax(-1, keepdim=True) / 127
+        return (values / step).round() * step
+
+    class RoundsProducts(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.linear and len(args[1]) not in (4, 512):
+                args = *map(rounded, args[:2]), *args[2:]  # all but the router and the head
+            return function(*args, **kwargs or {})
+
+    model = load_plain(save(tmp_path, "mixtral", **EXPERTS))
+    model.set_experts_implementation("eager")
     contexts = [tokens(rng, 6) for _ in range(16)]
-    exact = torch.stack([plain.row(context) for context in contexts])
-    rounded = Oracle(load_plain(quantise(tmp_path)))
-    expected = torch.stack([rounded.row(context) for context in contexts])
-    with start(tmp_path) as lm:
+    with RoundsProducts():
+        expected = torch.stack([Oracle(model).row(context) for context in contexts])
+    with start(quantise(tmp_path)) as lm:
         rows = lm.batch_next_token_logprobs_sync(contexts)
-    assert (rows - expected).abs().mean() < 1.5 * (expected - exact).abs().mean()
+    # A difference in the last bit can move a rounded input by a whole step, in a few rows.
+    assert (rows - expected).abs().amax(1).median() < 1e-3

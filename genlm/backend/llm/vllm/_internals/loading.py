@@ -97,7 +97,8 @@ def explaining_missing_kernels() -> Iterator[None]:
         if not _NO_KERNEL.match(str(error)):
             raise
         raise ValueError(
-            f"vLLM has no kernel for this model's weights on this CPU; use backend='hf' ({error})"
+            "vLLM has no kernel for this model's weights on this CPU. Try backend='hf', or use a "
+            f"checkpoint that is not quantised ({error})"
         ) from error
 
 

@@ -51,6 +51,9 @@ class _CaptureWorker:
         hooks = load_and_check, reloader.note_read, reloader.note_repacked
         with hooked_loader(config.load_config, *hooks), contextlib.ExitStack() as stack:
             if on_cpu():
+                from .._internals.int8_experts import add_plain_experts
+
+                add_plain_experts()
                 mend_int8_products()
                 stack.enter_context(explaining_missing_kernels())
             if config.lora_config is not None and on_cpu():
