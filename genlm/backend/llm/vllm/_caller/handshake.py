@@ -63,7 +63,8 @@ class Gate:
         return None
 
     def close(self) -> None:
-        for each in (*self._unproven, self._selector, self._listener):
+        self._selector.close()
+        for each in (*self._unproven, self._listener):
             each.close()
 
     def _accept(self) -> None:

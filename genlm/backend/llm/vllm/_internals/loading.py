@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Any
 
 import torch
 from torch import nn
@@ -75,7 +76,7 @@ def hooked_loader(
         yield
 
 
-def _names_loaded(load: Callable[[], None], model: nn.Module) -> Set[str] | None:
+def _names_loaded(load: Callable[[], None], model: Any) -> Set[str] | None:
     """Call `load`, and return what the model's `load_weights` tells it."""
     load_weights, reports = model.load_weights, []
 

@@ -46,7 +46,8 @@ def is_required(layer: nn.Module, name: str) -> bool:
     if getattr(method, "uses_meta_device", False):  # it is quantised as it loads
         return bool(getattr(layer, name).is_meta and _WEIGHT_SCALE.fullmatch(kind))
     if _INPUT_SCALE.fullmatch(kind):
-        weights_only = hasattr(method, "spec") and method.spec.activation is None
+        spec = getattr(method, "spec", None)
+        weights_only = getattr(spec, "activation", True) is None
         return not (weights_only or _has_setting(layer, True, "use_a16"))
     if kind == "input_zero_point":
         return _has_setting(layer, False, "input_symmetric")
