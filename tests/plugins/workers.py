@@ -1,10 +1,12 @@
 """What a user might plug into the engine. Imported by the engine's processes."""
 
+import copy
 import math
 import mmap
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
@@ -65,7 +67,19 @@ class ZeroesEarlyStates(CPUWorker):
 
 
 class CopiesAsOnAGpu(CPUWorker):
-    """Gathers blocks of any size through a temporary, in several parts."""
+    """Gathers blocks of any size through a temporary, in several parts.
+
+    On Runner V1, whose own code never looks, it also counts its blocks as ROCm's runner does: the
+    views span those that are reserved, and fewer are said to be in use.
+    """
+
+    def compile_or_warm_up_model(self):
+        result, runner = super().compile_or_warm_up_model(), self.model_runner
+        if not os.environ.get("TRITON_INTERPRET"):
+            config = runner.kv_cache_config = copy.copy(runner.kv_cache_config)
+            runner.extensible_kv_cache = SimpleNamespace(capacity_blocks=config.num_blocks)
+            config.num_blocks = config.num_blocks // 2 - 1
+        return result
 
     def load_model(self, *args, **kwargs):
         kv_blocks._LARGE_PAGE, kv_blocks._TEMPORARY_BYTES = math.inf, 1 << 20

@@ -20,7 +20,12 @@ IMAGE = WIDTH - 1
 
 def save_llava(path):
     vision = CLIPVisionConfig(**VISION, image_size=16, patch_size=8)
-    config = LlavaConfig(vision, LlamaConfig(**SMALL), image_token_index=IMAGE, image_seq_length=4)
+    config = LlavaConfig(
+        vision_config=vision,
+        text_config=LlamaConfig(**SMALL),
+        image_token_index=IMAGE,
+        image_seq_length=4,
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = LlavaForConditionalGeneration(config)

@@ -96,7 +96,8 @@ async def assert_forks_at_the_end_of_a_block(lm, oracle, rng):
 @pytest.mark.equivalence
 async def test_a_family_on_vllm(family, tmp_path, rng):
     oracle = save(family, tmp_path)
-    with start(tmp_path, STARVED | PLUGINS) as lm:
+    dtype = "bfloat16" if "linear_num_value_heads" in FAMILIES[family] else None
+    with start(tmp_path, STARVED | PLUGINS | {"dtype": dtype}) as lm:
         (groups,) = on_workers(lm, "windows")
         assert all(len(set(windows)) == 1 for windows in groups)  # or FlashInfer would refuse it
         if "bfloat16" in repr(lm):

@@ -79,8 +79,8 @@ async def test_a_vision_language_model_whose_kv_layout_cannot_be_read(tmp_path, 
         assert_placeholders_are_refused(lm)
 
 
-def merge(folder, has_tied_head=False):
-    adapter = FolderAdapter(Path(folder), has_tied_head)
+def merge(folder, family="llama", has_tied_head=False):
+    adapter = FolderAdapter(Path(folder), family, has_tied_head)
     files = sorted(Path(folder).glob("*.safetensors"))
     pairs = [pair for file in files for pair in load_file(file).items()]
     merged = dict(adapter.merged(pairs, torch.float32))
@@ -102,7 +102,9 @@ def test_an_adapter_is_merged_as_peft_would(family, settings, tmp_path):
     model = build(family, tie_word_embeddings=False)
     model.save_pretrained(tmp_path)
     (adapted := with_lora(model, **settings)).save_pretrained(tmp_path)
-    torch.testing.assert_close(merge(tmp_path), dict(adapted.merge_and_unload().state_dict()))
+    torch.testing.assert_close(
+        merge(tmp_path, family), dict(adapted.merge_and_unload().state_dict())
+    )
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -120,4 +122,4 @@ def test_an_adapter_that_cannot_be_merged_is_refused(settings, config, is_tied, 
     build().save_pretrained(tmp_path)
     with_lora(build(**config), **settings).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=reason):
-        merge(tmp_path, is_tied)
+        merge(tmp_path, has_tied_head=is_tied)

@@ -23,10 +23,11 @@ class FolderAdapter:
 
     Args:
         folder: The folder of both.
+        family: The `model_type` of the model's config.
         has_tied_head: Whether the model's output layer is its input embedding.
     """
 
-    def __init__(self, folder: Path, has_tied_head: bool) -> None:
+    def __init__(self, folder: Path, family: str, has_tied_head: bool) -> None:
         config = read_config(folder)
         check_peft_config(config)
         matrices, self._parameters = sort_weights(read_tensors(folder))
@@ -37,7 +38,10 @@ class FolderAdapter:
             for key in matrices
             if key.endswith(".lora_embedding_A")
         }
-        self._is_conv1d = bool(config.get("fan_in_fan_out"))
+        self._is_conv1d = family in (
+            "gpt2",
+            "jais",
+        )  # peft's `fan_in_fan_out` is for its last layer
         if has_tied_head and (self._embeddings or any("lm_head" in n for n in self._factors)):
             raise AdapterError("it adapts the embedding or the output layer, and the two are tied")
         self._names = LayerNames(self._factors), LayerNames(self._parameters)

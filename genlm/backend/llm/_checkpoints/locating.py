@@ -29,6 +29,8 @@ _VOCABULARY_FILES = ("tokenizer.*", "*vocab*", "*.model", "tekken*.json", "*.tik
 def locate(name: str | os.PathLike[str]) -> str:
     """A hub name as it is, or an existing path with `~` expanded."""
     given = os.fspath(name)
+    if given.lower().startswith(("ws://", "wss://")):  # a hub's error would quote its token
+        raise ValueError("that is a server's address; give it to load_model_by_name")
     path = os.path.expanduser(given)
     if os.path.exists(path) or "://" in given:
         return path

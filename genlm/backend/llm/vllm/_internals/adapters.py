@@ -82,7 +82,7 @@ def merging_folder_adapter(model: Any, config: ModelConfig) -> Iterator[None]:
         adapter.check_merged()
 
 
-def spare_a_wide_head(model: nn.Module, vocab_size: int) -> None:
+def leave_out_wide_head(model: nn.Module, vocab_size: int) -> None:
     """Leave the output layer out of LoRA if vLLM would refuse it, and the whole model with it.
 
     Call it before the layers are wrapped. An adapter for that layer is then refused.

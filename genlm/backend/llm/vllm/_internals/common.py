@@ -21,7 +21,8 @@ def folder_adapter(model: ModelConfig) -> FolderAdapter | None:
         return None
     configs = model.hf_config, model.hf_text_config
     is_tied = any(getattr(each, "tie_word_embeddings", False) for each in configs)
-    return FolderAdapter(Path(model.model), is_tied or model.word_embeddings_untied_by_checkpoint)
+    is_tied = is_tied or model.word_embeddings_untied_by_checkpoint
+    return FolderAdapter(Path(model.model), model.hf_text_config.model_type, is_tied)
 
 
 @functools.lru_cache(maxsize=256)

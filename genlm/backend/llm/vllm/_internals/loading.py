@@ -28,7 +28,7 @@ _NO_KERNEL = re.compile(r"No .* MoE backend supports|Failed to find a kernel")
 def hooked_loader(
     config: LoadConfig,
     load_and_check: Callable[[_Load, nn.Module, PreTrainedConfig], None],
-    on_read: Callable[[nn.Module], None],
+    around_reading: Callable[[nn.Module], contextlib.AbstractContextManager[None]],
     on_repacked: Callable[[], None],
 ) -> Iterator[None]:
     """Register a subclass of the loader that vLLM would use, until the block ends.
@@ -38,7 +38,7 @@ def hooked_loader(
         load_and_check: Gets a function that reads the weights and returns their names, the model
             and its text config. It is skipped by loaders that don't read a plain checkpoint, and
             with `enable_weights_track=False`.
-        on_read: Gets the model while its weights are as the checkpoint has them.
+        around_reading: Gets the model. At its end, the weights are as the checkpoint has them.
         on_repacked: Is called once vLLM has also rearranged them for its kernels.
     """
 
@@ -48,13 +48,13 @@ def hooked_loader(
         def load_weights(loader: object, model: nn.Module, model_config: ModelConfig) -> None:
             load = functools.partial(read, loader, model, model_config)
             is_plain = isinstance(loader, DefaultModelLoader | RunaiModelStreamerLoader)
-            if is_plain and getattr(loader, "enable_weights_track", None) is not False:
-                load_and_check(
-                    lambda: _names_loaded(load, model), model, model_config.hf_text_config
-                )
-            else:
-                load()
-            on_read(model)
+            with around_reading(model):
+                if is_plain and getattr(loader, "enable_weights_track", None) is not False:
+                    load_and_check(
+                        lambda: _names_loaded(load, model), model, model_config.hf_text_config
+                    )
+                else:
+                    load()
 
         def load_model(loader: object, *args: object, **kwargs: object) -> object:
             model = read_and_repack(loader, *args, **kwargs)

@@ -7,7 +7,6 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -15,6 +14,7 @@ from vllm.model_executor.layers.attention import is_deferred_attention_layer
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.reload import layerwise, meta
 
+from .._replacing import replaced
 from .common import on_cpu
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Reload:
     def _wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
         """Until the run ends, a call of `owner.name` goes to `wrapper(original, ...)`."""
         wrapped = functools.partial(wrapper, getattr(owner, name))
-        self._patches.enter_context(patch.object(owner, name, wrapped))
+        self._patches.enter_context(replaced(owner, name, wrapped))
 
     def _if_rebuilt(self, step: Callable[..., None], layer: nn.Module, *args: object) -> None:
         if self._hooks.is_rebuilt(layer):

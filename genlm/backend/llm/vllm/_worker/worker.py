@@ -16,7 +16,7 @@ from ..._seam.jobs import Job, Piece
 from ..._seam.reduce import Indices, in_chunks
 from ..._seam.transfer import upload
 from .._internals import worker as internals
-from .._internals.adapters import spare_lora_slot
+from .._internals.adapters import leave_out_wide_head, merging_folder_adapter, spare_lora_slot
 from .._internals.common import on_cpu
 from .._internals.int8 import mend_int8_products
 from .._internals.loading import explaining_missing_kernels, flatten_rotary_inputs, hooked_loader
@@ -45,10 +45,11 @@ class _CaptureWorker:
         self._genlm_blocks: KvBlocks | None = None  # once the engine has started
         self._genlm_inbox = TensorInbox()
         self._genlm_reloader = Reloader(self)
+        internals.skip_installed_logits_processors()
 
     def load_model(self, *args: object, **kwargs: object) -> None:
-        config, reloader = self.vllm_config, self._genlm_reloader
-        hooks = load_and_check, reloader.note_read, reloader.note_repacked
+        config = self.vllm_config
+        hooks = load_and_check, self._genlm_reading, self._genlm_reloader.note_repacked
         with hooked_loader(config.load_config, *hooks), contextlib.ExitStack() as stack:
             if on_cpu():
                 from .._internals.int8_experts import add_plain_experts
@@ -62,6 +63,14 @@ class _CaptureWorker:
         self._genlm_runner = internals.ModelRunner(self)
         if on_cpu():
             flatten_rotary_inputs(self._genlm_runner.model)
+
+    @contextlib.contextmanager
+    def _genlm_reading(self, model: torch.nn.Module) -> Iterator[None]:
+        config = self.vllm_config.model_config
+        leave_out_wide_head(model, config.get_vocab_size())
+        with merging_folder_adapter(model, config):
+            yield
+        self._genlm_reloader.note_read(model)
 
     def genlm_connect(self, width: int, path: str | None, buffers: int) -> None:
         """Start capturing rows of this `width`, into the row buffers at `path` if there are any."""
