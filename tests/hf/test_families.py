@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 from accelerate import cpu_offload
-from transformers import LlamaForCausalLM
+from transformers import DynamicLayer, LlamaForCausalLM
+
+from genlm.backend.llm import AsyncTransformer
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
 from ..support.internals import audit, runner_of
-from ..support.models import build, exercise, serve, strategy_of
+from ..support.models import build, exercise, serve, strategy_of, tokenizer
 from ..support.traffic import run_traffic
 
 WINDOW = {"sliding_window": 20, "head_dim": 16}
@@ -52,8 +54,7 @@ FAMILIES = {
     "neox": ("packed", "gpt_neox", {}),
     "opt": ("packed", "opt", {"ffn_dim": 64}),
     "window": ("packed", "mistral", WINDOW),
-    "softcap-eager": ("packed", "gemma2", SOFTCAP | {"attn_implementation": "eager"}),
-    "softcap-sdpa": ("packed", "gemma2", SOFTCAP),
+    "softcap": ("packed", "gemma2", SOFTCAP | {"attn_implementation": "eager"}),
     "sinks": ("packed", "gpt_oss", WINDOW | EXPERTS),
     "chunks": ("packed", "llama4_text", LLAMA4 | {"attn_temperature_tuning": False}),
     "longrope": ("packed", "phi3", LONGROPE),
@@ -100,6 +101,36 @@ def test_bfloat16_takes_the_same_path_and_rounds_like_a_plain_pass(path, family,
                 plain.append((Oracle(model).row(context) - truth).abs().mean())
     # Mamba rounds its state at each step, as in its own cached decoding, but not within a pass.
     assert np.median(ours) < (5 if family == "mamba" else 2) * np.median(plain)
+
+
+@pytest.mark.filterwarnings("ignore:.*slower")
+@pytest.mark.parametrize("family", ["gemma2", "vaultgemma"])
+def test_the_default_attention_keeps_the_cap(family, tmp_path, rng):
+    model, eager = build(family, **SOFTCAP), build(family, **SOFTCAP, attn_implementation="eager")
+    own, context = model.config._attn_implementation, tokens(rng, 30)
+    for options in {}, {"kv_cache_bytes": 0}:
+        with serve(model, **options) as lm:
+            exercise(lm, Oracle(eager), rng)
+    assert model.config._attn_implementation == own
+    model.save_pretrained(tmp_path)
+    with AsyncTransformer.from_name(tmp_path, tokenizer=tokenizer()) as lm:
+        for row in lm.next_token_logprobs_sync(context), Oracle(lm.model).row(context):
+            assert_close(row, Oracle(eager).row(context))
+
+
+def test_a_cache_that_goes_wrong_only_in_long_contexts_is_given_up(rng, monkeypatch):
+    def forgetful(self, keys, values, *args, update=DynamicLayer.update, **kwargs):
+        is_late = self.get_seq_length() > 100
+        keys, values = update(self, keys, values, *args, **kwargs)
+        return keys, values * (not is_late)
+
+    monkeypatch.setattr(DynamicLayer, "update", forgetful)
+    model, context = build("bloom"), tokens(rng, 130)
+    with pytest.warns(UserWarning, match="slower"), serve(model) as lm:
+        for length in 20, 21, 129, 130:
+            row = lm.next_token_logprobs_sync(context[:length])
+            assert_close(row, Oracle(model).row(context[:length]))
+            assert strategy_of(lm).name == ("snapshot" if length < 100 else "recompute")
 
 
 def test_a_model_that_is_not_causal_is_found_out_in_half_precision():

@@ -129,15 +129,28 @@ def test_dropout_is_off_for_a_model_in_training(rng):
 
 @pytest.mark.parametrize(("family", "layers"), [("llama", "layers"), ("gpt2", "h")])
 @pytest.mark.parametrize("prepack_weights", [True, False])
-def test_changed_weights_are_used_after_clear_cache(family, layers, prepack_weights, rng):
+def test_writes_that_torch_does_not_see_count_after_clear_cache(
+    family, layers, prepack_weights, rng
+):
     model, context = build(family, hidden_size=256, initializer_range=0.05), tokens(rng, 20)
     with serve(model, prepack_weights=prepack_weights) as lm:
         exercise(lm, Oracle(model), rng)
-        weight = max(model.base_model.get_submodule(layers).parameters(), key=torch.numel).data
-        for change in (lambda: weight.mul_(0.5), weight.neg_, lambda: weight.copy_(weight.flip(0))):
-            change()
+        weight = max(model.base_model.get_submodule(layers).parameters(), key=torch.numel)
+        array = weight.detach().numpy()
+        for factor in 0.5, -1:
+            array *= factor
             lm.clear_cache()
             assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
+
+
+@pytest.mark.parametrize("hf_opts", [{}, {"use_kernels": True}])
+def test_kernels_from_the_hub_wait_to_be_asked_for(tiny_model, hf_opts, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *others: asked.append(use)
+    )
+    AsyncTransformer.from_name(tiny_model, hf_opts=hf_opts).cleanup()
+    assert asked == [bool(hf_opts)]
 
 
 def test_cleanup_lets_go_of_the_weights(tiny_model):

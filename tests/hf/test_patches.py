@@ -1,4 +1,4 @@
-"""A patched function or class, or a global hook, counts as of the last `clear_cache()`."""
+"""A patched function or class, or a global hook, counts for as long as it is there."""
 
 import contextlib
 import inspect
@@ -83,7 +83,6 @@ PATCHES = {
 
 
 def check(lm, model, context):
-    lm.clear_cache()
     lm.next_token_logprobs_sync(context[:-1])
     row = lm.next_token_logprobs_sync(context)
     assert_close(row, Oracle(model).row(context))
@@ -138,6 +137,7 @@ def test_other_families_are_checked_again_only_while_patched(family, path, confi
         with registered(ALL_ATTENTION_FUNCTIONS, doubled):
             check(lm, model, context)
         for _ in range(2):
+            lm.clear_cache()
             check(lm, model, context)
         assert (strategy_of(lm).name, probe.call_count) == (path, 1)
 

@@ -56,8 +56,9 @@ def test_an_optimizers_step_is_noticed(make, is_peft, device):
 def test_other_weights_steps_cost_nothing():
     base = build()
     with AsyncTransformer(base, tokenizer()) as lm:
-        lm.next_token_logprobs_sync(CONTEXT)
         policy = with_lora(base)  # whose frozen weights are the backend's
+        lm.add_new_lora(policy, "policy")
+        lm.next_token_logprobs_sync(CONTEXT)
         for model in policy, build():
             step(model, OPTIMIZERS["sgd"](model.parameters()))
         with counted(lm) as used:
@@ -65,6 +66,7 @@ def test_other_weights_steps_cost_nothing():
         assert used.cache_hits == 1
         lm.add_new_lora(policy, "policy")
         assert_current(lm, policy, "policy")
+        assert_current(lm, build())
 
 
 async def test_calls_made_before_a_step_get_the_old_weights(rng):
@@ -137,6 +139,7 @@ def test_an_adapter_is_never_applied_twice():
             lm.add_new_lora(policy, "policy")
         with policy.disable_adapter():
             lm.clear_cache()
+        assert_current(lm, build())
         step(policy, OPTIMIZERS["sgd"](policy.parameters()))
         lm.add_new_lora(policy, "policy")
         assert_current(lm, build())

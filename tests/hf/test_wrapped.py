@@ -1,4 +1,4 @@
-"""A model that is passed in gives its own rows as of the last `clear_cache()`, or is refused."""
+"""A model that is passed in gives its own rows, or is refused."""
 
 import functools
 
@@ -124,9 +124,8 @@ def test_alora_applies_from_its_invocation(rng):
         assert_rows(lm.batch_next_token_logprobs_sync(contexts), contexts, Oracle(model))
 
 
-def test_peft_switches_count_as_of_the_last_clear_cache(rng, monkeypatch):
+def test_peft_switches_need_no_new_self_check(rng, monkeypatch):
     def check():
-        lm.clear_cache()
         assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
 
     model, context, probes = with_lora(wide()), tokens(rng, 9), []
@@ -134,7 +133,7 @@ def test_peft_switches_count_as_of_the_last_clear_cache(rng, monkeypatch):
     with serve(model.eval()) as lm:
         with model.disable_adapter():
             lm.clear_cache()
-        assert_close(lm.next_token_logprobs_sync(context), Oracle(wide()).row(context))
+            check()
         probe = runner.Probe
         monkeypatch.setattr(runner, "Probe", lambda n: probes.append(1) or probe(n))
         check()
@@ -163,7 +162,6 @@ def test_later_changes_keep_registered_adapters(tmp_path, rng):
     with serve(model) as lm:
         lm.add_new_lora(tmp_path, "a")
         change(model)
-        lm.clear_cache()
         with counted(lm) as used:
             assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
         assert used.forward_steps == 1
@@ -174,14 +172,11 @@ def test_a_change_that_cannot_be_served_fails_queries_until_it_is_undone(rng):
     model, context = build(), tokens(rng, 9)
     with serve(model) as lm:
         with model.lm_head.register_forward_hook(lambda _, args, out: out + torch.rand_like(out)):
-            lm.clear_cache()
-        for _ in range(2):
-            with pytest.raises(ValueError, match="other logits each time"):
-                lm.next_token_logprobs_sync(context)
-        lm.clear_cache()
+            for _ in range(2):
+                with pytest.raises(ValueError, match="other logits each time"):
+                    lm.next_token_logprobs_sync(context)
         assert_close(lm.next_token_logprobs_sync(context), Oracle(model).row(context))
         model.resize_token_embeddings(100)
-        lm.clear_cache()
         with pytest.raises(ValueError, match="make a new backend"):
             lm.next_token_logprobs_sync(context)
 

@@ -1,5 +1,7 @@
 """The tests' way into a model's private parts, so that a rename there is one edit here."""
 
+import contextlib
+
 
 def adapter_names(lm):
     return list(lm._front.adapters._by_name)
@@ -32,3 +34,15 @@ def runner_of(lm):
 def on_workers(lm, method, *args):
     """Call a method on each of vLLM's workers, and return their results."""
     return engine_of(lm).on_workers(method, *args)
+
+
+@contextlib.contextmanager
+def checks_of(lm):
+    """A list that grows each time that an in-process backend looks for changes to its model."""
+    freshness, checks = lm._front.batcher.freshness, []
+    catch_up = freshness.catch_up
+    freshness.catch_up = lambda: checks.append(catch_up())
+    try:
+        yield checks
+    finally:
+        freshness.catch_up = catch_up

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ._checkpoints.adapter_sources import AdapterSource
 from ._checkpoints.process_state import preserved_state
 from ._local.engine import Runner, ThreadEngine
-from ._local.network import Network
+from ._local.follower import Follower
 from ._local.runner import LocalOptions, LocalRunner
 from .base import AsyncLM
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class _LocalLM(AsyncLM):
-    """Runs a copy of a model's module tree, which shares the model's weights."""
+    """Runs a copy of a model's module tree, over the same weights, and follows its changes."""
 
     def __init__(
         self, model: object, tokenizer: PreTrainedTokenizerBase, options: LocalOptions
@@ -27,26 +27,33 @@ class _LocalLM(AsyncLM):
         self.model: Any = model
         self._as_saved: dict[str, Any] = {}  # the config, if the model was loaded by name
         with preserved_state():
-            self._copies = deque([self._copy_model(model)], maxlen=1)
-            runner = functools.partial(LocalRunner, self._copies, options)
+            self._follower = self._follow(model)
+            runner = functools.partial(LocalRunner, self._follower.copies, options)
             super().__init__(
                 tokenizer, functools.partial(self._start_engine, runner), options.common
             )
+        self._follower.attach(self._front)
 
     def clear_kv_cache(self) -> None:
         """Drop all KV state, and compute later rows with the model as it is now."""
+        self._engine.check_alive()
         if (model := self.model) is not None:
-            self._copies.append(self._copy_model(model))
-        super().clear_kv_cache()
+            self._follower.start_afresh(model)
+
+    def add_new_lora(self, lora_path: AdapterSource, lora_name: str = "lora_1") -> None:
+        self._engine.check_alive()
+        self._follower.expect_adapter(lora_path)
+        self._front.batcher.freshness.check()
+        super().add_new_lora(lora_path, lora_name)
 
     def cleanup(self) -> None:
         """Stop the engine and let go of the model. Later calls raise `ModelClosedError`."""
         super().cleanup()
+        self._follower.close()
         self.model = None
 
     @abstractmethod
-    def _copy_model(self, model: Any) -> Callable[[], Network]:
-        """Copy the module tree now. The engine's thread calls the result to get its network."""
+    def _follow(self, model: Any) -> Follower: ...
 
     @abstractmethod
     def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine: ...

@@ -43,6 +43,16 @@ def applies_lora_weight(model: nn.Module, weight: torch.Tensor) -> bool:
     )
 
 
+def applies_lora(model: nn.Module) -> bool:
+    """Whether a model has peft layers that are turned on."""
+    return not all(layer.disable_adapters for layer in _lora_layers(model))
+
+
+def shares_lora(one: nn.Module, other: nn.Module) -> bool:
+    """Whether two models have a peft layer in common."""
+    return not set(_lora_layers(one)).isdisjoint(_lora_layers(other))
+
+
 def disabled_lora_weights(model: nn.Module) -> set[int]:
     """The ids of the weights of adapters that peft has turned off."""
     layers = (layer for layer in _lora_layers(model) if layer.disable_adapters)

@@ -19,6 +19,7 @@ from ..errors import BackendError, KVCacheWarning, QueryResetError
 from .blocking import blocking, is_blocking
 from .call import Call, Loop, Store, wake
 from .dispatcher import Dispatcher, row_key
+from .freshness import Freshness
 
 T = TypeVar("T")
 
@@ -43,6 +44,8 @@ class Batcher:
         self._epochs = itertools.count(1)
         # Each list belongs to its loop's thread, so a stalled loop holds up nobody else.
         self._staged: dict[Loop, list[Call]] = {}
+        self.freshness = Freshness(self.outdate_rows)
+        engine.post(self.freshness.claim_thread)
 
     @property
     def rows_served(self) -> int:
@@ -59,7 +62,7 @@ class Batcher:
 
         `progress` labels a progress bar. `isolated` queries share no KV, which suits a reference.
         """
-        call = self.new_call(queries, None)
+        call = self._cached_call(queries, None)
         call.isolated = isolated
         if progress is None:
             await self._wait(call, None)
@@ -73,12 +76,17 @@ class Batcher:
 
     async def ask_into(self, queries: Sequence[Query[object]], store: Store) -> None:
         """Give `store` each answer as it is. It may keep an answer, but must not write to it."""
-        await self._wait(self.new_call(queries, store), None)
+        await self._wait(self._cached_call(queries, store), None)
 
     def clear_rows(self) -> None:
         """Empty the row cache. Rows that are being computed now will not be cached either."""
         self._engine.post(self._dispatcher.cache.clear)
-        self._dispatcher.epoch = next(self._epochs)
+        self._dispatcher.epoch = self.freshness.epoch = next(self._epochs)
+
+    def outdate_rows(self) -> None:
+        """`clear_rows`, and have calls that are not yet under way give back what they took."""
+        self.clear_rows()
+        self.freshness.valid_from = self._dispatcher.epoch
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -86,6 +94,7 @@ class Batcher:
         earlier = [call for call in self._engine.waiters.copy() if isinstance(call, Call)]
 
         def pause(drained: Waiter[None]) -> None:
+            self._note_arrival(earlier)
             self._dispatcher.pause(earlier, drained)
             self.clear_rows()
 
@@ -104,6 +113,7 @@ class Batcher:
 
     def close(self) -> None:
         self._engine.close()
+        self.freshness.catch_up = None
         self._dispatcher.cache.clear()
 
     def audit(self) -> None:
@@ -113,19 +123,16 @@ class Batcher:
         assert not self._engine.waiters
 
     def new_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
-        """A call that has what the row cache can give it. It has not been sent."""
-        self._engine.check_alive()
-        call = Call(queries, store, self._dispatcher.epoch)
-        for index, query in enumerate(queries):
-            if query.op is ROW:
-                self._dispatcher.fill_from_cache(call, index, row_key(call, query))
-            elif not query.op.span:
-                call.fill(index, np.empty(0, dtype=np.float32))
-        call.unsent = len(call.missing)
+        """A call for `start`. It has what the row cache can give it, if that needs no check."""
+        call = self._empty_call(queries, store)
+        if not self.freshness.needs_checks:
+            self._fill_from_cache(call)
         return call
 
     def start(self, calls: list[Call]) -> None:
         """Send calls that have their own waiters as one wave. `abandon` each when it is done."""
+        if calls and self.freshness.needs_checks:
+            calls = self._answer_from_cache(calls) if self._check_or_fail(calls) else []
         if calls:
             self._engine.waiters.update(calls)
             self._engine.check_alive()
@@ -141,11 +148,66 @@ class Batcher:
             self._engine.post(functools.partial(self._dispatcher.withdraw, call))
         self._engine.waiters.discard(call)
 
+    def _empty_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+        self._engine.check_alive()
+        call = Call(queries, store, self._dispatcher.epoch)
+        self.freshness.note(call)
+        return call
+
+    def _cached_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+        """A call that has what the row cache can give it. The model has yet to be checked."""
+        call = self._empty_call(queries, store)
+        if is_blocking.get():  # it can share its check with no other
+            self.freshness.check_for([call])
+            call.epoch = self._dispatcher.epoch
+        self._fill_from_cache(call)
+        return call
+
+    def _fill_from_cache(self, call: Call) -> None:
+        for index, query in enumerate(call.queries):
+            if index not in call.missing:
+                continue
+            if query.op is ROW:
+                self._dispatcher.fill_from_cache(call, index, row_key(call, query))
+            elif not query.op.span:
+                call.fill(index, np.empty(0, dtype=np.float32))
+        call.unsent = len(call.missing)
+
+    def _answer_from_cache(self, calls: list[Call]) -> list[Call]:
+        """End the calls that the row cache answers, and return the others."""
+        for call in calls:
+            call.epoch = self._dispatcher.epoch
+            self._fill_from_cache(call)
+            call.ended |= not call.missing
+        wake((call, None) for call in calls if not call.missing)
+        return [call for call in calls if call.missing]
+
+    def _check_or_fail(self, calls: list[Call]) -> bool:
+        """Check the model for these calls. If that raises, they get the error."""
+        try:
+            self.freshness.check_for(calls)
+        except Exception as error:  # noqa: BLE001 - raised again in the callers
+            wake((call, error) for call in calls)
+            return False
+        except BaseException:
+            wake((call, BackendError("the call was interrupted")) for call in calls)
+            raise
+        return True
+
+    def _give_back_outdated(self, call: Call) -> None:
+        if call.epoch < self.freshness.valid_from:
+            call.restart(self._dispatcher.epoch)
+
     async def _wait(self, call: Call, bar: "tqdm[NoReturn] | None") -> None:
         if not call.missing:
-            if not is_blocking.get():
-                await asyncio.sleep(0)  # a loop over cached rows must not starve other tasks
-            return
+            if is_blocking.get():
+                return
+            # A loop over cached rows must not starve other tasks. They then share one check.
+            await asyncio.sleep(0)
+            self.freshness.check_for([call])
+            self._give_back_outdated(call)
+            if not call.missing:
+                return
         waiter: Waiter[None] | asyncio.Future[None]
         waiter = Waiter() if is_blocking.get() else asyncio.get_running_loop().create_future()
         call.waiter = waiter
@@ -203,7 +265,19 @@ class Batcher:
                 self._engine.waiters.difference_update(self._staged.pop(other, ()))
 
     def _send(self, calls: list[Call]) -> None:
-        self._engine.post(functools.partial(self._dispatcher.admit, calls, time.monotonic()))
+        if self._check_or_fail(calls):
+            self._engine.post(functools.partial(self._admit, calls, time.monotonic()))
+
+    def _admit(self, calls: list[Call], made_at: float) -> None:
+        self._note_arrival(calls)
+        self._dispatcher.admit(calls, made_at)
+
+    def _note_arrival(self, calls: list[Call]) -> None:
+        """A call may arrive twice on the engine's thread: for a pause, and with its wave."""
+        for call in calls:
+            if not call.has_arrived:
+                call.has_arrived = True
+                self._give_back_outdated(call)
 
 
 def _show_progress(call: Call, bar: "tqdm[NoReturn]") -> None:

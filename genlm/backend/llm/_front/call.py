@@ -37,6 +37,8 @@ class Call:
         self.isolated = False
         self.lane_key: Hashable = None  # open calls with one key share a lane, whatever their waves
         self.ended = False  # answered, failed or abandoned
+        self.made_at = 0  # by the clock of its model's `Freshness`
+        self.has_arrived = False  # on the engine's thread
 
     def fill(self, index: int, answer: Answer) -> None:
         if self.store is None:

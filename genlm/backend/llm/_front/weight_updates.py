@@ -26,6 +26,7 @@ class Committer:
 
         To hold those back would hang them, if the writer failed before it could say so.
         """
+        self._batcher.freshness.check()
         try:
             self._batcher.refusal = reason
             with self._one_at_a_time, self._batcher.paused():
@@ -40,6 +41,7 @@ class Committer:
         An interrupt cancels the update if writing has not begun, and otherwise waits for its end.
         After a second interrupt the update ends in the background.
         """
+        self._batcher.freshness.check()  # for the calls that have yet to be sent
         # The first to take this decides: the update's thread to write, or the caller to cancel.
         choice = threading.Lock()
         outcome: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()

@@ -1,5 +1,6 @@
 """The interface between the in-process runner and a model in torch or MLX."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,14 @@ class Packed:
     slots: Indices  # where each token's KV goes
     adapter_ids: Indices
     pool_size: int
+
+
+class CodeTraits(NamedTuple):
+    """What is known of how a user's hooks, patches and classes treat the tokens of a step."""
+
+    is_unread: bool = False  # some of it could not be followed, so only its logits can tell
+    reads_positions: bool = False  # it acts by a token's place in the step, or by the step's shape
+    reads_batch: bool = False  # that goes for the batch axis, so contexts must run alone
 
 
 def shared_length(one: Indices, other: Indices) -> int:
@@ -142,6 +151,8 @@ class Network(ABC, Generic[Array]):
     logits_dtype: torch.dtype | None = None  # if `reference` returns a wider one
     why_only_whole_passes: str | None = None
 
+    _pool: Any  # a list or a dict, by layer
+
     # Set while the model is being called for a chunk of rows.
     _trunk_output: object = None
     _select: Callable[[Array], Array] | None = None
@@ -192,6 +203,19 @@ class Network(ABC, Generic[Array]):
 
     @abstractmethod
     def release_pool(self) -> None: ...
+
+    @contextlib.contextmanager
+    def spare_pool(self) -> Iterator[None]:
+        """Use an empty pool, and leave the KV that is kept as it is."""
+        kept, self._pool = self._pool, type(self._pool)()
+        try:
+            yield
+        finally:
+            self._pool = kept
+
+    def read_custom_code(self) -> CodeTraits:
+        """Find out what can be known of the user's code without comparing logits."""
+        return CodeTraits(is_unread=True)
 
     @abstractmethod
     def join(self, arrays: list[Array]) -> Array:

@@ -1,6 +1,7 @@
 """Finds the functions that a model's code calls, to tell whether any has been patched."""
 
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -25,6 +26,8 @@ _LIBRARIES = {
     *("pybind11_builtins", "typing_extensions", "genlm"),
 }
 
+Binding = tuple[Mapping[str, Any], str]  # a scope, and a name in it
+
 
 class Calls:
     """The callables that some code names, directly or through others, as they are bound now.
@@ -36,15 +39,19 @@ class Calls:
     Attributes:
         fingerprint: A hash that changes when one of the callables is replaced.
         patched: The name of a callable that comes from no known library, if there is one.
+        bindings: Where the callables were looked up, each place once.
     """
 
     def __init__(self, roots: Iterable[object], choices: Collection[str] = ()) -> None:
         self.patched: str | None = None
+        self.bindings: dict[tuple[int, str], Binding] = {}
         self._choices = choices
         self._seen: dict[tuple[int, type | None], object] = {}
         self._found: list[object] = []
         for root in roots:
             if isinstance(root, type):
+                for kind, name in itertools.product(root.__mro__[:-1], ("__call__", "forward")):
+                    self.bindings[id(kind), name] = vars(kind), name
                 self._visit(root.__call__, None)  # torch's is one for all classes
                 self._visit(getattr(root, "forward", root.__call__), root)
             else:
@@ -88,7 +95,7 @@ class Calls:
 
     def _record(self, identity: object, module: str, name: str) -> None:
         self._found.append(identity)
-        if self.patched is None and module.partition(".")[0] not in _LIBRARIES:
+        if self.patched is None and not is_library(module):
             self.patched = f"{module}.{name}"
 
     def _named_by(
@@ -100,18 +107,32 @@ class Calls:
         function uses.
         """
         names = _names(function.__code__)
-        for methods in map(vars, owner.__mro__ if owner else ()):
-            yield from ((methods[name], owner) for name in names if name in methods)
-        scopes = [function.__globals__, vars(torch.Tensor)]
+        for kind in owner.__mro__ if owner else ():
+            yield from ((value, owner) for value in self._look_up(kind, vars(kind), names))
+        scopes: list[Any] = [function.__globals__, torch.Tensor]
         for scope in scopes:
-            for value in [scope[name] for name in names if name in scope]:
+            for value in self._look_up(scope, scope if type(scope) is dict else vars(scope), names):
                 if isinstance(value, types.ModuleType):
                     if not any(vars(value) is each for each in scopes):
                         scopes.append(vars(value))
                 elif isinstance(value, Mapping):
-                    yield from ((value.get(key), None) for key in self._choices)
+                    yield from ((each, None) for each in self._look_up(value, value, self._choices))
                 else:
                     yield value, None
+
+    def _look_up(
+        self, holder: object, scope: Mapping[str, Any], names: Iterable[str]
+    ) -> list[object]:
+        found = {name: value for name in names if (value := scope.get(name)) is not None}
+        for name, value in found.items():
+            if callable(value):
+                self.bindings[id(holder), name] = scope, name
+        return list(found.values())
+
+
+def is_library(module: str) -> bool:
+    """Whether the Python module of this name belongs to a library that models call."""
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def own_callables(module: object) -> list[object]:

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,7 @@ class LocalRunner(Runner):
         self._warnings: set[str] = set()
         self._cleared = False
         self._failure: Exception | None = None  # of the newest copy
+        self.needs_new_copy = False  # to be checked again, even if only the weights change
         self.network = copies.pop()()
         self.info = self.network.info  # callers were told its limits, so later copies keep them
         # Fixed now: later, an accelerator reports the memory of a released pool as taken.
@@ -98,7 +99,12 @@ class LocalRunner(Runner):
             if adapter_id not in self.network.adapters.loaded:
                 self._apply_adapter(adapter_id, *self._adapters[adapter_id])
         default = max(self.network.default_step_size, min(len(jobs), _MAX_CONTEXTS))
-        return self.kind(jobs[0]).forward(jobs, pieces, self._step_size or default)
+        max_tokens = self._step_size or default
+        if self._choice.checked_length is not None:
+            self._check_lengths(jobs, max_tokens, self._choice.checked_length)
+        if self._choice.has_unread_code and self._choice.kv == "packed":
+            max_tokens = min(max_tokens, self._choice.step_limit)
+        return self.kind(jobs[0]).forward(jobs, pieces, max_tokens)
 
     def hidden_states(self) -> torch.Tensor:
         return self.network.hidden_states()
@@ -115,6 +121,9 @@ class LocalRunner(Runner):
     def clear_kv(self) -> None:
         self.strategy.clear()
         self._cleared = True
+
+    def reread_weights(self, parameter_ids: Collection[int]) -> None:
+        self.network.reread_weights(parameter_ids)
 
     @torch.no_grad()
     def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
@@ -143,7 +152,7 @@ class LocalRunner(Runner):
 
     def _use_newest_copy(self) -> None:
         if self._cleared and self._copies:
-            self._failure = None
+            self._failure, self.needs_new_copy = None, False
             self.network.close()
             try:
                 self.network = self._copies.pop()()
@@ -152,11 +161,11 @@ class LocalRunner(Runner):
                 self._make_strategies()
                 self.strategy.peak_bytes = peak
             except Exception as error:  # noqa: BLE001 - raised below, and until the next copy
-                self._failure = error
+                self._failure, self.needs_new_copy = error, True
         self._cleared = False
         if self._failure is not None:
             raise UnsupportedModelError(
-                f"the model can't be run as it was at the last clear_cache(): {self._failure}"
+                f"the model can't be run since it was changed: {self._failure}"
             ) from self._failure
 
     def _check_limits(self) -> None:
@@ -168,12 +177,30 @@ class LocalRunner(Runner):
 
     @torch.no_grad()
     def _make_strategies(self) -> None:
-        """Choose the model's strategy, and the plain one for contexts too long for that."""
-        network, budget = self.network, self._kv_bytes
-        choice = self._choose(keep_kv=budget > 0)
+        self._adapted: set[str] = set()
+        self._use(self._choose(keep_kv=self._kv_bytes > 0))
+
+    def _check_lengths(self, jobs: list[Job], max_tokens: int, checked: int) -> None:
+        """Before a step is longer than the choice has been checked for, check it further."""
+        before, length = self._choice, max(job.length for job in jobs)
+        if before.has_unread_code and before.kv == "packed":  # to which a step is one sequence
+            length = max(length, min(max_tokens, sum(map(self.cost, jobs))))
+        if length <= checked:
+            return
+        if (probe := Probe(self.network)).has_nan:
+            return
+        self._choice = choice = probe.check_longer(before, length, max_tokens)
+        if not self.network.has_custom_code:
+            self._choices[self.network.structure] = choice
+        if (choice.kv, choice.causal) != (before.kv, before.causal):
+            self.strategy.clear()
+            self._use(choice)
+
+    def _use(self, choice: Choice) -> None:
+        """Make the model's strategy, and the plain one for contexts too long for that."""
+        network, budget, self._choice = self.network, self._kv_bytes, choice
         self._plain = choice._replace(kv=None).make_strategy(network, budget)
         self.strategy = choice.make_strategy(network, budget)
-        self._adapted: set[str] = set()
         self.info = self.info._replace(
             dtype=network.info.dtype,
             device=network.info.device,
@@ -197,6 +224,7 @@ class LocalRunner(Runner):
         probe = Probe(network)
         network.prepack()  # after the probe has taken the model's own logits
         if probe.has_nan:
+            self.needs_new_copy = True
             return Choice(why_slower="its logits are NaN, so no other can be checked")
         choice = probe.choose(keep_kv)
         if not network.has_custom_code:

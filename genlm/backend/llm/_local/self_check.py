@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,18 @@ from .kv.hybrid import HybridStrategy
 from .kv.packed import PackedStrategy
 from .kv.snapshot import SnapshotStrategy
 from .kv.strategy import RecomputeStrategy, Strategy
-from .network import PROBE_ERRORS, Network, UnsupportedModelError
+from .network import PROBE_ERRORS, CodeTraits, Network, UnsupportedModelError
 
 _log = logging.getLogger("genlm.backend")
 _AMPLE_BYTES = 1 << 40
 _LENGTH = 14
 _LENGTH_FOR_CUSTOM_CODE = 80  # a hook may act on later positions only
+_MAX_LENGTH = 1 << 14  # to check: a plain pass needs memory for all its tokens at once
+_LAST_ROWS = 6  # that a check of a long sequence compares
+_POSITIONAL = (
+    "a hook or a patch acts by a token's place in the step or by the step's shape, so each row "
+    "takes a forward pass of its own; choose tokens by their ids or position_ids instead"
+)
 _ATTEMPTS = 4  # at finding sequences whose logits are not NaN
 _FLOAT32_EPS = torch.finfo(torch.float32).eps
 _FASTEST_FIRST = [("packed", False), *itertools.product(("hybrid", "snapshot"), (False, True))]
@@ -36,6 +43,9 @@ class Choice(NamedTuple):
     kv: str | None = None  # "packed", "hybrid" or "snapshot"
     one_by_one: bool = False  # a snapshot is resumed by one token in each step
     why_slower: str | None = None
+    has_unread_code: bool = False  # as in `CodeTraits`
+    checked_length: int | None = None  # if set, longer contexts need `check_longer` first
+    step_limit: int = 0  # the most tokens that unread code has been checked on in one step
 
     def make_strategy(self, network: Network, budget: int) -> Strategy:
         network.split_head = self.split_head
@@ -68,6 +78,72 @@ class Probe:
 
     def choose(self, keep_kv: bool) -> Choice:
         """The fastest choice that agrees with the ordinary forward pass. Raises if none does."""
+        network = self._network
+        traits = network.read_custom_code() if network.has_custom_code else CodeTraits()
+        choice = self._choose(keep_kv, traits)
+        if choice.kv == "snapshot" or (traits.is_unread and choice.causal):
+            return choice._replace(
+                has_unread_code=traits.is_unread,
+                checked_length=self._length,
+                step_limit=self._length,
+            )
+        return choice
+
+    def check_longer(self, choice: Choice, length: int, max_tokens: int) -> Choice:
+        """The choice, if it also holds for contexts of this length, and otherwise a plainer one.
+
+        A model's own cache, or a user's code, may go wrong only past some length. The check goes
+        further than asked, so that growing contexts seldom need another.
+        """
+        network = self._network
+        limit = min(_MAX_LENGTH, network.info.max_context_length, network.stable_length)
+        length = min(limit, length * 3 // 2 + _LAST_ROWS)
+        if length < self._length + _LAST_ROWS:
+            return choice._replace(checked_length=None, step_limit=self._length)
+        try:
+            with network.spare_pool():
+                error = self._error_at(choice, length, max_tokens)
+        except (MemoryError, torch.OutOfMemoryError) as raised:
+            raised.add_note(f"This was a check of the model's KV reuse on {length} tokens.")
+            raise
+        except PROBE_ERRORS as raised:
+            failure = f"{type(raised).__name__}: {raised}"
+        else:
+            if error <= (2 if network.is_low_precision else 4) * self._tolerance:
+                checked = length - _LAST_ROWS if length < limit else None
+                return choice._replace(checked_length=checked, step_limit=length)
+            failure = f"logits are off by {error:.2g}"
+        reason = f"with {length} tokens, a faster path differs from its forward pass ({failure})"
+        if choice.has_unread_code:
+            return Choice(why_slower=reason)
+        return choice._replace(kv=None, why_slower=reason, checked_length=None)
+
+    def _error_at(self, choice: Choice, length: int, max_tokens: int) -> float:
+        """How far a choice is from one plain pass over a long sequence."""
+        network, known = self._network, self._sequences[0]
+        tokens = np.r_[known, np.random.default_rng(1).choice(known, length - len(known))]
+        early = np.arange(len(known))[-_LAST_ROWS:]
+        late = np.arange(length)[-_LAST_ROWS:]
+        network.split_head = choice.split_head
+        early_rows, late_rows = network.run_batch(
+            tokens[None], BASE_MODEL, [early, late], None, None
+        )[0]
+        error = _usual_error(early_rows, self._expected[0][early])
+        if choice.kv is None:
+            return error
+        # Steps that start at odd places, then one token at a time, and then two.
+        ends = sorted({len(known) // 2 + 1, *late[:-1].tolist(), length})
+        strategy, rows = choice.make_strategy(network, _AMPLE_BYTES), []
+        try:
+            for start, end in itertools.pairwise([0, *ends]):
+                first = start if start >= late[0] else end - 1
+                job = Job(Tokens.from_ids(tokens[:end]), BASE_MODEL, first, [])
+                rows += [logits.cpu() for _, _, logits in _run(strategy, [job], max_tokens)]
+        finally:
+            strategy.clear()
+        return max(error, _usual_error(torch.cat(rows)[-len(late) :], late_rows.cpu()))
+
+    def _choose(self, keep_kv: bool, traits: CodeTraits) -> Choice:
         length, fork = self._length, self._fork
         last_rows = [[(index, length - 1, length) for index in range(3)]]
         prefills = [[(0, 0, fork), (1, fork - 1, fork)]]
@@ -78,13 +154,18 @@ class Probe:
             [(i, at, at + 1) for i, at in ((0, fork + 1), (1, fork // 2 + 1)) if at < length],
             [(i, fork + 2, length) for i in (0, 2) if fork + 2 < length],
         ]
-        choice = Choice(batched=True, causal=True, split_head=True)
-        reason = self._network.why_only_whole_passes
+        if self._network.has_custom_code:  # it may take a step of one token for decoding
+            prefills = [*prefills, [(0, 0, 1)]]
+            steps += [[(1, at, at + 1)] for at in [fork // 2 + 2] if at < length]
+        choice = Choice(batched=not traits.reads_batch, causal=True, split_head=True)
+        reason = _POSITIONAL if traits.reads_positions else self._network.why_only_whole_passes
         if reason or self._failure(choice, last_rows + prefills):
             choice = choice._replace(split_head=False)
             reason = reason or self._failure(choice, last_rows + prefills)
         if reason:
-            return self._choose_step_per_row(last_rows)._replace(why_slower=reason)
+            # Code that was seen to tell positions apart may hide more behind its branches.
+            is_batched = choice.batched and not (traits.reads_positions and traits.is_unread)
+            return self._choose_step_per_row(last_rows, is_batched)._replace(why_slower=reason)
         for kv, one_by_one in _FASTEST_FIRST if keep_kv else ():
             candidate = choice._replace(kv=kv, one_by_one=one_by_one)
             if (failure := self._failure(candidate, steps)) is None:
@@ -93,8 +174,8 @@ class Probe:
             reason = reason or failure
         return choice._replace(why_slower=reason)
 
-    def _choose_step_per_row(self, trials: list[Trial]) -> Choice:
-        for choice in (Choice(batched=True), Choice()):
+    def _choose_step_per_row(self, trials: list[Trial], is_batched: bool) -> Choice:
+        for choice in dict.fromkeys([Choice(batched=is_batched), Choice()]):
             if (failure := self._failure(choice, trials)) is None:
                 return choice
         raise UnsupportedModelError(f"this model's own rows can't be reproduced ({failure})")
@@ -142,21 +223,33 @@ class Probe:
             Job(Tokens.from_ids(self._sequences[i][:end]), BASE_MODEL, first, []): self._expected[i]
             for i, first, end in trial
         }
-        backlog = Backlog()
-        backlog.add(expected)
-        while backlog:
-            pieces: list[Piece] = []
-            for logits, chunk in strategy.forward(list(backlog), pieces, 4 * self._length):
-                each = logits.split([piece.end - piece.start for piece in chunk])
-                for (job, start, end, _), rows in zip(chunk, each, strict=True):
-                    self._compare(rows, expected[job][start:end])
-            backlog.advance(pieces)
+        for job, start, rows in _run(strategy, list(expected), 4 * self._length):
+            self._compare(rows, expected[job][start : start + len(rows)])
 
     def _compare(self, logits: torch.Tensor, expected: torch.Tensor) -> None:
         if not (error := _error(logits, expected)) <= self._tolerance:
             raise UnsupportedModelError(
                 f"logits are off by {error:.2g}, where it rounds by {self._tolerance:.2g}"
             )
+
+
+def _run(
+    strategy: Strategy, jobs: list[Job], max_tokens: int
+) -> Iterator[tuple[Job, int, torch.Tensor]]:
+    """Finish the jobs. Yield their logits in parts, each with the position that it starts at."""
+    backlog = Backlog()
+    backlog.add(jobs)
+    while backlog:
+        pieces: list[Piece] = []
+        for logits, chunk in strategy.forward(list(backlog), pieces, max_tokens):
+            each = logits.split([piece.end - piece.start for piece in chunk])
+            yield from ((p.job, p.start, rows) for p, rows in zip(chunk, each, strict=True))
+        backlog.advance(pieces)
+
+
+def _usual_error(got: torch.Tensor, want: torch.Tensor) -> float:
+    """The median of the rows' errors. Rounding may send a single token to another expert."""
+    return float(np.median(list(map(_error, got.split(1), want.split(1)))))
 
 
 def _is_real(logits: torch.Tensor) -> torch.Tensor:

@@ -29,11 +29,10 @@ Pool = list[tuple[torch.Tensor, torch.Tensor]]  # per attention call: [slots, ke
 class PooledAttention:
     """The attention of one step. Layers are told apart by the order in which they attend."""
 
-    def __init__(self, packed: Packed, pool: Pool, softcaps: bool) -> None:
+    def __init__(self, packed: Packed, pool: Pool) -> None:
         self.calls = 0
         self._packed = packed
         self._pool = pool
-        self._softcaps = softcaps
         self._plans: dict[Hashable, tuple[slice | torch.Tensor, list[Prompts | Masked]]] = {}
 
     def attend(
@@ -49,7 +48,6 @@ class PooledAttention:
         """Store a layer's new KV and attend. Inputs and result are [tokens, heads, size]."""
         if not query.shape[0] == key.shape[0] == len(self._packed.tokens):
             raise UnsupportedModelError("attention is not over the tokens alone")
-        softcap = softcap if self._softcaps else None
         fused = softcap is None and sinks is None
         repeats = query.shape[1] // key.shape[1]
         kind = (window, repeats, fused, query.device, query.dtype)

@@ -68,6 +68,10 @@ def _load_whole(
     loader: type[PreTrainedModel], name: str, opts: Mapping[str, object]
 ) -> PreTrainedModel:
     """Load a model, and refuse it if weights are missing. transformers would make those random."""
+    from ._traits import keep_attention_whole
+
+    # By default, transformers would fetch kernels from the hub for a GPU, and run them.
+    opts = {"use_kernels": opts.get("kernel_config") is not None, **opts}
     model, report = loader.from_pretrained(name, **{**opts, "output_loading_info": True})
     absent = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if missing := [key for key in absent if not is_for_other_media(key)]:
@@ -77,4 +81,5 @@ def _load_whole(
             f"weights, such as {min(missing)!r}, are missing and would be random"
             + (f"; it has unexpected keys instead, such as {min(unused)!r}" if unused else "")
         )
+    keep_attention_whole(model)
     return model

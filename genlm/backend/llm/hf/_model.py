@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
 from torch import nn
 
-from .._checkpoints.adapter_sources import disabled_lora_weights
 from .._checkpoints.load_options import take_load_options
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
@@ -19,15 +18,14 @@ from .._checkpoints.weights.pairs import WeightSource
 from .._front.options import without_retired
 from .._front.weight_updates import Write
 from .._local.engine import Runner, ThreadEngine
-from .._local.network import Network
-from .._local.runner import LocalRunner, parse_local_options
+from .._local.follower import Follower
+from .._local.runner import parse_local_options
 from .._local_lm import _LocalLM
-from ..errors import BackendError
 from ..remote import accepts_address
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
 from ._gguf import find_file, load_gguf_model
-from ._training import watch_optimizers
+from ._weight_watch import unwatched
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -40,20 +38,16 @@ _SHARED_WITH_TOKENIZER = (
     "local_files_only",
     "subfolder",
 )
-_IN_A_STEP = (
-    "an optimizer is writing to this model's weights, so ask between its steps; "
-    "if its last step failed, call clear_cache()"
-)
 _TOKENIZER_REMEDY = "give the original model's name or tokenizer as the option tokenizer"
 
 
 class AsyncTransformer(_LocalLM):
     """A transformers causal language model, with automatic batching and KV reuse.
 
-    The model object is not changed and stays usable. Its weights are shared. A torch optimizer's
-    step on them waits for the calls made so far, and then drops the caches. Other threads' calls
-    during the step raise `BackendError`. Call `clear_cache()` after any other change: to the
-    weights, modules, hooks, dtype, device or peft adapters.
+    The model object stays usable, and its weights are shared. Later calls follow changes to its
+    weights, modules, hooks, dtype, device and peft adapters. The manual lists the few changes that
+    need `clear_cache()`. A torch optimizer's step waits for the calls made so far, and other
+    threads' calls during it raise `BackendError`.
 
     Args:
         hf_model: A causal language model, already on its device. It may be wrapped, as by peft,
@@ -69,7 +63,6 @@ class AsyncTransformer(_LocalLM):
 
     Attributes:
         model: The transformers model, until `cleanup()`.
-        device: The device that the model is on.
     """
 
     def __init__(
@@ -89,7 +82,11 @@ class AsyncTransformer(_LocalLM):
         self.timeout = 0.02 if timeout is None else timeout
         self._prepack_weights = prepack_weights
         super().__init__(hf_model, hf_tokenizer, parsed)
-        watch_optimizers(self)
+
+    @property
+    def device(self) -> torch.device:
+        """The device that the model is on."""
+        return cast(torch.device, self._follower.device)
 
     @classmethod
     @accepts_address
@@ -165,28 +162,16 @@ class AsyncTransformer(_LocalLM):
 
         return functools.partial(self._engine.call, write)
 
-    def _before_writes(self) -> None:
-        with contextlib.suppress(BackendError):  # it is closed, or this is its own thread
-            self._engine.check_may_wait()
-            self._front.committer.drain_and_refuse(_IN_A_STEP)
+    def _follow(self, model: nn.Module) -> Follower:
+        from ._follower import TorchFollower
 
-    def _after_writes(self, parameter_ids: set[int]) -> None:
-        """Drop what came from the old weights. Modules and switches stay as they were copied."""
-        if self._engine.failure is None:
-            runner = cast(LocalRunner, cast(ThreadEngine, self._engine).runner)
-            self._engine.post(lambda: runner.network.reread_weights(parameter_ids))
-            self._engine.post(self._engine.clear_kv)
-            self._front.batcher.clear_rows()
-            self._front.batcher.refusal = None
-
-    def _copy_model(self, model: nn.Module) -> Callable[[], Network]:
-        from ._module_copy import copy_modules
-        from ._network import TorchNetwork
-
-        copy = copy_modules(model)
-        self._parameter_ids = set(map(id, model.parameters())) - disabled_lora_weights(model)
-        self.device: torch.device = next(model.parameters(), torch.empty(0)).device
-        return functools.partial(TorchNetwork, copy, self._prepack_weights)
+        return TorchFollower(model, self._prepack_weights)
 
     def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine:
-        return ThreadEngine(make_runner, width, on_device(self.device), self.device)
+        return ThreadEngine(make_runner, width, _running_on(self.device), self.device)
+
+
+@contextlib.contextmanager
+def _running_on(device: torch.device) -> Iterator[None]:
+    with on_device(device), unwatched():
+        yield

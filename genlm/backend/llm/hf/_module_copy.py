@@ -6,7 +6,7 @@ import functools
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -21,6 +21,8 @@ from ._traits import find_language_model, has_global_hooks, has_patched_class, i
 # peft's record of what it has merged into the weights, which stay shared.
 _SHARED_ATTRIBUTES = ("merged_adapters",)
 
+OnSet = Callable[[nn.Module, Mapping[str, object]], None]
+
 
 class ModuleCopy(NamedTuple):
     """A model's modules as they were at one moment, in eval mode and not compiled.
@@ -33,16 +35,23 @@ class ModuleCopy(NamedTuple):
     originals_logits: torch.Tensor | None  # if a patch might tell the original from the copy
 
 
-def copy_modules(model: nn.Module) -> ModuleCopy:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"hf_model must be a torch module, not {type(model).__name__}")
-    _decompress(model)
-    copier = _Copier(model)
+def copy_modules(
+    model: nn.Module, originals_logits: torch.Tensor | None, on_set: OnSet, without_lora: bool
+) -> ModuleCopy:
+    """`on_set` is told when one of the copy's hooks has set attributes of an original module."""
+    copier = _Copier(model, on_set)
     for module in model.modules():
         copier.fill(module)
+        if without_lora and "_disable_adapters" in vars(module):
+            vars(copier.copies[id(module)])["_disable_adapters"] = True
     configs = [each for each in copier.configs.values() if isinstance(each, PreTrainedConfig)]
+    return ModuleCopy(copier.copies[id(model)], configs, originals_logits)
+
+
+def logits_if_patched(model: nn.Module) -> torch.Tensor | None:
+    """The logits of a few tokens, if a patch might tell the model from a copy of it."""
     compare = has_patched_class(model) and not any(module.training for module in model.modules())
-    return ModuleCopy(copier.copies[id(model)], configs, sample_logits(model) if compare else None)
+    return sample_logits(model) if compare else None
 
 
 @torch.no_grad()
@@ -56,23 +65,29 @@ def sample_logits(model: nn.Module) -> torch.Tensor | None:
     return None
 
 
-def _decompress(model: nn.Module) -> None:
-    """Unpack compressed-tensors' weights, as a hook does at the model's first forward pass."""
+def settle(model: nn.Module) -> None:
+    """Do to the weights what the model's first forward pass would, so that no copy does it again.
+
+    compressed-tensors unpacks them, and RWKV scales them down for inference.
+    """
     for module in list(model.modules()):
         if (handle := vars(module).get("ct_decompress_hook")) is not None:
             module._forward_pre_hooks[handle.id](module, ())
+        if vars(module).get("layers_are_rescaled") is False and not module.training:
+            cast(Any, module)._rescale_layers()
 
 
 def _call_with_global_hooks(
-    original: nn.Module, copied: nn.Module, /, *args: object, **kwargs: object
+    on_set: OnSet, original: nn.Module, copied: nn.Module, /, *args: object, **kwargs: object
 ) -> object:
     """Call the copy as torch does, but give global hooks the module that they know."""
 
     def with_own(
         hooks: Mapping[int, Callable[..., object]], own: Mapping[int, object]
     ) -> list[tuple[int, Any]]:
+        call = functools.partial(call_hook, on_set, original)
         return [
-            *((key, functools.partial(_call_hook, hook, original)) for key, hook in hooks.items()),
+            *((key, functools.partial(call, hook)) for key, hook in hooks.items()),
             *own.items(),
         ]
 
@@ -93,18 +108,25 @@ def _call_with_global_hooks(
     return output
 
 
-def _call_hook(
-    hook: Callable[..., object], original: nn.Module, copied: nn.Module, *args: object
+def call_hook(
+    on_set: OnSet,
+    original: nn.Module,
+    hook: Callable[..., object],
+    copied: nn.Module,
+    *args: object,
 ) -> object:
     """Call a user's hook on the original module, and pass on to the copy any attribute it sets."""
     before = dict(vars(original))
     result = hook(original, *args)
-    vars(copied).update({k: v for k, v in vars(original).items() if v is not before.get(k, before)})
+    if changed := {k: v for k, v in vars(original).items() if v is not before.get(k, before)}:
+        vars(copied).update(changed)
+        on_set(original, changed)
     return result
 
 
 class _Copier:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, on_set: OnSet) -> None:
+        self._on_set = on_set
         # By the id of the original: modules, and the functions seen so far.
         self.copies: dict[int, Any] = {id(m): object.__new__(type(m)) for m in model.modules()}
         self.configs: dict[int, object] = {}
@@ -116,13 +138,16 @@ class _Copier:
         }
         state.pop("_compiled_call_impl", None)
         if has_global_hooks():  # torch calls this attribute in place of its own code for hooks
-            call = functools.partial(_call_with_global_hooks, module, self.copies[id(module)])
-            state["_compiled_call_impl"] = call
+            state["_compiled_call_impl"] = functools.partial(
+                _call_with_global_hooks, self._on_set, module, self.copies[id(module)]
+            )
         state["training"] = False
+        if state.get("layers_are_rescaled") is False:  # an RWKV that is being trained
+            state["config"].rescale_every = 0
         for kind in ("_forward_pre_hooks", "_forward_hooks"):
             for key, hook in vars(module)[kind].items():
                 if not is_known_code(hook):
-                    state[kind][key] = functools.partial(_call_hook, hook, module)
+                    state[kind][key] = functools.partial(call_hook, self._on_set, module, hook)
         if type(module).forward in (DataParallel.forward, DistributedDataParallel.forward):
             # Replicas would not have our changes, and other ranks do not take part in our steps.
             state["device_ids"] = []

@@ -19,7 +19,7 @@ from .._checkpoints.adapter_sources import applies_lora_weight
 from .._checkpoints.layer_names import LayerNames
 from .._checkpoints.locating import end_ids
 from .._local.lora import Adapters
-from .._local.network import PROBE_ERRORS, Network, Packed, UnsupportedModelError
+from .._local.network import PROBE_ERRORS, CodeTraits, Network, Packed, UnsupportedModelError
 from .._seam.engine import ModelInfo
 from .._seam.reduce import Indices
 from .._seam.transfer import upload
@@ -27,9 +27,10 @@ from . import _traits
 from ._attention import IMPLEMENTATION, Pool, PooledAttention, RecurrentCache, current_attention
 from ._device import without_cudnn_attention
 from ._module_copy import ModuleCopy, sample_logits
+from ._position_trace import trace_positions
 from ._prepack import PrepackedLinear, linear_is_patched, prepack
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
 
 class TorchNetwork(Network[torch.Tensor]):
@@ -49,10 +50,11 @@ class TorchNetwork(Network[torch.Tensor]):
         self._read_traits(config, configs)
         if originals_logits is not None and self._is_patched:
             self._check_copy(sample_logits(model), originals_logits)
+        if not self._not_pooled:  # or else its attention is the user's own
+            _traits.keep_attention_whole(model)
+            self._not_pooled = _traits.why_attention_is_its_own(model, config)
         self._own_attention = [(c, c._attn_implementation) for c in configs]
         self._packing = False
-        # transformers' sdpa attention leaves out the cap, and rows must match the model's own.
-        self._softcaps = config._attn_implementation != "sdpa"
         for each in configs:
             each.output_hidden_states = each.output_attentions = False
         if (trunk := self._inner.get_decoder()) is not self._inner:
@@ -126,6 +128,16 @@ class TorchNetwork(Network[torch.Tensor]):
     def release_pool(self) -> None:
         self._pool.clear()
 
+    def read_custom_code(self) -> CodeTraits:
+        def forward(*shape: int) -> torch.Tensor:
+            return self.reference(np.random.default_rng(0).integers(limit, size=shape))
+
+        limit = self.info.num_embeddings
+        sizes = {size for parameter in self._model.parameters() for size in parameter.shape}
+        settings = (value for config, _ in self._own_attention for value in vars(config).values())
+        sizes |= {value for value in settings if isinstance(value, int)}
+        return trace_positions(forward, sizes, self.info.max_context_length)
+
     def join(self, arrays: list[torch.Tensor]) -> torch.Tensor:
         return torch.cat(arrays)
 
@@ -186,7 +198,7 @@ class TorchNetwork(Network[torch.Tensor]):
         inputs["input_ids"] = self._tensor(packed.tokens.reshape(contexts, -1))
         if self._takes_positions:
             inputs["position_ids"] = self._tensor(packed.positions.reshape(contexts, -1))
-        attention = PooledAttention(packed, self._pool, self._softcaps)
+        attention = PooledAttention(packed, self._pool)
         token = current_attention.set(attention)
         try:
             with self._fastest_mode():

@@ -13,6 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from .._local.patches import Calls
+from ._weight_watch import read_only
 
 _MAX_BYTES = 2 << 30  # of extra memory
 _MIN_ELEMENTS = 1 << 16  # below this the call costs more than it saves
@@ -34,7 +35,7 @@ class PrepackedLinear:
 
     def _pack(self) -> None:
         layer = self._layer
-        weight = layer.weight.detach()
+        weight = read_only(layer.weight)
         weight = weight.T if isinstance(layer, Conv1D) else weight
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_ROWS)
         self._blocks = None

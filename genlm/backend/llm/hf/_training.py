@@ -15,11 +15,11 @@ from torch.optim.optimizer import (
 class Trainee(Protocol):
     """Its methods are called on the optimizer's thread."""
 
-    _parameter_ids: set[int]
+    parameter_ids: set[int]
 
-    def _before_writes(self) -> None: ...
+    def before_writes(self) -> None: ...
 
-    def _after_writes(self, parameter_ids: set[int]) -> None: ...
+    def after_writes(self, parameter_ids: set[int]) -> None: ...
 
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -65,13 +65,13 @@ def _before_step(
 def _before_writes(optimizer: Optimizer) -> bool:
     """Returns whether the optimizer has any trainee."""
     for trainee, _ in (stepped := _stepped(optimizer)):
-        trainee._before_writes()
+        trainee.before_writes()
     return bool(stepped)
 
 
 def _after_writes(optimizer: Optimizer, *_arguments: object) -> None:
     for trainee, parameter_ids in _stepped(optimizer):
-        trainee._after_writes(parameter_ids)
+        trainee.after_writes(parameter_ids)
 
 
 def _stepped(optimizer: Optimizer) -> list[tuple[Trainee, set[int]]]:
@@ -80,4 +80,4 @@ def _stepped(optimizer: Optimizer) -> list[tuple[Trainee, set[int]]]:
         return []
     parameters = (each for group in optimizer.param_groups for each in group["params"])
     ids = {id(each) for each in parameters if each.requires_grad or each.grad is not None}
-    return [(trainee, shared) for trainee in trainees if (shared := ids & trainee._parameter_ids)]
+    return [(trainee, shared) for trainee in trainees if (shared := ids & trainee.parameter_ids)]

@@ -13,6 +13,7 @@ from .._local.network import UnsupportedModelError, plain_attributes
 from .._local.patches import Calls, own_callables
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_NOT_IN_SDPA = ("attn_logit_softcapping", "sinks")  # attributes of attention layers
 # Code whose handling of positions does not depend on its weights' values or on hidden switches.
 _KNOWN_CODE = (
     *("torch.", "transformers.", "accelerate.hooks", "bitsandbytes.", "compressed_tensors."),
@@ -90,6 +91,16 @@ def why_attention_is_its_own(model: nn.Module, config: PreTrainedConfig) -> str 
         roots += [getattr(file, "eager_attention_forward", None) for file in stock]
     patched = Calls(filter(None, roots)).patched
     return patched and f"its attention calls {patched}, and a faster path skips that"
+
+
+def keep_attention_whole(model: nn.Module) -> None:
+    """Move a model from sdpa to eager attention, if sdpa would drop a cap on scores, or sinks."""
+    for module in model.modules():
+        config = vars(module).get("config")
+        if getattr(config, "_attn_implementation", None) == "sdpa" and any(
+            getattr(module, name, None) is not None for name in _NOT_IN_SDPA
+        ):
+            module.config._attn_implementation_internal = "eager"
 
 
 def has_custom_code(model: nn.Module) -> bool:

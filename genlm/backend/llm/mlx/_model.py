@@ -16,7 +16,7 @@ from .._checkpoints.weights.pairs import WeightSource
 from .._front.options import without_retired
 from .._front.weight_updates import Write
 from .._local.engine import Runner, ThreadEngine
-from .._local.network import Network
+from .._local.follower import Follower
 from .._local.runner import parse_local_options
 from .._local_lm import _LocalLM
 from ..remote import accepts_address
@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 class AsyncMlxLM(_LocalLM):
     """An mlx-lm model, for Apple silicon, with automatic batching and KV reuse.
 
-    The model object is not changed and stays usable. Rows come from the model as it was at the
-    last `clear_cache()`, or else when this was made.
+    The model object is not changed and stays usable. Later calls follow changes to its
+    weights and modules. The manual lists the few changes that need `clear_cache()`.
 
     Args:
         mlx_lm_model: A model from `mlx_lm.load`.
@@ -117,12 +117,10 @@ class AsyncMlxLM(_LocalLM):
         write = prepare_update(self.model, source, self._config, self._as_saved)
         return functools.partial(self._engine.call, write)
 
-    def _copy_model(self, model: nn.Module) -> Callable[[], Network]:
-        from ._module_copy import copy_modules
-        from ._network import MlxNetwork, logits_if_patched
+    def _follow(self, model: nn.Module) -> Follower:
+        from ._follower import MlxFollower
 
-        copy = copy_modules(model)
-        return functools.partial(MlxNetwork, copy, logits_if_patched(model), self._end_ids)
+        return MlxFollower(model, self._end_ids)
 
     def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine:
         return ThreadEngine(make_runner, width, _using_mlx())

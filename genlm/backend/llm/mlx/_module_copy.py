@@ -7,11 +7,11 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from ..errors import BackendError
+
 
 def copy_modules(model: nn.Module) -> nn.Module:
     """The model as it is now, in eval mode. An MLX module is a dict of its weights and children."""
-    if not issubclass(type(model), nn.Module):  # a compiled one passes `isinstance`
-        raise TypeError(f"mlx_lm_model must be an MLX module, not {type(model).__name__}")
     evaluate(model)
     copies: dict[int, nn.Module] = {}
 
@@ -37,7 +37,13 @@ def copy_modules(model: nn.Module) -> nn.Module:
 
 def evaluate(model: nn.Module) -> None:
     """Compute a model's lazy arrays, which only the thread that made them can do."""
-    mx.eval(model.state, [vars(module) for module in model.modules()])
+    try:
+        mx.eval(model.state, [vars(module) for module in model.modules()])
+    except RuntimeError as error:
+        raise BackendError(
+            f"the model's arrays can't be computed ({error}); if another thread has changed them, "
+            "it must call mx.eval(model.parameters())"
+        ) from error
 
 
 def intercept(module: nn.Module, wrapper: Callable[..., object]) -> None:

@@ -1,0 +1,115 @@
+"""Follows the changes to a torch model."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Collection
+
+import torch
+from torch import nn
+
+from .._checkpoints.adapter_sources import applies_lora, disabled_lora_weights, shares_lora
+from .._front.front import Front
+from .._local.follower import Follower
+from .._local.network import Network
+from .._seam.transfer import exclusive
+from ..errors import BackendError
+from ._module_copy import copy_modules, logits_if_patched, settle
+from ._module_watch import ModuleWatch
+from ._network import TorchNetwork
+from ._training import watch_optimizers
+from ._weight_watch import WeightWatch
+
+_IN_A_STEP = (
+    "an optimizer is writing to this model's weights, so ask between its steps; "
+    "if its last step failed, call clear_cache()"
+)
+
+
+class TorchFollower(Follower):
+    """Follows a model whole, except that the user can have it leave peft's adapters off.
+
+    Attributes:
+        parameter_ids: Those of the parameters that rows depend on.
+    """
+
+    device: torch.device
+
+    def __init__(self, model: nn.Module, prepack_weights: bool) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"hf_model must be a torch module, not {type(model).__name__}")
+        self._prepack_weights = prepack_weights
+        self._weights = WeightWatch()
+        self._leaves_lora_off = False
+        self._is_just_cleared = False  # no call has come since `start_afresh`
+        self._began_with_lora = applies_lora(model)  # as of that, or of loading
+        super().__init__(model)
+
+    def attach(self, front: Front) -> None:
+        super().attach(front)
+        watch_optimizers(self)
+
+    def start_afresh(self, model: nn.Module) -> None:
+        if threading.current_thread() is not self._engine.thread:  # so not for `update_weights`
+            self._began_with_lora, self._is_just_cleared = applies_lora(model), True
+            self._leaves_lora_off = not self._began_with_lora and bool(disabled_lora_weights(model))
+        super().start_afresh(model)
+
+    def catch_up(self) -> None:
+        # Only a `with model.disable_adapter():` that held no call is meant to last.
+        if self._is_just_cleared and self._leaves_lora_off and (model := self._model) is not None:
+            self._leaves_lora_off = applies_lora(model)
+        self._is_just_cleared = False
+        super().catch_up()
+
+    def expect_adapter(self, source: object) -> None:
+        """If a base model's own adapter is to get a name, leave it out of calls without one."""
+        if (
+            not self._began_with_lora
+            and isinstance(source, nn.Module)
+            and shares_lora(self._model, source)
+        ):
+            with exclusive(self.device), self._lock:
+                self._is_behind |= not self._leaves_lora_off
+                self._leaves_lora_off, self._is_just_cleared = True, False
+
+    def before_writes(self) -> None:
+        with contextlib.suppress(BackendError):  # it is closed, or this is its own thread
+            self._engine.check_may_wait()
+            self._committer.drain_and_refuse(_IN_A_STEP)
+
+    def after_writes(self, parameter_ids: set[int]) -> None:
+        if self._engine.failure is None:
+            with exclusive(self.device), self._lock:
+                was_behind, self._is_behind = self._is_behind, True
+                self._reread(parameter_ids | self._weights.take_written())
+                self._batcher.clear_rows()
+                self._is_behind = was_behind
+            self._batcher.refusal = None
+
+    def _copy(self) -> Callable[[], Network]:
+        model = self._model
+        settle(model)
+        originals_logits = logits_if_patched(model)  # first, since a pass may set attributes
+        self._modules = ModuleWatch(model)
+        copy = copy_modules(model, originals_logits, self._modules.accept, self._leaves_lora_off)
+        values = (value for module in model.modules() for value in vars(module).values())
+        unused = disabled_lora_weights(copy.model)
+        tensors = [*model.parameters(), *model.buffers(), *filter(torch.is_tensor, values)]
+        self._weights.watch(tensor for tensor in tensors if id(tensor) not in unused)
+        self.parameter_ids = set(map(id, model.parameters())) - unused
+        self.device = next(model.parameters(), torch.empty(0)).device
+        return functools.partial(TorchNetwork, copy, self._prepack_weights)
+
+    def _forget(self) -> None:
+        self._modules, self.parameter_ids = ModuleWatch(nn.Module()), set()
+        self._weights.watch([])
+
+    def _is_rearranged(self) -> bool:
+        return self._weights.has_moved or self._modules.has_changed()
+
+    def _is_written(self) -> bool:
+        return self._weights.is_written()
+
+    def _take_written(self) -> Collection[int]:
+        return self._weights.take_written()

@@ -1,0 +1,74 @@
+"""Follows the changes to an MLX model."""
+
+import copy
+import ctypes
+import functools
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import mlx.core as mx
+from mlx import nn
+
+from .._local.follower import Follower
+from .._local.layout_watch import LayoutWatch
+from .._local.network import Network
+from .._local.patches import Calls, own_callables
+from ._module_copy import copy_modules, evaluate
+from ._network import MlxNetwork, logits_if_patched
+
+# MLX never writes to an array's memory: `a[0] = 1` makes the object `a` point to a new array. No
+# method tells of that, so this reads the object's own bytes, after Python's header.
+_HEADER = object.__basicsize__
+_Handle = ctypes.c_char * (mx.array.__basicsize__ - _HEADER)
+
+
+class MlxFollower(Follower):
+    """The copy has its own handles to the arrays, so any change takes a new copy."""
+
+    def __init__(self, model: nn.Module, end_ids: set[int]) -> None:
+        self._end_ids = end_ids
+        super().__init__(model)
+
+    def _copy(self) -> Callable[[], Network]:
+        model = self._model
+        if not issubclass(type(model), nn.Module):  # a compiled one passes `isinstance`
+            raise TypeError(f"mlx_lm_model must be an MLX module, not {type(model).__name__}")
+        evaluate(model)
+        originals_logits = logits_if_patched(model)  # first, since a pass may set attributes
+        modules = model.modules()
+        containers: list[Collection[Any]] = []
+        arrays: list[mx.array] = []
+        _gather([model], containers, arrays)
+        roots = [*set(map(type, modules)), *(f for each in modules for f in own_callables(each))]
+        self._layout = LayoutWatch(modules, containers, Calls(roots).bindings.values())
+        self._arrays = _ArrayWatch(arrays)
+        return functools.partial(MlxNetwork, copy_modules(model), originals_logits, self._end_ids)
+
+    def _forget(self) -> None:
+        self._layout, self._arrays = LayoutWatch([], [], []), _ArrayWatch([])
+
+    def _is_rearranged(self) -> bool:
+        return self._arrays.has_changed() or self._layout.has_changed()
+
+
+class _ArrayWatch:
+    def __init__(self, arrays: list[mx.array]) -> None:
+        # The copies keep what the arrays now point to, so that its address is not used again.
+        self._kept = arrays, list(map(copy.copy, arrays))
+        self._handles = [_Handle.from_address(id(array) + _HEADER) for array in arrays]
+        self._before = b"".join(self._handles)
+
+    def has_changed(self) -> bool:
+        return b"".join(self._handles) != self._before
+
+
+def _gather(
+    values: Iterable[object], containers: list[Collection[Any]], arrays: list[mx.array]
+) -> None:
+    """Add all that is among the values or inside them. A module is a dict."""
+    for value in values:
+        if isinstance(value, mx.array):
+            arrays.append(value)
+        elif isinstance(value, dict | list | tuple):
+            containers.append(value)
+            _gather(dict.values(value) if isinstance(value, dict) else value, containers, arrays)
