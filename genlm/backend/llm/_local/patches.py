@@ -109,6 +109,9 @@ class Calls:
         names = _names(function.__code__)
         for kind in owner.__mro__ if owner else ():
             yield from ((value, owner) for value in self._look_up(kind, vars(kind), names))
+        # A patch to a tensor's method adds it to this class, which has inherited it.
+        for name in vars(torch._C.TensorBase).keys() & names:
+            self.bindings[id(torch.Tensor), name] = vars(torch.Tensor), name
         scopes: list[Any] = [function.__globals__, torch.Tensor]
         for scope in scopes:
             for value in self._look_up(scope, scope if type(scope) is dict else vars(scope), names):
