@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from genlm.backend.llm import AsyncTransformer
 
 from ..support import Oracle, tokens
-from ..support.models import build, serve, strategy_of, tokenizer
+from ..support.models import assert_keeps_its_copy, build, serve, strategy_of, tokenizer
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.05}
 
@@ -58,3 +58,4 @@ def test_by_name_and_passed_in(preset, family, config, path, tolerance, tmp_path
                 row = lm.next_token_logprobs_sync(context[:length])
                 assert (row - expected[length - 1]).abs().max() < tolerance
             assert strategy_of(lm).name == path
+            assert_keeps_its_copy(lm)

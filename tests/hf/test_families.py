@@ -10,7 +10,7 @@ from genlm.backend.llm import AsyncTransformer
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
 from ..support.internals import audit, runner_of
-from ..support.models import build, exercise, serve, strategy_of, tokenizer
+from ..support.models import assert_keeps_its_copy, build, exercise, serve, strategy_of, tokenizer
 from ..support.traffic import run_traffic
 
 WINDOW = {"sliding_window": 20, "head_dim": 16}
@@ -48,6 +48,7 @@ MAMBA_2 = {
     "num_local_experts": 0,
     "shared_intermediate_size": 64,
 }
+LOCAL = {"attention_types": [[["global", "local"], 1]], "num_layers": 2, "window_size": 20}
 FAMILIES = {
     "gpt2": ("packed", "gpt2", {}),
     "grouped-queries": ("packed", "llama", {}),
@@ -61,7 +62,7 @@ FAMILIES = {
     "dynamic": ("packed", "llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}),
     "scaled-by-length": ("snapshot", "llama4_text", LLAMA4),
     "alibi": ("snapshot", "bloom", {}),
-    "own-attention": ("snapshot", "gptj", {"rotary_dim": 8}),
+    "own-attention": ("snapshot", "gpt_neo", LOCAL),
     "recurrent": ("hybrid", "mamba", {}),
     "hybrid": ("hybrid", "lfm2", {"layer_types": ["conv", "full_attention"]}),
     "gated-delta": ("hybrid", "qwen3_5_text", GATED_DELTA),
@@ -212,3 +213,4 @@ def test_a_model_under_accelerate_hooks(rng, device):
     with serve(cpu_offload(build(), torch.device(device))) as lm:
         assert strategy_of(lm).name == "packed"
         exercise(lm, Oracle(build()), rng)
+        assert_keeps_its_copy(lm)

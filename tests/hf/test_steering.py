@@ -110,6 +110,14 @@ def test_a_position_wise_hook_keeps_kv(served, name, rng):
         assert grow(*served, rng).tokens_computed == 6
 
 
+def test_steering_by_position_ids_keeps_kv(served, rng):
+    def steer(module, args, kwargs, out):
+        return out + (kwargs["position_ids"] >= PROMPT)[..., None] * VECTOR
+
+    with served[1].model.layers[0].register_forward_hook(steer, with_kwargs=True):
+        assert grow(*served, rng).tokens_computed == 6
+
+
 @pytest.mark.parametrize(
     ("family", "config", "path"),
     [

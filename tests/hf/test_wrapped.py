@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 from genlm.backend.llm._local import runner
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens, with_lora
-from ..support.models import build, exercise, serve, strategy_of
+from ..support.models import assert_keeps_its_copy, build, exercise, serve, strategy_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model takes the slower")
 
@@ -102,6 +102,7 @@ def test_a_wrapped_model_gives_its_own_rows(path, wrap, rng):
     with serve(model) as lm, torch.compiler.set_stance("force_eager"):
         assert strategy_of(lm).name == path
         exercise(lm, Oracle(model), rng)
+        assert_keeps_its_copy(lm)
 
 
 def test_distributed_data_parallel(tmp_path, rng, monkeypatch):

@@ -55,12 +55,13 @@ def test_a_long_prompt_is_prefilled_in_chunks(family, rng):
 def test_logits_are_made_only_where_asked_and_a_chunk_at_a_time(family, rng, monkeypatch):
     model, context, tail = build(family), tokens(rng, 50), tokens(rng, 25)
     expected, rows = Oracle(model).score(context, tail), []
-    with serve(model) as lm, counted(lm) as used:
+    with serve(model) as lm:
         monkeypatch.setattr(reduce, "LOGITS_PER_CHUNK", 10 * 512)
         monkeypatch.setattr(reduce, "LOGITS_PER_ACCELERATOR_CHUNK", 10 * 512)
         lm.cache_kv([0] * 80)  # snapshots are checked the first time that a context is so long
         running(lm).lm_head.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))
-        assert_close(lm.score_sync(context, tail), expected)
+        with counted(lm) as used:
+            assert_close(lm.score_sync(context, tail), expected)
     assert [count for count in rows if count > 1] == [10, 10, 5]
     assert used.tokens_computed == 74
 

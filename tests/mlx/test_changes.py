@@ -1,6 +1,7 @@
 """Rows and KV follow a change to an MLX model, with no call of `clear_cache()`."""
 
 import mlx.core as mx
+import mlx_lm
 import pytest
 from mlx import nn, optimizers
 from mlx.utils import tree_flatten, tree_map
@@ -8,13 +9,18 @@ from mlx_lm.models import llama
 
 from genlm.backend.llm import AsyncMlxLM
 
-from ..support import assert_close, assert_rows, counted, tokens
+from ..support import WIDTH, assert_close, counted, tokens
 from ..support.models import strategy_of, tokenizer
 from ..support.probes import wrapped
-from .test_mlx import MlxOracle, build
 
 
-def test_each_kind_of_change(rng):
+def assert_plain(rows, contexts, model):
+    for row, context in zip(rows, contexts, strict=True):
+        logits = model(mx.array([context]))[0, -1, :WIDTH]
+        assert_close(row, nn.log_softmax(logits).tolist())
+
+
+def test_each_kind_of_change(tiny_model, rng):
     def step():
         ids = mx.array([context])
         loss = nn.value_and_grad(model, lambda: model(ids).square().mean())
@@ -26,7 +32,7 @@ def test_each_kind_of_change(rng):
     def scaled():
         return tree_map(lambda weight: 0.8 * weight, model.parameters())
 
-    model, context = build(), tokens(rng, 9)
+    model, context = mlx_lm.load(tiny_model)[0], tokens(rng, 9)
     with AsyncMlxLM(model, tokenizer()) as lm:
         for change in (
             step,
@@ -40,7 +46,7 @@ def test_each_kind_of_change(rng):
             change()
             contexts = [context, [*context, 1]]
             rows = lm.batch_next_token_logprobs_sync(contexts)
-            assert_rows(rows, contexts, MlxOracle(model))
+            assert_plain(rows, contexts, model)
             assert (rows[0] - before).abs().max() > 0.005
         with counted(lm) as used:
             mx.eval(model.train()(mx.array([context])))
@@ -57,10 +63,10 @@ PATCHES = {
 
 @pytest.mark.filterwarnings("ignore:this model takes the slower")
 @pytest.mark.parametrize("name", PATCHES)
-def test_a_patch_makes_no_row_depend_on_its_step(name, rng):
-    model, prompt = build(), tokens(rng, 200)
+def test_a_patch_makes_no_row_depend_on_its_step(name, tiny_model, rng):
+    model, prompt = mlx_lm.load(tiny_model)[0], tokens(rng, 200)
     for waves in [[tokens(rng, 30) for _ in range(8)]], [[prompt], [[*prompt, 7]]]:
         with wrapped(llama.MLP, "__call__", PATCHES[name]), AsyncMlxLM(model, tokenizer()) as lm:
             for contexts in waves:
-                assert_rows(lm.batch_next_token_logprobs_sync(contexts), contexts, MlxOracle(model))
+                assert_plain(lm.batch_next_token_logprobs_sync(contexts), contexts, model)
             assert strategy_of(lm).name == "packed" or name != "position-wise"

@@ -9,7 +9,7 @@ from genlm.backend.llm import AsyncTransformer
 from genlm.backend.llm.hf._prepack import PrepackedLinear
 
 from . import assert_close, assert_rows, make_tokenizer, tokens
-from .internals import runner_of
+from .internals import dispatcher_of, runner_of
 
 tokenizer = functools.cache(make_tokenizer)
 DEVICE = "cpu"  # as --device says
@@ -51,6 +51,14 @@ def running(lm):
 
 def prepacked_layers(lm):
     return sum(isinstance(module.forward, PrepackedLinear) for module in running(lm).modules())
+
+
+def assert_keeps_its_copy(lm):
+    """The backend's own steps must not look like changes to the model."""
+    lm.next_token_logprobs_sync([1, 2])
+    before = running(lm), dispatcher_of(lm).epoch
+    lm.next_token_logprobs_sync([1, 2, 3])
+    assert (running(lm), dispatcher_of(lm).epoch) == before
 
 
 def exercise(lm, oracle, rng, lora_name=None):

@@ -46,8 +46,7 @@ class Freshness:
     def note(self, call: Call) -> None:
         """Take note of a call that has just been made."""
         call.made_at = next(self._clock)
-        if (reference := _asker.get()) and (asker := reference()) not in (None, self):
-            assert asker is not None
+        if (reference := _asker.get()) and (asker := reference()) and asker is not self:
             asker._sources.setdefault(weakref.ref(self), call.epoch)
 
     def check_for(self, calls: list[Call]) -> None:

@@ -19,7 +19,7 @@ def _find_dict_version() -> Callable[[dict[Any, Any]], object]:
     """A function whose result changes when a dict does. Without torch's, it always changes."""
     module = torch.nn.Identity()
     try:
-        version: Callable[[dict[Any, Any]], object] = torch._C._dynamo.guards.dict_version  # type: ignore[attr-defined]
+        version: Callable[[dict[Any, Any]], object] = torch._C._dynamo.guards.dict_version
         before = version(vars(module))
         module.eval()
         if version(vars(module)) != before:

@@ -51,6 +51,9 @@ class LocalRunner(Runner):
         options: The user's options.
     """
 
+    strategy: Strategy
+    _choice: Choice
+
     def __init__(self, copies: deque[Callable[[], Network]], options: LocalOptions) -> None:
         self._copies = copies
         self._step_size = options.prefill_step_size

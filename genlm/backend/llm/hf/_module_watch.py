@@ -55,7 +55,8 @@ class ModuleWatch:
         if self._inner and not self._has_changed:
             news = _news()
             due = self._inner if news != self._news else [next(self._turns)]
-            self._has_changed |= any(part.has_changed() for part in due)
+            if any(part.has_changed() for part in due):
+                self._has_changed = True
             self._news = news
         return self._has_changed or self._outer.has_changed()
 

@@ -35,6 +35,7 @@ _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
 class TorchNetwork(Network[torch.Tensor]):
     array_type = torch.Tensor
+    _not_pooled: str | None  # why its attention can't be replaced with ours
 
     def __init__(self, module_copy: ModuleCopy, prepack_weights: bool) -> None:
         model, configs, originals_logits = module_copy

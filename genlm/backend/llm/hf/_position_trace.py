@@ -110,9 +110,7 @@ class _Trace(TorchFunctionMode):
     def _is_users_call(self) -> bool:
         """Whether the call comes from a hook, or from a patch that is not written for a cache."""
         stack = _stack()
-        caller = next(
-            f for f in stack if not _module_of(f).startswith((__name__, "torch", "einops"))
-        )
+        caller = next(frame for frame in stack if not _passes_calls_on(_module_of(frame)))
         if not _is_users(caller):
             return False
         is_for_cache = False
@@ -289,6 +287,10 @@ def _stack() -> Iterator[FrameType]:
 
 def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
+
+
+def _passes_calls_on(module: str) -> bool:
+    return module == __name__ or module.partition(".")[0] in ("torch", "einops")
 
 
 def _is_users(frame: FrameType) -> bool:

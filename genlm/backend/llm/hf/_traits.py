@@ -96,11 +96,11 @@ def why_attention_is_its_own(model: nn.Module, config: PreTrainedConfig) -> str 
 def keep_attention_whole(model: nn.Module) -> None:
     """Move a model from sdpa to eager attention, if sdpa would drop a cap on scores, or sinks."""
     for module in model.modules():
-        config = vars(module).get("config")
+        config: PreTrainedConfig = vars(module).get("config")
         if getattr(config, "_attn_implementation", None) == "sdpa" and any(
             getattr(module, name, None) is not None for name in _NOT_IN_SDPA
         ):
-            module.config._attn_implementation_internal = "eager"
+            config._attn_implementation_internal = "eager"
 
 
 def has_custom_code(model: nn.Module) -> bool:

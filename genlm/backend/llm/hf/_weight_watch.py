@@ -89,7 +89,8 @@ class WeightWatch:
             for tensor, now, then in zip(tensors, versions, before, strict=True):
                 if now != then:
                     owners = self._owners.get(memory_of(tensor), [])
-                    self.has_moved |= id(tensor) not in map(id, owners)  # as after `set_`
+                    if id(tensor) not in map(id, owners):  # as after `set_`
+                        self.has_moved = True
                     written += [tensor, *owners]
         self._state = tensors, versions, identities
         return set(map(id, written))
@@ -97,7 +98,8 @@ class WeightWatch:
     def note_data(self, alias: torch.Tensor, memory: int, is_replaced: bool) -> None:
         """Count a use of `.data` as a write, since a collective or NumPy leaves no other trace."""
         if memory in self._owners:
-            self.has_moved |= is_replaced
+            if is_replaced:
+                self.has_moved = True
             self._used.add(memory)
             self._add_alias(alias, memory)
 
@@ -216,7 +218,7 @@ def _give_version(tensor: torch.Tensor) -> None:
         with contextlib.suppress(RuntimeError), torch.inference_mode(False):
             twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             place = tensor.storage_offset(), tensor.shape, tensor.stride()
-            twin.set_(tensor.untyped_storage(), *place)  # type: ignore[call-overload]
+            twin.set_(tensor.untyped_storage(), *place)
             if isinstance(tensor, nn.Parameter):
                 twin = nn.Parameter(twin, tensor.requires_grad)
             vars(twin).update(vars(tensor))
