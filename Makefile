@@ -2,6 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Besides the installed CPU build on Model Runner V1, the tests run these versions on V2.
 V2_VERSIONS ?= 0.32.0 0.36.0
+# The installed transformers is the newest that the CPU build takes. These tests, and the newest
+# vLLM, also get the newest of all.
+NEWEST_VLLM := 0.36.0
+NEWEST_TESTS := tests/hf tests/local tests/contract tests/weights tests/test_placeholders.py \
+	tests/test_tokenization.py tests/mlx/test_saved_models.py tests/llama_cpp/test_tokenizer.py
 
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1
@@ -15,7 +20,7 @@ EXAMPLE_VENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
 TWO_WORKERS := -n 2 --dist loadgroup
 
-.PHONY: example test test-quick test-all test-slow test-v2 lint docs dev
+.PHONY: example test test-quick test-all test-slow test-newest test-v2 lint docs dev
 .SECONDARY:
 
 example: $(EXAMPLE_VENV)/.engine
@@ -27,17 +32,21 @@ test: dev
 test-quick: dev
 	$(PYTEST) $(TWO_WORKERS) -m "quick and not slow"
 
-test-all: test test-slow test-v2
+test-all: test test-slow test-newest test-v2
 
 test-slow: dev
 	$(PYTEST) $(TWO_WORKERS) -m "slow and not runner_v2"
 
-test-v2: dev
+test-newest: .build/newest/.ready
+	PYTHONPATH=$(CURDIR)/.build/newest $(PYTEST) $(TWO_WORKERS) $(NEWEST_TESTS) \
+		-m "not quick and not slow" -k "not (vllm or remote or (contract and (mlx or llama_cpp)))"
+
+test-v2: .build/newest/.ready
 	$(MAKE) -j 2 $(V2_VERSIONS:%=test-v2-%)
 
-test-v2-%: .build/vllm-%/.ready
-	PYTHONPATH=$(CURDIR)/.build/vllm-$* TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 \
-		$(PYTEST) -m "equivalence or runner_v2" -k vllm
+test-v2-%: .build/vllm-%/.ready .build/newest/.ready
+	PYTHONPATH=$(CURDIR)/.build/vllm-$*$(if $(filter $(NEWEST_VLLM),$*),:$(CURDIR)/.build/newest) \
+		TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 $(PYTEST) -m "equivalence or runner_v2" -k vllm
 
 lint: dev
 	$(BIN)/ruff check .
@@ -69,4 +78,9 @@ dev: .venv/.dev
 
 .build/vllm-%/.ready: scripts/runner_v2.py | dev
 	$(BIN)/python scripts/runner_v2.py $(@D) $*
+	touch $@
+
+.build/newest/.ready: requirements/newest.txt | dev
+	rm -rf $(@D)
+	$(call install,.venv) --no-deps --target $(@D) -r $<
 	touch $@

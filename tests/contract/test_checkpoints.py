@@ -130,8 +130,12 @@ def test_a_byte_level_tokenizer_labelled_as_llamas(backend, tmp_path):
     save_tiny_model(tmp_path)
     config = {"tokenizer_class": "LlamaTokenizerFast", "eos_token": "<|end|>"}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    with pytest.raises(ValueError, match="set tokenizer_class to 'PreTrainedTokenizerFast'"):
-        load_model_by_name(tmp_path, backend)
+    if "Llama" in type(transformers.AutoTokenizer.from_pretrained(tmp_path)).__name__:
+        with pytest.raises(ValueError, match="set tokenizer_class to 'PreTrainedTokenizerFast'"):
+            load_model_by_name(tmp_path, backend)
+    else:  # newer versions of transformers see through the label
+        with load_model_by_name(tmp_path, "mock") as lm:
+            assert lm.tokenizer.encode(" the rain") == make_tokenizer().encode(" the rain")
 
 
 @pytest.mark.parametrize("name", ["device_map", "token"])

@@ -280,3 +280,5 @@ def test_a_named_tokenizer_must_be_the_models(tiny_model):
         assert lm.tokenizer.name_or_path == tiny_model
     with pytest.raises(ValueError, match="does not belong"):
         serve(file, tokenizer=pinned(GPT2))
+    with pytest.raises(ValueError, match="does not belong"):
+        AsyncTransformer.from_name(file, tokenizer=pinned(GPT2))

@@ -123,7 +123,7 @@ def test_an_mlx_lm_adapter_on_a_quantised_model(tmp_path, rng):
         assert_close(lm.next_token_logprobs_sync(context, "a"), MlxOracle(adapted).row(context))
 
 
-def test_rows_are_the_models_as_of_the_last_clear_cache(rng):
+def test_rows_are_the_models_as_it_is_now(rng):
     def halve():
         model.layers[0].mlp.down_proj.weight *= 0.5
 
@@ -135,10 +135,8 @@ def test_rows_are_the_models_as_of_the_last_clear_cache(rng):
     model, context = build(), tokens(rng, 9)
     with serve(model) as lm:
         for change in (halve, adapt, model.layers.reverse):
-            old = MlxOracle(model).row(context)
+            old = lm.next_token_logprobs_sync(context)
             change()
-            assert_close(lm.next_token_logprobs_sync(context), old)
-            lm.clear_cache()
             new = MlxOracle(model).row(context)
             assert_close(lm.next_token_logprobs_sync(context), new)
             assert (new - old).abs().max() > 0.01

@@ -162,6 +162,13 @@ def test_a_model_passed_in_follows_its_arguments_and_is_unchanged(family, config
     assert (MlxOracle(model).row(context) - Oracle(source).row(context)).abs().max() > 0.01
 
 
+@pytest.mark.parametrize(("family", "config"), [("glm", HEAD), ("gemma2", HEAD | WINDOW | EAGER)])
+def test_a_model_passed_in_follows_the_config_beside_its_tokenizer(family, config, tmp_path, rng):
+    source = save(tmp_path, family, config)
+    with AsyncMlxLM(*mlx_lm.load(tmp_path)) as lm:
+        assert error(lm, source, tokens(rng, 30)) < 1e-3
+
+
 def test_a_rotary_embedding_that_the_user_chose_stays(tmp_path, rng):
     save(tmp_path, "llama", ODD_YARN)
     (model, _), context = load_alone(tmp_path), tokens(rng, 30)

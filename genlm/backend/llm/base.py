@@ -374,7 +374,7 @@ class AsyncLM:
     @property
     def end_ids(self) -> list[int]:
         """The tokens that end a generation, unless it is given other `stop_ids`."""
-        return sorted(token for token in self._front.end_ids if 0 <= token < self._front.width)
+        return sorted(self._front.end_ids)
 
     @property
     def stats(self) -> Stats:
@@ -469,8 +469,8 @@ class AsyncLM:
 
     def _attach(self, engine: Engine, options: Options, adapters: AdapterRegistry) -> None:
         """Put the calls in front of an engine. The tokenizer and the vocabularies must be set."""
-        self._engine, ends = engine, self._complete(engine.info).end_ids
-        self._front = Front(engine, self.tokenizer, self.byte_vocab, ends, options, adapters)
+        self._engine, info = engine, self._complete(engine.info)
+        self._front = Front(engine, self.tokenizer, self.byte_vocab, info, options, adapters)
         self.max_context_length = self._front.info.max_context_length
         self._close = weakref.finalize(self, self._front.close)
 

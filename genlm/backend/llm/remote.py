@@ -16,6 +16,7 @@ from ._checkpoints.load_options import take_load_options
 from ._checkpoints.locating import load_tokenizer
 from ._checkpoints.weights.pairs import WeightSource
 from ._front.options import Options, parse_options
+from ._seam.engine import ModelInfo
 from ._served.address import Address, is_address
 from ._served.engine import RemoteEngine
 from ._served.load_options import check_options, context_limit
@@ -183,6 +184,10 @@ class RemoteLM(AsyncLM):
     @property
     def _remote(self) -> RemoteEngine:
         return cast(RemoteEngine, self._engine)
+
+    def _complete(self, info: ModelInfo) -> ModelInfo:
+        """The server has completed it already, with its own tokenizer."""
+        return info if self._settings.tokenizer is None else super()._complete(info)
 
     def _note_copy(self) -> None:
         if "_engine" in vars(self):

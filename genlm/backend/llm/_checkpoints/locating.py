@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .gguf.files import is_gguf
-from .special_tokens import end_ids as end_ids
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -62,8 +61,8 @@ def load_tokenizer(name: str | os.PathLike[str], **options: Any) -> PreTrainedTo
 def check_model(name: str, *, applies_adapter: bool = False, **options: Any) -> dict[str, Any]:
     """Check a model, and return its config as saved.
 
-    What is not a causal language model is refused, and so is a LoRA adapter's folder unless the
-    backend `applies_adapter`. `options` say where the files are, as for `from_pretrained`.
+    What is not a causal language model is refused, and so is a folder with only a LoRA adapter,
+    unless the backend `applies_adapter`. `options` are `from_pretrained`'s, for finding files.
     """
     from transformers import PreTrainedConfig
 

@@ -133,7 +133,7 @@ class DrawBuilder:
         self._width = width = len(vocab)
         self._embeddings = info.num_embeddings
         self._max_length = info.max_context_length
-        self._end_ids = pack(sorted({i for i in (*info.end_ids, *end_ids) if 0 <= i < width}))
+        self._end_ids = pack(sorted(end_ids))
 
     def draws(
         self,

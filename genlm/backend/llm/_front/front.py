@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from .._grammars.vocabulary import TokenizerFacts
-from .._seam.engine import Engine
+from .._seam.engine import Engine, ModelInfo
 from .._seam.jobs import Query
 from .._seam.ops import ROW, Analyze, Answer, Hidden, Op, Score
 from .._seam.transfer import exclusive
@@ -39,14 +39,14 @@ class Front:
         engine: Engine,
         tokenizer: "PreTrainedTokenizerBase",
         vocab: Sequence[bytes],
-        end_ids: Collection[int],
+        info: ModelInfo,
         options: Options,
         adapters: AdapterRegistry,
     ) -> None:
-        """`end_ids` are the tokenizer's end tokens. The engine adds the model's own."""
+        """`info` is the engine's, with the special tokens that it does not know of."""
         self._tokenizer = tokenizer
         self.engine = engine
-        self.info = info = options.limit(engine.info)
+        self.info = info = options.limit(info)
         self.vocab = engine.vocab = tuple(vocab)
         self.width = width = len(vocab)
         rows = default_capacity(width) if options.cache_size is None else options.cache_size
@@ -54,8 +54,8 @@ class Front:
         self.adapters = adapters
         self.queries = QueryBuilder(width, info, self.adapters)
         self.committer = Committer(engine, self.batcher)
-        self._draws = DrawBuilder(self.vocab, info, end_ids)
-        self.end_ids = {*info.end_ids, *end_ids}
+        self.end_ids = {token for token in info.end_ids if 0 <= token < width}
+        self._draws = DrawBuilder(self.vocab, info, self.end_ids)
         self._device = options.device
         self.rows = RowFetcher(self.batcher, width, options.device)
 

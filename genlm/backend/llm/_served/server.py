@@ -117,7 +117,7 @@ class Server:
         name = info.name or getattr(lm.tokenizer, "name_or_path", "")
         self._hello = Hello(
             secrets.token_hex(8),
-            info._replace(name=name, end_ids=sorted(info.end_ids)),
+            info._replace(name=name, end_ids=lm.end_ids, placeholder_ids=[*info.placeholder_ids]),
             len(lm.byte_vocab),
             tokenizer_files.digest(lm.byte_vocab),
             files,

@@ -119,7 +119,7 @@ class AsyncTransformer(_LocalLM):
         with preserved_state():
             from transformers import BitsAndBytesConfig
 
-            from .._checkpoints.gguf.tokenizer import load_gguf_tokenizer
+            from .._checkpoints.gguf.tokenizer import check_gguf_tokenizer, load_gguf_tokenizer
 
             if bitsandbytes_opts:
                 if given.get("quantization_config") is not None:
@@ -132,6 +132,8 @@ class AsyncTransformer(_LocalLM):
             if path := find_file(name, given | ({"gguf_file": gguf_file} if gguf_file else {})):
                 if tokenizer is None:
                     tokenizer = load_gguf_tokenizer(path, _TOKENIZER_REMEDY)
+                else:
+                    check_gguf_tokenizer(tokenizer, path, _TOKENIZER_REMEDY)
                 model, config = load_gguf_model(path, given), {}
             else:
                 config = check_model(name, applies_adapter=True, **shared)

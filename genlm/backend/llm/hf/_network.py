@@ -17,7 +17,7 @@ from transformers.utils import ModelOutput
 from .._checkpoints import positions
 from .._checkpoints.adapter_sources import applies_lora_weight
 from .._checkpoints.layer_names import LayerNames
-from .._checkpoints.locating import end_ids
+from .._checkpoints.special_tokens import end_ids, placeholder_ids
 from .._local.lora import Adapters
 from .._local.network import PROBE_ERRORS, CodeTraits, Network, Packed, UnsupportedModelError
 from .._seam.engine import ModelInfo
@@ -225,6 +225,7 @@ class TorchNetwork(Network[torch.Tensor]):
             dtype=str(self._inner.dtype).removeprefix("torch."),
             device=str(self._device),
             end_ids=end_ids(getattr(self._inner, "generation_config", None), config),
+            placeholder_ids=placeholder_ids(self._inner.config),
         )
         self.stable_length = positions.longrope_length(config) - virtual
         calls = _traits.find_calls(model, configs)

@@ -13,6 +13,7 @@ from .._local.follower import Follower
 from .._local.layout_watch import LayoutWatch
 from .._local.network import Network
 from .._local.patches import Calls, own_callables
+from ._config import Config
 from ._module_copy import copy_modules, evaluate
 from ._network import MlxNetwork, logits_if_patched
 
@@ -25,7 +26,8 @@ _Handle = ctypes.c_char * (mx.array.__basicsize__ - _HEADER)
 class MlxFollower(Follower):
     """The copy has its own handles to the arrays, so any change takes a new copy."""
 
-    def __init__(self, model: nn.Module, end_ids: set[int]) -> None:
+    def __init__(self, model: nn.Module, end_ids: set[int], config: Config | None) -> None:
+        self._config = config
         self._end_ids = end_ids
         super().__init__(model)
 
@@ -42,7 +44,9 @@ class MlxFollower(Follower):
         roots = [*set(map(type, modules)), *(f for each in modules for f in own_callables(each))]
         self._layout = LayoutWatch(modules, containers, Calls(roots).bindings.values())
         self._arrays = _ArrayWatch(arrays)
-        return functools.partial(MlxNetwork, copy_modules(model), originals_logits, self._end_ids)
+        return functools.partial(
+            MlxNetwork, copy_modules(model), originals_logits, self._end_ids, self._config
+        )
 
     def _forget(self) -> None:
         self._layout, self._arrays = LayoutWatch([], [], []), _ArrayWatch([])

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
 from .._checkpoints.load_options import nest, take_load_options, without_dtype
-from .._checkpoints.locating import end_ids
 from .._checkpoints.process_state import preserved_state, require_module
+from .._checkpoints.special_tokens import end_ids
 from .._checkpoints.weights.pairs import WeightSource
 from .._front.options import without_retired
 from .._front.weight_updates import Write
@@ -74,8 +74,11 @@ class AsyncMlxLM(_LocalLM):
         with preserved_state():
             from mlx_lm.tokenizer_utils import TokenizerWrapper
 
+            from ._checkpoint import find_config
+
         if isinstance(tokenizer, TokenizerWrapper):
             tokenizer = tokenizer._tokenizer
+        self._found_config = find_config(mlx_lm_model, tokenizer)
         super().__init__(mlx_lm_model, tokenizer, parsed)
 
     @classmethod
@@ -120,7 +123,7 @@ class AsyncMlxLM(_LocalLM):
     def _follow(self, model: nn.Module) -> Follower:
         from ._follower import MlxFollower
 
-        return MlxFollower(model, self._end_ids)
+        return MlxFollower(model, self._end_ids, self._found_config)
 
     def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine:
         return ThreadEngine(make_runner, width, _using_mlx())

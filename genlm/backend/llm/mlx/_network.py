@@ -141,11 +141,13 @@ class MlxNetwork(Network[mx.array]):
         limits = (positions.context_limit(getattr(m, "args", None)) for m in outer_first)
         stated = (limit for limit in limits if limit != positions.UNLIMITED)
         ropes = [module for module in modules.values() if isinstance(module, Rope)]
-        limit = min([next(stated, positions.UNLIMITED), *(rope.max_length for rope in ropes)])
+        window = next(stated, positions.UNLIMITED)
+        limit = min([window, *(rope.max_length for rope in ropes)])
         self.stable_length = min([limit, *(rope.stable_length for rope in ropes)])
         self.info = ModelInfo(
             "mlx",
             max_context_length=limit,
+            model_length=window,
             num_embeddings=num_embeddings,
             dtype=str(self.logits_dtype).removeprefix("torch."),
             device=mx.default_device().type.name,

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ....tokenization._spelling import ALIAS_PATTERN, alias_piece
-from .comparing import broken_ties, differences
+from .comparing import broken_ties, check_ids, differences
 from .header import read_entries
 from .markers import apply_markers
 from .splitting import SPLITTINGS
@@ -25,6 +25,11 @@ def load_gguf_tokenizer(path: Path, remedy: str) -> PreTrainedTokenizerFast:
     vocabulary = read_vocabulary(dict(read_entries(path)), path)
     apply_markers(vocabulary)
     return build_tokenizer(vocabulary, path, remedy)
+
+
+def check_gguf_tokenizer(tokenizer: PreTrainedTokenizerBase, path: Path, remedy: str) -> None:
+    """`check_ids` for a file, without llama.cpp."""
+    check_ids(tokenizer, read_vocabulary(dict(read_entries(path)), path), path, remedy)
 
 
 def build_tokenizer(
