@@ -130,7 +130,7 @@ class DrawBuilder:
 
     def __init__(self, vocab: Sequence[bytes], info: ModelInfo, end_ids: Iterable[int]) -> None:
         self._vocab = vocab
-        self._width = width = len(vocab)
+        self._width = len(vocab)
         self._embeddings = info.num_embeddings
         self._max_length = info.max_context_length
         self._end_ids = pack(sorted(end_ids))
