@@ -150,8 +150,9 @@ async def test_a_forced_text_may_be_longer_than_a_step_and_meet_the_end_of_the_c
     made = await lm.generate(prompt, 999, grammar=Grammar.regex("(1-){400}"))
     assert (made.finish_reason, len(made.token_ids)) == ("length", lm.max_context_length - 8)
     assert_close(made.logprobs, oracle.score(prompt, made.token_ids))
+    assert not (await lm.generate(prompt, 1, so_far=made.token_ids)).token_ids
     with pytest.raises(ValueError, match="max_context_length"):
-        await lm.generate(prompt, 1, so_far=made.token_ids)
+        await lm.generate(prompt, 1, so_far=[*made.token_ids, 1])
 
 
 @with_kv

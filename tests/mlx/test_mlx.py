@@ -6,13 +6,10 @@ from unittest import mock
 
 import mlx.core as mx
 import mlx_lm
-import numpy as np
 import pytest
-import torch
 from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.models import llama
-from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from transformers import PreTrainedTokenizerBase
 
@@ -21,7 +18,6 @@ from genlm.backend.llm._local import runner
 from genlm.backend.llm._seam import reduce
 
 from ..support import (
-    WIDTH,
     Oracle,
     assert_close,
     counted,
@@ -33,6 +29,7 @@ from ..support import (
     with_lora,
 )
 from ..support.internals import runner_of
+from ..support.mlx import MlxOracle
 from ..support.models import exercise, strategy_of, tokenizer
 from ..support.probes import wrapped
 
@@ -68,15 +65,6 @@ def build(family="llama", **config):
 
 def serve(model, **options):
     return AsyncMlxLM(model, tokenizer(), cache_size=0, **options)
-
-
-class MlxOracle(Oracle):
-    def __init__(self, model):
-        self.model = model
-
-    def rows(self, ids):
-        logits = self.model(mx.array([ids]), cache=make_prompt_cache(self.model))[0, :, :WIDTH]
-        return torch.from_numpy(np.array(logits)).log_softmax(-1)
 
 
 @pytest.mark.parametrize(("path", "family", "config"), FAMILIES.values(), ids=FAMILIES)

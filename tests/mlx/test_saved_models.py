@@ -11,8 +11,8 @@ from mlx import nn
 from genlm.backend.llm import AsyncMlxLM
 
 from ..support import Oracle, assert_close, tokens
+from ..support.mlx import MlxOracle
 from ..support.models import build, exercise, strategy_of, tokenizer
-from .test_mlx import MlxOracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:this model takes the slower")
 

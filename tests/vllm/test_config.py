@@ -171,12 +171,11 @@ def test_a_checkpoint_is_rounded_only_on_request(
                 dtypes.choose_dtype(model, opts, on_cpu)
 
 
-@pytest.mark.parametrize("version", ["0.31.2+cpu", "0.37.0.dev3", "1.32.0", None])
+@pytest.mark.parametrize("version", ["0.31.2+cpu", "0.37.0.dev3", "1.32.0"])
 def test_another_release_is_refused_before_anything_loads(version, tmp_path, monkeypatch):
     (package := tmp_path / "vllm").mkdir()
     (package / "__init__.py").write_text("raise SystemExit('it was imported')")
-    if version:
-        (package / "_version.py").write_text(f"__version__ = version = {version!r}")
+    (package / "_version.py").write_text(f"__version__ = version = {version!r}")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "vllm", raising=False)
     for load in AsyncVirtualLM.from_name, ReferenceVirtualLM.from_name:

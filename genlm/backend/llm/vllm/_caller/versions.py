@@ -11,7 +11,7 @@ OLDEST, NEWEST = (0, 32), (0, 36)  # as the `vllm` extra in pyproject.toml has t
 def installed_release() -> tuple[int, int]:
     """The major and minor number of the vLLM that an import would find, without importing it.
 
-    A package's metadata would not do, as builds of vLLM come under several names.
+    Both are 0 if it states none. Its metadata would not do, as builds of vLLM come under several names.
     """
     spec = importlib.util.find_spec("vllm")
     file = Path((spec and spec.origin) or "").with_name("_version.py")
@@ -21,11 +21,14 @@ def installed_release() -> tuple[int, int]:
 
 
 def check_release() -> None:
-    """Raise `ImportError` unless the installed vLLM is one whose internals we know."""
-    if not OLDEST <= (release := installed_release()) <= NEWEST:
-        found = f"vLLM {_dotted(release)}" if any(release) else "a vLLM that states no version"
+    """Raise `ImportError` for a release whose internals we don't know.
+
+    A build that states no version is left to the start-up check.
+    """
+    if any(release := installed_release()) and not OLDEST <= release <= NEWEST:
         raise ImportError(
-            f"{found} is installed, but only {_dotted(OLDEST)} to {_dotted(NEWEST)} are supported; "
+            f"vLLM {_dotted(release)} is installed, but only {_dotted(OLDEST)} to "
+            f"{_dotted(NEWEST)} are supported; "
             f"run pip install 'vllm=={_dotted(NEWEST)}.*', or use backend='hf'"
         )
 
