@@ -11,7 +11,7 @@ OLDEST, NEWEST = (0, 32), (0, 36)  # as the `vllm` extra in pyproject.toml has t
 def installed_release() -> tuple[int, int]:
     """The major and minor number of the vLLM that an import would find, without importing it.
 
-    Both are 0 if it states none. Its metadata would not do, as builds of vLLM come under several names.
+    Both are 0 if it states none. Metadata would not do, as its builds come under several names.
     """
     spec = importlib.util.find_spec("vllm")
     file = Path((spec and spec.origin) or "").with_name("_version.py")
