@@ -5,7 +5,7 @@ V2_VERSIONS ?= 0.32.0 0.36.0
 # The installed transformers is the newest that the CPU build takes. These tests, and the newest
 # vLLM, also get the newest of all.
 NEWEST_VLLM := 0.36.0
-NEWEST_TESTS := tests/hf tests/local tests/contract tests/weights tests/test_placeholders.py \
+NEWEST_TESTS := tests/hf tests/contract tests/weights/test_backends.py tests/test_placeholders.py \
 	tests/test_tokenization.py tests/mlx/test_saved_models.py tests/llama_cpp/test_tokenizer.py
 
 export VLLM_NO_USAGE_STATS := 1
@@ -20,7 +20,7 @@ EXAMPLE_VENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
 TWO_WORKERS := -n 2 --dist loadgroup
 
-.PHONY: example test test-quick test-all test-slow test-newest test-v2 lint docs dev
+.PHONY: example test test-quick test-all test-slow test-newest test-v2 other-versions lint docs dev
 .SECONDARY:
 
 example: $(EXAMPLE_VENV)/.engine
@@ -41,12 +41,14 @@ test-newest: .build/newest/.ready
 	PYTHONPATH=$(CURDIR)/.build/newest $(PYTEST) $(TWO_WORKERS) $(NEWEST_TESTS) \
 		-m "not quick and not slow" -k "not (vllm or remote or (contract and (mlx or llama_cpp)))"
 
-test-v2: .build/newest/.ready
+test-v2: other-versions
 	$(MAKE) -j 2 $(V2_VERSIONS:%=test-v2-%)
 
 test-v2-%: .build/vllm-%/.ready .build/newest/.ready
 	PYTHONPATH=$(CURDIR)/.build/vllm-$*$(if $(filter $(NEWEST_VLLM),$*),:$(CURDIR)/.build/newest) \
 		TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 $(PYTEST) -m "equivalence or runner_v2" -k vllm
+
+other-versions: $(V2_VERSIONS:%=.build/vllm-%/.ready) .build/newest/.ready
 
 lint: dev
 	$(BIN)/ruff check .
