@@ -79,6 +79,18 @@ async def test_a_vision_language_model_whose_kv_layout_cannot_be_read(tmp_path, 
         assert_placeholders_are_refused(lm)
 
 
+@pytest.mark.parametrize("has_own_tokenizer", [True, False])
+def test_an_adapter_in_a_hub_repository_is_refused(has_own_tokenizer, tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--tiny", "0" * 40
+    save_tiny_model(snapshot := repository / "snapshots" / commit)
+    (snapshot / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    opts = {} if has_own_tokenizer else {"tokenizer": str(snapshot)}
+    with pytest.raises(ValueError, match="may or may not include"):
+        AsyncVirtualLM.from_name("someone/tiny", opts, revision=commit)
+
+
 def merge(folder, family="llama", has_tied_head=False):
     adapter = FolderAdapter(Path(folder), family, has_tied_head)
     files = sorted(Path(folder).glob("*.safetensors"))

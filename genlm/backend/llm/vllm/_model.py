@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Mapping
@@ -111,7 +112,7 @@ def _load_config_and_tokenizer(
     # With a tokenizer from elsewhere, the model may be a file or a URL that only vLLM can read.
     if not opts.get("tokenizer") or os.path.isdir(name):
         config = check_model(name, revision=revision, **access)
-        _refuse_adapter_on_hub(name, revision, opts.get("hf_token"))
+    _refuse_adapter_on_hub(name, revision, opts.get("hf_token"))
     if opts.get("tokenizer"):
         name = opts["tokenizer"] = locate(opts["tokenizer"])
         revision = None
@@ -123,8 +124,10 @@ def _refuse_adapter_on_hub(name: str, revision: str | None, token: str | bool | 
     """transformers would put that adapter on the model that it names, and not on these weights."""
     from transformers.utils import find_adapter_config_file
 
-    if not os.path.isdir(name) and find_adapter_config_file(name, revision=revision, token=token):
-        raise ValueError(
-            f"{name!r} holds a LoRA adapter, which its weights may or may not include. Download "
-            "it to a folder, without the adapter_* files if they do, or use backend='hf'"
-        )
+    with contextlib.suppress(OSError):  # it is not on this hub, but vLLM has other sources
+        is_on_hub = not os.path.exists(name) and "://" not in name
+        if is_on_hub and find_adapter_config_file(name, revision=revision, token=token):
+            raise ValueError(
+                f"{name!r} holds a LoRA adapter, which its weights may or may not include. Download"
+                " it to a folder, without the adapter_* files if they do, or use backend='hf'"
+            )
