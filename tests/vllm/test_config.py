@@ -1,11 +1,13 @@
 """What vLLM is told about a checkpoint. Few of these tests start an engine."""
 
+import json
 import os
 import sys
 from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, LlamaConfig, Olmo3Config
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -22,8 +24,9 @@ from genlm.backend.llm.vllm._caller.dtypes import precision_of
 from genlm.backend.llm.vllm._caller.hosting import hosting_vllm
 from genlm.backend.llm.vllm._caller.rope import table_length
 from genlm.backend.llm.vllm._caller.versions import installed_release
+from genlm.backend.llm.vllm_reference import _stock_options
 
-from ..support import Oracle, assert_close, load_plain, save_tiny_model, tokens
+from ..support import Oracle, assert_close, load_plain, save_adapter, save_tiny_model, tokens
 from ..support.engines import BLOCK_BYTES, start
 from ..support.families import FAMILIES, SMALL, save
 
@@ -171,6 +174,66 @@ def test_a_checkpoint_is_rounded_only_on_request(
                 dtypes.choose_dtype(model, opts, on_cpu)
 
 
+@pytest.mark.parametrize(
+    ("family", "on_cpu", "opts", "kernel"),
+    [
+        ("mixtral", False, {}, "triton"),
+        ("mixtral", False, {"dtype": "bfloat16"}, "auto"),
+        ("mixtral", False, {"moe_backend": "aiter"}, "aiter"),
+        ("mixtral", True, {}, "auto"),
+        ("llama", False, {}, "auto"),
+    ],
+)
+def test_float32_experts_on_a_gpu_get_a_kernel_for_float32(family, on_cpu, opts, kernel, tmp_path):
+    with hosting_vllm({}), inspecting_models_here():
+        from genlm.backend.llm.vllm._internals import caller
+
+        args = {"model": save_config(tmp_path, family, "float32", **SMALL)}
+        args |= opts | dtypes.dtype_options(caller.model_config(args), opts, on_cpu)
+        assert caller.engine_config(args).kernel_config.moe_backend == kernel
+
+
+@pytest.mark.parametrize("config_format", ["hf", "mistral"])
+@pytest.mark.parametrize(("most", "few"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_where_no_dtype_is_stated_it_is_that_of_most_numbers(config_format, most, few, tmp_path):
+    tensors = {
+        "weight": torch.zeros(64, dtype=getattr(torch, most)),
+        "packed": torch.zeros(999, dtype=torch.uint8),
+        **{scale: torch.zeros(8, dtype=getattr(torch, few)) for scale in "ab"},
+    }
+    if config_format == "mistral":
+        params = {"dim": 64, "n_layers": 1, "head_dim": 32, "hidden_dim": 64, "n_heads": 2}
+        params |= {"n_kv_heads": 2, "vocab_size": 512, "max_position_embeddings": 64}
+        (tmp_path / "params.json").write_text(json.dumps(params))
+        save_file(tensors, tmp_path / "consolidated.safetensors")
+    else:
+        save_config(tmp_path, "llama", None, **SMALL)
+        save_file(tensors, tmp_path / "model.safetensors")
+    config = configure(tmp_path, dtype="auto", config_format=config_format)
+    assert config.model_config.dtype == getattr(torch, most)
+
+
+def test_a_model_that_vllm_quantises_keeps_half_precision_on_a_cpu(tmp_path):
+    save_config(tmp_path, "llama", "bfloat16", **SMALL)
+    assert configure(tmp_path, quantization="fp8_per_tensor").model_config.dtype == torch.bfloat16
+
+
+def test_the_reference_gets_no_options_under_which_stock_rows_are_wrong(tmp_path):
+    def options(**given):
+        with hosting_vllm({}), inspecting_models_here():
+            return _stock_options({"model": str(tmp_path), **given})
+
+    save_config(tmp_path / "elsewhere", "llama", "float32", **SMALL)
+    assert options(hf_config_path=str(tmp_path / "elsewhere"))["dtype"] == "float32"
+    save_tiny_model(tmp_path, rope_parameters=dict(LONGROPE))
+    assert options()["max_model_len"] == 64
+    with pytest.raises(ValueError, match="up to 64 tokens would be wrong"):
+        options(max_model_len=65)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="would leave out the adapter"):
+        options()
+
+
 @pytest.mark.parametrize("version", ["0.31.2+cpu", "0.37.0.dev3", "1.32.0"])
 def test_another_release_is_refused_before_anything_loads(version, tmp_path, monkeypatch):
     (package := tmp_path / "vllm").mkdir()
@@ -195,6 +258,13 @@ def test_experts_under_data_parallelism_keep_their_adapters_in_the_same_slots_on
         check_room(config := configure(experts, **opts), loaded=1)
         with pytest.raises(ValueError, match=r"at most max_loras=2.*remove_lora"):
             check_room(config, loaded=2)
+
+
+def test_a_loader_that_would_drop_the_folders_adapter_is_refused(tmp_path):
+    save_adapter(save_tiny_model(tmp_path), tmp_path, seed=0)
+    configure(tmp_path)
+    with pytest.raises(ValueError, match=r"adapter.*default load_format"):
+        configure(tmp_path, load_format="tensorizer")
 
 
 def test_longrope_is_exact_or_refused(tmp_path, rng):

@@ -9,6 +9,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -16,23 +17,21 @@ from numpy.typing import NDArray
 
 from ..tokenization import decode_vocab
 from ._checkpoints.locating import locate
+from ._checkpoints.positions import longrope_length
 from .errors import ModelClosedError
-from .vllm._caller.dtypes import choose_dtype, float32_environment
+from .vllm._caller.dtypes import dtype_options, float32_environment
 from .vllm._caller.hosting import hosting_vllm, quiet_vllm, require_vllm
-from .vllm._caller.rope import table_length
+from .vllm._caller.rope import check_longrope, table_length
 from .vllm._caller.versions import check_release
 
 if TYPE_CHECKING:
     from vllm import LLM
 
-_WHICH_MODEL = (
-    "model",
-    "revision",
-    "trust_remote_code",
-    "hf_token",
-    "hf_overrides",
-    "quantization",
-)
+_WHICH_MODEL = {
+    *("model", "revision", "code_revision", "trust_remote_code", "hf_token", "model_impl"),
+    *("config_format", "hf_config_path", "hf_overrides", "quantization", "quantization_config"),
+    *("tokenizer", "load_format", "max_model_len"),
+}
 
 
 class ReferenceVirtualLM:
@@ -65,18 +64,9 @@ class ReferenceVirtualLM:
         with hosting_vllm(env):
             from vllm import LLM
 
-            from .vllm._internals import caller, common
-
-            given = {"model": locate(model_name), **(llm_opts or {})}
-            opts: dict[str, object] = {"max_logprobs": -1, "use_tqdm_on_load": False}
-            if common.on_cpu():
-                opts["enforce_eager"] = True
-                if "gpu_memory_utilization" not in given:
-                    opts["kv_cache_memory_bytes"] = 1 << 30
-            known = {name: value for name, value in given.items() if name in _WHICH_MODEL}
-            dtype = choose_dtype(caller.model_config(known), given, common.on_cpu())
-            os.environ.update(float32_environment(dtype))
-            return cls(LLM(**opts | given | {"dtype": dtype}))
+            opts = _stock_options({"model": locate(model_name), **(llm_opts or {})})
+            os.environ.update(float32_environment(opts["dtype"]))
+            return cls(LLM(**opts))
 
     async def next_token_logprobs(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logprob of every token after a context."""
@@ -122,3 +112,25 @@ class ReferenceVirtualLM:
             row[ids[ids < width]] = logprobs[ids < width]
             row -= np.logaddexp.reduce(row)  # without the padding's share
         return rows.astype(np.float32)
+
+
+def _stock_options(given: Mapping[str, object]) -> dict[str, object]:
+    """The arguments for `vllm.LLM`. Raises `ValueError` if it would not give the model's rows."""
+    from .vllm._internals import caller, common
+
+    model = caller.model_config({name: given[name] for name in given.keys() & _WHICH_MODEL})
+    if Path(model.model, "adapter_config.json").is_file():
+        raise ValueError(
+            f"stock vLLM would leave out the adapter in {model.model!r}; merge it into the "
+            "weights, or move it out to get the base model"
+        )
+    opts: dict[str, object] = {"max_logprobs": -1, "use_tqdm_on_load": False, **given}
+    if given.get("max_model_len") is None:
+        opts["max_model_len"] = min(model.max_model_len, longrope_length(model.hf_text_config))
+    else:
+        check_longrope(model)
+    if common.on_cpu():
+        opts.setdefault("enforce_eager", True)
+        if "gpu_memory_utilization" not in given:
+            opts.setdefault("kv_cache_memory_bytes", 1 << 30)
+    return opts | dtype_options(model, given, common.on_cpu())

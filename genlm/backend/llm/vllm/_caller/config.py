@@ -176,7 +176,9 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
         length = min(model.max_model_len, max(wanted + 1, _LEAST_MODEL_LENGTH))
         model.max_model_len = length
     check_lora_slots(config)
-    common.folder_adapter(model)  # one that can't be merged is refused before an engine starts
+    # An adapter that can't be merged is refused here, before an engine starts.
+    if common.folder_adapter(model) and config.load_config.load_format == "tensorizer":
+        raise ValueError(f"the adapter in {model_name!r} needs the default load_format")
     use_float32_head(config)
     os.environ.update(float32_environment(model.dtype))
     if on_cpu and cache.kv_cache_memory_bytes is None and "gpu_memory_utilization" not in opts:

@@ -20,6 +20,16 @@ _NO_TF32 = {"TRITON_F32_DEFAULT": "ieee", "NVIDIA_TF32_OVERRIDE": "0"}
 _FOR_RAY = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
 
 
+def dtype_options(model: ModelConfig, opts: Mapping[str, Any], on_cpu: bool) -> dict[str, str]:
+    """The engine arguments for the dtype from `choose_dtype`, and for kernels that take it."""
+    options = {"dtype": choose_dtype(model, opts, on_cpu)}
+    is_chosen = opts.get("moe_backend", "auto") != "auto" or opts.get("kernel_config")
+    if options["dtype"] == "float32" and model.is_moe and not (on_cpu or is_chosen):
+        # On newer GPUs vLLM would pick FlashInfer's kernels for bfloat16, whatever the dtype.
+        options["moe_backend"] = "triton"
+    return options
+
+
 def choose_dtype(model: ModelConfig, opts: Mapping[str, Any], on_cpu: bool) -> str:
     """The user's dtype, or else the checkpoint's, or float32 for a small model on a CPU.
 
@@ -125,15 +135,15 @@ def _why_not_on_gpu(model: ModelConfig, opts: Mapping[str, Any], dtype: torch.dt
     }
     if dtype == torch.float32 and (part := next(filter(needs_half.get, needs_half), None)):
         return f"its GPU kernels for {part} take only half precision"
+    if not getattr(model.hf_config, "quantization_config", None):
+        return None  # vLLM checks the other methods, for which it may have to fetch files
     return _why_not_quantised(model, dtype)
 
 
 def _why_not_quantised(model: ModelConfig, dtype: torch.dtype) -> str | None:
     from .._internals import caller
 
-    if not getattr(model.hf_config, "quantization_config", None) or not model.quantization:
-        return None  # vLLM checks the methods that quantise at loading
-    if dtype in (dtypes := caller.activation_dtypes(model)):
+    if not model.quantization or dtype in (dtypes := caller.activation_dtypes(model)):
         return None
     return f"its {model.quantization} kernels take only {' and '.join(map(dtype_name, dtypes))}"
 

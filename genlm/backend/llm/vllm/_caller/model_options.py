@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from .dtypes import choose_dtype, is_recurrent
+from .dtypes import dtype_options, is_recurrent
 from .rope import yarn_overrides
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def options_for_model(
         tokens = users.get("max_num_batched_tokens") or _MAX_RECURRENT_SEQUENCES
         options["max_num_seqs"] = min(_MAX_RECURRENT_SEQUENCES, tokens)
     options = {name: value for name, value in options.items() if name not in users}
-    options["dtype"] = choose_dtype(model, users, on_cpu)
+    options |= dtype_options(model, users, on_cpu)
     if by_token and is_recurrent(model):
         options["enable_prefix_caching"] = False  # so that each sequence's state is in one block
     elif by_token and _pages_differ(model, args) and "disable_hybrid_kv_cache_manager" not in users:

@@ -51,7 +51,14 @@ def limit_positions(model_config: ModelConfig, asked_for_length: bool) -> None:
             f"max_model_len is {length}, but vLLM computes this model's rotary positions only up "
             f"to {table}, and rows past that would be wrong; set it to at most {table}"
         )
-    elif length > short != positions.UNLIMITED and _has_two_scalings(config):
+    check_longrope(model_config)
+
+
+def check_longrope(model_config: ModelConfig) -> None:
+    """Refuse a `max_model_len` at which vLLM would scale short contexts as if they were long."""
+    config = model_config.hf_text_config
+    short = positions.longrope_length(config)
+    if model_config.max_model_len > short != positions.UNLIMITED and _has_two_scalings(config):
         raise ValueError(
             f"with max_model_len above {short}, vLLM uses LongRoPE's long factors at every length, "
             f"so rows for contexts of up to {short} tokens would be wrong. Leave max_model_len "

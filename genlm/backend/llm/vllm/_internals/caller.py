@@ -1,11 +1,14 @@
 """For the caller's process: vLLM's configs, and a channel through `AsyncLLM` to our scheduler."""
 
 import contextlib
+import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 from vllm import SamplingParams
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -18,6 +21,7 @@ from .._messages import KEY
 
 SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
 ASYNC_SCHEDULER = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class OwnedAsyncLLM(AsyncLLM):
@@ -104,16 +108,24 @@ def headless(config: VllmConfig) -> Iterator[None]:
 
 
 def checkpoint_dtype(model_config: ModelConfig) -> torch.dtype:
-    """The dtype that a checkpoint's config states, or else that its tensors have."""
+    """The dtype that a checkpoint's config states, or else that most of its floats have."""
+    from vllm.transformers_utils.config import get_safetensors_params_metadata
     from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
+    config, name, revision = model_config.hf_config, model_config.model, model_config.revision
     dtype: torch.dtype = ModelArchConfigConvertorBase.get_torch_dtype(
-        model_config.hf_config,
-        model_config.model,
-        revision=model_config.revision,
-        config_format=model_config.config_format,
+        config, name, revision=revision, config_format=model_config.config_format
     )
-    return dtype
+    # Where none is stated, vLLM takes the widest that it finds, which may be only that of a scale.
+    # For Mistral's own format, whose config has no class of its own, it writes that in the config.
+    is_stated = config.dtype or model_config.hf_text_config.dtype
+    if dtype != torch.float32 or (is_stated and type(config) is not PreTrainedConfig):
+        return dtype
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in get_safetensors_params_metadata(name, revision=revision).values():
+        if kind := _FLOATS.get(tensor.get("dtype")):
+            counts[kind] += math.prod(tensor["shape"])
+    return max(counts, key=counts.__getitem__, default=dtype)
 
 
 def activation_dtypes(model_config: ModelConfig) -> list[torch.dtype]:

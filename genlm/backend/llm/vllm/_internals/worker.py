@@ -65,7 +65,7 @@ class ModelRunner:
         """Each layer's view of the KV memory, and how many blocks those views span."""
         runner = self._runner
         caches, in_use = list(runner.kv_caches), runner.kv_cache_config.num_blocks
-        # From 0.35 a GPU reserves more blocks than it uses. The views are then cut to those in
+        # From 0.34 a GPU reserves more blocks than it uses. The views are then cut to those in
         # use, unless a block is in several pieces, as in the layout that ROCm prefers.
         reserved = getattr(getattr(runner, "extensible_kv_cache", None), "capacity_blocks", in_use)
         are_cut = reserved == in_use or (
