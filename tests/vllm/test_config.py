@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, LlamaConfig, Olmo3Config
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from genlm.backend.llm import AsyncVirtualLM, ReferenceVirtualLM
@@ -226,7 +227,9 @@ def test_the_reference_gets_no_options_under_which_stock_rows_are_wrong(tmp_path
     save_config(tmp_path / "elsewhere", "llama", "float32", **SMALL)
     assert options(hf_config_path=str(tmp_path / "elsewhere"))["dtype"] == "float32"
     save_tiny_model(tmp_path, rope_parameters=dict(LONGROPE))
-    assert options()["max_model_len"] == 64
+    found, (_, scale) = options(), ROPE_INIT_FUNCTIONS["longrope"](load_plain(tmp_path).config)
+    assert found["max_model_len"] == 64
+    assert found["hf_overrides"]["rope_parameters"]["short_mscale"] == pytest.approx(scale)
     with pytest.raises(ValueError, match="up to 64 tokens would be wrong"):
         options(max_model_len=65)
     (tmp_path / "adapter_config.json").write_text("{}")

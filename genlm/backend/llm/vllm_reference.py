@@ -21,7 +21,7 @@ from ._checkpoints.positions import longrope_length
 from .errors import ModelClosedError
 from .vllm._caller.dtypes import dtype_options, float32_environment
 from .vllm._caller.hosting import hosting_vllm, quiet_vllm, require_vllm
-from .vllm._caller.rope import check_longrope, table_length
+from .vllm._caller.rope import check_longrope, longrope_overrides, table_length
 from .vllm._caller.versions import check_release
 
 if TYPE_CHECKING:
@@ -129,6 +129,7 @@ def _stock_options(given: Mapping[str, object]) -> dict[str, object]:
         opts["max_model_len"] = min(model.max_model_len, longrope_length(model.hf_text_config))
     else:
         check_longrope(model)
+    opts["hf_overrides"] = longrope_overrides(model, given.get("hf_overrides"))
     if common.on_cpu():
         opts.setdefault("enforce_eager", True)
         if "gpu_memory_utilization" not in given:

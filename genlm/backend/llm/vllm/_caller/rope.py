@@ -36,13 +36,24 @@ def yarn_overrides(model_config: ModelConfig, given: Any) -> object:
     return overrides | {"text_config": raised | overrides.get("text_config", {})}
 
 
+def longrope_overrides(model_config: ModelConfig, given: Any) -> object:
+    """The user's `hf_overrides`, and LongRoPE's scale where a stock engine would not read it."""
+    config = model_config.hf_text_config
+    if not _restate_longrope_scales(config):
+        return given
+    if callable(given):
+        raise ValueError("for this model's LongRoPE, give hf_overrides as a dict, not a function")
+    overrides, restated = dict(given or {}), {"rope_parameters": config.rope_parameters}
+    if config is model_config.hf_config:
+        return overrides | restated
+    return overrides | {"text_config": overrides.get("text_config", {}) | restated}
+
+
 def limit_positions(model_config: ModelConfig, asked_for_length: bool) -> None:
     """Lower `max_model_len` to where rows are exact. If the user chose it, refuse it."""
     config, length = model_config.hf_text_config, model_config.max_model_len
     table, short = table_length(config), positions.longrope_length(config)
-    for rope in positions.rope_settings(config):
-        if positions.rope_type(rope) == "longrope":
-            _set_longrope_scale(rope, short)
+    _restate_longrope_scales(config)
     if not asked_for_length:
         limits = [limit for limit in (table, short) if limit != positions.UNLIMITED]
         model_config.max_model_len = min([length, *limits])
@@ -75,11 +86,17 @@ def _has_two_scalings(config: PreTrainedConfig) -> bool:
     )
 
 
-def _set_longrope_scale(rope: positions.Rope, original_length: int) -> None:
-    """Restate the scale that transformers reads from these keys in the ones that vLLM reads."""
-    scale = rope.get("attention_factor")
-    if scale is None and (factor := rope.get("factor")):
-        scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original_length))
-    if scale is not None:
-        rope.setdefault("short_mscale", scale)
-        rope.setdefault("long_mscale", scale)
+def _restate_longrope_scales(config: PreTrainedConfig) -> bool:
+    """Restate the scale that transformers reads in the keys that vLLM reads. False if none."""
+    original_length, has_any = positions.longrope_length(config), False
+    for rope in positions.rope_settings(config):
+        if positions.rope_type(rope) != "longrope":
+            continue
+        scale = rope.get("attention_factor")
+        if scale is None and (factor := rope.get("factor")):
+            scale = math.sqrt(1 + math.log(max(factor, 1)) / math.log(original_length))
+        if scale is not None:
+            rope.setdefault("short_mscale", scale)
+            rope.setdefault("long_mscale", scale)
+            has_any = True
+    return has_any
