@@ -93,6 +93,34 @@ def test_rows_are_the_source_models(family, config, tmp_path, rng):
         assert_close(own.next_token_logprobs_sync(context[:20]), source.row(context[:20]), 1e-2)
 
 
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"beta_fast": 4.0, "beta_slow": 0.25, "attention_factor": 1.0},
+        {"attn_factor": 0.8782488},
+        {"truncate": False},
+    ],
+)
+def test_yarns_settings(stated, tmp_path, rng):
+    def edit(writer):
+        scaled("yarn")(writer)
+        for name, value in stated.items():
+            add = writer.add_bool if name == "truncate" else writer.add_float32
+            add(f"qwen2.rope.scaling.yarn_{name.replace('attention', 'attn')}", value)
+
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80} | stated
+    file, context = write(tmp_path, "qwen2", {}, edit), tokens(rng, 40)
+    source = build("qwen2", rope_parameters=rope)
+    for backend in "hf", "llama_cpp":
+        if backend == "llama_cpp" and "truncate" in stated:
+            with pytest.raises(ValueError, match="yarn_truncate"):
+                load_model_by_name(file, backend)
+        else:
+            with load_model_by_name(file, backend) as lm:
+                expected = Oracle(source, len(lm.byte_vocab)).row(context)
+                assert_close(lm.next_token_logprobs_sync(context), expected, 1e-3)
+
+
 def test_phi3s_window_is_applied_on_transformers_and_bounds_llama_cpp(tmp_path, rng):
     file, context = write(tmp_path, "phi3", {"sliding_window": 8}), tokens(rng, 20)
     source = Oracle(build("phi3", sliding_window=8))

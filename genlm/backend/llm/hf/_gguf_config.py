@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from .._checkpoints.gguf.yarn import YARN_KEYS, default_attention_factor, read_yarn
+
 Settings = dict[str, Any]
 
 ROPE_FACTORS = "rope_freqs.weight"  # Llama 3's scaling: a divisor for each frequency
@@ -110,7 +112,11 @@ def _rope(file: _File, may_be_partial: bool = False) -> Settings:
     if factor == 1:
         return rope
     if kind == "yarn":
-        scale = (1 + 0.1 * math.log(max(factor, 1))) * file.take("rope.scaling.attn_factor", 1.0)
+        file.unread -= YARN_KEYS
+        yarn = read_yarn(file.values)
+        gain = file.take("rope.scaling.attn_factor", yarn.gain or 1.0)
+        scale = default_attention_factor(factor) * gain
+        rope |= {**yarn.betas, "truncate": yarn.truncate}
         return rope | {"rope_type": kind, "factor": factor, "attention_factor": scale} | stretched
     if kind != "linear":
         raise ValueError(f"it has {kind!r} RoPE scaling with settings that can't be passed on")

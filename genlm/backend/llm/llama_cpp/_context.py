@@ -121,6 +121,8 @@ class Context:
         params.n_threads = params.n_threads_batch = options.n_threads
         params.kv_unified = params.swa_full = params.no_perf = True
         params.pooling_type = llama_cpp.LLAMA_POOLING_TYPE_NONE
+        for name, beta in weights.yarn.betas.items():
+            setattr(params, f"yarn_{name}", beta)
         kv_dtype = options.kv_dtype or ("float32" if weights.dtype == "float32" else "float16")
         params.type_k = params.type_v = KV_TYPES[kv_dtype]
         if kv_dtype == "float32":  # flash attention would round it to float16

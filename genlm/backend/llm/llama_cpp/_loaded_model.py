@@ -10,6 +10,7 @@ import llama_cpp
 from .._checkpoints.gguf.files import describe_non_model, shard_names
 from .._checkpoints.gguf.header import Entry, TensorInfo, read_entries, read_tensor_infos
 from .._checkpoints.gguf.vocabulary import read_vocabulary
+from .._checkpoints.gguf.yarn import read_yarn
 from ._model_handle import ModelHandle
 from ._options import MAX_CELLS, LlamaCppOptions
 from ._own_tokenizer import OwnTokenizer
@@ -44,6 +45,14 @@ class LoadedModel:
         self.architecture = name = _architecture(entries)
         settings = {key.removeprefix(f"{name}."): entry.value for key, entry in entries.items()}
         overrides = _without_vocabulary(name, len(stated.tokens)) if has_hidden else {}
+        self.yarn = read_yarn(settings)
+        if not self.yarn.truncate:
+            raise ValueError(
+                f"llama.cpp would ignore that {str(path)!r} turns yarn_truncate off, and give "
+                "other rows; load the original checkpoint with backend='hf' or 'vllm'"
+            )
+        if self.yarn.gain is not None:
+            overrides[f"{name}.rope.scaling.attn_factor"] = self.yarn.gain
         self.longrope_length = _longrope_length(settings, tensors)
         if self.longrope_length:
             # llama.cpp takes the long factors if its whole cache is larger than this, whatever the
@@ -146,7 +155,7 @@ def _longrope_length(settings: Mapping[str, Any], tensors: list[TensorInfo]) -> 
     return length if isinstance(length, int) else None
 
 
-def _without_vocabulary(architecture: str, size: int) -> dict[str, int | str]:
+def _without_vocabulary(architecture: str, size: int) -> dict[str, float | str]:
     """Overrides that hide a file's tokens, since llama.cpp aborts on repeated ones.
 
     Logits depend only on their count.

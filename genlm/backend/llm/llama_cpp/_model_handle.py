@@ -23,7 +23,7 @@ class ModelHandle:
     """
 
     def __init__(
-        self, files: list[Path], path: Path, overrides: Mapping[str, int | str], **fields: object
+        self, files: list[Path], path: Path, overrides: Mapping[str, float | str], **fields: object
     ) -> None:
         llama_cpp.llama_backend_init()
         params = llama_cpp.llama_model_default_params()
@@ -46,13 +46,15 @@ class ModelHandle:
 
 
 def _as_array(
-    overrides: Mapping[str, int | str],
+    overrides: Mapping[str, float | str],
 ) -> "ctypes.Array[llama_cpp.llama_model_kv_override]":
     array = (llama_cpp.llama_model_kv_override * (len(overrides) + 1))()  # an empty key ends it
     for item, (key, value) in zip(array, overrides.items(), strict=False):
         item.key = key.encode()
         if isinstance(value, str):
             item.tag, item.value.val_str = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+        elif isinstance(value, float):
+            item.tag, item.value.val_f64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_FLOAT, value
         else:
             item.tag, item.value.val_i64 = llama_cpp.LLAMA_KV_OVERRIDE_TYPE_INT, value
     return array
