@@ -107,6 +107,7 @@ class ThreadEngine(Engine):
         super().__init__()
         self._on_thread = on_thread or contextlib.nullcontext()
         self._exclusive = exclusive(device)
+        self.step_lock = threading.RLock()  # held while the model runs a step
         self._width = width
         self._backlog = Backlog()
         # After an error, the jobs of the step are split in halves that no longer share steps.
@@ -183,7 +184,9 @@ class ThreadEngine(Engine):
                 self.client.receive(ended)
                 return
             if self._backlog and self.client is not None:
-                self.client.receive(self._step())
+                with self.step_lock:
+                    outcomes = self._step()
+                self.client.receive(outcomes)
                 return
         if self._backlog.awaits_grammars:
             self._backlog.wait_for_grammars()

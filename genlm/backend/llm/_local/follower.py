@@ -31,10 +31,12 @@ class Follower(ABC):
         # Set from when a change is taken note of until the caches are rid of it. Meanwhile the
         # model seems unchanged. It stays set after an error, so that the next call starts again.
         self._is_behind = False
+        self._step_lock = threading.RLock()  # the engine's, once there is one
         self.copies = deque([self._copy()], maxlen=1)
 
     def attach(self, front: Front) -> None:
         self._engine = cast(ThreadEngine, front.engine)
+        self._step_lock = self._engine.step_lock
         self._batcher, self._committer = front.batcher, front.committer
         front.batcher.freshness.catch_up = self.catch_up
 
@@ -102,6 +104,11 @@ class Follower(ABC):
     @property
     def _runner(self) -> LocalRunner:
         return cast(LocalRunner, self._engine.runner)
+
+    def _between_steps(self, run: Callable[[int], object], length: int) -> None:
+        """Run a pass on this thread but not during a step, as hooks may hand values to others."""
+        with self._step_lock:
+            run(length)
 
     def _renew_copy(self) -> None:
         self.copies.append(self._copy())

@@ -50,6 +50,7 @@ class LayoutWatch:
         self._dicts = [each for each in containers if isinstance(each, dict) and len(each)]
         self._versions = list(map(_dict_version, self._dicts))
         self._held = {id(each): dict(each) for each in self._dicts}
+        self._ignored: dict[int, Collection[str]] = {}  # keys, by the id of their dict
         self._lists = [each for each in containers if not isinstance(each, dict) and len(each)]
         self._lengths, self._items = list(map(len, self._lists)), [*itertools.chain(*self._lists)]
         pairs = list(bindings)
@@ -68,7 +69,7 @@ class LayoutWatch:
         versions = list(map(_dict_version, self._dicts))
         if versions != self._versions:
             for each, now, before in zip(self._dicts, versions, self._versions, strict=True):
-                if now != before and _differs(dict(each), self._held[id(each)]):
+                if now != before and self._differs(each):
                     return True
             self._versions = versions
         return False
@@ -78,12 +79,19 @@ class LayoutWatch:
         if (key := id(vars(module))) in self._held:
             self._held[key] = {**self._held[key], **attributes}
 
+    def ignore(self, module: object, names: Collection[str]) -> None:
+        """Count no value of these attributes as a change, since every forward pass sets them."""
+        self._ignored[id(vars(module))] = names
 
-def _differs(now: dict[Any, Any], before: dict[Any, Any]) -> bool:
-    return list(now) != list(before) or not all(
-        value is before[key] or key in _MODES or _is_same_number(value, before[key])
-        for key, value in now.items()
-    )
+    def _differs(self, container: dict[Any, Any]) -> bool:
+        now, before = dict(container), dict(self._held[id(container)])
+        for name in self._ignored.get(id(container), ()):
+            now.pop(name, None)
+            before.pop(name, None)
+        return list(now) != list(before) or not all(
+            value is before[key] or key in _MODES or _is_same_number(value, before[key])
+            for key, value in now.items()
+        )
 
 
 def _is_same_number(one: object, other: object) -> bool:

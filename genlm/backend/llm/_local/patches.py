@@ -39,11 +39,13 @@ class Calls:
     Attributes:
         fingerprint: A hash that changes when one of the callables is replaced.
         patched: The name of a callable that comes from no known library, if there is one.
+        foreign: All such callables.
         bindings: Where the callables were looked up, each place once.
     """
 
     def __init__(self, roots: Iterable[object], choices: Collection[str] = ()) -> None:
         self.patched: str | None = None
+        self.foreign: list[object] = []
         self.bindings: dict[tuple[int, str], Binding] = {}
         self._choices = choices
         self._seen: dict[tuple[int, type | None], object] = {}
@@ -83,20 +85,21 @@ class Calls:
             code, is_read = value.__code__, module.startswith(_READ)
             if is_read and code.co_filename.startswith("<"):  # edited, and run again by `exec`
                 module = code.co_filename
-            self._record(code, module, code.co_qualname)
+            self._record(value, code, module, code.co_qualname)
             yield from ((each, owner) for each in _enclosed(value))
             if is_read:
                 yield from self._named_by(value, owner)
         else:
             kind = type(value)
-            self._record(kind, kind.__module__, kind.__name__)
+            self._record(value, kind, kind.__module__, kind.__name__)
             yield getattr(value, "__wrapped__", None), owner
             yield kind.__call__, kind
 
-    def _record(self, identity: object, module: str, name: str) -> None:
+    def _record(self, value: object, identity: object, module: str, name: str) -> None:
         self._found.append(identity)
-        if self.patched is None and not is_library(module):
-            self.patched = f"{module}.{name}"
+        if not is_library(module):
+            self.foreign.append(value)
+            self.patched = self.patched or f"{module}.{name}"
 
     def _named_by(
         self, function: types.FunctionType, owner: type | None

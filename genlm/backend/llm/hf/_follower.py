@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 from torch import nn
 
 from .._checkpoints.adapter_sources import applies_lora, disabled_lora_weights, shares_lora
 from .._front.front import Front
+from .._local.code_watch import CodeWatch
 from .._local.follower import Follower
 from .._local.network import Network
 from .._seam.transfer import exclusive
@@ -18,7 +19,9 @@ from ._module_copy import copy_modules, logits_if_patched, settle
 from ._module_watch import ModuleWatch
 from ._network import TorchNetwork
 from ._training import watch_optimizers
-from ._weight_watch import WeightWatch
+from ._traits import custom_forwards, custom_hooks, find_calls
+from ._trial import Trial
+from ._weight_watch import WeightWatch, version_of
 
 _IN_A_STEP = (
     "an optimizer is writing to this model's weights, so ask between its steps; "
@@ -39,7 +42,7 @@ class TorchFollower(Follower):
         if not isinstance(model, nn.Module):
             raise TypeError(f"hf_model must be a torch module, not {type(model).__name__}")
         self._prepack_weights = prepack_weights
-        self._weights = WeightWatch()
+        self._weights, self._modules = WeightWatch(), ModuleWatch(nn.Module())
         self._leaves_lora_off = False
         self._is_just_cleared = False  # no call has come since `start_afresh`
         self._began_with_lora = applies_lora(model)  # as of that, or of loading
@@ -91,22 +94,35 @@ class TorchFollower(Follower):
         model = self._model
         settle(model)
         originals_logits = logits_if_patched(model)  # first, since a pass may set attributes
-        self._modules = ModuleWatch(model)
-        copy = copy_modules(model, originals_logits, self._modules.accept, self._leaves_lora_off)
+        copy = copy_modules(model, originals_logits, self._accept, self._leaves_lora_off)
+        self.device = next(model.parameters(), torch.empty(0)).device
+        modules, trial = list(model.modules()), Trial(copy.model, self.device)
+        patches = [*custom_forwards(model), *find_calls(model, copy.configs).foreign]
+        run = functools.partial(self._between_steps, trial.run)
+        self._code = CodeWatch(custom_hooks(model), patches, modules, run, version_of)
+        self._modules = ModuleWatch(model, self._code.reached)
+        for module, names in zip(modules, trial.set_attributes, strict=False):  # none if not run
+            if names:
+                self._modules.ignore(module, names)
+        read = [value for value in self._code.values if isinstance(value, torch.Tensor)]
         values = (value for module in model.modules() for value in vars(module).values())
         unused = disabled_lora_weights(copy.model)
-        tensors = [*model.parameters(), *model.buffers(), *filter(torch.is_tensor, values)]
-        self._weights.watch(tensor for tensor in tensors if id(tensor) not in unused)
-        self.parameter_ids = set(map(id, model.parameters())) - unused
-        self.device = next(model.parameters(), torch.empty(0)).device
+        tensors = [*model.parameters(), *model.buffers(), *filter(torch.is_tensor, values), *read]
+        ignored = {*unused, *trial.written}
+        self._weights.watch(tensor for tensor in tensors if id(tensor) not in ignored)
+        self.parameter_ids = set(map(id, [*model.parameters(), *read])) - unused
         return functools.partial(TorchNetwork, copy, self._prepack_weights)
 
+    def _accept(self, module: nn.Module, attributes: Mapping[str, object]) -> None:
+        self._modules.accept(module, attributes)
+
     def _forget(self) -> None:
+        self._code = CodeWatch([], [], [], bool, version_of)
         self._modules, self.parameter_ids = ModuleWatch(nn.Module()), set()
         self._weights.watch([])
 
     def _is_rearranged(self) -> bool:
-        return self._weights.has_moved or self._modules.has_changed()
+        return self._weights.has_moved or self._modules.has_changed() or self._code.has_changed()
 
     def _is_written(self) -> bool:
         return self._weights.is_written()

@@ -27,9 +27,13 @@ class ModuleWatch:
     """Reads the outer modules in every check, and the rest, such as routed experts, in turns.
 
     It reads them all once torch has registered a hook, a parameter, a buffer or a module.
+
+    Args:
+        model: The model.
+        ignored: The ids of attributes' containers that another watch looks into.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, ignored: Collection[int] = ()) -> None:
         named = sorted(model.named_modules(), key=lambda pair: pair[0].count("."))
         modules = [module for _, module in named]
         values = (value for module in modules for value in vars(module).values())
@@ -41,13 +45,13 @@ class ModuleWatch:
         containers = [
             torch_module._global_forward_pre_hooks,
             torch_module._global_forward_hooks,
-            *_containers(outer),
+            *_containers(outer, ignored),
             *filter(None, (vars(module)[kind] for module in inner for kind in _HOOKS)),
         ]
         self._outer = LayoutWatch(outer, containers, find_calls(model, configs).bindings.values())
         count = -(-len(inner) // _TURN)
         parts = (inner[start::count] for start in range(count))
-        self._inner = [LayoutWatch(part, list(_containers(part)), []) for part in parts]
+        self._inner = [LayoutWatch(part, list(_containers(part, ignored)), []) for part in parts]
         self._turns = itertools.cycle(self._inner)
         self._has_changed = False  # once found, since the next turn would not find it
 
@@ -64,6 +68,11 @@ class ModuleWatch:
         """As `LayoutWatch.accept`."""
         for part in self._outer, *self._inner:
             part.accept(module, attributes)
+
+    def ignore(self, module: nn.Module, names: Collection[str]) -> None:
+        """As `LayoutWatch.ignore`."""
+        for part in self._outer, *self._inner:
+            part.ignore(module, names)
 
 
 def _news() -> tuple[int, int]:
@@ -82,14 +91,14 @@ def _count_registrations() -> None:
     torch_module.register_module_module_registration_hook(count)
 
 
-def _containers(owners: list[Any]) -> Iterator[Collection[Any]]:
+def _containers(owners: list[Any], ignored: Collection[int]) -> Iterator[Collection[Any]]:
     """Yield the dicts, lists and sets in which modules or configs keep what a pass may read."""
     for owner in owners:
         state, is_peft = vars(owner), type(owner).__module__.startswith("peft.")
         yield from (state[key] for key in _READ_BY_A_PASS if key in state)
         # Others that are empty or hold tensors are likely where a hook keeps what it has seen.
         for key in state.keys() - _TORCHS_OWN:
-            if isinstance(value := state[key], dict | list | set):
+            if isinstance(value := state[key], dict | list | set) and id(value) not in ignored:
                 items = value.values() if isinstance(value, dict) else value
                 if is_peft or (value and not any(map(torch.is_tensor, items))):
                     yield value

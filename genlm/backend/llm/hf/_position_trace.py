@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._local.network import PROBE_ERRORS, CodeTraits
 from .._local.patches import is_library
 from ._module_copy import call_hook
-from ._weight_watch import memory_of
+from ._weight_watch import memory_of, version_of
 
 Axes = frozenset[str]
 _BATCH, _LENGTH, _NEITHER = frozenset(["batch"]), frozenset(["length"]), frozenset[str]()
@@ -92,10 +92,10 @@ class _Trace(TorchFunctionMode):
         if not is_users and not self._marked:
             return func(*args, **kwargs)
         inputs = _tensors((args, kwargs))
-        versions, marks = list(map(_version, inputs)), self.marks(inputs)
+        versions, marks = list(map(version_of, inputs)), self.marks(inputs)
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        written = [t for t, before in zip(inputs, versions, strict=True) if _version(t) != before]
+        written = [t for t, before in zip(inputs, versions, strict=True) if version_of(t) != before]
         written += inputs[:1] if name in ("__set__", "__setitem__") else []
         outputs = _tensors(result)
         if is_users and not (outputs or written):
@@ -300,10 +300,6 @@ def _is_users(frame: FrameType) -> bool:
 
 def _tensors(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _is_mask(index: object) -> bool:

@@ -1,6 +1,7 @@
 """Reads from a model's config and modules the traits that running a few tokens can't reveal."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
 
@@ -110,6 +111,23 @@ def has_custom_code(model: nn.Module) -> bool:
         for module in model.modules()
         for code in (type(module), *_added_code(module))
     )
+
+
+def custom_hooks(model: nn.Module) -> list[object]:
+    """Its hooks from outside the known libraries, and all global hooks."""
+    tables = (t for m in model.modules() for t in (m._forward_pre_hooks, m._forward_hooks))
+    hooks = (hook for table in tables for hook in table.values())
+    return [
+        *torch_module._global_forward_pre_hooks.values(),
+        *torch_module._global_forward_hooks.values(),
+        *(hook for hook in hooks if not all(map(is_known_code, (hook, inspect.unwrap(hook))))),
+    ]
+
+
+def custom_forwards(model: nn.Module) -> list[object]:
+    """The functions from outside the known libraries that replace one module's `forward`."""
+    forwards = (vars(module).get("forward") for module in model.modules())
+    return [each for each in forwards if each is not None and not is_known_code(each)]
 
 
 def has_patched_class(model: nn.Module) -> bool:

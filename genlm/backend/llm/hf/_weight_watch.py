@@ -143,11 +143,11 @@ def read_only(weight: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
     """Ignore this thread's use of `.data`. Quantised layers use it in every forward pass."""
-    _this_thread.is_unwatched = True
+    before, _this_thread.is_unwatched = not _is_watched_thread(), True
     try:
         yield
     finally:
-        _this_thread.is_unwatched = False
+        _this_thread.is_unwatched = before
 
 
 class _ReportedData:
@@ -204,6 +204,11 @@ def memory_of(tensor: torch.Tensor) -> int:
     except RuntimeError:
         return 0
     return address
+
+
+def version_of(value: object) -> int | None:
+    """A tensor's count of writes, or None for a value that has none."""
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
 
 
 def _count_users(tensor: torch.Tensor) -> int:

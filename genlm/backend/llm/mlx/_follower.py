@@ -1,5 +1,6 @@
 """Follows the changes to an MLX model."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -9,9 +10,10 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
+from .._local.code_watch import CodeWatch
 from .._local.follower import Follower
 from .._local.layout_watch import LayoutWatch
-from .._local.network import Network
+from .._local.network import PROBE_ERRORS, SAMPLE_TOKENS, Network
 from .._local.patches import Calls, own_callables
 from ._config import Config
 from ._module_copy import copy_modules, evaluate
@@ -42,17 +44,21 @@ class MlxFollower(Follower):
         arrays: list[mx.array] = []
         _gather([model], containers, arrays)
         roots = [*set(map(type, modules)), *(f for each in modules for f in own_callables(each))]
-        self._layout = LayoutWatch(modules, containers, Calls(roots).bindings.values())
-        self._arrays = _ArrayWatch(arrays)
-        return functools.partial(
-            MlxNetwork, copy_modules(model), originals_logits, self._end_ids, self._config
-        )
+        calls, copied = Calls(roots), copy_modules(model)
+        run = functools.partial(self._between_steps, functools.partial(_try_pass, copied))
+        self._code = CodeWatch([], calls.foreign, modules, run, _version)
+        read = [value for value in self._code.values if isinstance(value, mx.array)]
+        mx.eval(read)  # which the engine's thread could not do
+        self._layout = LayoutWatch(modules, containers, calls.bindings.values())
+        self._arrays = _ArrayWatch([*arrays, *read])
+        return functools.partial(MlxNetwork, copied, originals_logits, self._end_ids, self._config)
 
     def _forget(self) -> None:
         self._layout, self._arrays = LayoutWatch([], [], []), _ArrayWatch([])
+        self._code = CodeWatch([], [], [], bool, _version)
 
     def _is_rearranged(self) -> bool:
-        return self._arrays.has_changed() or self._layout.has_changed()
+        return self._arrays.has_changed() or self._layout.has_changed() or self._code.has_changed()
 
 
 class _ArrayWatch:
@@ -64,6 +70,16 @@ class _ArrayWatch:
 
     def has_changed(self) -> bool:
         return b"".join(self._handles) != self._before
+
+
+def _try_pass(model: nn.Module, length: int) -> None:
+    """Run a copy of the model on a few tokens. The self-check reports any error."""
+    with contextlib.suppress(*PROBE_ERRORS):
+        mx.eval(model(mx.array(SAMPLE_TOKENS)[:, :length]))
+
+
+def _version(value: object) -> bytes | None:
+    return bytes(_Handle.from_address(id(value) + _HEADER)) if isinstance(value, mx.array) else None
 
 
 def _gather(
