@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import types
 
@@ -84,6 +85,17 @@ def test_closures_arguments_and_a_modules_attributes(served):
             lambda: layer.vectors["a"].sub_(2),
         ):
             assert_follows(*served, change)
+
+
+def test_a_choice_among_values_that_the_hook_names(served):
+    def steer(module, args, out):
+        return out + (1 if state["sign"] is sign.up else -1) * state["uses"][0]
+
+    sign, options = enum.Enum("sign", "up down", module=__name__), [[1.0], [2.0]]
+    state = {"first": options[0], "second": options[1], "uses": options[0], "sign": sign.up}
+    with served[1].model.layers[0].register_forward_hook(steer):
+        assert_follows(*served, lambda: state.update(sign=sign.down))
+        assert_follows(*served, lambda: state.update(uses=options[1]))
 
 
 def test_a_patchs_values(served):

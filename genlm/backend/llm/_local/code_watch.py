@@ -7,6 +7,7 @@ If all the code is hooks that only record, nothing is.
 
 import argparse
 import contextlib
+import sysconfig
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -22,6 +23,7 @@ from .patches import is_library
 _MAX_PLACES = 8192
 _MAX_ITEMS = 1024  # of a container, past which only its length is watched
 _MAX_BYTES = 1 << 18  # of a NumPy array, which has no count of writes and so is compared
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _PLAIN = (int, float, str, bytes, frozenset, type(None))
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 # Attributes that Python, or a torch module from outside the model, reads unnamed.
@@ -66,7 +68,7 @@ class CodeWatch:
         self._code = [*hooks, *patches, *kinds]
         self._modules = set(map(id, modules))
         self._held: dict[str, list[object]] = defaultdict(list)  # by the attribute's name
-        self._names = Names(set(), {*_IMPLIED}, set())
+        self._names = Names(set(), {*_IMPLIED, *_IMPLIED_BY_TORCH}, set())
         self._records: set[Path] = set()
         if self._code:
             for module in modules:
@@ -121,7 +123,7 @@ class CodeWatch:
                 for index, each in enumerate(self._held[name]):
                     survey.add((name, index), each, is_watched=True)
             for name in self._held.keys() & self._names.tallies:
-                survey.seen |= {id(each): each for each in self._held[name]}
+                survey.seen |= {id(each): ((name,), each) for each in self._held[name]}
             if sum(map(len, self._names)) == known:
                 return survey
 
@@ -131,8 +133,9 @@ class _Survey:
 
     Attributes:
         found: The value in each place.
-        leaves: Those that are not looked into, and the code or the type of the rest.
-        measured: The lengths of containers, and the contents of sets and NumPy arrays.
+        leaves: Those that are compared, which is all but the containers that are looked into.
+        measured: The lengths of containers, the contents of sets and NumPy arrays, and the first
+            place of a value that is found again.
     """
 
     def __init__(self, names: Names, modules: set[int], records: set[Path]) -> None:
@@ -140,7 +143,7 @@ class _Survey:
         self.found: dict[Path, object] = {}
         self.leaves: dict[Path, object] = {}
         self.measured: dict[Path, object] = {}
-        self.seen: dict[int, object] = {}  # by their ids
+        self.seen: dict[int, tuple[Path, object]] = {}  # by id, with where each was first found
         self._reads: list[Read] = []
         self._values: list[object] = []
         self._measures: list[Read] = []
@@ -159,6 +162,7 @@ class _Survey:
         """Whether the code that was found can change neither its arguments nor the model."""
         return not any(
             id(value) in self._modules
+            or (type(value) is types.ModuleType and _is_users(value))
             or (type(value) is types.FunctionType and may_change_arguments(value.__code__))
             for value in self.found.values()
         )
@@ -169,26 +173,24 @@ class _Survey:
         while queue and len(self.found) < _MAX_PLACES:
             path, value = queue.popleft()
             if id(value) in self.seen:
+                if path not in self._records:
+                    self.leaves[path], self.measured[path] = None, self.seen[id(value)][0]
                 continue
             places, measure = self._places(value), _measure_of(value)
             if is_watched and path is root and places is None and measure is None:
                 continue
             if path in self._records:
                 if places is not None or measure is not None:
-                    self.seen[id(value)] = value
+                    self.seen[id(value)] = path, value
                 continue
             self.found[path] = self.leaves[path] = value
             if measure is not None:
                 self.measured[path] = self._measure(measure)
             if places is None:
                 continue
-            self.seen[id(value)] = value
-            if isinstance(value, types.FunctionType):
-                self.leaves[path] = value.__code__
-            elif measure is not None:
-                del self.leaves[path]  # its items speak for it
-            elif not isinstance(value, type):
-                self.leaves[path] = type(value)
+            self.seen[id(value)] = path, value
+            if measure is not None:
+                del self.leaves[path]  # a container's items speak for it
             for key, read in places.items():
                 with contextlib.suppress(IndexError, ValueError):
                     queue.append(((*path, key), found := read()))
@@ -218,7 +220,10 @@ class _Survey:
             else:
                 items = {(at,): partial(value.__getitem__, at) for at in range(len(value))}
             return {**items, **(self._attributes(value) if _is_users(kind) else {})}
-        if issubclass(kind, type | types.ModuleType):
+        if issubclass(kind, types.ModuleType):
+            is_own = _is_users(value) and not _is_installed(vars(value))
+            return self._attributes(value) if is_own else None
+        if issubclass(kind, type):
             return self._attributes(value) if _is_users(value) else None
         is_module = "_modules" in _state(value)
         if is_module or kind in _NAMESPACES or (_is_users(kind) and not _is_array(kind)):
@@ -236,23 +241,22 @@ class _Survey:
         self._names.attributes.update(names.attributes)
         self._names.tallies.update(names.tallies)
         scope = function.__globals__
-        places = {
-            name: reads.get(name) or partial(scope.get, name) for name in sorted(names.variables)
-        }
-        others = ("__defaults__", "__kwdefaults__")
+        variables = names.variables & reads.keys() if _is_installed(scope) else names.variables
+        places = {name: reads.get(name) or partial(scope.get, name) for name in sorted(variables)}
+        others = ("__code__", "__defaults__", "__kwdefaults__")
         defaults = {name: partial(getattr, function, name) for name in others}
         attributes = self._attributes(function).items()
         return {**defaults, **{(key,): read for key, read in attributes}, **places}
 
     def _attributes(self, owner: Any) -> dict[Hashable, Read]:
-        state, named = _state(owner), {*self._names.attributes, *_IMPLIED_BY_TORCH}
+        state, named = _state(owner), self._names.attributes
         self._measure(partial(len, state))  # for an attribute that it does not have yet
         places: dict[Hashable, Read] = {
             name: partial(state.get, name) for name in sorted(named.intersection(state))
         }
         if isinstance(owner, type):
             return places | {"__bases__": partial(getattr, owner, "__bases__")}
-        for name in sorted(named):
+        for name in sorted(named) if hasattr(type(owner), "__slots__") else ():
             if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType):
                 places[name] = partial(getattr, owner, name, None)
         return places | {"__class__": partial(type, owner)}
@@ -280,6 +284,12 @@ def _state(owner: object) -> Mapping[str, object]:
 
 def _is_users(owner: type | types.ModuleType) -> bool:
     return not is_library(str(owner.__module__ if isinstance(owner, type) else owner.__name__))
+
+
+def _is_installed(scope: Mapping[str, object]) -> bool:
+    """Whether these are the globals of an installed package, which would lead to all its code."""
+    file = str(scope.get("__file__"))
+    return "-packages" in file or file.startswith(_STANDARD_LIBRARY)
 
 
 def _is_array(kind: type) -> bool:
