@@ -38,6 +38,7 @@ _WRAPPERS = {
 }
 
 Read = Callable[[], object]
+Places = dict[Any, Read]  # by their keys
 Path = tuple[Hashable, ...]  # the keys that lead to a place
 
 
@@ -203,7 +204,7 @@ class _Survey:
         self._results.append(measure())
         return self._results[-1]
 
-    def _places(self, value: Any) -> dict[Hashable, Read] | None:
+    def _places(self, value: Any) -> Places | None:
         """How to read what is inside a value, or None if it is not looked into."""
         kind = type(value)
         if issubclass(kind, _PLAIN) or id(value) in self._modules:
@@ -215,6 +216,7 @@ class _Survey:
         if issubclass(kind, dict | list | tuple | deque):
             if len(value) > _MAX_ITEMS:
                 return None
+            items: Places
             if issubclass(kind, dict):
                 items = {(key,): partial(dict.get, value, key) for key in list(dict.keys(value))}
             else:
@@ -230,9 +232,9 @@ class _Survey:
             return self._attributes(value)
         return None
 
-    def _variables(self, function: types.FunctionType) -> dict[Hashable, Read]:
+    def _variables(self, function: types.FunctionType) -> Places:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        reads: dict[Hashable, Read] = {
+        reads: Places = {
             name: partial(getattr, cell, "cell_contents") for name, cell in cells.items()
         }
         if is_library(function.__globals__.get("__name__", "")):  # maybe a decorator's wrapper
@@ -242,16 +244,18 @@ class _Survey:
         self._names.tallies.update(names.tallies)
         scope = function.__globals__
         variables = names.variables & reads.keys() if _is_installed(scope) else names.variables
-        places = {name: reads.get(name) or partial(scope.get, name) for name in sorted(variables)}
+        places: Places = {
+            name: reads.get(name) or partial(scope.get, name) for name in sorted(variables)
+        }
         others = ("__code__", "__defaults__", "__kwdefaults__")
-        defaults = {name: partial(getattr, function, name) for name in others}
+        defaults: Places = {name: partial(getattr, function, name) for name in others}
         attributes = self._attributes(function).items()
         return {**defaults, **{(key,): read for key, read in attributes}, **places}
 
-    def _attributes(self, owner: Any) -> dict[Hashable, Read]:
+    def _attributes(self, owner: Any) -> Places:
         state, named = _state(owner), self._names.attributes
         self._measure(partial(len, state))  # for an attribute that it does not have yet
-        places: dict[Hashable, Read] = {
+        places: Places = {
             name: partial(state.get, name) for name in sorted(named.intersection(state))
         }
         if isinstance(owner, type):
@@ -274,7 +278,7 @@ def _measure_of(value: Any) -> Read | None:
     if issubclass(kind, np.ndarray):
         return value.tobytes if value.nbytes <= _MAX_BYTES else None
     if issubclass(kind, set) and len(value) <= _MAX_ITEMS:
-        return value.copy  # type: ignore[no-any-return]
+        return value.copy
     return partial(len, value) if issubclass(kind, dict | list | tuple | deque | set) else None
 
 
