@@ -3,13 +3,20 @@
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
-from genlm.backend.llm import AsyncTransformer
+from genlm.backend import load_model_by_name
+from genlm.backend.llm import AsyncTransformer, MockAsyncLM
 from genlm.backend.llm._checkpoints.special_tokens import placeholder_ids
 from genlm.backend.llm._front.contexts import ContextPacker
 
-from .support import assert_close, load, make_tokenizer
-from .support.media import assert_placeholders_are_refused, save_llava
+from .support import assert_close, load, make_tokenizer, save_tiny_model
+from .support.gguf_writer import write_gguf
+from .support.media import IMAGE, assert_placeholders_are_refused, save_llava
 from .support.models import build
+
+TEMPLATE = (
+    "{% for part in messages[0].content %}<|end|>"
+    "{{ '<start_of_image>' if part.type == 'image' else part.text }}{% endfor %}"
+)
 
 
 @pytest.mark.parametrize("backend", ["hf", "remote"])
@@ -26,6 +33,33 @@ def test_they_are_known_from_the_model_or_else_from_the_tokenizers_folder(tmp_pa
     for model, tokenizer in pairs:
         with AsyncTransformer(model, tokenizer) as lm:
             assert_placeholders_are_refused(lm)
+
+
+def with_template(template):
+    tokenizer = make_tokenizer(IMAGE)
+    tokenizer.add_tokens(["<start_of_image>"], special_tokens=True)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def test_what_a_chat_template_writes_for_an_image_is_refused_also_from_a_gguf_file(tmp_path):
+    with_template(TEMPLATE).save_pretrained(save_tiny_model(tmp_path))
+    file = write_gguf(tmp_path, edit=lambda writer: writer.add_chat_template(TEMPLATE))
+    for name, backend in (tmp_path, "hf"), (file, "hf"), (file, "llama_cpp"):
+        with load_model_by_name(name, backend) as lm:
+            assert_placeholders_are_refused(lm)
+            assert len(lm.score_sync([0], [0, 5])) == 2
+
+
+@pytest.mark.parametrize("template", ["{{ messages[0].content + 'image' }}", "<start_of_image>"])
+def test_a_template_that_takes_no_images_makes_no_placeholder(template):
+    with AsyncTransformer(build(), with_template(template)) as lm:
+        assert len(lm.score_sync([IMAGE], [5])) == 1
+
+
+def test_the_mock_reads_every_token_that_can_be_drawn_from_it():
+    with MockAsyncLM(with_template(TEMPLATE)) as lm:
+        assert len(lm.score_sync([IMAGE], [5])) == 1
 
 
 @pytest.mark.parametrize(

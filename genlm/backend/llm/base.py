@@ -10,7 +10,7 @@ import torch
 
 from ..tokenization import decode_vocab
 from ._checkpoints.adapter_sources import AdapterSource, read_adapter
-from ._checkpoints.special_tokens import end_ids, placeholder_ids, read_beside
+from ._checkpoints.special_tokens import end_ids, with_tokenizers_placeholders
 from ._checkpoints.weights.pairs import WeightSource
 from ._front.adapters import AdapterRegistry
 from ._front.blocking import blocking
@@ -475,14 +475,10 @@ class AsyncLM:
         self._close = weakref.finalize(self, self._front.close)
 
     def _complete(self, info: ModelInfo) -> ModelInfo:
-        """An engine's description of its model, with the special tokens that the tokenizer knows.
-
-        A vision-language model may be loaded as its text part, whose config has no placeholders.
-        """
-        placeholders = placeholder_ids(read_beside(self.tokenizer, "config.json"))
+        """An engine's description of its model, with the special tokens of the tokenizer."""
         return info._replace(
             end_ids={*info.end_ids, *end_ids(self.tokenizer)},
-            placeholder_ids={*info.placeholder_ids, *placeholders},
+            placeholder_ids=with_tokenizers_placeholders(info.placeholder_ids, self.tokenizer),
         )
 
     def _prepare_update(self, source: WeightSource) -> Write:

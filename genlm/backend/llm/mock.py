@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ._checkpoints.load_options import take_load_options, without_dtype
 from ._checkpoints.locating import load_tokenizer
 from ._checkpoints.positions import UNLIMITED
+from ._checkpoints.special_tokens import end_ids
 from ._front.options import parse_options
 from ._local.engine import ThreadEngine
 from ._local.function_runner import FunctionRunner
@@ -60,6 +61,10 @@ class MockAsyncLM(AsyncLM):
         where = without_dtype(take_load_options(options))
         checked = {k: v for k, v in vars(parse_options(**options)).items() if k in options}
         return cls(load_tokenizer(model_name, **where), **checked)
+
+    def _complete(self, info: ModelInfo) -> ModelInfo:
+        """It reads placeholders, since a sampler draws those from its rows like any other token."""
+        return info._replace(end_ids=end_ids(self.tokenizer))
 
     def _refuse_calls_that_would_disagree(self) -> None:
         """If a subclass has rows of its own in one call, the others must not give random ones."""

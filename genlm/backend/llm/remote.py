@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 from ._checkpoints.load_options import take_load_options
 from ._checkpoints.locating import load_tokenizer
+from ._checkpoints.special_tokens import end_ids
 from ._checkpoints.weights.pairs import WeightSource
 from ._front.options import Options, parse_options
 from ._seam.engine import ModelInfo
@@ -187,7 +188,9 @@ class RemoteLM(AsyncLM):
 
     def _complete(self, info: ModelInfo) -> ModelInfo:
         """The server has completed it already, with its own tokenizer."""
-        return info if self._settings.tokenizer is None else super()._complete(info)
+        if self._settings.tokenizer is None:
+            return info
+        return info._replace(end_ids={*info.end_ids, *end_ids(self.tokenizer)})
 
     def _note_copy(self) -> None:
         if "_engine" in vars(self):

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# The keys for tokens whose embeddings an encoder replaces. Those that only mark where an image
-# starts or ends are ordinary tokens.
+# The keys for tokens whose embeddings an encoder replaces, and not for those around them.
 _PLACEHOLDER_KEY = re.compile(
     r"(image|video|audio|img_context|image_patch|im_patch|media_placeholder)(_token)?_(id|index)"
 )
+_MEDIA_NAME = re.compile("image|img|video|audio|vision|media", re.IGNORECASE)
 
 
 def end_ids(*configs: object) -> set[int]:
@@ -46,6 +47,41 @@ def placeholder_ids(*configs: object) -> set[int]:
             elif str(key).endswith("_config"):
                 ids |= placeholder_ids(value)
     return ids
+
+
+def with_tokenizers_placeholders(
+    known: Collection[int], tokenizer: PreTrainedTokenizerBase
+) -> set[int]:
+    """These placeholders, and those that a tokenizer's folder or chat template tells of.
+
+    A vision-language model may be loaded as its text part, and a GGUF file has no config. Gemma 3's
+    template writes a token that no config calls a placeholder, and that its processor expands.
+    """
+    ids = {*known, *placeholder_ids(read_beside(tokenizer, "config.json"))}
+    for kind in "image", "video", "audio":
+        if ids.isdisjoint(written := _written_for(kind, tokenizer)):
+            ids |= written
+    return ids
+
+
+def _written_for(kind: str, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """The special tokens that the chat template puts in place of an image, a video or a sound."""
+    if kind not in str(getattr(tokenizer, "chat_template", None)):
+        return set()
+
+    def render(*parts: dict[str, str]) -> str:
+        message: Any = {"role": "user", "content": [*parts, {"type": "text", "text": "a"}]}
+        return str(tokenizer.apply_chat_template([message], tokenize=False))
+
+    try:
+        plain, with_media = render(), render({"type": kind})
+    except Exception:  # noqa: BLE001 - a template is a program, which may take only text
+        return set()
+    added = tokenizer.added_tokens_decoder.items()
+    named = {
+        i: str(token) for i, token in added if token.special and _MEDIA_NAME.search(str(token))
+    }
+    return {i for i, text in named.items() if text in with_media and text not in plain}
 
 
 def read_beside(
