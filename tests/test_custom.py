@@ -1,8 +1,8 @@
 """Models of the user's own. The contract suite also runs on one, as the backend "custom"."""
 
 import asyncio
-import copy
 import math
+import pickle
 import threading
 import tracemalloc
 
@@ -12,11 +12,14 @@ import torch
 from genlm.control import AWRS, BoolFSA, PromptedLLM
 from transformers import PreTrainedTokenizerFast
 
+from genlm.backend import load_model_by_name
 from genlm.backend.llm import BackendError, CustomLM, MockAsyncLM, ModelClosedError, NonFiniteError
 
-from .support import WIDTH, Oracle, assert_close, counted
+from .support import WIDTH, Oracle, assert_close, counted, make_tokenizer, save_tiny_model
+from .support.gguf_writer import write_gguf
 from .support.internals import audit
 from .support.models import build, serve, tokenizer
+from .support.serving import serving
 
 
 class Product(CustomLM):
@@ -237,14 +240,31 @@ def test_end_tokens_come_from_the_tokenizers_folder_unless_they_are_given(tmp_pa
         Made(always(7), end_ids=[WIDTH])
 
 
-def test_end_tokens_come_from_a_hub_repository_too(tmp_path, monkeypatch):
+def test_the_tokenizer_of_a_gguf_file_or_a_server_brings_its_models_end_tokens(tmp_path):
+    chat = make_tokenizer(WIDTH - 1)
+    chat.add_tokens(["<|im_end|>"], special_tokens=True)
+    chat.save_pretrained(save_tiny_model(tmp_path))
+    with (
+        load_model_by_name(write_gguf(tmp_path), "llama_cpp") as lm,
+        serving(lm) as server,
+        load_model_by_name(server.address) as client,
+    ):
+        for each in lm, client, pickle.loads(pickle.dumps(client)):
+            with Made(always(7), each.tokenizer) as made:
+                assert made.end_ids == [0, WIDTH - 1]
+
+
+@pytest.mark.parametrize("revision", ["main", "step9"])
+def test_end_tokens_come_from_a_hub_repository_too(tmp_path, monkeypatch, revision):
     repository = tmp_path / "models--some--chat"
     (repository / "refs").mkdir(parents=True)
-    (repository / "refs/main").write_text(commit := "0" * 40)
+    (repository / "refs" / revision).write_text(commit := "0" * 40)
     (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
     (snapshot / "generation_config.json").write_text('{"eos_token_id": 7}')
+    tokenizer().save_pretrained(snapshot)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    named = copy.deepcopy(tokenizer())
-    named.name_or_path = "some/chat"
+    named = PreTrainedTokenizerFast.from_pretrained(
+        "some/chat", revision=revision, local_files_only=True
+    )
     with Made(always(7), named) as lm:
         assert lm.end_ids == [0, 7]

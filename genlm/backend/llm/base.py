@@ -10,7 +10,12 @@ import torch
 
 from ..tokenization import decode_vocab
 from ._checkpoints.adapter_sources import AdapterSource, read_adapter
-from ._checkpoints.special_tokens import end_ids, with_tokenizers_placeholders
+from ._checkpoints.special_tokens import (
+    end_ids,
+    is_from_gguf,
+    note_end_ids,
+    with_tokenizers_placeholders,
+)
 from ._checkpoints.weights.pairs import WeightSource
 from ._front.adapters import AdapterRegistry
 from ._front.blocking import blocking
@@ -56,6 +61,8 @@ class AsyncLM:
         self.byte_vocab, self.str_vocab = decode_vocab(tokenizer)
         engine = start_engine(len(self.byte_vocab))
         self._attach(engine, options, AdapterRegistry(engine))
+        if engine.info.backend not in ("custom", "mock") and is_from_gguf(tokenizer):
+            note_end_ids(tokenizer, self.end_ids)
 
     async def next_token_logprobs(
         self, token_ids: TokenIds, lora_name: str | None = None

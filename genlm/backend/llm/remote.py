@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
 from ._checkpoints.load_options import take_load_options
 from ._checkpoints.locating import load_tokenizer
-from ._checkpoints.special_tokens import end_ids
+from ._checkpoints.special_tokens import end_ids, note_end_ids
 from ._checkpoints.weights.pairs import WeightSource
 from ._front.options import Options, parse_options
 from ._seam.engine import ModelInfo
@@ -216,6 +216,8 @@ class RemoteLM(AsyncLM):
         self._settings = settings._replace(server_id=hello.server_id)
         self.tokenizer, self.byte_vocab, self.str_vocab = vocabulary
         self._attach(engine, settings.options, RemoteAdapters(engine))
+        if given is None:
+            note_end_ids(self.tokenizer, self.end_ids)
         _connected.add(self)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 _PLACEHOLDER_KEY = re.compile(
     r"(image|video|audio|img_context|image_patch|im_patch|media_placeholder)(_token)?_(id|index)"
 )
+_NOTED_ENDS = "_genlm_ends"  # an attribute, so that copies of the tokenizer have it
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _MEDIA_NAME = re.compile("image|img|video|audio|vision|media", re.IGNORECASE)
 
 
@@ -29,8 +32,20 @@ def end_ids(*configs: object) -> set[int]:
     return ids - {None}
 
 
+def is_from_gguf(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """No other tokenizer is named after a file."""
+    return os.path.isfile(str(getattr(tokenizer, "name_or_path", "")))
+
+
+def note_end_ids(tokenizer: PreTrainedTokenizerBase, ids: Collection[int]) -> None:
+    """Have a tokenizer that was made for one model, and has no folder, carry its end tokens."""
+    vars(tokenizer)[_NOTED_ENDS] = sorted(ids)
+
+
 def saved_end_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """The end tokens that the configs in a tokenizer's folder name."""
+    """The end tokens that were noted for a tokenizer, or that the configs in its folder name."""
+    if (noted := getattr(tokenizer, _NOTED_ENDS, None)) is not None:
+        return set(noted)
     files = "config.json", "generation_config.json"
     config, generation = (read_beside(tokenizer, file, may_download=True) for file in files)
     return end_ids(config, config.get("text_config"), generation)
@@ -89,8 +104,9 @@ def read_beside(
 ) -> dict[str, Any]:
     """A JSON file of the folder or hub repository that a tokenizer came from; `{}` if none."""
     name = str(getattr(tokenizer, "name_or_path", ""))
-    is_folder = name and Path(name).is_dir()
-    path = Path(name, file) if is_folder else _from_hub(name, file, may_download)
+    if not name:
+        return {}
+    path = Path(name, file) if Path(name).is_dir() else _from_hub(tokenizer, file, may_download)
     if path is None or not path.is_file():
         return {}
     try:
@@ -99,14 +115,24 @@ def read_beside(
         raise ValueError(f"could not read {str(path)!r}: {error}") from error
 
 
-def _from_hub(name: str, file: str, may_download: bool) -> Path | None:
-    """The hub is asked only for a repository that has been used here, and a file that is new."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+def _from_hub(tokenizer: PreTrainedTokenizerBase, file: str, may_download: bool) -> Path | None:
+    """The hub is asked only for a repository that has been used here, and a file that is new.
 
+    A tokenizer does not say which revision it is of. If `main` is not here, the latest one is used.
+    """
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+
+    name, settings = str(tokenizer.name_or_path), getattr(tokenizer, "init_kwargs", {})
     with contextlib.suppress(OSError, ValueError):  # no such file, no way there, or no such name
-        found = try_to_load_from_cache(name, file)
-        if found is None and may_download and try_to_load_from_cache(name, "tokenizer_config.json"):
-            found = hf_hub_download(name, file)
+        is_used = isinstance(try_to_load_from_cache(name, _TOKENIZER_CONFIG), str)
+        repository = Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
+        others = [] if is_used else list(repository.glob(f"snapshots/*/{_TOKENIZER_CONFIG}"))
+        latest = max(others, key=lambda path: path.lstat().st_mtime, default=None)
+        revision = latest.parent.name if latest else None
+        found = try_to_load_from_cache(name, file, revision=revision)
+        is_used = is_used or bool(latest) or settings.get("is_local") is False  # in a `cache_dir`
+        if found is None and may_download and is_used and not settings.get("local_files_only"):
+            found = hf_hub_download(name, file, revision=revision)
         if isinstance(found, str):
             return Path(found)
     return None
