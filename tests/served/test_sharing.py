@@ -281,6 +281,7 @@ def test_an_option_that_may_ask_for_another_model_must_be_the_servers(lm):
         load(None, {"revision": "step9", "torch_dtype": "float"}, rope_theta=5).cleanup()
         for arguments, options, message in (
             ((), {"revision": "step1"}, "'revision' may ask for another model"),
+            ((), {"revision": "main"}, "'revision' may ask for another model"),
             ((), {"gguf_file": "q4.gguf"}, "'gguf_file'"),
             ((), {"engine_opts": {"quantization": "fp8"}}, "'quantization' in engine_opts"),
             (({"load_in_8bit": True},), {}, "'bitsandbytes_opts'"),
@@ -294,6 +295,15 @@ def test_an_option_that_may_ask_for_another_model_must_be_the_servers(lm):
             client = AsyncVirtualLM.from_name(server.address, opts)
         with client:
             assert client.max_context_length == 8
+
+
+@on_mock
+def test_an_option_that_asks_for_no_other_model_is_taken(server, lm):
+    opts = {"max_model_len": "auto", "seed": 0, "distributed_executor_backend": "mp"}
+    with pytest.warns(UserWarning, match="'engine_opts' is ignored"):
+        client = AsyncVirtualLM.from_name(server.address, opts, revision="main")
+    with client:
+        assert client.max_context_length == lm.max_context_length
 
 
 @on_hf

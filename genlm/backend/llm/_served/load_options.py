@@ -29,12 +29,17 @@ _HARMLESS = {
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens", "max_num_seqs"),
     *("max_cpu_loras", "max_lora_rank", "max_loras"),
     *("data_parallel_size", "pipeline_parallel_size", "tensor_parallel_size"),
+    *("disable_custom_all_reduce", "distributed_executor_backend", "enable_expert_parallel"),
+    *("compilation_config", "max_logprobs", "seed", "use_safetensors", "use_tqdm_on_load"),
 }
 
 
 def digests(options: Mapping[str, Any]) -> list[str]:
     """What a server tells its clients of its own options. A value may be a secret."""
-    return [_digest(name, value) for _, name, value in _flat(options) if name not in _HARMLESS]
+    given = [(name, value) for _, name, value in _flat(options) if name not in _HARMLESS]
+    if "revision" not in dict(given):
+        given.append(("revision", "main"))
+    return [_digest(name, value) for name, value in given]
 
 
 def context_limit(options: Mapping[str, Any]) -> int | None:
@@ -42,7 +47,7 @@ def context_limit(options: Mapping[str, Any]) -> int | None:
     limits = [
         check_int(value, name, 1 + _LENGTHS[name]) - _LENGTHS[name]
         for _, name, value in _flat(options)
-        if name in _LENGTHS and (name, value) != ("max_model_len", -1)
+        if name in _LENGTHS and not (name == "max_model_len" and value in (-1, "auto"))
     ]
     return min(limits, default=None)
 
