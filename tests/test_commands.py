@@ -109,6 +109,7 @@ def test_the_command_passes_its_flags_to_lm_eval(model, folder, tmp_path):
 @pytest.mark.parametrize("road", ["string", "dict", "flags", "config"])
 def test_lm_eval_records_no_token(shared, folder, tmp_path, road, capsys, caplog, monkeypatch):
     secret = "chat0secret"  # lm-eval warns of arguments with "chat" in them, and quotes them
+    token = f"a,{secret}" if road in ("dict", "config") else secret
     index = TaskIndex.build
     monkeypatch.setattr(TaskIndex, "build", staticmethod(lambda *_, **__: index([folder])))
     monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)  # which is slow
@@ -118,8 +119,9 @@ def test_lm_eval_records_no_token(shared, folder, tmp_path, road, capsys, caplog
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     caplog.set_level(logging.INFO, "lm_eval")
     out, config = tmp_path / "out", tmp_path / "config.yaml"
-    with serving(shared("mock"), f"ws://127.0.0.1:0/?token={secret}") as server:
-        string, given = f"pretrained={server.address},max_length=50", {"pretrained": server.address}
+    with serving(shared("mock"), f"ws://127.0.0.1:0/?token={token}") as server:
+        address = server.address.replace("%2C", ",")
+        string, given = f"pretrained={address},max_length=50", {"pretrained": address}
         if road in ("string", "dict"):
             tracker = EvaluationTracker(output_path=str(out))
             arguments = string if road == "string" else given
@@ -127,7 +129,7 @@ def test_lm_eval_records_no_token(shared, folder, tmp_path, road, capsys, caplog
                 "genlm", arguments, tasks=["choice"], evaluation_tracker=tracker, bootstrap_iters=0
             )
             tracker.save_results_aggregated(results)
-            assert given == {"pretrained": server.address}
+            assert given == {"pretrained": address}
         else:
             config.write_text(json.dumps({"model_args": given}))
             flags = ["--model_args", string] if road == "flags" else ["--config", str(config)]

@@ -19,7 +19,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import simple_parse_args_string
 
 _ADDRESS = re.compile(r"""((?:wss?|unix)://[^\s,?]*)\?[^\s,]*[^\s,'"}]""", re.IGNORECASE)
-_ANY_TOKEN = re.compile(r"""[?&]token=[^\s,]*[^\s,'"}]""")  # also that of a mistyped address
+_ANY_TOKEN = re.compile(r"""[?&]token=\S*[^\s,'"}]""")  # also that of a mistyped address
 _LOGGERS = "lm_eval.evaluator", "lm_eval.config.evaluate_config"
 
 
@@ -35,7 +35,7 @@ class BareAddress(str):
 def without_tokens(arguments: Any) -> Any:
     """A model's arguments, as one string or a dict, with each address cut before its token."""
     if isinstance(arguments, dict):
-        return {name: without_tokens(value) for name, value in arguments.items()}
+        return {name: _value_without_token(value) for name, value in arguments.items()}
     return _ADDRESS.sub(r"\1", str(arguments)) if isinstance(arguments, str) else arguments
 
 
@@ -47,6 +47,13 @@ def hide_tokens_from_lm_eval() -> None:
         logging.getLogger(name).addFilter(_clean_record)
 
 
+def _value_without_token(value: Any) -> Any:
+    """In an argument by itself, no comma or quote ends the token."""
+    if isinstance(value, str) and _ADDRESS.match(value):
+        return value.partition("?")[0]
+    return without_tokens(value)
+
+
 def _for_the_command(arguments: Any) -> Any:
     """The arguments from its flags or config file, which it prints and also gives the model."""
     if without_tokens(arguments) == arguments:
@@ -54,7 +61,7 @@ def _for_the_command(arguments: Any) -> Any:
     sys.argv[:] = map(without_tokens, sys.argv)  # wandb records the command line
     cleaned = simple_parse_args_string(arguments) if isinstance(arguments, str) else dict(arguments)
     if isinstance(whole := cleaned.get("pretrained"), str):
-        cleaned["pretrained"] = bare = BareAddress(without_tokens(whole))
+        cleaned["pretrained"] = bare = BareAddress(_value_without_token(whole))
         bare.whole = whole
     return cleaned
 
