@@ -240,16 +240,18 @@ def test_end_tokens_come_from_the_tokenizers_folder_unless_they_are_given(tmp_pa
         Made(always(7), end_ids=[WIDTH])
 
 
-def test_the_tokenizer_of_a_gguf_file_or_a_server_brings_its_models_end_tokens(tmp_path):
+def test_a_models_own_tokenizer_brings_its_end_tokens(tmp_path):
     chat = make_tokenizer(WIDTH - 1)
     chat.add_tokens(["<|im_end|>"], special_tokens=True)
-    chat.save_pretrained(save_tiny_model(tmp_path))
+    chat.save_pretrained(folder := save_tiny_model(tmp_path / "chat"))
+    (tmp_path / "chat/generation_config.json").write_text(f'{{"eos_token_id": {WIDTH - 1}}}')
     with (
-        load_model_by_name(write_gguf(tmp_path), "llama_cpp") as lm,
+        load_model_by_name(tmp_path, "hf", {"hf_opts": {"subfolder": "chat"}}) as nested,
+        load_model_by_name(write_gguf(folder), "llama_cpp") as lm,
         serving(lm) as server,
         load_model_by_name(server.address) as client,
     ):
-        for each in lm, client, pickle.loads(pickle.dumps(client)):
+        for each in nested, lm, client, pickle.loads(pickle.dumps(client)):
             with Made(always(7), each.tokenizer) as made:
                 assert made.end_ids == [0, WIDTH - 1]
 

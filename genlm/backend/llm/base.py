@@ -12,7 +12,7 @@ from ..tokenization import decode_vocab
 from ._checkpoints.adapter_sources import AdapterSource, read_adapter
 from ._checkpoints.special_tokens import (
     end_ids,
-    is_from_gguf,
+    is_models_own,
     note_end_ids,
     with_tokenizers_placeholders,
 )
@@ -61,7 +61,7 @@ class AsyncLM:
         self.byte_vocab, self.str_vocab = decode_vocab(tokenizer)
         engine = start_engine(len(self.byte_vocab))
         self._attach(engine, options, AdapterRegistry(engine))
-        if engine.info.backend not in ("custom", "mock") and is_from_gguf(tokenizer):
+        if is_models_own(tokenizer, engine.info.name):
             note_end_ids(tokenizer, self.end_ids)
 
     async def next_token_logprobs(

@@ -35,8 +35,8 @@ class CustomLM(AsyncLM, ABC):
         tokenizer: A Hugging Face tokenizer.
         max_context_length: The most tokens that a context may have.
         end_ids: The tokens that end a generation. By default, the tokenizer's end token and those
-            that `config.json` and `generation_config.json` name in its folder or repository. The
-            tokenizer of a served model or a GGUF file brings that model's.
+            that `config.json` and `generation_config.json` name in its folder or repository. A
+            loaded or served model's own tokenizer brings that model's.
         **options: `cache_size` and `device`, as for every backend.
     """
 

@@ -32,13 +32,14 @@ def end_ids(*configs: object) -> set[int]:
     return ids - {None}
 
 
-def is_from_gguf(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """No other tokenizer is named after a file."""
-    return os.path.isfile(str(getattr(tokenizer, "name_or_path", "")))
+def is_models_own(tokenizer: PreTrainedTokenizerBase, model_name: str) -> bool:
+    """Whether a tokenizer has this model's name, or was built from a GGUF file."""
+    name = str(getattr(tokenizer, "name_or_path", ""))
+    return bool(model_name) and (name == model_name or os.path.isfile(name))
 
 
 def note_end_ids(tokenizer: PreTrainedTokenizerBase, ids: Collection[int]) -> None:
-    """Have a tokenizer that was made for one model, and has no folder, carry its end tokens."""
+    """Have a model's own tokenizer carry its end tokens. Its name may not lead to the configs."""
     vars(tokenizer)[_NOTED_ENDS] = sorted(ids)
 
 
