@@ -117,4 +117,4 @@ def test_a_server_and_its_clients_each_have_a_limit(tiny_model, tiny_oracle, rng
         with pytest.raises(ValueError, match="in float32, and not in bfloat16"):
             load_model_by_name(s.address, None, {"dtype": "bfloat16"})
         with pytest.raises(ValueError, match="'revision' may ask for another model"):
-            load_model_by_name(s.address, None, {"revision": "main"})
+            load_model_by_name(s.address, None, {"revision": "step1000"})

@@ -16,12 +16,11 @@ from genlm.backend.llm import AsyncTransformer, CustomLM, RemoteLM
 from genlm.backend.llm.hf import _module_watch
 
 from ..support import Oracle, assert_close, counted, with_lora
+from ..support.changes import CONTEXT, assert_follows
 from ..support.internals import checks_of
 from ..support.models import build, prepacked_layers, tokenizer
 from ..support.probes import wrapped
 from ..support.serving import serving
-
-CONTEXT = list(range(5, 25))
 
 
 def wide(family="llama", **config):
@@ -31,16 +30,6 @@ def wide(family="llama", **config):
 
 def query_layer(model):
     return model.get_decoder().layers[-1].self_attn.q_proj
-
-
-def assert_follows(lm, model, change, name=None):
-    """A cached row and one over cached KV must both move to those of the changed model."""
-    before = lm.next_token_logprobs_sync(CONTEXT)
-    with torch.no_grad():
-        change()
-    rows = [lm.next_token_logprobs_sync(context) for context in (CONTEXT, [*CONTEXT, 1])]
-    assert (rows[0] - before).abs().max() > 0.005, name
-    assert_close(torch.stack(rows), Oracle(model).rows([*CONTEXT, 1])[-2:])
 
 
 def negated(model):

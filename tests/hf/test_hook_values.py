@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from ..support import counted
+from ..support.changes import CONTEXT, assert_follows
 from ..support.models import build, serve
 from ..support.probes import wrapped
-from .test_changes import CONTEXT, assert_follows
 
 SCALE = 1.0
 shape = None  # a global with the name of an attribute that hooks read

@@ -9,15 +9,10 @@ from mlx_lm.models import llama
 
 from genlm.backend.llm import AsyncMlxLM
 
-from ..support import WIDTH, assert_close, counted, tokens
+from ..support import assert_close, counted, tokens
+from ..support.mlx import assert_plain
 from ..support.models import strategy_of, tokenizer
 from ..support.probes import wrapped
-
-
-def assert_plain(rows, contexts, model):
-    for row, context in zip(rows, contexts, strict=True):
-        logits = model(mx.array([context]))[0, -1, :WIDTH]
-        assert_close(row, nn.log_softmax(logits).tolist())
 
 
 def test_each_kind_of_change(tiny_model, rng):

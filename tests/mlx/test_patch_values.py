@@ -7,9 +7,9 @@ from mlx_lm.models import llama
 from genlm.backend.llm import AsyncMlxLM
 
 from ..support import counted, tokens
+from ..support.mlx import assert_plain
 from ..support.models import tokenizer
 from ..support.probes import wrapped
-from .test_changes import assert_plain
 
 
 def test_a_sweep(tiny_model, rng):
