@@ -21,6 +21,11 @@ IMPORTED = [
 ]
 
 
+def inspecting_models_here():
+    """Otherwise vLLM starts a process to inspect each model class that it has not met before."""
+    return patch("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run())
+
+
 def install():
     spawn_process, make_config = context.SpawnProcess._Popen, launch.make_config
 
@@ -30,8 +35,7 @@ def install():
         )
 
     def make_config_here(*args):
-        """vLLM starts a process to inspect each model class that it has not met before."""
-        with patch("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run()):
+        with inspecting_models_here():
             return make_config(*args)
 
     multiprocessing.set_forkserver_preload(IMPORTED)

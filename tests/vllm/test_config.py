@@ -3,7 +3,6 @@
 import json
 import os
 import sys
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -30,6 +29,7 @@ from genlm.backend.llm.vllm_reference import _stock_options
 from ..support import Oracle, assert_close, load_plain, save_adapter, save_tiny_model, tokens
 from ..support.engines import BLOCK_BYTES, start
 from ..support.families import FAMILIES, SMALL, save
+from ..support.warm_start import inspecting_models_here
 
 LONGROPE = {
     "rope_type": "longrope",
@@ -39,11 +39,6 @@ LONGROPE = {
     "factor": 16.0,
 }
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
-
-
-def inspecting_models_here():
-    """vLLM would start a process for each model class that it has not met before."""
-    return patch("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run())
 
 
 def configure(folder, **opts):

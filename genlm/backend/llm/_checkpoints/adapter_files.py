@@ -16,7 +16,7 @@ Matrix = TypeVar("Matrix")
 PEFT_PREFIX = "base_model.model."
 _PEFT_KEY = re.compile(r"base_model\.model\.(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _MLX_KEY = re.compile(r"(.+)\.lora_([ab])")
-_FILES = ("adapter_model.safetensors", "adapters.safetensors", "adapter_model.bin")
+WEIGHT_FILES = ("adapter_model.safetensors", "adapters.safetensors", "adapter_model.bin")
 
 
 class Factors(NamedTuple, Generic[Matrix]):
@@ -100,9 +100,9 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
     from safetensors import SafetensorError
     from safetensors.torch import load
 
-    file = next((path / name for name in _FILES if (path / name).is_file()), None)
+    file = next((path / name for name in WEIGHT_FILES if (path / name).is_file()), None)
     if file is None:
-        raise ValueError(f"no {_FILES[0]} in {str(path)!r}; save the adapter there again")
+        raise ValueError(f"no {WEIGHT_FILES[0]} in {str(path)!r}; save the adapter there again")
     try:
         if file.suffix == ".bin":
             return dict(torch.load(file, map_location="cpu", weights_only=True))

@@ -11,7 +11,12 @@ from mlx_lm.models.cache import make_prompt_cache
 from transformers.utils import cached_file
 
 from .._checkpoints.adapter_config import AdapterError, check_peft_config
-from .._checkpoints.adapter_files import pair_matrices, sort_weights, why_parameter_differs
+from .._checkpoints.adapter_files import (
+    WEIGHT_FILES,
+    pair_matrices,
+    sort_weights,
+    why_parameter_differs,
+)
 from .._checkpoints.adapter_sources import read_adapter
 from .._seam.engine import SavedAdapter
 from ._layers import Layers
@@ -48,7 +53,7 @@ def find_adapter(name: str, revision: str | None) -> OwnAdapter | None:
     """The adapter in a model's folder or hub repository, if there is one."""
     if not (file := _fetch(name, _CONFIG, revision)):
         return None
-    for weights in ("adapter_model.safetensors", "adapters.safetensors", "adapter_model.bin"):
+    for weights in WEIGHT_FILES:
         if _fetch(name, weights, revision):
             break
     saved = read_adapter(Path(file).parent)
