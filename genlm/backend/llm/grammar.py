@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import llguidance
 
 from ._grammars.lark import prepare_lark
-from ._grammars.patterns import one_of, with_python_classes
-from ._grammars.schemas import prepare_schema
+from ._grammars.old_patterns import one_of, with_python_classes
+from ._grammars.old_schemas import prepare_schema
 from ._grammars.trial import MAX_BYTES, check_source
 
 

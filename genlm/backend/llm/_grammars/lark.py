@@ -3,7 +3,7 @@
 import json
 import re
 
-from .schemas import prepare_schema
+from .old_schemas import prepare_schema
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _ITEM = re.compile(

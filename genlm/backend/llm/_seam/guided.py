@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._grammars.matcher import JSON_SOURCE, Matcher
-from .._grammars.schemas import has_disguised_key
+from .._grammars.old_schemas import has_disguised_key
 from .jobs import Job, Read
 from .ops import NO_DRAW, Answer, Generate, GuidedStep
 from .tokens import TOKEN_BYTES, pack_one, unpack

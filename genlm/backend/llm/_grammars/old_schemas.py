@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .patterns import with_python_classes, without_nul
+from .old_patterns import with_python_classes, without_nul
 
 _ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}  # `items` may be a list too
 _SCHEMA_LISTS = {"anyOf", "oneOf", "allOf", "prefixItems"}

@@ -1,0 +1,41 @@
+"""Limits the CPU time that our own code spends on one grammar."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Iterator
+
+CPU_SECONDS = 5
+
+
+class _Clock(threading.local):
+    deadline = math.inf
+    calls = 0
+
+
+_clock = _Clock()
+
+
+class TooSlowError(ValueError):
+    """A grammar has taken all the time that it may."""
+
+
+@contextlib.contextmanager
+def time_limit() -> Iterator[None]:
+    """Raise `ValueError` if the work inside takes too long, or overflows Python's stack."""
+    outer = _clock.deadline
+    _clock.deadline = min(outer, time.thread_time() + CPU_SECONDS)
+    try:
+        yield
+    except RecursionError:
+        raise ValueError("the grammar is nested too deeply") from None
+    finally:
+        _clock.deadline = outer
+
+
+def check_time() -> None:
+    """Call this often in any loop that a small grammar can make long."""
+    _clock.calls += 1
+    if not _clock.calls & 63 and time.thread_time() > _clock.deadline:
+        raise TooSlowError(f"the grammar takes more than {CPU_SECONDS} s to compile")
