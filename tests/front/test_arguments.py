@@ -49,7 +49,7 @@ def test_ids_in_any_iterable(lm, ids):
 @pytest.mark.parametrize("ids", [[2], [0, 32, 97], [40, 41, 5000], range(3, 32000)])
 def test_at_a_real_size_a_mask_is_refused_as_a_list_too(backend, ids):
     mask = np.isin(np.arange(32000), ids)
-    draws = DrawBuilder([b"a"] * 32000, ModelInfo(backend, 99, 32064), [])
+    draws = DrawBuilder([b"a"] * 32000, ModelInfo(backend, 99, 32064), [], dict)
     words = np.packbits(mask, bitorder="little").view(np.int32)
     for form in (words.tolist(), words.astype(np.int64), mask[:20000].astype(int).tolist()):
         with pytest.raises(ValueError, match="mask of integers"):

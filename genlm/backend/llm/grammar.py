@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NoReturn
 
-import llguidance
+from ._grammars import expressions as ex
+from ._grammars.free_text import free_text
+from ._grammars.gbnf import parse_gbnf
+from ._grammars.language import Language
+from ._grammars.lark import parse_lark
+from ._grammars.named_tokens import NamedTokens
+from ._grammars.patterns import Pattern
+from ._grammars.schemas import schema_rule
+from ._grammars.time_limit import time_limit
+from ._grammars.trial import MAX_BYTES
 
-from ._grammars.lark import prepare_lark
-from ._grammars.old_patterns import one_of, with_python_classes
-from ._grammars.old_schemas import prepare_schema
-from ._grammars.trial import MAX_BYTES, check_source
+_Recipe = tuple[Any, ...]  # the name of what made a grammar, and the arguments
 
 
 class Grammar:
     """A set of texts, for the `grammar` argument of `generate`.
 
-    It is immutable, hashable and picklable, and works with any model. Make one with `json`,
-    `regex`, `lark` or `choice`. Each raises `ValueError` if the grammar is malformed, too large or
-    too slow to compile, or asks for something that would not be enforced.
+    Make one with `json`, `regex`, `choice`, `lark`, `gbnf`, `text` or `token`. `first + second` is
+    one after the other, and `one | other` is either. Each raises `ValueError` if the grammar is
+    malformed, holds no text, or is too large or too slow to compile.
+
+    It is immutable, hashable and picklable, and works with any model.
     """
 
-    __slots__ = ("_source",)
-    _source: bytes  # in llguidance's JSON form
+    __slots__ = ("_language", "_recipe")
+    _language: Language
+    _recipe: _Recipe
 
     def __init__(self) -> None:
-        raise TypeError("make a Grammar with Grammar.json, .regex, .lark or .choice")
+        raise TypeError("make a Grammar with Grammar.json, .regex, .lark or another of its methods")
 
     @classmethod
     def json(
@@ -41,32 +51,20 @@ class Grammar:
         Args:
             schema: A JSON schema as a dict or as text, or a pydantic model class.
             separators: What stands between items and after keys, as for `json.dumps`: `(", ",
-                ": ")`, say. More tokens are then forced. By default any whitespace is allowed.
+                ": ")`, say. More tokens are then forced. By default there may be whitespace, up
+                to a bound that leaves room for indented JSON.
         """
-        try:
-            prepared = prepare_schema(_read_schema(schema))
-        except RecursionError as error:
-            raise ValueError("the schema is nested too deeply") from error
-        if separators is not None:
-            prepared = _with_separators(prepared, separators)
-        return cls._checked({"json_schema": prepared})
+        if isinstance(separators, list):
+            separators = tuple(separators)
+        return _made("json", _hashable_schema(schema), separators)
 
     @classmethod
     def regex(cls, pattern: str) -> Grammar:
-        r"""The texts that a regular expression matches as a whole.
+        r"""The texts that a pattern matches as a whole, as by Python's `re.fullmatch`.
 
-        The syntax is that of Rust's `regex` crate, which is Python's without look-arounds and
-        back-references. `\d`, `\w` and `\s` take in Unicode, as they do in Python.
+        It also takes `\p{L}` and the like. The name of a special token stands for that token.
         """
-        return cls._from_pattern(with_python_classes(_check_text(pattern, "the pattern")))
-
-    @classmethod
-    def lark(cls, text: str) -> Grammar:
-        """The texts of a context-free grammar, written in llguidance's dialect of Lark."""
-        try:
-            return cls._checked({"lark_grammar": prepare_lark(_check_text(text, "the grammar"))})
-        except RecursionError as error:
-            raise ValueError("a schema in the grammar is nested too deeply") from error
+        return _made("regex", _check_text(pattern, "the pattern"))
 
     @classmethod
     def choice(cls, strings: Iterable[str]) -> Grammar:
@@ -76,40 +74,134 @@ class Grammar:
         texts = [_check_text(each, "a choice") for each in itertools.islice(strings, MAX_BYTES + 2)]
         if not texts:
             raise ValueError("choice needs at least one string")
-        return cls._from_pattern(one_of(texts))
+        _check_text("|".join(texts), "the choice")
+        return _made("choice", tuple(texts))
 
     @classmethod
-    def _from_pattern(cls, pattern: str) -> Grammar:
-        return cls._checked({"lark_grammar": f"start: /{llguidance.regex_to_lark(pattern, '')}/"})
+    def lark(cls, text: str) -> Grammar:
+        """The texts of a context-free grammar in Lark, with what llguidance adds to that syntax."""
+        return _made("lark", _check_text(text, "the grammar"))
 
     @classmethod
-    def _checked(cls, grammar: dict[str, Any]) -> Grammar:
-        source = json.dumps({"grammars": [grammar]}, ensure_ascii=False).encode()
-        check_source(source)
-        return _from_source(source)
+    def gbnf(cls, text: str) -> Grammar:
+        """The texts of a context-free grammar in GBNF, as llama.cpp takes it."""
+        return _made("gbnf", _check_text(text, "the grammar"))
+
+    @classmethod
+    def text(cls, until: str | None = None) -> Grammar:
+        """Free text.
+
+        Args:
+            until: What ends it, and is part of it. If the model has a special token of that name,
+                it is that token.
+        """
+        if until is not None and not _check_text(until, "until"):
+            raise ValueError("until is empty, so it would end the text at once")
+        return _made("text", until)
+
+    @classmethod
+    def token(cls, name: str) -> Grammar:
+        """One added or special token, such as `"[TOOL_CALLS]"`.
+
+        A call raises `ValueError` if its model has none of that name.
+        """
+        if not _check_text(name, "a token's name"):
+            raise ValueError("a token's name cannot be empty")
+        return _made("token", name)
+
+    def accepts(self, text: str) -> bool:
+        """Whether this is one of the grammar's texts. A token is written by its name.
+
+        It needs no model, and so knows nothing of a budget in tokens.
+        """
+        if not isinstance(text, str):
+            raise TypeError(f"accepts takes a string, not {type(text).__name__}")
+        return self._language.accepts(text)
+
+    def __add__(self, other: Grammar) -> Grammar:
+        return self._joined("+", other) if isinstance(other, Grammar) else NotImplemented
+
+    def __or__(self, other: Grammar) -> Grammar:
+        return self._joined("|", other) if isinstance(other, Grammar) else NotImplemented
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Grammar) and self._source == other._source
+        return isinstance(other, Grammar) and self._recipe == other._recipe
 
     def __hash__(self) -> int:
-        return hash(self._source)
+        return hash(self._recipe)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Grammar cannot be changed")
 
-    def __reduce__(self) -> tuple[object, tuple[bytes]]:
-        return _from_source, (self._source,)
+    def __reduce__(self) -> tuple[object, _Recipe]:
+        return _made, self._recipe
 
     def __repr__(self) -> str:
-        ((_, content),) = json.loads(self._source)["grammars"][0].items()
-        text = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        text = self._describe()
         return f"<Grammar {text if len(text) <= 80 else text[:77] + '...'}>"
 
+    @property
+    def _has_verdict(self) -> bool:
+        return self._language.verdict is not None
 
-def _from_source(source: bytes) -> Grammar:
+    def _objection(self, text: str) -> str | None:
+        """What is wrong with a finished text that the masks have allowed, if anything."""
+        return self._language.verdict and self._language.verdict.objection(text)
+
+    def _source_for(self, tokens: NamedTokens) -> bytes:
+        return self._language.source_for(tokens)
+
+    def _joined(self, sign: str, other: Grammar) -> Grammar:
+        # A long chain stays flat, so that nothing has to recurse through it.
+        sides = (each._recipe[1:] if each._recipe[0] == sign else [each] for each in (self, other))
+        return _made(sign, *itertools.chain(*sides))
+
+    def _describe(self) -> str:
+        kind, *arguments = self._recipe
+        if kind in "+|":
+            return f" {kind} ".join(
+                f"({each._describe()})" if each._recipe[0] in "+|" else each._describe()
+                for each in arguments
+            )[:81]
+        if kind == "json":
+            return str(getattr(arguments[0], "__name__", arguments[0]))[:81]
+        return f"{kind}({', '.join(f'{each!r:.81}' for each in arguments if each is not None)})"
+
+
+@functools.lru_cache(maxsize=16)  # a loop may make the same grammar for each call
+def _made(kind: str, *arguments: Any) -> Grammar:
+    with time_limit():
+        if kind == "lark":
+            language = Language(*parse_lark(*arguments))
+        elif kind in "+|":
+            parts = [each._language for each in arguments]
+            root = (ex.seq if kind == "+" else ex.alt)(*(part.root for part in parts))
+            language = Language(root, all(part.forces_spelling for part in parts))
+        else:
+            language = Language(_EXPRESSIONS[kind](*arguments))
     grammar = object.__new__(Grammar)
-    object.__setattr__(grammar, "_source", source)
+    object.__setattr__(grammar, "_language", language)
+    object.__setattr__(grammar, "_recipe", (kind, *arguments))
     return grammar
+
+
+def _regex(text: str) -> ex.Expr:
+    pattern = Pattern(text)
+    texts, is_exact = pattern.whole_texts()
+    objection = f"the text does not match the pattern {text!r:.80}"
+    if is_exact:
+        return texts
+    return ex.Rule("pattern", texts, lambda text: None if pattern.fullmatch(text) else objection)
+
+
+_EXPRESSIONS: dict[str, Callable[..., ex.Expr]] = {
+    "json": schema_rule,
+    "regex": _regex,
+    "choice": lambda texts: ex.alt(*map(ex.literal, texts)),
+    "gbnf": parse_gbnf,
+    "text": free_text,
+    "token": ex.token,
+}
 
 
 def _check_text(text: object, name: str) -> str:
@@ -121,30 +213,21 @@ def _check_text(text: object, name: str) -> str:
     return text
 
 
-def _read_schema(schema: object) -> Any:
-    """A schema in any form, as a copy made of JSON's own types."""
+def _hashable_schema(schema: object) -> Hashable:
+    """A pydantic model class as it is, and any other schema as JSON text."""
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
-    if isinstance(schema, Mapping):
-        schema = dict(schema)
-    elif not isinstance(schema, str | bool):
+        return schema
+    if not isinstance(schema, Mapping | str | bool):
         raise TypeError(
             "the schema must be a dict, JSON text or a pydantic model class, "
             f"not {type(schema).__name__}"
         )
-    try:
-        content = json.loads(schema) if isinstance(schema, str) else schema
-        return json.loads(json.dumps(content, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"the schema is not valid JSON: {error}") from error
-
-
-def _with_separators(schema: Any, separators: object) -> Any:
-    match separators:
-        case [str(item), str(key)] if (item.strip(" \t\r\n"), key.strip(" \t\r\n")) == (",", ":"):
-            schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
-            options = {"whitespace_flexible": False, "item_separator": item, "key_separator": key}
-            return schema | {"x-guidance": {**schema.get("x-guidance", {}), **options}}
-    raise ValueError(
-        f"separators must be a comma and a colon, with any whitespace, not {separators!r}"
-    )
+    if not isinstance(schema, str):
+        try:
+            content = dict(schema) if isinstance(schema, Mapping) else schema
+            schema = json.dumps(content, allow_nan=False)
+        except RecursionError:
+            raise ValueError("the schema is nested too deeply") from None
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"the schema is not valid JSON: {error}") from error
+    return _check_text(schema, "the schema")

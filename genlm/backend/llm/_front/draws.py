@@ -1,9 +1,10 @@
 """Turns callers' arguments for draws and generations into ops, or says what is wrong with them."""
 
+import functools
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from .._grammars.named_tokens import NamedTokens
 from .._seam.engine import ModelInfo
 from .._seam.jobs import Query
 from .._seam.ops import Answer, Draw, Generate
@@ -99,7 +101,9 @@ def _pack_bias(logit_bias: object, width: int) -> bytes | None:
     return ids + biases.astype(np.float32).tobytes() or None
 
 
-def _grammar_sources(grammar: object, count: int, is_batch: bool) -> list[bytes]:
+def _grammar_sources(
+    grammar: object, count: int, is_batch: bool, tokens: Callable[[], NamedTokens]
+) -> list[bytes]:
     """The source of each prompt's grammar, which is empty if it has none."""
     given = [grammar] * count
     if is_batch and isinstance(grammar, Iterable) and not isinstance(grammar, str | Mapping):
@@ -110,9 +114,9 @@ def _grammar_sources(grammar: object, count: int, is_batch: bool) -> list[bytes]
         if not isinstance(each, Grammar | None):
             raise TypeError(
                 f"grammar must be a Grammar, not {type(each).__name__}; "
-                "make one with Grammar.json, .regex, .lark or .choice"
+                "make one with Grammar.json, .regex, .lark or another of its methods"
             )
-    return [each._source if isinstance(each, Grammar) else b"" for each in given]
+    return [each._source_for(tokens()) if isinstance(each, Grammar) else b"" for each in given]
 
 
 def _seeds(seed: int | None, items: Iterable[int]) -> list[tuple[int, int, int] | None]:
@@ -128,7 +132,14 @@ class DrawBuilder:
     A mask becomes bytes in which token `t` is bit `t % 8` of byte `t // 8`.
     """
 
-    def __init__(self, vocab: Sequence[bytes], info: ModelInfo, end_ids: Iterable[int]) -> None:
+    def __init__(
+        self,
+        vocab: Sequence[bytes],
+        info: ModelInfo,
+        end_ids: Iterable[int],
+        named_tokens: Callable[[], NamedTokens],
+    ) -> None:
+        self._named_tokens = functools.cache(named_tokens)
         self._vocab = vocab
         self._width = len(vocab)
         self._embeddings = info.num_embeddings
@@ -164,7 +175,7 @@ class DrawBuilder:
         settings, strings = self._check(shaping), _check_stop_strings(bounds.stop)
         max_tokens = check_int(bounds.max_tokens, "max_tokens", 0)
         seeds = _seeds(seed, [0] * count if is_sample else range(count))
-        grammars = _grammar_sources(bounds.grammar, count, is_batch)
+        grammars = _grammar_sources(bounds.grammar, count, is_batch, self._named_tokens)
         if any(grammars):
             masks = self._without_banned(masks, settings[-1])
         earlier = pack_each(bounds.so_far, count, min(self._width, self._embeddings))

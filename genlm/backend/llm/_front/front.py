@@ -1,12 +1,14 @@
 """Everything between `AsyncLM`'s methods and its engine, put together for one model."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from .._grammars.named_tokens import NamedTokens
 from .._grammars.vocabulary import TokenizerFacts
 from .._seam.engine import Engine, ModelInfo
 from .._seam.jobs import Query
@@ -55,7 +57,9 @@ class Front:
         self.queries = QueryBuilder(width, info, self.adapters)
         self.committer = Committer(engine, self.batcher)
         self.end_ids = {token for token in info.end_ids if 0 <= token < width}
-        self._draws = DrawBuilder(self.vocab, info, self.end_ids)
+        readable = min(width, info.num_embeddings)
+        named_tokens = functools.partial(NamedTokens.of, tokenizer, self.vocab, readable)
+        self._draws = DrawBuilder(self.vocab, info, self.end_ids, named_tokens)
         self._device = options.device
         self.rows = RowFetcher(self.batcher, width, options.device)
 

@@ -32,6 +32,7 @@ class Expr:
     is_regular = False
     is_nullable = False  # it holds the empty text. Only a regular expression knows this.
     size = 1  # how many nodes it would have if no part were shared, not counting inside rules
+    outer_size = 1  # the same, not counting inside lexemes either
     digest = 0  # a hash that is the same in every process
 
 
@@ -97,7 +98,7 @@ class Lexeme(Expr):
 
 
 class Token(Expr):
-    """One added or special token. `ids` is in llguidance's notation, and empty until it is known."""
+    """One added or special token. `ids` is in llguidance's notation, or empty if not yet known."""
 
     __match_args__ = ("name", "ids")
     name: str
@@ -146,6 +147,8 @@ def _make(kind: type[E], parts: tuple[Expr, ...], *arguments: object, is_nullabl
         )
         made.is_nullable = is_nullable
         made.size = min(1 + sum(part.size for part in parts), _MAX_SIZE)
+        if kind is not Lexeme:
+            made.outer_size = min(1 + sum(part.outer_size for part in parts), _MAX_SIZE)
         made.digest = hash(tuple(map(_digest, (kind.__name__, *arguments, *parts))))
         made = _known.setdefault(key, made)
     return made
@@ -244,6 +247,7 @@ def shortest(item: Expr) -> Expr:
 
 
 def native(source: str, stand_in: Expr) -> Expr:
+    """A `Native`. Put it in a lexeme that `is_whole`, since it cannot be cut."""
     return _make(Native, (stand_in,), source, is_nullable=stand_in.is_nullable)
 
 
@@ -267,6 +271,7 @@ def lexeme(
     assert item.is_regular
     if item is NOTHING or item is EMPTY:
         return item
+    is_whole = is_whole or max_tokens is not None
     return _make(Lexeme, (item,), is_longest, is_whole, outline, max_tokens, is_nullable=False)
 
 

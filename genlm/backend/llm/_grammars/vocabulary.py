@@ -28,16 +28,23 @@ class TokenizerFacts(msgspec.Struct, frozen=True):
     def of(
         tokenizer: PreTrainedTokenizerBase, vocab: Sequence[bytes], readable: int
     ) -> TokenizerFacts:
-        special = set(tokenizer.all_special_ids)
-        special.update(i for i, token in enumerate(vocab) if token.startswith(b"<|unused_"))
-        added_tokens = tokenizer.added_tokens_decoder  # with mistral-common, not a dict
-        for i, added in added_tokens.items() if isinstance(added_tokens, Mapping) else ():
-            # llguidance's own rule, which grammars that name <think> rely on.
-            if added.special or (added.content.startswith("<") and added.content.endswith(">")):
-                special.add(i)
         backend = getattr(tokenizer, "backend_tokenizer", None)
         saved = backend.to_str() if isinstance(backend, tokenizers.Tokenizer) else None
-        return TokenizerFacts(sorted(i for i in special if i < readable), readable, saved)
+        return TokenizerFacts(special_ids(tokenizer, vocab, readable), readable, saved)
+
+
+def special_ids(
+    tokenizer: PreTrainedTokenizerBase, vocab: Sequence[bytes], readable: int
+) -> list[int]:
+    """The ids below `readable` that stand for no text."""
+    special = set(tokenizer.all_special_ids)
+    special.update(i for i, token in enumerate(vocab) if token.startswith(b"<|unused_"))
+    added_tokens = tokenizer.added_tokens_decoder  # with mistral-common, not a dict
+    for i, added in added_tokens.items() if isinstance(added_tokens, Mapping) else ():
+        # llguidance's own rule, which grammars that name <think> rely on.
+        if added.special or (added.content.startswith("<") and added.content.endswith(">")):
+            special.add(i)
+    return sorted(i for i in special if i < readable)
 
 
 def index_vocabulary(vocab: Sequence[bytes], facts: TokenizerFacts) -> llguidance.LLTokenizer:

@@ -1,0 +1,103 @@
+"""What a `Grammar` holds: its expression, its sources for engines, and its verdict."""
+
+import functools
+import json
+import weakref
+from collections.abc import Iterator
+
+import llguidance
+
+from . import expressions as ex
+from .expressions import Expr
+from .lengths import without_endless_rules
+from .lexing import in_lexemes
+from .matcher import Matcher, MatcherError
+from .named_tokens import NamedTokens, with_tokens
+from .time_limit import time_limit
+from .trial import check_source
+from .verdict import Verdict
+from .vocabulary import TokenizerFacts, index_vocabulary
+from .writing import as_lark
+
+_BYTE_TOKENS = 256
+
+
+class Language:
+    """Making one compiles it, and raises `ValueError` if that fails. Any thread may use it."""
+
+    def __init__(self, root: Expr, forces_spelling: bool = True) -> None:
+        self.forces_spelling = forces_spelling
+        with time_limit():
+            self.root = without_endless_rules(root)
+            self._source = self._compile(self.root)
+        check_source(self._source)
+        has_judge = any(isinstance(each, ex.Rule) and each.judge for each in ex.walk(self.root))
+        self.verdict = Verdict(self.root) if has_judge else None
+        self._sources = weakref.WeakKeyDictionary[NamedTokens, bytes]()
+
+    def source_for(self, tokens: NamedTokens) -> bytes:
+        """The grammar as the engine of a model with these tokens should get it."""
+        if (source := self._sources.get(tokens)) is None:
+            source = self._sources[tokens] = self._compile_for(tokens)
+        return source
+
+    def accepts(self, text: str) -> bool:
+        try:
+            is_allowed = self._masks_allow(text.encode())
+        except MatcherError as error:
+            raise ValueError(f"the grammar cannot be used on this text: {error}") from error
+        return is_allowed and (self.verdict is None or self.verdict.objection(text) is None)
+
+    def _compile_for(self, tokens: NamedTokens) -> bytes:
+        with time_limit():
+            if (root := with_tokens(self.root, tokens)) is self.root:
+                return self._source
+            source = self._compile(root)
+        check_source(source)
+        return source
+
+    def _compile(self, root: Expr) -> bytes:
+        options = "" if self.forces_spelling else '%llguidance {"no_forcing": true}\n'
+        grammar = {"lark_grammar": options + as_lark(in_lexemes(root))}
+        return json.dumps({"grammars": [grammar]}, ensure_ascii=False).encode()
+
+    def _masks_allow(self, text: bytes) -> bool:
+        """Match bytes. Where the name of a `Token` stands, it may be that token or plain text."""
+        index, names, source = self._for_bytes
+        reached = {0: [Matcher(index, source)]}
+        while reached:
+            matchers = reached.pop(position := min(reached))
+            if position == len(text):
+                return any(matcher.is_complete for matcher in matchers)
+            steps = list(_tokens_at(text, position, names))
+            for matcher in matchers:
+                for token, end in steps:
+                    taker = matcher if token < _BYTE_TOKENS else matcher.copy()
+                    if taker.take(token):
+                        reached.setdefault(end, []).append(taker)
+        return False
+
+    @functools.cached_property
+    def _for_bytes(self) -> tuple[llguidance.LLTokenizer, list[bytes], bytes]:
+        """A vocabulary of the bytes and then the grammar's own tokens, and the source for it."""
+        names = sorted({each.name for each in ex.walk(self.root) if isinstance(each, ex.Token)})
+        if "" in names:
+            raise ValueError("a grammar that gives a token by its id has no texts without a model")
+        ids = {name: _BYTE_TOKENS + number for number, name in enumerate(names)}
+        encoded = [name.encode() for name in names]
+        return _byte_index(*encoded), encoded, self._compile_for(NamedTokens(ids, ()))
+
+
+def _tokens_at(text: bytes, start: int, names: list[bytes]) -> Iterator[tuple[int, int]]:
+    """Each token that may stand at a position, and where it ends. The single byte comes last."""
+    for number, name in enumerate(names):
+        if text.startswith(name, start):
+            yield _BYTE_TOKENS + number, start + len(name)
+    yield text[start], start + 1
+
+
+@functools.lru_cache(maxsize=16)
+def _byte_index(*names: bytes) -> llguidance.LLTokenizer:
+    vocab = [*(bytes([byte]) for byte in range(_BYTE_TOKENS)), *names]
+    special_ids = list(range(_BYTE_TOKENS, len(vocab)))
+    return index_vocabulary(vocab, TokenizerFacts(special_ids, len(vocab), None))

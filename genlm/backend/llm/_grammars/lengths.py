@@ -1,0 +1,63 @@
+"""Removes the rules that hold no text, and refuses a grammar that would force a huge one.
+
+llguidance would follow either to the end while it holds the GIL.
+"""
+
+import math
+
+from . import expressions as ex
+from .expressions import Expr
+from .time_limit import check_time
+
+MAX_SHORTEST = 250_000  # characters
+
+
+def without_endless_rules(root: Expr) -> Expr:
+    lengths = _shortest_lengths(root)
+    if lengths[root] == math.inf:
+        rules = [each for each in lengths if isinstance(each, ex.Rule) and each.body.parts]
+        endless = [rule.name for rule in rules if lengths[rule] == math.inf]
+        why = f", as {endless[0]!r} has no base case and never ends" if endless else ""
+        raise ValueError(f"the grammar cannot be used: no text matches it{why}")
+    if any(MAX_SHORTEST < length < math.inf for length in lengths.values()):
+        raise ValueError(
+            "the grammar is too large: the shortest text of one of its parts has over "
+            f"{MAX_SHORTEST:,} characters"
+        )
+    if math.inf not in lengths.values():
+        return root
+    return ex.rewrite(root, lambda expr: ex.NOTHING if lengths[expr] == math.inf else expr)
+
+
+def _shortest_lengths(root: Expr) -> dict[Expr, float]:
+    """For each expression, a lower bound on the length of its texts."""
+    lengths = dict.fromkeys(ex.walk(root), math.inf)
+    unsettled = list(lengths)
+    while unsettled:
+        has_changed = False
+        for expr in unsettled:
+            check_time()
+            length = _shortest_length(expr, [lengths[child] for child in ex.children(expr)])
+            has_changed |= length != lengths[expr]
+            lengths[expr] = length
+        unsettled = [each for each in unsettled if has_changed and not each.is_regular]
+    return lengths
+
+
+def _shortest_length(expr: Expr, inner: list[float]) -> float:
+    match expr:
+        case ex.Chars() | ex.Token():
+            return 1
+        case ex.Literal(text):
+            return len(text)
+        case ex.Alt():
+            return min(inner, default=math.inf)
+        case ex.And():
+            return max(inner)
+        case ex.Not():
+            return 0
+        case ex.Repeat(least):
+            length = least and min(least, MAX_SHORTEST + 1) * inner[0]
+        case _:
+            length = sum(inner)
+    return length if length == math.inf else min(length, MAX_SHORTEST + 1)

@@ -1,0 +1,191 @@
+"""Finds the lexemes that would keep the lexer from ending another where the grammar needs it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .. import characters
+from .. import expressions as ex
+from ..automata import Automata
+from ..characters import CharSet
+from ..expressions import Expr, Lexeme
+from ..time_limit import check_time
+from .places import Graph
+
+Rivals = dict[Lexeme, CharSet]  # lexemes that may end, each with the characters that may follow it
+
+_MAX_STATES = 5000  # of two lexemes together. Past that, the worst is assumed.
+_MAX_COUNT = 4  # an outline takes a repeat with larger bounds as unbounded
+
+
+class _Meeting(NamedTuple):
+    """What can happen when two lexemes read the same text."""
+
+    is_shared: bool  # both may hold it
+    overruns: CharSet  # the second may go on with these where the first may end
+
+
+class ClashFinder:
+    def __init__(self, automata: Automata) -> None:
+        self._automata = automata
+        self._meetings: dict[tuple[Expr, Expr, bool], _Meeting] = {}
+        self._outlines: dict[Expr, Expr] = {}
+
+    def find(self, root: Expr) -> dict[Lexeme, Rivals]:
+        """Each lexeme that has to be cut, and those that it may overrun."""
+        graph = Graph(root)
+        uses = _Uses(graph)
+        beside = self._side_by_side(graph, uses)
+        firsts = [self._first(place.terminal) for place in graph.places]
+        following = graph.gather(firsts)
+        clashes: defaultdict[Lexeme, Rivals] = defaultdict(dict)
+        for ending, start, end in graph.places:
+            if not isinstance(ending, Lexeme) or not (after := following[end]):
+                continue
+            for other in uses.terminals(beside[start] & uses.related[ending]):
+                assert isinstance(other, Lexeme)
+                if not other.is_whole and self._overruns(ending, other, after):
+                    clashes[other][ending] = clashes[other].get(ending, 0) | after
+        return clashes
+
+    def _side_by_side(self, graph: Graph, uses: "_Uses") -> list[int]:
+        """For each node, the places that the lexer may be reading when it starts from there.
+
+        A set of places is an integer, with a bit for each.
+        """
+        nexts = graph.gather([1 << index for index in range(len(graph.places))])
+        leaving = defaultdict(list)
+        for index, place in enumerate(graph.places):
+            leaving[place.start].append(index)
+        beside, handled = [0] * graph.size, [0] * graph.size
+        beside[0] = nexts[0]
+        rows: dict[int, int] = {}  # what may follow a set of places that have ended together
+        while beside != handled:
+            for node in reversed(graph.order):
+                if not (new := beside[node] & ~handled[node]):
+                    continue
+                handled[node] = beside[node]
+                for other in graph.skips.get(node, ()):
+                    beside[other] |= new
+                for index in leaving.get(node, ()):
+                    terminal, _, end = graph.places[index]
+                    together = 0
+                    for each in uses.terminals(new & uses.related[terminal]):
+                        if self._may_share_a_text(terminal, each):
+                            together |= new & uses.places[each]
+                    if together not in rows:
+                        rows[together] = 0
+                        for place in _bits(together):
+                            rows[together] |= nexts[graph.places[place].end]
+                    beside[end] |= rows[together]
+        return beside
+
+    def _first(self, terminal: Expr) -> CharSet:
+        return self._automata.first(terminal.parts[0]) if terminal.parts else 0
+
+    def _may_share_a_text(self, a: Expr, b: Expr) -> bool:
+        if a is b or not (isinstance(a, Lexeme) and isinstance(b, Lexeme)):
+            return True
+        return self._meet(self._outline(a), self._outline(b), False).is_shared
+
+    def _overruns(self, ending: Lexeme, other: Lexeme, after: CharSet) -> bool:
+        if not self._meet(self._outline(ending), self._outline(other), False).overruns & after:
+            return False
+        return bool(self._meet(*ending.parts, *other.parts, ending.is_longest).overruns & after)
+
+    def _meet(self, a: Expr, b: Expr, is_longest: bool) -> _Meeting:
+        if (meeting := self._meetings.get(key := (a, b, is_longest))) is None:
+            meeting = self._meetings[key] = self._explore(a, b, is_longest)
+        return meeting
+
+    def _explore(self, a: Expr, b: Expr, is_longest: bool) -> _Meeting:
+        if a is b and isinstance(a, ex.Literal):
+            return _Meeting(True, 0)
+        moves = self._automata.moves
+        is_shared, overruns = False, 0
+        seen: set[tuple[Expr, Expr]] = set()
+        stack = [(a, b)]
+        while stack:
+            if len(seen) > _MAX_STATES:
+                return _Meeting(True, characters.ALL)
+            left, right = stack.pop()
+            for members, a in moves(left):
+                check_time()
+                for others, b in moves(right):
+                    if not members & others or (a, b) in seen:
+                        continue
+                    seen.add((a, b))
+                    stack.append((a, b))
+                    if a.is_nullable:
+                        is_shared |= b.is_nullable
+                        overruns |= overrunning(a, b, is_longest, self._automata)
+        return _Meeting(is_shared, overruns)
+
+    def _outline(self, expr: Expr) -> Expr:
+        """An expression that holds at least the same texts, and has few states."""
+        if (outline := self._outlines.get(expr)) is None:
+            match expr:
+                case Lexeme():
+                    outline = expr.outline or self._outline(expr.parts[0])
+                case ex.Repeat(least, most) if max(least, most or 0) > _MAX_COUNT:
+                    outline = ex.repeat(self._outline(expr.parts[0]), min(least, 1))
+                case ex.Not() | ex.Shortest() if self._outline(expr.parts[0]) is not expr.parts[0]:
+                    is_not = isinstance(expr, ex.Not)
+                    outline = ex.ANYTHING if is_not else self._outline(expr.parts[0])
+                case _:
+                    outline = ex.with_parts(expr, map(self._outline, expr.parts))
+            self._outlines[expr] = outline
+        return outline
+
+
+def overrunning(ending: Expr, other: Expr, is_longest: bool, automata: Automata) -> CharSet:
+    """The characters that `other` would take, though the lexeme at `ending` may need to end."""
+    moves = automata.moves(ending) if is_longest else ()
+    return automata.first(other) & ~sum(members for members, to in moves if to.is_nullable)
+
+
+class _Uses:
+    """Where each terminal is used, and where those are that may read the same text as it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.places: defaultdict[Expr, int] = defaultdict(int)
+        for index, place in enumerate(graph.places):
+            self.places[place.terminal] |= 1 << index
+        by_start: defaultdict[str | None, int] = defaultdict(int)
+        for terminal, places in self.places.items():
+            by_start[_fixed_start(terminal)] |= places
+        # Two lexemes are related if the fixed start of one begins that of the other.
+        related = dict(by_start)
+        shorter: list[str] = []
+        for start in sorted(each for each in by_start if each is not None):
+            while shorter and not start.startswith(shorter[-1]):
+                shorter.pop()
+            for each in shorter:
+                check_time()
+                related[start] |= by_start[each]
+                related[each] |= by_start[start]
+            shorter.append(start)
+        self.related = {terminal: related[_fixed_start(terminal)] for terminal in self.places}
+
+    def terminals(self, places: int) -> Iterator[Expr]:
+        while places:
+            check_time()
+            yield (terminal := self._graph.places[places.bit_length() - 1].terminal)
+            places &= ~self.places[terminal]
+
+
+def _fixed_start(terminal: Expr) -> str | None:
+    """Text that all of a lexeme's texts start with. A token has None."""
+    if not isinstance(terminal, Lexeme):
+        return None
+    (item,) = terminal.parts
+    first = item.parts[0] if isinstance(item, ex.Seq) else item
+    return first.text if isinstance(first, ex.Literal) else ""
+
+
+def _bits(number: int) -> Iterator[int]:
+    while number:
+        check_time()
+        yield (index := number.bit_length() - 1)
+        number ^= 1 << index
