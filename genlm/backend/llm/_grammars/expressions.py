@@ -3,8 +3,8 @@
 An expression stands for a set of texts. Make one with the functions here, which simplify it and
 give equal expressions the same object, so `is` compares them and a repeated part costs nothing.
 
-An expression is *regular* unless it holds a `Rule`, a `Token` or a `Lexeme`. Regular parts that
-stand side by side become one lexeme, which is the unit that llguidance's lexer matches.
+An expression is *regular* unless it holds a `Rule`, a `Token` or a `Lexeme`. Each largest regular
+part becomes a lexeme, which is the unit that llguidance's lexer matches.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-CPU_SECONDS = 5
+CPU_SECONDS = 10
 
 
 class _Clock(threading.local):

@@ -53,11 +53,7 @@ class _Builder:
         self._current = ex.Rule("")  # the one whose body is being made
         self._calls: list[tuple[ex.Rule, ex.Rule]] = []
         ignored = [terminals.ending_early(self._regular(node)) for node in found.ignored]
-        lexemes = (
-            ex.lexeme(each, is_longest=True, is_whole=terminals.is_like_a_comment(each))
-            for each in ignored
-        )
-        self._gap = ex.repeat(ex.alt(*lexemes))
+        self._gap = _gap(ignored)
         self.root = ex.seq(self._gap, self._named(Node("name", 0, "start"), {}))
         while self._unfinished:
             rule, definition, scope = self._unfinished.pop()
@@ -88,6 +84,8 @@ class _Builder:
         """A piece of a rule."""
         check_time()
         match node.kind:
+            case "sequence" if self._gap is ex.EMPTY:
+                return ex.seq(*self._run_together([self._expr(p, scope) for p in node.parts]))
             case "options" | "sequence" | "repeat":
                 return _combined(node, [self._expr(part, scope) for part in node.parts])
             case "note":
@@ -103,6 +101,17 @@ class _Builder:
             case "%lark":
                 return ex.seq(_grammar(node.value, self._scanner, self._options), self._gap)
         return self._terminal(self._regular(node))
+
+    def _run_together(self, items: list[Expr]) -> list[Expr]:
+        """Merge a wide terminal with the next one, if it would swallow that, as in `/.*/ "END"`."""
+        merged: list[Expr] = []
+        for item in items:
+            first, second = self.plain.get(merged[-1]) if merged else None, self.plain.get(item)
+            if first and second and terminals.swallows(first, second):
+                merged.pop()
+                item = self._lexeme(ex.seq(first, second), terminals.is_wide(second))
+            merged.append(item)
+        return merged
 
     def _named(self, node: Node, scope: _Scope) -> Expr:
         definition = self._definition(node)
@@ -123,12 +132,14 @@ class _Builder:
         if item is ex.EMPTY:
             return item
         item = terminals.ending_early(item)
+        return ex.seq(self._lexeme(item, terminals.is_wide(item), max_tokens), self._gap)
+
+    def _lexeme(self, item: Expr, is_longest: bool, max_tokens: int | None = None) -> Expr:
         is_native = any(isinstance(each, ex.Native) for each in ex.walk(item))
-        is_longest = terminals.is_wide(item)
         lexeme = ex.lexeme(item, is_longest=is_longest, is_whole=is_native, max_tokens=max_tokens)
         if not (is_native or max_tokens):
             self.plain[lexeme] = item
-        return ex.seq(lexeme, self._gap)
+        return lexeme
 
     def _regular(self, node: Node) -> Expr:
         """A piece of a terminal."""
@@ -181,6 +192,15 @@ class _Builder:
         if node.value not in self._definitions:
             raise self._scanner.error(f"unknown name {node.value!r}", node.position)
         return self._definitions[node.value]
+
+
+def _gap(ignored: list[Expr]) -> Expr:
+    """What may stand between terminals. A comment, once begun, reaches as far as it can."""
+    comments = [each for each in ignored if terminals.is_like_a_comment(each)]
+    space = ex.repeat(ex.alt(*(each for each in ignored if each not in comments)))
+    space = ex.lexeme(space, is_longest=terminals.is_wide(space))
+    comment = ex.lexeme(ex.alt(*comments), is_longest=True, is_whole=True)
+    return ex.seq(space, ex.repeat(ex.seq(comment, space)))
 
 
 def _combined(node: Node, parts: list[Expr]) -> Expr:

@@ -7,6 +7,7 @@ from typing import Any
 
 from .. import characters
 from .. import expressions as ex
+from ..automata import Automata
 from ..characters import CharSet
 from ..expressions import Expr
 
@@ -53,6 +54,11 @@ def is_wide(item: Expr) -> bool:
 def is_like_a_comment(item: Expr) -> bool:
     """Whether it repeats all characters but a few."""
     return _repeated(item) < 0
+
+
+def swallows(first: Expr, second: Expr) -> bool:
+    """Whether the first is wide, and repeats a character that may start the second."""
+    return is_wide(first) and bool(_repeated(first) & Automata().first(second))
 
 
 def ending_early(item: Expr) -> Expr:

@@ -22,9 +22,9 @@ _CAREFUL_ROUNDS = 8
 
 def in_lexemes(root: Expr) -> Expr:
     """The same grammar, with all its text in lexemes that do not clash."""
-    whole = current = ex.rewrite(root, _with_lexemes)
     automata = Automata()
     finder = ClashFinder(automata)
+    whole = current = ex.rewrite(root, lambda expr: _with_lexemes(expr, finder))
     cuts: dict[Expr, Expr] = {}
     rounds = itertools.count(1)
     while clashes := finder.find(current):
@@ -36,13 +36,17 @@ def in_lexemes(root: Expr) -> Expr:
     return current
 
 
-def _with_lexemes(expr: Expr) -> Expr:
-    """Make a lexeme of what is regular, and of regular parts that stand side by side."""
+def _with_lexemes(expr: Expr, finder: ClashFinder) -> Expr:
+    """Make a lexeme of what is regular. Neighbours that would clash become one."""
     if expr.is_regular:
         return ex.lexeme(expr)
     if isinstance(expr, ex.Seq):
-        runs = itertools.groupby(expr.parts, lambda part: part.is_regular)
-        return ex.seq(*(ex.lexeme(ex.seq(*r)) if regular else ex.seq(*r) for regular, r in runs))
+        parts: list[Expr] = []
+        for part in expr.parts:
+            while parts and finder.runs_into(parts[-1], part):
+                part = ex.seq(parts.pop(), part)
+            parts.append(part)
+        return ex.seq(*(ex.lexeme(part) if part.is_regular else part for part in parts))
     if isinstance(expr, ex.Alt):
         regular = ex.alt(*(part for part in expr.parts if part.is_regular))
         return ex.alt(ex.lexeme(regular), *(part for part in expr.parts if not part.is_regular))

@@ -38,15 +38,26 @@ class ClashFinder:
         beside = self._side_by_side(graph, uses)
         firsts = [self._first(place.terminal) for place in graph.places]
         following = graph.gather(firsts)
-        clashes: defaultdict[Lexeme, Rivals] = defaultdict(dict)
+        met: defaultdict[tuple[Lexeme, CharSet], int] = defaultdict(int)
         for ending, start, end in graph.places:
-            if not isinstance(ending, Lexeme) or not (after := following[end]):
-                continue
-            for other in uses.terminals(beside[start] & uses.related[ending]):
+            if isinstance(ending, Lexeme) and following[end]:
+                met[ending, following[end]] |= beside[start] & uses.related[ending]
+        clashes: defaultdict[Lexeme, Rivals] = defaultdict(dict)
+        for (ending, after), places in met.items():
+            for other in uses.terminals(places):
                 assert isinstance(other, Lexeme)
                 if not other.is_whole and self._overruns(ending, other, after):
                     clashes[other][ending] = clashes[other].get(ending, 0) | after
         return clashes
+
+    def runs_into(self, first: Expr, second: Expr) -> bool:
+        """Whether both are regular, and the first may go on with what starts the second."""
+        if not (first.is_regular and second.is_regular):
+            return False
+        outline = self._outline(first)
+        going_on = self._meet(outline, outline, False).overruns
+        going_on |= self._automata.first(first) if first.is_nullable else 0
+        return bool(going_on & self._automata.first(second))
 
     def _side_by_side(self, graph: Graph, uses: "_Uses") -> list[int]:
         """For each node, the places that the lexer may be reading when it starts from there.
@@ -60,6 +71,8 @@ class ClashFinder:
         beside, handled = [0] * graph.size, [0] * graph.size
         beside[0] = nexts[0]
         rows: dict[int, int] = {}  # what may follow a set of places that have ended together
+        # For each terminal: the places that may hold one of its texts, and those not yet compared.
+        sharing, unasked = dict.fromkeys(uses.related, 0), dict(uses.related)
         while beside != handled:
             for node in reversed(graph.order):
                 if not (new := beside[node] & ~handled[node]):
@@ -69,10 +82,11 @@ class ClashFinder:
                     beside[other] |= new
                 for index in leaving.get(node, ()):
                     terminal, _, end = graph.places[index]
-                    together = 0
-                    for each in uses.terminals(new & uses.related[terminal]):
+                    for each in uses.terminals(new & unasked[terminal]):
+                        unasked[terminal] &= ~uses.places[each]
                         if self._may_share_a_text(terminal, each):
-                            together |= new & uses.places[each]
+                            sharing[terminal] |= uses.places[each]
+                    together = new & sharing[terminal]
                     if together not in rows:
                         rows[together] = 0
                         for place in _bits(together):

@@ -1,6 +1,7 @@
 """Writes a lexeme as several shorter ones, with the same texts."""
 
 import functools
+import itertools
 from collections import defaultdict
 
 from .. import expressions as ex
@@ -83,28 +84,29 @@ def _explore(item: Expr, rivals: Rivals, automata: Automata) -> list[_Paths] | N
         if len(states) > _MAX_STATES:
             return None
         paths: _Paths = {None: ex.EMPTY} if own.is_nullable else {}
-        moves = [
+        clashing = 0
+        for state, after, is_longest in alive if nodes else ():
+            if state.is_nullable:
+                clashing |= overrunning(state, own, is_longest, automata) & after
+        if clashing:
+            rest = ex.alt(*(ex.seq(ex.chars(m & clashing), to) for m, to in automata.moves(own)))
+            paths[rest] = ex.EMPTY
+        cells = partition(
             (members, (target, after, is_longest))
             for state, after, is_longest in alive
             for members, target in automata.moves(state)
-        ]
-        cells = [*partition(moves), (~automata.first(ex.alt(*(each[0] for each in alive))), [])]
-        for members, rest in automata.moves(own):
-            for cell, left in cells:
-                if (step := ex.chars(members & cell)) is ex.NOTHING:
-                    continue
-                if any(
-                    state.is_nullable and overrunning(state, rest, is_longest, automata) & after
-                    for state, after, is_longest in left
-                ):
-                    _add(paths, rest, step)
-                elif not left or rest is ex.EMPTY:
-                    _add(paths, None, ex.seq(step, rest))
-                else:
-                    if (reached := (rest, frozenset(left))) not in numbers:
-                        numbers[reached] = len(states)
-                        states.append(reached)
-                    _add(paths, numbers[reached], step)
+        )
+        cells.append((~sum(cell for cell, _ in cells), []))
+        for (members, rest), (cell, left) in itertools.product(automata.moves(own), cells):
+            if not (members := members & cell & ~clashing):
+                continue
+            if not left or rest is ex.EMPTY:
+                _add(paths, None, ex.seq(ex.chars(members), rest))
+                continue
+            if (reached := (rest, frozenset(left))) not in numbers:
+                numbers[reached] = len(states)
+                states.append(reached)
+            _add(paths, numbers[reached], ex.chars(members))
         nodes.append(paths)
     # Where no cut lies ahead, the lexeme's own expression is shorter than any that we would find.
     for number in set(range(1, len(nodes))) - _before_cuts(nodes):

@@ -28,7 +28,9 @@ def _write_item(tree: Tree, name: str, argument: Any, flags: int) -> str:
         return characters.as_class(tree.members(name, argument, flags))
     if name in REPEATS:
         least, most, items = argument
-        return f"(?:{inner(items)}){{{least},{'' if most == UNBOUNDED else most}}}{_MANNERS[name]}"
+        # In a possessive repeat, `re` does not go back into an earlier turn either.
+        turn = f"(?{'>' if name == 'POSSESSIVE_REPEAT' else ':'}{inner(items)})"
+        return f"{turn}{{{least},{'' if most == UNBOUNDED else most}}}{_MANNERS[name]}"
     match name, argument:
         case "BRANCH", (_, options):
             return f"(?:{'|'.join(map(inner, options))})"
