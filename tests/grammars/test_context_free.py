@@ -9,6 +9,9 @@ import pytest
 
 from genlm.backend import Grammar
 from genlm.backend.llm._grammars import lexing
+from genlm.backend.llm._grammars.automata import Automata
+from genlm.backend.llm._grammars.expressions import Lexeme, walk
+from genlm.backend.llm._grammars.lark.terminals import COMMON
 
 # Each terminal in Lark and in GBNF. Python's `re` gives the longest match of each.
 TERMINALS = [(f'"{text}"',) * 2 for text in ["a", "b", "ab", "ba", "aab", ".", "a.", ".b"]]
@@ -70,7 +73,7 @@ def accepted(make, source, candidates):
     return set(filter(grammar.accepts, candidates))
 
 
-@pytest.mark.parametrize("careful_rounds", [8, 0])
+@pytest.mark.parametrize("careful_rounds", [lexing._CAREFUL_ROUNDS, 0])
 def test_random_grammars(careful_rounds, monkeypatch, seeds=range(15)):
     monkeypatch.setattr(lexing, "_CAREFUL_ROUNDS", careful_rounds)
     candidates, total = texts("ab.", 4) + random.Random(0).sample(texts("ab.", 7), 60), 0
@@ -90,9 +93,148 @@ def test_random_grammars_that_ignore_spaces(seeds=range(12)):
     for seed in seeds:
         rng = random.Random(seed)
         source = random_grammar(rng)[0].replace('"ba"', '" a"').replace('"aab"', '"a b"')
+        every = parsed(source + '\n%ignore " "', "dynamic_complete", candidates)
         source += rng.choice(['\n%ignore " "', "\n%ignore / +/"])
-        every = parsed(source, "dynamic_complete", candidates)
         least = parsed(source, "dynamic", every)
         assert least <= accepted(Grammar.lark, source, candidates) <= every, source
         total += len(least)
     assert total > 3 * len(seeds)
+
+
+SQL = r"""
+start: "SELECT"i "DISTINCT"i? column ("," column)* "FROM"i NAME NAME? ("WHERE"i test)?
+column: sum ("AS"i? NAME)?
+test: "NOT"i? sum ("=" | "<" | "<=" | "IN"i) sum (("AND"i | "OR"i) test)?
+?sum: atom | sum ("+" | "-" | "/") atom -> add
+atom: NUMBER | NAME | TEXT | "COUNT"i "(" "*" ")" | "(" (sum | start) ")" | "-" atom
+TEXT: /'.*?'/
+%import common.CNAME -> NAME
+%import common (NUMBER, WS, SQL_COMMENT, C_COMMENT)
+%ignore WS
+%ignore SQL_COMMENT
+%ignore C_COMMENT
+"""
+LISTS = r"""
+// Python's lark takes all of this.
+start: "[" _separated{item, ","} "]" start?
+
+    // an option may start a line
+    | "a".."c" ~ 2..3
+_separated{x, comma}: x (comma x)*
+!item.2: STRING | "\x41\u00e9\d" | NUMBER "."
+STRING.-1: /".*?"/s "i"?
+%import common.NUMBER
+%extend item: "<" "!" \
+    "-"
+%ignore /\s*<!--[^>]*>/
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "candidates"),
+    [
+        (
+            SQL,
+            [
+                " select a, 1e, 1e5 as b /* c */ FROM t -- d",
+                "SELECTDISTINCTCOUNT(*)FROM t WHERENOTa=1ORb IN(SELECT'x'FROM u)",
+                "SELECT distinctly, order_id FROM fromage WHERE1<=2/3",
+                "SELECT aFROM t",
+                "SELECT 'a'b' FROM t",
+                "SELECT a -- FROM t",
+                "SELECT a /* b */ c */ FROM t",
+            ],
+        ),
+        (LISTS, ['["a\n"i,Aé\\d,4.2.]ab', '["a"b"]', "abca", "[<!- <!-- a >]", "[4]"]),
+        (
+            'start: "(" start ")" | "It is " N "."\nN: /[0-9]+(\\.[0-9]+)?/',
+            ["(It is 4.)", "It is ."],
+        ),
+        ('start: "in " ("York" | "York Town") " today" start?', ["in York today", "in York"]),
+    ],
+)
+def test_grammars_as_people_write_them(source, candidates):
+    due = parsed(source, "dynamic", candidates)
+    assert accepted(Grammar.lark, source, candidates) == due and 0 < len(due) < len(candidates)
+
+
+def test_a_clash_leaves_names_in_long_lexemes():
+    """A name that is read a character at a time makes a mask ten times as slow."""
+    whole = lexing.in_lexemes(Grammar.lark(SQL)._language.root)
+    lexemes = [each.parts[0] for each in walk(whole) if isinstance(each, Lexeme)]
+    assert any(Automata().holds(each, "customer_name") for each in lexemes)
+
+
+def test_every_terminal_of_common_holds_what_larks_does():
+    candidates = texts("1.e-", 3) + texts('"\\\n', 3) + texts(" \r\n", 2)
+    candidates += [
+        "1e-5",
+        "_a1",
+        "aB",
+        "F",
+        "\t",
+        "\f",
+        "#a",
+        "#\n",
+        "//a",
+        "--a",
+        "/**/",
+        "/**/*/",
+    ]
+    for name in COMMON:
+        source = f"start: {name}\n%import common.{name}"
+        assert accepted(Grammar.lark, source, candidates) == parsed(source, "dynamic", candidates)
+
+
+@pytest.mark.parametrize(
+    ("source", "valid", "invalid"),
+    [
+        ('start: /.*/ "END" start?', "aENDbEND", "aENDb"),
+        ('start: t "!"\nt[capture="x", suffix="ab"]: /.*/', "aab!", "abab!"),
+        ('start: t "!" # note\nt[lazy]: /a*b+/', "aab!", "abb!"),
+        ("start: A{2,} B{,1}\nA: /[ab]/ & ~/b/\nB: ~/.?/", "aabb", "aba"),
+        ('start: %regex {"substring_words": "a big dog"} "."', "big dog.", "a dog."),
+        ('start: %lark { start: "a" b\nb: "c" } b\nb: "b"', "acb", "abb"),
+        ('start: "\\ud83d\\ude42\\/" my-rule\nmy-rule: "x"i', "🙂/X", "🙂X"),
+        (
+            'start: p::0\np::_ : "" %if is_ones([0:2])\n| "a" p::set_bit(0) %if bit_clear(0)\n'
+            '| "b" p::set_bit(1) %if and(bit_clear(1), true)',
+            "ba",
+            "bb",
+        ),
+        ('start: "a" | more\nmore: "b" more', "a", "bb"),
+    ],
+)
+def test_what_llguidance_adds_to_lark(source, valid, invalid):
+    assert accepted(Grammar.lark, source, [valid, invalid]) == {valid}
+
+
+GBNF = r"""
+# A rule may take several lines.
+root   ::= value
+value  ::= ("[" ws ( value ("," ws value)* )? "]" |
+            a-string | "null" ) ws
+a-string ::=
+  "\"" ( [^"\\\x00-\x1F] | "\\" ["\\n] )* "\""  # no other escapes
+ws ::= | " " | "\n" [ \t]{0,8}
+"""
+
+
+def test_gbnf():
+    value = [None, ['é"#', []], "\\\n"]
+    valid = {json.dumps(value, ensure_ascii=False, indent=each) for each in (None, 2)}
+    assert accepted(Grammar.gbnf, GBNF, [*valid, "[null,]", '"\t"', "null  "]) == valid
+    odd = r'root ::= [-a\]-] [\u00e9-\U0001F642]{2} . "\x41\[" [^]{1,}'
+    assert accepted(Grammar.gbnf, odd, ["]é日\nA[x", "bé日\nA[x", "-é日\nA["]) == {"]é日\nA[x"}
+
+
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_that_windows_saved(newline):
+    for make, source, text in (Grammar.lark, LISTS, "[<!-]"), (Grammar.gbnf, GBNF, "[\n null]"):
+        assert make("\ufeff" + source.replace("\n", newline)).accepts(text)
+
+
+def test_a_long_chain_of_rules():
+    links = [f'r{n} ::= "a" r{n + 1} | "b"' for n in range(2000)]
+    grammar = Grammar.gbnf("\n".join(["root ::= r0", *links, 'r2000 ::= "c"']))
+    assert grammar.accepts("a" * 2000 + "c") and not grammar.accepts("a" * 1999 + "c")

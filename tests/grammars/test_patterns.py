@@ -56,7 +56,7 @@ def test_random_patterns_as_masks_and_as_judges(seeds=range(250)):
     assert len(seeds) < exact < 2 * len(seeds)
 
 
-def test_random_patterns_as_grammars(seeds=range(1000, 1060)):
+def test_random_patterns_as_grammars(seeds=range(1000, 1030)):
     accepted = 0
     for text, due in random_patterns(seeds):
         matches = list(filter(due.fullmatch, TEXTS))

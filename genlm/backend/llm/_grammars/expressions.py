@@ -209,6 +209,8 @@ def repeat(item: Expr, least: int = 0, most: int | None = None, is_lazy: bool = 
         return EMPTY
     if least == most == 1:
         return item
+    if isinstance(item, Repeat) and item.least <= 1 and item.most is None:
+        return repeat(item.parts[0], least * item.least, None, is_lazy and item.is_lazy)
     least = 0 if item.is_nullable else least
     return _make(Repeat, (item,), least, most, is_lazy, is_nullable=not least)
 
@@ -263,7 +265,7 @@ def lexeme(
 
     Args:
         item: Its texts.
-        is_longest: It need not be able to end where one more character would still match.
+        is_longest: Where many characters would extend it, it need not be able to end before those.
         is_whole: Once it has begun, nothing else need be able to end inside it.
         outline: A small expression that holds all its texts, which saves the compiler time.
         max_tokens: llguidance ends it after this many tokens.

@@ -34,6 +34,7 @@ class Language:
         has_judge = any(isinstance(each, ex.Rule) and each.judge for each in ex.walk(self.root))
         self.verdict = Verdict(self.root) if has_judge else None
         self._sources = weakref.WeakKeyDictionary[NamedTokens, bytes]()
+        self._start: Matcher | None = None  # for `accepts`, which only copies it
 
     def source_for(self, tokens: NamedTokens) -> bytes:
         """The grammar as the engine of a model with these tokens should get it."""
@@ -64,7 +65,9 @@ class Language:
     def _masks_allow(self, text: bytes) -> bool:
         """Match bytes. Where the name of a `Token` stands, it may be that token or plain text."""
         index, names, source = self._for_bytes
-        reached = {0: [Matcher(index, source)]}
+        if self._start is None or self._start.compilation.is_broken:
+            self._start = Matcher(index, source)
+        reached = {0: [self._start.copy()]}
         while reached:
             matchers = reached.pop(position := min(reached))
             if position == len(text):

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 
 from . import characters
 from . import expressions as ex
@@ -9,12 +10,27 @@ from .expressions import Expr
 from .time_limit import check_time
 
 _MAX_DEPTH = 8  # of brackets in one line. llguidance takes 30.
+_MAX_STRETCH = 100
 _MAX_COUNT = 2**31 - 2
 _ANY_TOKEN = "256"  # stands for a token whose id is not yet known
 
 
 def as_lark(root: Expr) -> str:
     return _Writer(root).text
+
+
+def _stops(root: Expr) -> Iterator[Expr]:
+    """Parts that divide every chain into short stretches, the farthest first."""
+    heights: dict[Expr, int] = {}
+    for expr in ex.walk(root):
+        heights[expr] = 1 + max((heights.get(child, 0) for child in ex.children(expr)), default=0)
+        if isinstance(expr, ex.Rule):
+            can_stop = not expr.has_parameter
+        else:
+            can_stop = expr.is_regular
+        if can_stop and heights[expr] > _MAX_STRETCH:
+            heights[expr] = 0
+            yield expr
 
 
 class _Writer:
@@ -24,7 +40,11 @@ class _Writer:
         self._uses = Counter(child for expr in ex.walk(root) for child in ex.children(expr))
         self._names: dict[Expr, str] = {}
         self._named: list[Expr] = []
-        lines = [f"start: {self._options(root, 0)}"]
+        # llguidance compiles by recursion from `start`. An option that no text takes makes it meet
+        # the parts of a long chain from the far end, a short stretch at a time.
+        stops = " ".join(map(self._name, _stops(root)))
+        unused = rf"/[^\s\S]/ {stops} | " if stops else ""
+        lines = [f"start: {unused}{self._options(root, 0)}"]
         for expr in self._named:  # which grows meanwhile
             lines.append(self._line(expr))
         self.text = "\n".join(lines)

@@ -53,7 +53,7 @@ class _Builder:
         self._current = ex.Rule("")  # the one whose body is being made
         self._calls: list[tuple[ex.Rule, ex.Rule]] = []
         ignored = [terminals.ending_early(self._regular(node)) for node in found.ignored]
-        self._gap = _gap(ignored)
+        self._gap = terminals.gap(ex.alt(*ignored))
         self.root = ex.seq(self._gap, self._named(Node("name", 0, "start"), {}))
         while self._unfinished:
             rule, definition, scope = self._unfinished.pop()
@@ -103,13 +103,13 @@ class _Builder:
         return self._terminal(self._regular(node))
 
     def _run_together(self, items: list[Expr]) -> list[Expr]:
-        """Merge a wide terminal with the next one, if it would swallow that, as in `/.*/ "END"`."""
+        """Merge a terminal with the next one if it would swallow that, as in `/.*/ "END"`."""
         merged: list[Expr] = []
         for item in items:
             first, second = self.plain.get(merged[-1]) if merged else None, self.plain.get(item)
             if first and second and terminals.swallows(first, second):
                 merged.pop()
-                item = self._lexeme(ex.seq(first, second), terminals.is_wide(second))
+                item = self._lexeme(ex.seq(first, second))
             merged.append(item)
         return merged
 
@@ -131,12 +131,11 @@ class _Builder:
         """A terminal as it stands in a rule, with the ignored text that may follow it."""
         if item is ex.EMPTY:
             return item
-        item = terminals.ending_early(item)
-        return ex.seq(self._lexeme(item, terminals.is_wide(item), max_tokens), self._gap)
+        return ex.seq(self._lexeme(terminals.ending_early(item), max_tokens), self._gap)
 
-    def _lexeme(self, item: Expr, is_longest: bool, max_tokens: int | None = None) -> Expr:
+    def _lexeme(self, item: Expr, max_tokens: int | None = None) -> Expr:
         is_native = any(isinstance(each, ex.Native) for each in ex.walk(item))
-        lexeme = ex.lexeme(item, is_longest=is_longest, is_whole=is_native, max_tokens=max_tokens)
+        lexeme = ex.lexeme(item, is_longest=True, is_whole=is_native, max_tokens=max_tokens)
         if not (is_native or max_tokens):
             self.plain[lexeme] = item
         return lexeme
@@ -192,15 +191,6 @@ class _Builder:
         if node.value not in self._definitions:
             raise self._scanner.error(f"unknown name {node.value!r}", node.position)
         return self._definitions[node.value]
-
-
-def _gap(ignored: list[Expr]) -> Expr:
-    """What may stand between terminals. A comment, once begun, reaches as far as it can."""
-    comments = [each for each in ignored if terminals.is_like_a_comment(each)]
-    space = ex.repeat(ex.alt(*(each for each in ignored if each not in comments)))
-    space = ex.lexeme(space, is_longest=terminals.is_wide(space))
-    comment = ex.lexeme(ex.alt(*comments), is_longest=True, is_whole=True)
-    return ex.seq(space, ex.repeat(ex.seq(comment, space)))
 
 
 def _combined(node: Node, parts: list[Expr]) -> Expr:

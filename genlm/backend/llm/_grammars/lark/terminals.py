@@ -11,8 +11,6 @@ from ..automata import Automata
 from ..characters import CharSet
 from ..expressions import Expr
 
-_FEW = 16  # ASCII characters. So few start so few tokens that it is cheap to try every end.
-
 _DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
 _EXPONENT = "[eE][+-]?[0-9]+"
 _FLOAT = f"(?:{_DECIMAL}(?:{_EXPONENT})?|[0-9]+{_EXPONENT})"
@@ -46,31 +44,42 @@ COMMON = {
 }
 
 
-def is_wide(item: Expr) -> bool:
-    """Whether it repeats many characters, as a name does."""
-    return (_repeated(item) & characters.ASCII).bit_count() > _FEW
-
-
-def is_like_a_comment(item: Expr) -> bool:
-    """Whether it repeats all characters but a few."""
-    return _repeated(item) < 0
+def gap(ignored: Expr) -> Expr:
+    """What may stand between terminals. A comment, once opened, reaches as far as it can."""
+    spaces, comments = [], []
+    for option in ignored.parts if isinstance(ignored, ex.Alt) else [ignored]:
+        if _is_like_a_comment(option):
+            comments.append(_comment(option))
+        else:
+            spaces.append(option)
+    space = ex.lexeme(ex.repeat(ex.alt(*spaces)), is_longest=True)
+    return ex.seq(space, ex.repeat(ex.seq(ex.alt(*comments), space)))
 
 
 def swallows(first: Expr, second: Expr) -> bool:
-    """Whether the first is wide, and repeats a character that may start the second."""
-    return is_wide(first) and bool(_repeated(first) & Automata().first(second))
+    """Whether the first repeats many characters, and one of them may start the second."""
+    repeated = _repeated(first)
+    return characters.are_many(repeated) and bool(repeated & Automata().first(second))
 
 
 def ending_early(item: Expr) -> Expr:
-    """A terminal such as `".*?"` ends at the first place where it can.
+    """End a lazy repeat, as in `".*?"`, at the first place where the terminal can end.
 
-    That is sure only with one lazy repeat, among parts of fixed length. Any other keeps all texts.
+    That is sure only if what has to follow it is of fixed length. Any other keeps all its texts.
     """
-    parts = item.parts if isinstance(item, ex.Seq) else [item]
-    match [part for part in parts if _length(part) is None]:
-        case [ex.Repeat(is_lazy=True) as lazy] if _length(lazy.parts[0]) is not None:
-            return ex.shortest(item)
-    return item
+    if isinstance(item, ex.Alt):
+        return ex.alt(*map(ending_early, item.parts))
+    parts = item.parts if isinstance(item, ex.Seq) else (item,)
+    lazy = [i for i, part in enumerate(parts) if isinstance(part, ex.Repeat) and part.is_lazy]
+    if not lazy:
+        is_nested = len(parts) > 1 and isinstance(parts[-1], ex.Alt)
+        return ex.seq(*parts[:-1], ending_early(parts[-1])) if is_nested else item
+    start, end = lazy[-1], len(parts)
+    while end > start + 1 and parts[end - 1].is_nullable:
+        end -= 1
+    if _length(ex.seq(*parts[start].parts, *parts[start + 1 : end])) is None:
+        return item
+    return ex.seq(*parts[:start], ex.shortest(ex.seq(*parts[start:end])), *parts[end:])
 
 
 def substrings(options: Any) -> Expr:
@@ -78,6 +87,26 @@ def substrings(options: Any) -> Expr:
     texts = [each for value in options.values() for each in value if isinstance(each, str)]
     stand_in = ex.repeat(ex.chars(characters.of(set("".join(texts)))))
     return ex.native(f"%regex {json.dumps(options)}", stand_in)
+
+
+def _is_like_a_comment(item: Expr) -> bool:
+    """Whether it repeats all characters but a few."""
+    return _repeated(item) < 0
+
+
+def _comment(item: Expr) -> Expr:
+    """Two lexemes. The second is never cut, so it starts with at most two characters of the opener.
+
+    The lexer looks one character ahead, so that loses only texts that hold the whole opener.
+    """
+    parts = item.parts if isinstance(item, ex.Seq) else (item,)
+    body = next(index for index, part in enumerate(parts) if _is_like_a_comment(part))
+    first, second = list(parts[: max(body - 1, 0)]), list(parts[max(body - 1, 0) :])
+    if isinstance(opener := second[0], ex.Literal) and len(opener.text) > 2:
+        first.append(ex.literal(opener.text[:-2]))
+        second[0] = ex.literal(opener.text[-2:])
+    whole = ex.lexeme(ex.seq(*second), is_longest=True, is_whole=True)
+    return ex.seq(ex.lexeme(ex.seq(*first)), whole)
 
 
 def _repeated(item: Expr) -> CharSet:

@@ -8,32 +8,44 @@ that goes on, at the place where the other may end, so that the parser decides b
 Lexemes of single characters never clash, but they are slow. So only what clashes is cut.
 """
 
-import itertools
-
 from .. import expressions as ex
 from ..automata import Automata
 from ..expressions import Expr
 from .clashes import ClashFinder
 from .cutting import cut, in_characters
 
-# A cut makes new lexemes, which may clash in turn. After this many rounds, cut into characters.
-_CAREFUL_ROUNDS = 8
+# A cut makes new lexemes, which may clash in turn. If that goes on for this many rounds, or grows
+# to this many cuts for each first one, every lexeme that clashes is cut into characters instead.
+_CAREFUL_ROUNDS = 12
+_CAREFUL_GROWTH = 20
 
 
 def in_lexemes(root: Expr) -> Expr:
     """The same grammar, with all its text in lexemes that do not clash."""
     automata = Automata()
     finder = ClashFinder(automata)
-    whole = current = ex.rewrite(root, lambda expr: _with_lexemes(expr, finder))
+    whole = ex.rewrite(root, lambda expr: _with_lexemes(expr, finder))
+    if not (first := finder.find(whole)):
+        return whole
     cuts: dict[Expr, Expr] = {}
-    rounds = itertools.count(1)
-    while clashes := finder.find(current):
-        is_careful = next(rounds) <= _CAREFUL_ROUNDS
+    clashes = first
+    for _ in range(_CAREFUL_ROUNDS):
+        if len(cuts) + len(clashes) > _CAREFUL_GROWTH * len(first):
+            break
         for lexeme, rivals in clashes.items():
-            pieces = cut(lexeme, rivals, automata) if is_careful else None
-            cuts[lexeme] = ex.Rule("cut", pieces or in_characters(lexeme.parts[0], automata))
-        current = ex.rewrite(whole, lambda expr: cuts.get(expr, expr))
-    return current
+            pieces = cut(lexeme, rivals, automata) or in_characters(*lexeme.parts, automata)
+            cuts[lexeme] = ex.Rule("cut", pieces)
+        if not (clashes := finder.find(result := _with_cuts(whole, cuts))):
+            return result
+    cuts, clashes = {}, first
+    while clashes:
+        cuts |= {each: ex.Rule("cut", in_characters(*each.parts, automata)) for each in clashes}
+        clashes = finder.find(result := _with_cuts(whole, cuts))
+    return result
+
+
+def _with_cuts(root: Expr, cuts: dict[Expr, Expr]) -> Expr:
+    return ex.rewrite(root, lambda expr: cuts.get(expr, expr))
 
 
 def _with_lexemes(expr: Expr, finder: ClashFinder) -> Expr:

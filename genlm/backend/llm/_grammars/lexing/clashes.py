@@ -155,7 +155,8 @@ class ClashFinder:
 def overrunning(ending: Expr, other: Expr, is_longest: bool, automata: Automata) -> CharSet:
     """The characters that `other` would take, though the lexeme at `ending` may need to end."""
     moves = automata.moves(ending) if is_longest else ()
-    return automata.first(other) & ~sum(members for members, to in moves if to.is_nullable)
+    extending = sum(members for members, to in moves if to.is_nullable)
+    return automata.first(other) & ~(extending if characters.are_many(extending) else 0)
 
 
 class _Uses:

@@ -11,8 +11,11 @@ from .. import expressions as ex
 from ..expressions import Expr
 from ..time_limit import check_time
 
-_COPIED_SIZE = 40  # a part up to this size is laid out at each use, which keeps its uses apart
-_COPIED_DEPTH = 2  # of small rules in each other
+# A small part is laid out at each use, which keeps its uses apart. So is a small rule, at a depth
+# of up to two rules, unless that would give the graph over so many nodes.
+_COPIED_SIZE = 40
+_COPIED_DEPTH = 2
+_COPIED_NODES = 6000
 
 
 class Place(NamedTuple):
@@ -27,6 +30,12 @@ class Graph:
     """Nodes are numbers. Node 0 starts the grammar, and `skips` are the edges that take no text."""
 
     def __init__(self, root: Expr) -> None:
+        self._copied_depth = _COPIED_DEPTH
+        while not self._lay_out_all(root):
+            self._copied_depth -= 1
+        self.order = list(self._successors_first())
+
+    def _lay_out_all(self, root: Expr) -> bool:
         self.places: list[Place] = []
         self.skips: defaultdict[int, list[int]] = defaultdict(list)
         self.size = 2
@@ -34,8 +43,10 @@ class Graph:
         self._left: list[tuple[Expr, int, int, int]] = [(root, 0, 1, 0)]
         while self._left:
             check_time()
+            if self._copied_depth and self.size > _COPIED_NODES:
+                return False
             self._lay_out(*self._left.pop())
-        self.order = list(self._successors_first())
+        return True
 
     def gather(self, values: list[int]) -> list[int]:
         """For each node, the `|` of the values of the places that can come next."""
@@ -62,7 +73,7 @@ class Graph:
             self.places.append(Place(expr, start, end))
             if expr.parts and expr.parts[0].is_nullable:
                 self.skips[start].append(end)
-        elif isinstance(expr, ex.Rule) and depth < _COPIED_DEPTH and _is_small(expr.body):
+        elif isinstance(expr, ex.Rule) and depth < self._copied_depth and _is_small(expr.body):
             self._left.append((expr.body, start, end, depth + 1))
         elif isinstance(expr, ex.Rule) or not _is_small(expr):
             if expr not in self._shared:
