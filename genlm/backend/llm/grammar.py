@@ -32,7 +32,8 @@ class Grammar:
     It is immutable, hashable and picklable, and works with any model.
     """
 
-    __slots__ = ("_language", "_recipe")
+    __slots__ = ("__weakref__", "_hash", "_language", "_recipe")
+    _hash: int
     _language: Language
     _recipe: _Recipe
 
@@ -128,7 +129,7 @@ class Grammar:
         return isinstance(other, Grammar) and self._recipe == other._recipe
 
     def __hash__(self) -> int:
-        return hash(self._recipe)
+        return self._hash
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Grammar cannot be changed")
@@ -182,6 +183,7 @@ def _made(kind: str, *arguments: Any) -> Grammar:
     grammar = object.__new__(Grammar)
     object.__setattr__(grammar, "_language", language)
     object.__setattr__(grammar, "_recipe", (kind, *arguments))
+    object.__setattr__(grammar, "_hash", hash(grammar._recipe))
     return grammar
 
 
