@@ -180,12 +180,13 @@ async def test_each_prompt_may_have_its_own_grammar(lm, rng):
     assert free.log_weight == pytest.approx(0, abs=1e-3)
 
 
-async def test_an_end_token_is_allowed_just_where_the_text_is_complete(lm, oracle, rng):
+async def test_a_stop_id_is_allowed_as_text_and_where_the_text_is_complete(lm, oracle, rng):
     prompt, (one, comma, dot) = tokens(rng, 3), ids_of(lm, "1,.")
     batch = await lm.batch_generate(
         [prompt] * 60, 9, grammar=Grammar.regex("[,1]1"), stop_ids=[comma, dot], temperature=9
     )
-    assert {tuple(made.token_ids) for made in batch} == {(one, one, comma), (one, one, dot)}
+    due = {(first, one, last) for first in (one, comma) for last in (comma, dot)}
+    assert {tuple(made.token_ids) for made in batch} == due
     rows = oracle.rows([*prompt, one, one])[-3:]
     made = await lm.generate(prompt, 9, grammar=Grammar.regex("11"), stop_ids=[comma, dot])
     due = rows[0, one] + rows[1, one] + rows[2, [comma, dot]].logsumexp(0)
@@ -194,19 +195,40 @@ async def test_an_end_token_is_allowed_just_where_the_text_is_complete(lm, oracl
 
 async def test_dead_ends(lm, rng):
     prompt, (one, two) = tokens(rng, 3), ids_of(lm, "12")
-    for pattern, settings in [
-        ("1", {"stop_ids": []}),
-        ("1", {"logit_bias": {END: -math.inf}}),
-        ("12", {"allowed": [one, END]}),
-        ("12", {"logit_bias": {two: -math.inf}}),
-        ("12", {"stop_ids": two}),
-        ("1[34]", {"allowed": [one, END]}),
+    forced = f"the grammar forces token {two} (b'2') after '1', and allowed or logit_bias bans it"
+    every = "allowed or logit_bias bans every token that the grammar takes after '1'"
+    for pattern, settings, why in [
+        ("12", {"allowed": [one, END]}, forced),
+        ("12", {"logit_bias": {two: -math.inf}}, forced),
+        ("1[34]", {"allowed": [one, END]}, every),
     ]:
         settings["grammar"] = Grammar.regex(pattern)
         made = await lm.generate(prompt, 9, **settings)
         assert (made.token_ids, made.finish_reason, made.log_weight) == ([one], "dead", -math.inf)
         last = [step async for step in lm.stream(prompt, 9, so_far=[one], **settings)]
         assert [(s.token_id, s.text, s.log_weight) for s in last] == [(None, "1", -math.inf)]
+        assert made.why_dead == last[0].why_dead == why
+
+
+async def test_a_text_finishes_whatever_the_stops(lm, oracle, rng):
+    prompt, (one, two) = tokens(rng, 3), ids_of(lm, "12")
+    for pattern, settings, ids, text in [
+        ("1", {"stop_ids": []}, [one], "1"),
+        ("1", {"logit_bias": {END: -math.inf}}, [one], "1"),
+        ("12?", {"allowed": [one]}, [one], "1"),
+        ("12", {"stop_ids": two}, [one, two], "12"),
+        ("121", {"stop": "2", "allowed": [one, two, END], "stop_ids": []}, [one, two] * 2, "121"),
+        ("1", {"stop": "22", "allowed": [one, two]}, [one, two, two], "1"),
+    ]:
+        settings["grammar"] = Grammar.regex(pattern)
+        made = await lm.generate(prompt, 9, **settings)
+        assert (made.token_ids, made.text, made.finish_reason) == (ids, text, "stop")
+        assert made.log_weight == pytest.approx(oracle.score(prompt, ids).sum().item(), abs=3e-3)
+        steps = [step async for step in lm.stream(prompt, 9, **settings)]
+        assert ("".join(step.text for step in steps), steps[-1].finish_reason) == (text, "stop")
+        again = await lm.generate(prompt, 9, so_far=ids, **settings)
+        assert (again.token_ids, again.text, again.finish_reason) == ([], text, "stop")
+    audit(lm)
 
 
 async def test_a_failing_grammar_fails_its_own_call(lm, rng):
@@ -217,7 +239,6 @@ async def test_a_failing_grammar_fails_its_own_call(lm, rng):
         "token 3 .* cannot follow '111'": {"grammar": digits, "so_far": [one] * 4},
         "not complete": {"grammar": digits, "so_far": [one, END]},
         "unknown special token": {"grammar": Grammar.lark("start: <|nothing|>")},
-        "lexer error": {"grammar": Grammar.regex("[01]-{1000000000}")},
     }
     calls = [lm.generate(prompt, 9, **settings) for settings in bad.values()]
     good, *errors = await asyncio.gather(

@@ -262,8 +262,10 @@ class AsyncLM:
             allowed: As for `sample_next`, for every token.
             seed: Gives the same tokens whatever else the model is doing.
             lora_name: The adapter.
-            grammar: Constrains the generated text. One of `stop_ids` is allowed just where that
-                text is complete.
+            grammar: Constrains the generated text, so that a result with `"stop"` is one of its
+                texts. A stop may follow wherever that is complete. One that the grammar itself
+                spells stays in the text, and ends the generation only if it completes the text.
+                If no stop is allowed, the generation finishes where the text cannot go on.
             so_far: The tokens that earlier calls generated. They follow the prompt, and the
                 grammar, the stop strings and the seed go on from them. If they end in a stop,
                 nothing is added.
@@ -271,8 +273,10 @@ class AsyncLM:
         """
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, [so_far])
-        queries = self._front.generation_queries([token_ids], lora_name, shaping, bounds, seed)
-        return (await self._front.generate(queries))[0]
+        queries, grammars = self._front.generation_queries(
+            [token_ids], lora_name, shaping, bounds, seed
+        )
+        return (await self._front.generate(queries, grammars))[0]
 
     async def batch_generate(
         self,
@@ -299,10 +303,10 @@ class AsyncLM:
         """
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, so_far)
-        queries = self._front.generation_queries(
+        queries, grammars = self._front.generation_queries(
             token_ids_list, lora_name, shaping, bounds, seed, is_batch=True
         )
-        return await self._front.generate(queries, progress)
+        return await self._front.generate(queries, grammars, progress)
 
     def stream(
         self,
@@ -325,8 +329,9 @@ class AsyncLM:
         """`generate`, a token at a time, for `async for`. A token is computed when it is read."""
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, [so_far])
-        queries = self._front.generation_queries([token_ids], lora_name, shaping, bounds, seed)
-        return Stream(self, self._front.batcher, queries[0], self._front.vocab)
+        front = self._front
+        (query,), _ = front.generation_queries([token_ids], lora_name, shaping, bounds, seed)
+        return Stream(self, front.batcher, front.judge, query, grammar, front.vocab)
 
     def stream_sync(
         self, token_ids: TokenIds, max_tokens: int, **options: Any

@@ -73,10 +73,13 @@ class Generation:
 
     Attributes:
         token_ids: The generated tokens, including the one that ended it.
-        text: The text of `so_far` and these tokens, cut before the stop token or stop string.
+        text: The text of `so_far` and these tokens, cut before the stop token or stop string. A
+            stop that a grammar needs for its text to be complete stays in it.
         logprobs: The model's own logprob of each token, at temperature 1.
         proposal_logprobs: Each token's logprob under the distribution that it was drawn from.
-        finish_reason: `"stop"`, `"length"`, or `"dead"` when nothing allowed had any probability.
+        finish_reason: `"stop"`, `"length"`, or `"dead"` when nothing allowed had any probability
+            or the finished text failed its grammar's verdict.
+        why_dead: For a `"dead"` one, the cause in a sentence. Otherwise `None`.
     """
 
     token_ids: list[int]
@@ -84,10 +87,11 @@ class Generation:
     logprobs: torch.Tensor
     proposal_logprobs: torch.Tensor
     finish_reason: FinishReason
+    why_dead: str | None = None
 
     @property
     def log_weight(self) -> float:
-        """The log importance weight of these tokens, or `-inf` at a dead end.
+        """The log importance weight of these tokens, or `-inf` if the generation is dead.
 
         It is the sum of `logprobs - proposal_logprobs`, and corrects for a grammar, a mask, a bias
         and the temperature.
@@ -102,11 +106,13 @@ class StreamStep:
     """One token of a streamed generation.
 
     Attributes:
-        token_id: The token. It is `None` only in a last step whose `finish_reason` is `"dead"`.
+        token_id: The token. It is `None` only in a last step that adds none: at a dead end, or
+            where a grammar's text finishes without a stop.
         text: The text that has become certain. It may be empty, or belong to earlier tokens.
         logprob: The model's own logprob of the token, at temperature 1.
         proposal_logprob: Its logprob under the distribution that it was drawn from.
         finish_reason: As for `Generation` in the last step, and `None` before it.
+        why_dead: As for `Generation`.
     """
 
     token_id: int | None
@@ -114,11 +120,12 @@ class StreamStep:
     logprob: float
     proposal_logprob: float
     finish_reason: FinishReason | None
+    why_dead: str | None = None
 
     @property
     def log_weight(self) -> float:
-        """The token's log importance weight, `logprob - proposal_logprob`, or `-inf` with none."""
-        return -math.inf if self.token_id is None else self.logprob - self.proposal_logprob
+        """The token's log importance weight, `logprob - proposal_logprob`, or `-inf` if dead."""
+        return -math.inf if self.finish_reason == "dead" else self.logprob - self.proposal_logprob
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ is_blocking: contextvars.ContextVar[bool] = contextvars.ContextVar("is_blocking"
 def blocking(method: Callable[P, Coroutine[object, None, T]]) -> Callable[P, T]:
     """Wrap a coroutine function so that it runs without an event loop.
 
-    It may await only the batcher, which then blocks the thread and never suspends the coroutine.
+    It may await only the batcher and the judge, which then block the thread and never suspend it.
     """
 
     def run(*args: P.args, **kwargs: P.kwargs) -> T:

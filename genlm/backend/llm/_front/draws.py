@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from .._grammars.named_tokens import NamedTokens
@@ -101,10 +100,8 @@ def _pack_bias(logit_bias: object, width: int) -> bytes | None:
     return ids + biases.astype(np.float32).tobytes() or None
 
 
-def _grammar_sources(
-    grammar: object, count: int, is_batch: bool, tokens: Callable[[], NamedTokens]
-) -> list[bytes]:
-    """The source of each prompt's grammar, which is empty if it has none."""
+def _each_grammar(grammar: Any, count: int, is_batch: bool) -> list[Grammar | None]:
+    """Each prompt's grammar, from an argument that has one for all or one for each."""
     given = [grammar] * count
     if is_batch and isinstance(grammar, Iterable) and not isinstance(grammar, str | Mapping):
         given = list(itertools.islice(grammar, count + 1))
@@ -116,7 +113,7 @@ def _grammar_sources(
                 f"grammar must be a Grammar, not {type(each).__name__}; "
                 "make one with Grammar.json, .regex, .lark or another of its methods"
             )
-    return [each._source_for(tokens()) if isinstance(each, Grammar) else b"" for each in given]
+    return given
 
 
 def _seeds(seed: int | None, items: Iterable[int]) -> list[tuple[int, int, int] | None]:
@@ -167,37 +164,39 @@ class DrawBuilder:
         seed: int | None,
         is_batch: bool = False,
         is_sample: bool = False,
-    ) -> list[Query[Answer]]:
-        """For `sample`, all prompts share the seed, and `stop_ids` has another name."""
+    ) -> tuple[list[Query[Answer]], list[Grammar | None]]:
+        """Each prompt's query, and its grammar, which stays in the caller for the verdict.
+
+        For `sample`, all prompts share the seed, and `stop_ids` has another name.
+        """
         count = len(prompts)
         masks = self.masks(count, bounds.allowed, is_batch=is_batch)
         stop_ids = self.stop_ids(bounds.stop_ids, "eos_token_ids" if is_sample else "stop_ids")
         settings, strings = self._check(shaping), _check_stop_strings(bounds.stop)
         max_tokens = check_int(bounds.max_tokens, "max_tokens", 0)
         seeds = _seeds(seed, [0] * count if is_sample else range(count))
-        grammars = _grammar_sources(bounds.grammar, count, is_batch, self._named_tokens)
-        if any(grammars):
+        grammars = _each_grammar(bounds.grammar, count, is_batch)
+        sources = [each._source_for(self._named_tokens()) if each else b"" for each in grammars]
+        if any(sources):
             masks = self._without_banned(masks, settings[-1])
         earlier = pack_each(bounds.so_far, count, min(self._width, self._embeddings))
         queries = []
-        for prompt, mask, stream, grammar, so_far in zip(
-            prompts, masks, seeds, grammars, earlier, strict=True
+        for prompt, mask, stream, source, so_far in zip(
+            prompts, masks, seeds, sources, earlier, strict=True
         ):
             tokens = prompt.tokens.extended(so_far) if so_far else prompt.tokens
             room = self._max_length - tokens.length + 1
             most = min(max_tokens, max(room, 0))
-            op = Generate(mask, stream, *settings, most, stop_ids, strings, grammar=grammar)
+            op = Generate(mask, stream, *settings, most, stop_ids, strings, grammar=source)
             if so_far:
                 op, has_ended = continued(op, so_far, self._vocab)
-                if has_ended:
-                    op = replace(op, max_tokens=0)
-                elif room < 0:  # a generation's last token may lie just past the limit
+                if room < 0 and not has_ended:  # a last token may lie just past the limit
                     raise ValueError(
                         f"the prompt and so_far have {tokens.length} tokens, more than "
                         f"max_context_length ({self._max_length})"
                     )
             queries.append(Query(tokens, prompt.adapter, op))
-        return queries
+        return queries, grammars
 
     def _without_banned(
         self, masks: Sequence[bytes | None], bias: bytes | None

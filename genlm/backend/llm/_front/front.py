@@ -14,6 +14,7 @@ from .._seam.engine import Engine, ModelInfo
 from .._seam.jobs import Query
 from .._seam.ops import ROW, Analyze, Answer, Hidden, Op, Score
 from .._seam.transfer import exclusive
+from ..grammar import Grammar
 from ..results import Analysis, Generation, SampledToken
 from .adapters import AdapterRegistry
 from .batcher import Batcher
@@ -24,6 +25,7 @@ from .queries import Pairs, QueryBuilder
 from .row_cache import default_capacity
 from .rows import RowFetcher
 from .validation import TokenIds, check_int
+from .verdicts import Judge
 from .weight_updates import Committer
 
 if TYPE_CHECKING:
@@ -60,6 +62,7 @@ class Front:
         readable = min(width, info.num_embeddings)
         named_tokens = functools.partial(NamedTokens.of, tokenizer, self.vocab, readable)
         self._draws = DrawBuilder(self.vocab, info, self.end_ids, named_tokens)
+        self.judge = Judge()
         self._device = options.device
         self.rows = RowFetcher(self.batcher, width, options.device)
 
@@ -112,12 +115,12 @@ class Front:
         bounds: Bounds,
         seed: int | None,
         is_batch: bool = False,
-    ) -> list[Query[Answer]]:
+    ) -> tuple[list[Query[Answer]], list[Grammar | None]]:
         contexts = self.queries.batch(prompts, lora_name, ROW)
-        queries = self._draws.generations(contexts, shaping, bounds, seed, is_batch)
+        queries, grammars = self._draws.generations(contexts, shaping, bounds, seed, is_batch)
         if bounds.grammar is not None:
             self.prepare_for_grammars()
-        return queries
+        return queries, grammars
 
     def prepare_for_grammars(self) -> None:
         if self.engine.matches_grammars and self.engine.tokenizer_facts is None:
@@ -125,13 +128,14 @@ class Front:
             self.engine.tokenizer_facts = TokenizerFacts.of(self._tokenizer, self.vocab, readable)
 
     async def generate(
-        self, queries: list[Query[Answer]], progress: bool = False
+        self, queries: list[Query[Answer]], grammars: list[Grammar | None], progress: bool = False
     ) -> list[Generation]:
         answers = await self.batcher.ask(queries, "generating" if progress else None)
-        return [
-            self._with_tensors_on_device(make_generation(query, draws, self.vocab))
-            for query, draws in zip(queries, answers, strict=True)
+        generations = [
+            self._with_tensors_on_device(make_generation(query, answer, self.vocab))
+            for query, answer in zip(queries, answers, strict=True)
         ]
+        return await self.judge.review(generations, grammars)
 
     async def sample(
         self,
@@ -145,7 +149,7 @@ class Front:
         queries = self.queries.batch(prompts, lora_name, ROW)
         bounds = Bounds(max_tokens, () if eos_token_ids is None else eos_token_ids)
         generations = await self.generate(
-            self._draws.generations(queries, Shaping(temperature), bounds, seed, is_sample=True)
+            *self._draws.generations(queries, Shaping(temperature), bounds, seed, is_sample=True)
         )
         return [g.token_ids[: -1 if g.finish_reason == "stop" else None] for g in generations]
 
@@ -153,6 +157,7 @@ class Front:
         """Free what is kept only to make the caller's side of later calls faster."""
         self.rows.memory.release()
         self.queries.forget_stems()
+        self.judge.forget()
 
     def close(self) -> None:
         self.batcher.close()

@@ -25,19 +25,23 @@ def pack_each(so_far: Iterable[TokenIds] | None, count: int, limit: int) -> list
 
 
 def continued(op: Generate, so_far: bytes, vocab: Sequence[bytes]) -> tuple[Generate, bool]:
-    """The op as it would be after it had generated `so_far`, and whether that ends in a stop."""
+    """The op as it would be after it had generated `so_far`, and whether that ends in a stop.
+
+    Under a grammar a stop may be part of the text, so the engine decides if it has ended there.
+    """
     ids = unpack(so_far).tolist()
     stops = set(unpack(op.stop_ids).tolist())
-    if not stops.isdisjoint(ids[:-1]):
+    if not op.grammar and not stops.isdisjoint(ids[:-1]):
         raise ValueError("so_far goes on after one of stop_ids; move that part to the prompt")
     has_ended, tail = ids[-1] in stops, b""
     if op.stop_strings:
         text = b"".join([vocab[token] for token in ids])
-        before_last = text[: -len(vocab[ids[-1]])]
-        if any(stop in before_last for stop in op.stop_strings):
+        last = len(text) - len(vocab[ids[-1]])
+        if not op.grammar and any(text.find(stop, 0, last) >= 0 for stop in op.stop_strings):
             raise ValueError("so_far goes on after a stop string; move that part to the prompt")
-        has_ended = has_ended or any(stop in text for stop in op.stop_strings)
+        has_ended |= any(stop in text[max(last - len(stop) + 1, 0) :] for stop in op.stop_strings)
         tail = text[-max(map(len, op.stop_strings)) :]
     count = len(so_far) // TOKEN_BYTES
     seed = op.seed and (op.seed[0], count, op.seed[2])
-    return replace(op, seed=seed, tail=tail, so_far=count), has_ended
+    most = 0 if has_ended and not op.grammar else op.max_tokens
+    return replace(op, seed=seed, max_tokens=most, tail=tail, so_far=count), has_ended

@@ -13,6 +13,7 @@ from .jobs import Job, Piece, Progress, Read, merge_jobs
 from .ops import Answer, AnyOp, Generate
 from .order import FairOrder
 from .reduce import Part
+from .stops import Spellings
 from .work import ShortageWatch, StepCounts, Work
 
 USUAL_STEP_TOKENS = 512
@@ -68,6 +69,7 @@ class Backlog:
         self.watch = ShortageWatch()
         self._guides = Guides()
         self._guided: dict[int, Guided] = {}  # by read id
+        self._spellings: Spellings | None = None
         self._jobs: dict[Job, None] = {}  # oldest first
         self._serials = itertools.count(1)
         self._order = FairOrder()
@@ -110,8 +112,9 @@ class Backlog:
         self.add(jobs)
         if (facts := self._guides.facts) is None:
             return
+        self._spellings = self._spellings or Spellings(self._guides.vocab, facts.readable)
         started = {
-            read.id: Guided(job, read, self._guides.vocab, facts.readable)
+            read.id: Guided(job, read, self._spellings)
             for job in jobs
             for read in job.reads
             if type(read.op) is Generate and read.op.grammar
@@ -280,7 +283,6 @@ class Backlog:
             lanes.add(entry.job.lane)
             whole = np.concatenate([*entry.earlier, values]) if entry.earlier else values
             answers.append((part.read_id, whole))
-        self._order.answered(lanes)
         for guided in self._guides.take_ready():
             if guided.read.id not in self._guided:
                 continue
@@ -288,7 +290,9 @@ class Backlog:
                 guided.is_late = False
                 siblings.append(guided.next_job())
             else:
+                lanes.add(guided.job.lane)
                 answers.append(self._end_guided(guided))
+        self._order.answered(lanes)
         self.add(following + merge_jobs(siblings))
         return answers
 
@@ -298,7 +302,7 @@ class Backlog:
         if guided.error is not None:
             return read_id, ValueError(guided.error)
         self._guides.remember(guided)
-        return read_id, np.concatenate([np.empty(0, np.float32), *guided.answers])
+        return read_id, guided.answer
 
     def _open_in(self, jobs: Collection[Job]) -> list[_Open]:
         return [entry for entry in self._open.values() if entry.job in jobs] if jobs else []

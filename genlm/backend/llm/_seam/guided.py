@@ -4,16 +4,16 @@ Each of its steps reads the rows of a run of forced tokens, and then draws one t
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .._grammars.matcher import JSON_SOURCE, Matcher
-from .._grammars.old_schemas import has_disguised_key
+from .._grammars.matcher import Matcher
+from .ending import UNFINISHED, Cause, Ending
 from .jobs import Job, Read
-from .ops import NO_DRAW, Answer, Generate, GuidedStep
-from .tokens import TOKEN_BYTES, pack_one, unpack
+from .ops import Answer, Generate, GuidedStep
+from .stops import Place, Spellings, Stops
+from .tokens import TOKEN_BYTES, pack, pack_one, unpack
 
 Masks = dict[tuple[bytes, bytes], bytes]  # by grammar and tokens, for generations that are alike
 
@@ -25,12 +25,12 @@ class Guided:
     then `take`. After a `MatcherError`, it may give it another matcher and repeat those calls.
     """
 
-    def __init__(self, job: Job, read: Read, vocab: Sequence[bytes], readable: int) -> None:
+    def __init__(self, job: Job, read: Read, spellings: Spellings) -> None:
         op = read.op
         assert isinstance(op, Generate)
         self.job, self.read, self.op = job, read, op  # as they arrived
         self.context = job.tokens.prefix(read.end)  # up to the first token of the next step
-        # The tokens that the grammar covers: those generated, and the planned step's forced ones.
+        # The tokens for the matcher: those generated, and the planned step's forced ones.
         self.made = self.context.slice(read.end - op.so_far, read.end)
         self.matcher: Matcher | None = None
         self.step: GuidedStep | None = None
@@ -38,46 +38,48 @@ class Guided:
         self.error: str | None = None
         self.is_late = False  # its step began without the mask, so the draw does not count
         self.is_dropped = False
-        self.answers: list[Answer] = []
-        self._rest: Generate | None = op if op.max_tokens else None  # what is left after `made`
+        self._answers: list[Answer] = []
+        self._ending = UNFINISHED
+        self._rest: Generate | None = op if op.max_tokens else None  # what is left to generate
         self._forced = b""  # of the step that is being planned
-        self._vocab, self._readable = vocab, readable
-        self._ends, self._end_bits = _as_set_and_bits(op.stop_ids, len(vocab))
-        self._has_json = op.grammar.startswith(JSON_SOURCE) or b"%json" in op.grammar
-        self._has_end_token = bool(op.so_far) and self.context.last in self._ends
-        if self._has_end_token:
-            self.made = self.made[:-TOKEN_BYTES]
+        # At the planned draw: whether the text may end, and whether `op.mask` had anything to ban.
+        self._is_text_complete = self._has_options = False
+        self._spellings, self._vocab = spellings, spellings.vocab
+        self._stops = Stops(op.stop_ids, op.stop_strings, spellings)
+        self._held: list[int] = []  # the tokens after `made`, which may be part of a stop
+        if self.made and (count := self._stops.count_held(memoryview(self.made).cast("i"))):
+            self._held = unpack(self.made)[-count:].tolist()
+            self.made = self.made[: -count * TOKEN_BYTES]
 
     @property
     def key(self) -> tuple[bytes, bytes]:
         return self.op.grammar, self.made
+
+    @property
+    def answer(self) -> Answer:
+        """The whole answer, once no step follows."""
+        return np.concatenate([*self._answers, self._ending.to_row()])
 
     def catch_up(self) -> Iterator[None]:
         """Give the matcher the tokens that it lacks, one for each item. May set `error`."""
         assert self.matcher is not None
         for token in memoryview(self.made).cast("i")[self.matcher.length :]:
             if not self.matcher.take(token):
-                self.error = self._rejection(token)
+                self.error = self._rejection(self.matcher.length)
                 return
             yield
-        if self._has_end_token and not self._is_complete():
-            self.error = "so_far has an end token where the grammar's text is not complete"
 
     def plan(self) -> None:
-        """Set `step`, which takes all the tokens that are forced from here."""
-        assert self.matcher is not None
-        if self.step is not None or self.error is not None:
+        """Set `step`, which takes all the tokens that are forced from here. It may have none."""
+        if self.step is not None:
             return
-        while self._rest is not None and (token := self._next_forced()) is not None:
-            if token >= self._readable or not self._is_allowed(token):
-                self.mask = bytes(-(-len(self._vocab) // 8))  # a dead end
-                break
-            if token not in self._ends and not self.matcher.take(token):
-                self.error = self._rejection(token)
-                return
+        while self.error is None and (token := self._next_forced()) is not None:
             self._forced += self._append(token)
-        self.step = GuidedStep.of(self._rest or self.op, self._forced, self._rest is not None)
-        self._forced = b""
+            for _ in self.catch_up():
+                pass
+        if self.error is None:
+            self.step = GuidedStep.of(self._rest or self.op, self._forced, self._rest is not None)
+            self._forced = b""
 
     def next_job(self) -> Job:
         """The job for the planned step."""
@@ -92,82 +94,133 @@ class Guided:
         )
 
     def make_mask(self, known: Masks) -> None:
-        assert self.matcher is not None
         if self.mask is not None or self.step is None or not self.step.draws:
             return
-        is_complete = self._is_complete()
-        if (bits := known.get(self.key)) is None:
-            bits = known[self.key] = self.matcher.mask()
-        ends = self._end_bits
-        mask = np.frombuffer(bits, np.uint8, len(ends))
-        mask = mask | ends if is_complete else mask & ~ends
+        matcher, key, size = self.matcher, self.key, -(-len(self._vocab) // 8)
+        rests = None
+        if self._held:
+            matcher, _, rests, _ = self._place()
+            key = key[0], key[1] + pack(self._held)
+        self._is_text_complete = matcher is not None and matcher.is_complete
+        if matcher is None or matcher.forced is not None:  # within a stop string
+            mask, token = np.zeros(size, np.uint8), None if matcher is None else matcher.forced
+            if token is not None and token < self._spellings.readable:
+                mask[token >> 3] = 1 << (token & 7)
+        else:
+            if (bits := known.get(key)) is None:
+                bits = known[key] = matcher.mask()
+            mask = np.frombuffer(bits, np.uint8, size)
+        if self._is_text_complete:
+            mask = mask | self._stops.first_tokens
+        if rests:
+            mask = mask | self._spellings.beginning(rests)
         if self.op.mask is not None:
-            mask &= np.frombuffer(self.op.mask, np.uint8)
+            self._has_options = bool(mask.any())
+            mask = mask & np.frombuffer(self.op.mask, np.uint8)
         self.mask = mask.tobytes()
 
     def take(self, answer: Answer) -> bool:
-        """Record the planned step's answer, and return whether another step follows."""
-        step = self.step
+        """Record the planned step's answer, and return whether to plan another."""
+        step, mask = self.step, self.mask
         assert step is not None
         self.step = self.mask = None
-        if step.forced and -np.inf in (logprobs := answer[3::4].tolist()):
-            self.answers += answer[: 4 * logprobs.index(-np.inf)], NO_DRAW
+        if step.forced and -np.inf in (logprobs := answer[3::4].tolist()[: step.span - step.draws]):
+            count = logprobs.index(-np.inf)
+            self._answers.append(answer[: 4 * count])
+            self._ending = Ending(Cause.RULED_OUT, needed=int(answer[4 * count]))
             self.matcher = None
             return False
-        self.answers.append(answer)
+        if step.draws and answer[-4] < 0:
+            assert mask is not None
+            self._answers.append(answer[:-4])
+            self._ending = Ending(self._why_no_draw(mask))
+            if self._ending.is_dead:
+                self.matcher = None
+            return False
+        self._answers.append(answer)
         if not step.draws:
             return False
-        if (token := int(answer[-4])) < 0:
-            self.matcher = None
-            return False
-        self.context = self.context.extended(step.forced + self._append(token))
-        return self._rest is not None and not self.op.is_streamed
+        self.context = self.context.extended(step.forced + self._append(int(answer[-4])))
+        if self.op.is_streamed:
+            self._rest = None
+        # After the last token, an empty step is planned if that token may have ended the text.
+        return self._rest is not None or bool(self._held) or not self._allows_a_stop
 
     def _append(self, token: int) -> bytes:
         """Count a token as generated, and return it packed."""
         assert self._rest is not None
-        packed = pack_one(token)
-        if token not in self._ends:
+        packed, stops = pack_one(token), self._stops
+        if self._held or stops.strings or token in stops.ids:
+            tokens = [*self._held, token]
+            count = len(tokens) - stops.count_held(tokens)
+            self.made += pack(tokens[:count])
+            self._held = tokens[count:]
+        else:
             self.made += packed
         self._rest = self._rest.after(token, self._vocab)
         return packed
 
     def _next_forced(self) -> int | None:
-        assert self.matcher is not None
-        token = self.matcher.forced
-        if token is None and len(self._ends) == 1 and self.matcher.must_end:
-            (token,) = self._ends
-        return token
+        """The token to add without a draw, if any. May instead end it, or set `error`."""
+        matcher, stops = self.matcher, self._stops
+        if self._held:
+            matcher, taken, rests, cut = self._place()
+            if cut is not None:
+                self._end(Cause.STOP, cut)
+                return None
+            if rests:
+                return None
+            if matcher is None:
+                self.error = self._rejection(len(self.made) // TOKEN_BYTES + taken)
+                return None
+        assert matcher is not None
+        if (token := matcher.forced) is None and matcher.must_end:
+            if not self._allows_a_stop:
+                self._end(Cause.STOP)
+            elif len(stops.ids) == 1 and not stops.strings:
+                (token,) = stops.ids
+        if token is None or self._rest is None:
+            return None
+        if token >= self._spellings.readable:
+            self._end(Cause.UNSPELLED)
+        elif self.op.mask is not None and not self.op.mask[token >> 3] >> (token & 7) & 1:
+            self._end(Cause.BANNED, needed=token)
+        else:
+            return token
+        return None
 
-    def _is_allowed(self, token: int) -> bool:
-        op = self.op
-        if token in self._ends and not self._is_complete():
-            return False
-        return op.mask is None or bool(op.mask[token >> 3] >> (token & 7) & 1)
-
-    def _is_complete(self) -> bool:
+    def _place(self) -> Place:
         assert self.matcher is not None
-        if not self.matcher.is_complete:
-            return False
-        return not (self._has_json and has_disguised_key(self._text()))
+        return self._stops.place_after(self.matcher, self._held)
 
-    def _text(self) -> bytes:
-        """The text that the matcher has taken."""
-        assert self.matcher is not None
-        return b"".join([self._vocab[i] for i in unpack(self.made)[: self.matcher.length].tolist()])
+    def _end(self, cause: Cause, cut: int = 0, needed: int = -1) -> None:
+        self._ending, self._rest = Ending(cause, cut, needed), None
 
-    def _rejection(self, token: int) -> str:
-        assert self.matcher is not None
-        index, before = self.matcher.length, self._text()[-60:].decode(errors="replace")
-        what = "so_far" if index < self.op.so_far else "a token that its own mask allowed"
+    @functools.cached_property
+    def _allows_a_stop(self) -> bool:
+        """Without one, the generation finishes where its text is complete and cannot go on."""
+        if self.op.mask is None:
+            return bool(self._stops.ids or self._stops.strings)
+        return bool((self._stops.first_tokens & np.frombuffer(self.op.mask, np.uint8)).any())
+
+    def _why_no_draw(self, mask: bytes) -> Cause:
+        if np.unpackbits(np.frombuffer(mask, np.uint8), None, len(self._vocab), "little").any():
+            return Cause.RULED_OUT
+        if self._is_text_complete:
+            return Cause.STOP
+        return Cause.BANNED if self._has_options else Cause.UNSPELLED
+
+    def _rejection(self, index: int) -> str:
+        """Why the generated token at this index is refused."""
+        tokens = [*unpack(self.made).tolist(), *self._held]
+        token, is_given = tokens[index], index < self.op.so_far
+        if is_given and token in self._stops.ids:
+            if index < self.op.so_far - 1:
+                return "so_far goes on after one of stop_ids; move that part to the prompt"
+            return "so_far has an end token where the grammar's text is not complete"
+        before = b"".join([self._vocab[i] for i in tokens[:index]])[-60:].decode(errors="replace")
+        what = "so_far" if is_given else "a token that its own mask allowed"
         return (
             f"the grammar rejects {what}: token {index} (id {token}, "
             f"{bytes(self._vocab[token])!r}) cannot follow {before!r}"
         )
-
-
-@functools.lru_cache(maxsize=64)
-def _as_set_and_bits(ids: bytes, width: int) -> tuple[frozenset[int], NDArray[np.uint8]]:
-    mask = np.zeros(width, np.bool_)
-    mask[unpack(ids)] = True
-    return frozenset(unpack(ids).tolist()), np.packbits(mask, bitorder="little")

@@ -294,7 +294,10 @@ class Draw(Drawing[SampledToken], frozen=True):
 
 
 class Generate(Drawing[Answer], frozen=True):
-    """Draws and appends tokens until a stop or `max_tokens`. The result is [tokens, 4]."""
+    """Draws and appends tokens until a stop or `max_tokens`. The result is [tokens, 4].
+
+    One more row follows: under a grammar its `Ending`, and else `NO_DRAW` at a dead end.
+    """
 
     max_tokens: int
     stop_ids: bytes  # sorted
@@ -325,11 +328,14 @@ class Generate(Drawing[Answer], frozen=True):
         return None if rest is None else (token, rest)
 
     def after(self, token: int, vocab: Sequence[bytes]) -> Self | None:
-        """What is left of the generation after a token, or None if that ends it."""
-        if self.max_tokens == 1 or (self.stop_ids and self.is_stop_id(token)):
+        """What is left of the generation after a token, or None if that ends it.
+
+        Under a grammar, only its `Guided` can tell whether a stop ends it.
+        """
+        if self.max_tokens == 1 or (self.stop_ids and not self.grammar and self.is_stop_id(token)):
             return None
         tail = b""
-        if self.stop_strings:
+        if self.stop_strings and not self.grammar:
             tail = self.tail + vocab[token]
             if any(stop in tail for stop in self.stop_strings):
                 return None
@@ -340,7 +346,7 @@ class Generate(Drawing[Answer], frozen=True):
         )
 
     def rows_read(self, answer: Answer) -> int:
-        return len(answer) // 4
+        return len(answer) // 4 - bool(self.grammar)
 
     def is_stop_id(self, token: int) -> bool:
         ids = memoryview(self.stop_ids).cast("i")

@@ -27,7 +27,7 @@ from .._seam.ops import (
 )
 
 # Raise this with any change to these messages or to the ops.
-PROTOCOL = 3
+PROTOCOL = 4
 
 MAX_CONNECTIONS = 256
 MAX_MESSAGE = 32 << 20  # bytes from a client
