@@ -143,6 +143,18 @@ def test_a_stop_string_may_begin_within_a_token_or_interrupt_a_forced_text(bigra
     assert {(m.text, m.finish_reason) for m in batch} == {("a", "stop"), ("a;bbbb", "stop")}
 
 
+def test_a_stop_string_that_allowed_cannot_finish_is_not_begun(bigram):
+    settings = {"grammar": Grammar.regex("a"), "stop": ";;b"}
+    for allowed, paths in [
+        ([A, SEMI], {(A,)}),
+        ([A, SEMI, END], {(A, END)}),
+        ([A, SEMI, *map(PIECES.index, [";;", ";b"])], {(A, SEMI, PIECES.index(";b"))}),
+    ]:
+        batch = bigram.batch_generate_sync([[A]] * 30, 9, allowed=allowed, **settings)
+        assert {(made.text, made.finish_reason) for made in batch} == {("a", "stop")}
+        assert {tuple(made.token_ids) for made in batch} == paths
+
+
 @pytest.mark.parametrize(
     ("rule", "ids", "text"),
     [

@@ -15,6 +15,8 @@ from .ops import Answer, Generate, GuidedStep
 from .stops import Place, Spellings, Stops
 from .tokens import TOKEN_BYTES, pack, pack_one, unpack
 
+_NO_RESTS: frozenset[bytes] = frozenset()
+
 Masks = dict[tuple[bytes, bytes], bytes]  # by grammar and tokens, for generations that are alike
 
 
@@ -97,7 +99,7 @@ class Guided:
         if self.mask is not None or self.step is None or not self.step.draws:
             return
         matcher, key, size = self.matcher, self.key, -(-len(self._vocab) // 8)
-        rests = None
+        rests = _NO_RESTS
         if self._held:
             matcher, _, rests, _ = self._place()
             key = key[0], key[1] + pack(self._held)
@@ -111,9 +113,9 @@ class Guided:
                 bits = known[key] = matcher.mask()
             mask = np.frombuffer(bits, np.uint8, size)
         if self._is_text_complete:
-            mask = mask | self._stops.first_tokens
+            mask, rests = mask | self._stops.id_bits, rests | self._stops.strings
         if rests:
-            mask = mask | self._spellings.beginning(rests)
+            mask = mask | self._spellings.beginning(rests, self.op.mask)
         if self.op.mask is not None:
             self._has_options = bool(mask.any())
             mask = mask & np.frombuffer(self.op.mask, np.uint8)
@@ -144,7 +146,7 @@ class Guided:
         if self.op.is_streamed:
             self._rest = None
         # After the last token, an empty step is planned if that token may have ended the text.
-        return self._rest is not None or bool(self._held) or not self._allows_a_stop
+        return self._rest is not None or bool(self._held) or not self._may_stop
 
     def _append(self, token: int) -> bytes:
         """Count a token as generated, and return it packed."""
@@ -175,7 +177,7 @@ class Guided:
                 return None
         assert matcher is not None
         if (token := matcher.forced) is None and matcher.must_end:
-            if not self._allows_a_stop:
+            if not self._may_stop:
                 self._end(Cause.STOP)
             elif len(stops.ids) == 1 and not stops.strings:
                 (token,) = stops.ids
@@ -197,11 +199,12 @@ class Guided:
         self._ending, self._rest = Ending(cause, cut, needed), None
 
     @functools.cached_property
-    def _allows_a_stop(self) -> bool:
-        """Without one, the generation finishes where its text is complete and cannot go on."""
-        if self.op.mask is None:
-            return bool(self._stops.ids or self._stops.strings)
-        return bool((self._stops.first_tokens & np.frombuffer(self.op.mask, np.uint8)).any())
+    def _may_stop(self) -> bool:
+        """Whether a stop may be allowed. If none is, a text finishes where it cannot go on."""
+        stops = self._stops
+        if self.op.mask is None or stops.strings:
+            return bool(stops.ids or stops.strings)
+        return bool((stops.id_bits & np.frombuffer(self.op.mask, np.uint8)).any())
 
     def _why_no_draw(self, mask: bytes) -> Cause:
         if np.unpackbits(np.frombuffer(mask, np.uint8), None, len(self._vocab), "little").any():

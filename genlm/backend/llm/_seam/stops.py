@@ -27,24 +27,25 @@ class Spellings:
 
     def __init__(self, vocab: Sequence[bytes], readable: int) -> None:
         self.vocab, self.readable = vocab, readable
-        self._masks: dict[frozenset[bytes], Bits] = {}
+        self._masks: dict[tuple[frozenset[bytes], bytes | None], Bits] = {}
 
     @functools.cached_property
     def longest(self) -> int:
         """The most bytes that a token has."""
         return max(map(len, self.vocab))
 
-    def beginning(self, texts: frozenset[bytes]) -> Bits:
-        """The tokens that are the start of one of these texts, or that start with one."""
-        if (bits := self._masks.get(texts)) is None:
+    def beginning(self, texts: frozenset[bytes], allowed: bytes | None) -> Bits:
+        """The tokens with which the allowed ones can begin to write one of these texts."""
+        if (bits := self._masks.get((texts, allowed))) is None:
+            is_allowed = np.ones(len(self.vocab), np.bool_)
+            if allowed is not None:
+                is_allowed = np.unpackbits(np.frombuffer(allowed, np.uint8), bitorder="little") > 0
             mask = np.zeros(len(self.vocab), np.bool_)
             for text in texts:
-                mask[self._find(text, or_longer=True)] = True
-                for size in range(1, min(len(text), self.longest + 1)):
-                    mask[self._find(text[:size])] = True
+                mask[self._first_tokens(text[: self.longest + 1], is_allowed)] = True
             if len(self._masks) >= _MAX_KEPT_MASKS:
                 self._masks.clear()
-            bits = self._masks[texts] = np.packbits(mask, bitorder="little")
+            bits = self._masks[texts, allowed] = np.packbits(mask, bitorder="little")
         return bits
 
     def spell(self, text: bytes) -> list[int] | None:
@@ -57,6 +58,19 @@ class Spellings:
             tokens.append(self._find(text[:size])[0])
             text = text[size:]
         return tokens
+
+    def _first_tokens(self, text: bytes, is_allowed: NDArray[np.bool_]) -> list[int]:
+        """The first of each series of tokens that writes a text. The last may reach past it."""
+        starts: list[int] = []  # from which allowed tokens can write the rest, the nearest last
+
+        def options(start: int) -> Iterator[list[int]]:
+            yield from (self._find(text[start:end]) for end in reversed(starts))
+            yield self._find(text[start:], or_longer=True)
+
+        for start in range(len(text) - 1, 0, -1):
+            if any(ids and is_allowed[ids].any() for ids in options(start)):
+                starts.append(start)
+        return list(itertools.chain(*options(0)))
 
     @functools.cached_property
     def _sorted(self) -> tuple[list[bytes], list[int]]:
@@ -88,16 +102,9 @@ class Stops:
     """
 
     def __init__(self, ids: bytes, strings: tuple[bytes, ...], spellings: Spellings) -> None:
-        self.ids, self._id_bits = _as_set_and_bits(ids, len(spellings.vocab))
-        self.strings = strings
+        self.ids, self.id_bits = _as_set_and_bits(ids, len(spellings.vocab))
+        self.strings = frozenset(strings)
         self._spellings, self._vocab = spellings, spellings.vocab
-
-    @property
-    def first_tokens(self) -> Bits:
-        """The tokens with which a stop may begin."""
-        if not self.strings:
-            return self._id_bits
-        return self._id_bits | self._spellings.beginning(frozenset(self.strings))
 
     def count_held(self, tokens: Sequence[int]) -> int:
         """How many of the last of these tokens are to be held."""
@@ -120,7 +127,7 @@ class Stops:
         for start, stop in self._matches(text, pieces[-1]):
             if (size := len(text) - start) >= len(stop):
                 edges |= {start, start + len(stop)}
-            else:  # no token tells what follows that much
+            else:  # `Spellings.beginning` looks no further
                 begun[start].append(stop[size : size + self._spellings.longest + 1])
 
         rests: set[bytes] = set()
