@@ -129,7 +129,7 @@ def test_updates_need_the_flag(server, tiny_model):
 @on_mock
 def test_another_protocol_is_named(server, monkeypatch):
     monkeypatch.setattr(connecting, "PROTOCOL", 77)
-    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 3"):
+    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 4"):
         RemoteLM(server.address)
 
 
