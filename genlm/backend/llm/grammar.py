@@ -147,7 +147,8 @@ class Grammar:
 
     def _objection(self, text: str) -> str | None:
         """What is wrong with a finished text that the masks have allowed, if anything."""
-        return self._language.verdict and self._language.verdict.objection(text)
+        verdict = self._language.verdict
+        return None if verdict is None else verdict.objection(text)
 
     def _source_for(self, tokens: NamedTokens) -> bytes:
         return self._language.source_for(tokens)

@@ -24,10 +24,7 @@ def _stops(root: Expr) -> Iterator[Expr]:
     heights: dict[Expr, int] = {}
     for expr in ex.walk(root):
         heights[expr] = 1 + max((heights.get(child, 0) for child in ex.children(expr)), default=0)
-        if isinstance(expr, ex.Rule):
-            can_stop = not expr.has_parameter
-        else:
-            can_stop = expr.is_regular
+        can_stop = not expr.has_parameter if isinstance(expr, ex.Rule) else expr.is_regular
         if can_stop and heights[expr] > _MAX_STRETCH:
             heights[expr] = 0
             yield expr

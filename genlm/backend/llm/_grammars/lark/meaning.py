@@ -196,9 +196,9 @@ class _Builder:
 def _combined(node: Node, parts: list[Expr]) -> Expr:
     if node.kind == "repeat":
         return ex.repeat(parts[0], *node.value)
-    return {"options": ex.alt, "sequence": ex.seq, "and": ex.and_, "not": ex.not_}[node.kind](
-        *parts
-    )
+    if node.kind == "not":
+        return ex.not_(parts[0])
+    return {"options": ex.alt, "sequence": ex.seq, "and": ex.and_}[node.kind](*parts)
 
 
 def _is_terminal(name: str) -> bool:

@@ -207,7 +207,7 @@ class Parser:
     def _reference(self, position: int) -> Node:
         scanner = self.scanner
         name = scanner.expect(_NAME, "a name, a closed string, a pattern or '('")[0]
-        arguments = []
+        arguments: list[Node] = []
         if scanner.take(r"\{(?! *[\d,])"):
             while not arguments or scanner.take(","):
                 arguments.append(self._atom())

@@ -33,13 +33,13 @@ def in_lexemes(root: Expr) -> Expr:
         if len(cuts) + len(clashes) > _CAREFUL_GROWTH * len(first):
             break
         for lexeme, rivals in clashes.items():
-            pieces = cut(lexeme, rivals, automata) or in_characters(*lexeme.parts, automata)
+            pieces = cut(lexeme, rivals, automata) or in_characters(lexeme.parts[0], automata)
             cuts[lexeme] = ex.Rule("cut", pieces)
         if not (clashes := finder.find(result := _with_cuts(whole, cuts))):
             return result
     cuts, clashes = {}, first
     while clashes:
-        cuts |= {each: ex.Rule("cut", in_characters(*each.parts, automata)) for each in clashes}
+        cuts |= {each: ex.Rule("cut", in_characters(each.parts[0], automata)) for each in clashes}
         clashes = finder.find(result := _with_cuts(whole, cuts))
     return result
 

@@ -89,8 +89,8 @@ class ClashFinder:
                     together = new & sharing[terminal]
                     if together not in rows:
                         rows[together] = 0
-                        for place in _bits(together):
-                            rows[together] |= nexts[graph.places[place].end]
+                        for other in _bits(together):
+                            rows[together] |= nexts[graph.places[other].end]
                     beside[end] |= rows[together]
         return beside
 
@@ -105,7 +105,7 @@ class ClashFinder:
     def _overruns(self, ending: Lexeme, other: Lexeme, after: CharSet) -> bool:
         if not self._meet(self._outline(ending), self._outline(other), False).overruns & after:
             return False
-        return bool(self._meet(*ending.parts, *other.parts, ending.is_longest).overruns & after)
+        return bool(self._meet(ending.parts[0], other.parts[0], ending.is_longest).overruns & after)
 
     def _meet(self, a: Expr, b: Expr, is_longest: bool) -> _Meeting:
         if (meeting := self._meetings.get(key := (a, b, is_longest))) is None:

@@ -106,7 +106,7 @@ class Translation:
         if name in SINGLE:
             return ex.chars(self._tree.members(name, argument, flags))
         if name in REPEATS:
-            return self._repeat(name, *argument, flags=flags)
+            return self._repeat(name, flags, *argument)
         if name == "BRANCH":
             return ex.alt(*(self._anywhere(each, flags) for each in argument[1]))
         if name == "SUBPATTERN":
@@ -123,7 +123,7 @@ class Translation:
         assert name in _TESTS
         return ex.EMPTY
 
-    def _repeat(self, name: str, least: int, most: int, inner: Items, flags: int) -> Expr:
+    def _repeat(self, name: str, flags: int, least: int, most: int, inner: Items) -> Expr:
         shortest, longest = inner.getwidth()
         if name == "POSSESSIVE_REPEAT" and (least != most or shortest != longest):
             self._omissions += 1
