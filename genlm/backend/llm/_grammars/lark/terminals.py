@@ -84,7 +84,8 @@ def ending_early(item: Expr) -> Expr:
 
 def substrings(options: Any) -> Expr:
     """llguidance's `%regex`, which holds the substrings of a text."""
-    texts = [each for value in options.values() for each in value if isinstance(each, str)]
+    values = [value for value in options.values() if isinstance(value, str | list)]
+    texts = [each for value in values for each in value if isinstance(each, str)]
     stand_in = ex.repeat(ex.chars(characters.of(set("".join(texts)))))
     return ex.native(f"%regex {json.dumps(options)}", stand_in)
 
