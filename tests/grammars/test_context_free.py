@@ -145,6 +145,11 @@ STRING.-1: /".*?"/s "i"?
                 "SELECT a /* b */ c */ FROM t",
             ],
         ),
+        (
+            'start: (IF NAME | NAME "!" | Q)+\nIF: /if\\b/\nNAME: /(?!if\\b)[a-z]+/\n'
+            'Q: "<" /.*?(?<!-)/ ">"\n%ignore " "',
+            ["if a", "ifa", "ifa!", "if if", "if!", "<a->b>", "<a->", "<a>b>"],
+        ),
         (LISTS, ['["a\n"i,Aé\\d,4.2.]ab', '["a"b"]', "abca", "[<!- <!-- a >]", "[4]"]),
         (
             'start: "(" start ")" | "It is " N "."\nN: /[0-9]+(\\.[0-9]+)?/',
@@ -230,6 +235,7 @@ def test_gbnf():
 
 @pytest.mark.parametrize("newline", ["\r\n", "\r"])
 def test_a_file_that_windows_saved(newline):
+    assert Grammar.regex("\ufeffa").accepts("a")
     for make, source, text in (Grammar.lark, LISTS, "[<!-]"), (Grammar.gbnf, GBNF, "[\n null]"):
         assert make("\ufeff" + source.replace("\n", newline)).accepts(text)
 

@@ -189,7 +189,7 @@ def _made(kind: str, *arguments: Any) -> Grammar:
 
 
 def _regex(text: str) -> ex.Expr:
-    pattern = Pattern(text)
+    pattern = Pattern(text.removeprefix("\ufeff"))  # with which Windows may start a file
     texts, is_exact = pattern.whole_texts()
     objection = f"the text does not match the pattern {text!r:.80}"
     if is_exact:

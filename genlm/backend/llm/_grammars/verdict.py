@@ -10,11 +10,24 @@ from collections.abc import Iterable
 from . import expressions as ex
 from .automata import Automata
 from .expressions import Expr
+from .patterns import Pattern
 
 _MAX_STATES = 50_000  # that are kept between texts
 
 _Start = tuple[Expr, int]  # an expression, and where in the text it begins
 _Item = tuple[Expr, int, int]  # the same, and how many of its parts have been read
+
+
+class TerminalJudge:
+    """Judges a terminal that looks at the text around it. As in lark, it has one match at most."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self._pattern = pattern
+
+    def __call__(self, text: str, start: int = 0, end: int | None = None) -> str | None:
+        if self._pattern.match_end(text, start) == (len(text) if end is None else end):
+            return None
+        return f"{text[start:end]!r:.60} does not match {self._pattern.text!r:.80} where it stands"
 
 
 class Verdict:
@@ -95,7 +108,11 @@ class _Parse:
 
     def _end(self, expr: Expr, start: int, end: int) -> None:
         judge = expr.judge if isinstance(expr, ex.Rule) else None
-        if judge and (objection := judge(self._text[start:end])):
+        if isinstance(judge, TerminalJudge):
+            objection = judge(self._text, start, end)
+        else:
+            objection = judge(self._text[start:end]) if judge else None
+        if objection:
             self.objections[end] = objection
             return
         self.ends[expr, start].add(end)

@@ -11,13 +11,22 @@ from ..patterns import Pattern, caseless
 from ..scanner import Scanner
 from ..schemas import schema_rule
 from ..time_limit import check_time
+from ..verdict import TerminalJudge
 from . import terminals
 from .syntax import Definition, Definitions, Node, Parser
 
 _FLAGS = {"i": re.I, "m": re.M, "s": re.S, "u": re.U, "x": re.X}
 _NO_TERMINALS = {"token": "a special token", "ids": "a special token", "note": "a parameter"}
+_NOT_REGULAR = (
+    "a pattern with a look-around, a back-reference or a possessive repeat can be part only of an "
+    "ordinary terminal; write this one with & and ~ instead"
+)
 
 _Scope = Mapping[str, Expr]  # a template's arguments
+
+
+class _NotRegularError(ValueError):
+    """A terminal has a pattern that no mask can express."""
 
 
 def parse_lark(text: str) -> tuple[Expr, bool]:
@@ -100,7 +109,43 @@ class _Builder:
                 return ex.seq(schema_rule(node.value), self._gap)
             case "%lark":
                 return ex.seq(_grammar(node.value, self._scanner, self._options), self._gap)
-        return self._terminal(self._regular(node))
+        try:
+            return self._terminal(self._regular(node))
+        except _NotRegularError:
+            return self._judged_terminal(node)
+
+    def _judged_terminal(self, node: Node) -> Expr:
+        """A terminal with a look-around or the like, which the verdict checks."""
+        pattern = Pattern(self._as_pattern(node))
+        texts = ex.lexeme(pattern.matched_texts())
+        return ex.seq(ex.Rule("terminal", texts, TerminalJudge(pattern)), self._gap)
+
+    def _as_pattern(self, node: Node) -> str:
+        check_time()
+        parts = [f"(?:{self._as_pattern(part)})" for part in node.parts]
+        match node.kind:
+            case "options":
+                return "|".join(parts)
+            case "sequence":
+                return "".join(parts)
+            case "repeat":
+                least, most = node.value
+                return f"{parts[0]}{{{least},{'' if most is None else most}}}"
+            case "string":
+                return re.escape(node.value)
+            case "caseless":
+                return f"(?i:{re.escape(node.value)})"
+            case "range":
+                return characters.as_class(characters.between(*node.value))
+            case "regex":
+                text, letters = node.value
+                end = "\n" * ("x" in letters)  # of any comment
+                return f"(?{letters.replace('l', '')}:{text}{end})" if letters else text
+            case "common" if node.value in terminals.COMMON:
+                return terminals.COMMON[node.value]
+            case "name" if _is_terminal(node.value):
+                return self._as_pattern(self._definition(node).body)
+        raise self._scanner.error(_NOT_REGULAR, node.position)
 
     def _run_together(self, items: list[Expr]) -> list[Expr]:
         """Merge a terminal with the next one if it would swallow that, as in `/.*/ "END"`."""
@@ -167,7 +212,11 @@ class _Builder:
     def _named_terminal(self, node: Node) -> Expr:
         if (name := node.value) not in self._terminals:
             self._terminals[name] = None
-            self._terminals[name] = self._regular(self._definition(node).body)
+            try:
+                self._terminals[name] = self._regular(self._definition(node).body)
+            except _NotRegularError:
+                del self._terminals[name]
+                raise
         if (item := self._terminals[name]) is None:
             problem = f"the terminal {name!r} refers to itself; give it a rule's lower-case name"
             raise self._scanner.error(problem, node.position)
@@ -178,14 +227,9 @@ class _Builder:
             pattern = Pattern(text, sum(_FLAGS.get(letter, 0) for letter in set(letters)))
         except ValueError as error:
             raise self._scanner.error(str(error), node.position) from None
-        item, is_exact = pattern.whole_texts()
-        if pattern.looks_around or not is_exact:
-            raise self._scanner.error(
-                f"the terminal /{text:.60}/ has a look-around, a back-reference or a possessive "
-                "repeat; say it with & and ~, or make a Grammar.regex of it and join that with +",
-                node.position,
-            )
-        return item
+        if not pattern.is_plain:
+            raise _NotRegularError(self._scanner.error(_NOT_REGULAR, node.position))
+        return pattern.whole_texts()[0]
 
     def _definition(self, node: Node) -> Definition:
         if node.value not in self._definitions:

@@ -1,6 +1,7 @@
 """Regular expressions in Python's syntax: as expressions for masks, and as judges of texts."""
 
 import functools
+from typing import Any
 
 import regex
 
@@ -32,9 +33,13 @@ class Pattern:
         self._tree = parse(text, flags, is_in_schema)
 
     @property
-    def looks_around(self) -> bool:
-        """Whether it tests text outside its own match, other than by `^` and `$`."""
-        return self._tree.looks_around
+    def is_plain(self) -> bool:
+        """Whether `whole_texts` says all about it, whatever stands around its match."""
+        return not self._tree.looks_around and self.whole_texts()[1]
+
+    def matched_texts(self) -> Expr:
+        """A regular expression for at least all that it can match inside a longer text."""
+        return Translation(self._tree).anywhere(self._tree.items, self._tree.flags)
 
     def whole_texts(self) -> tuple[Expr, bool]:
         """A regular expression for the texts that `fullmatch` takes, and whether it is exact.
@@ -54,15 +59,20 @@ class Pattern:
 
     def fullmatch(self, text: str) -> bool:
         """As in `re`, but this raises `ValueError` after `MATCH_SECONDS`."""
-        return self._run("fullmatch", text)
+        return bool(self._run("fullmatch", text))
 
     def search(self, text: str) -> bool:
         """As in `re`, but this raises `ValueError` after `MATCH_SECONDS`."""
-        return self._run("search", text)
+        return bool(self._run("search", text))
 
-    def _run(self, method: str, text: str) -> bool:
+    def match_end(self, text: str, start: int) -> int | None:
+        """Where its match from `start` ends, if it has one. The time limit holds here too."""
+        match = self._run("match", text, start)
+        return match and match.end()
+
+    def _run(self, method: str, text: str, start: int = 0) -> Any:
         try:
-            return bool(getattr(self._compiled, method)(text, timeout=MATCH_SECONDS))
+            return getattr(self._compiled, method)(text, start, timeout=MATCH_SECONDS)
         except TimeoutError:
             raise ValueError(
                 f"the pattern {self.text!r:.80} takes over {MATCH_SECONDS:g} s to judge the text "

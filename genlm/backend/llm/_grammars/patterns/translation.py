@@ -52,7 +52,7 @@ class Translation:
             if has_tests:
                 rest = self._test_before(some, flags, rest, at_start)
             else:
-                rest = ex.seq(self._anywhere(some, flags), rest)
+                rest = ex.seq(self.anywhere(some, flags), rest)
         return rest
 
     def _test_before(self, item: Items, flags: int, rest: Expr, at_start: bool | None) -> Expr:
@@ -76,7 +76,7 @@ class Translation:
                     return rest
                 if at_start is False and not (place.name == "AT_BEGINNING" and flags & re.M):
                     return ex.NOTHING
-        return ex.seq(self._anywhere(item, flags), rest)
+        return ex.seq(self.anywhere(item, flags), rest)
 
     def _after_end(self, place: str, flags: int) -> Expr:
         r"""What may follow `$` or `\Z`."""
@@ -85,7 +85,7 @@ class Translation:
         is_lenient = place == "AT_END" and not self._tree.is_in_schema
         return ex.optional(ex.literal("\n")) if is_lenient else ex.EMPTY
 
-    def _anywhere(self, items: Items, flags: int) -> Expr:
+    def anywhere(self, items: Items, flags: int) -> Expr:
         """Items whose surroundings are not known."""
         parts, names_tokens = [], not self._tree.is_in_schema
         for is_text, run in itertools.groupby(named(items), self._is_text):
@@ -108,16 +108,16 @@ class Translation:
         if name in REPEATS:
             return self._repeat(name, flags, *argument)
         if name == "BRANCH":
-            return ex.alt(*(self._anywhere(each, flags) for each in argument[1]))
+            return ex.alt(*(self.anywhere(each, flags) for each in argument[1]))
         if name == "SUBPATTERN":
-            return self._anywhere(argument[3], inner_flags(flags, argument[1], argument[2]))
+            return self.anywhere(argument[3], inner_flags(flags, argument[1], argument[2]))
         if name == "FAILURE":
             return ex.NOTHING
         self._omissions += 1
         if name == "ATOMIC_GROUP":
-            return self._anywhere(argument, flags)
+            return self.anywhere(argument, flags)
         if name == "GROUPREF_EXISTS":
-            return ex.alt(*(self._anywhere(each or [], flags) for each in argument[1:]))
+            return ex.alt(*(self.anywhere(each or [], flags) for each in argument[1:]))
         if name == "GROUPREF":
             return self._like_group(argument, flags)
         assert name in _TESTS
@@ -128,12 +128,12 @@ class Translation:
         if name == "POSSESSIVE_REPEAT" and (least != most or shortest != longest):
             self._omissions += 1
         bound = None if most == UNBOUNDED else most
-        repeated = ex.repeat(self._anywhere(inner, flags), least, bound, name == "MIN_REPEAT")
+        repeated = ex.repeat(self.anywhere(inner, flags), least, bound, name == "MIN_REPEAT")
         match named(inner):
             # As in `(?:(?!END).)*`, which holds no END. One that ends later is left to the verdict.
             case [("ASSERT_NOT", (1, banned)), (single, _)] if single in SINGLE:
                 omissions = self._omissions
-                found = ex.and_(self._anywhere(banned, flags), ex.not_(ex.EMPTY))
+                found = ex.and_(self.anywhere(banned, flags), ex.not_(ex.EMPTY))
                 if self._omissions == omissions:
                     return ex.and_(repeated, ex.not_(ex.seq(ex.ANYTHING, found, ex.ANYTHING)))
         return repeated
@@ -144,7 +144,7 @@ class Translation:
         if any(added or removed for _, added, removed, _ in groups):
             least, most = self._tree.items.state.groupwidths[number]
             return ex.repeat(ex.ANY_CHAR, least, most if most < UNBOUNDED - 1 else None)
-        return self._anywhere(next(each[3] for each in groups if each[0] == number), flags)
+        return self.anywhere(next(each[3] for each in groups if each[0] == number), flags)
 
 
 def _has_tests(items: Items) -> bool:
