@@ -1,49 +1,41 @@
 """Follows one text through a grammar, token by token."""
 
 import copy
+import json
+import re
 
 import llguidance
 
+from .cursor import NO_TOKEN_FITS, Compilation, Cursor, MatcherError, special_at_start, tidy
+from .limits import LIMITS
+from .spelling import CONTEXT
+from .vocabulary import SPECIAL, Index
+
+__all__ = ["NO_TOKEN_FITS", "Compilation", "Matcher", "MatcherError", "tidy"]
+
 JSON_SOURCE = b'{"grammars": [{"json_schema": '  # how the source of `Grammar.json` starts
-NO_TOKEN_FITS = "NoExtensionBias"  # llguidance reports a dead end as an error that starts so
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_SPENT = "lexer error", "parser error"
-_MAX_MESSAGE = 600
-
-
-class MatcherError(Exception):
-    """llguidance has given up. The cause may be a limit that other texts have used up."""
-
-
-def tidy(error: str) -> str:
-    """One of llguidance's errors, cut to a size for people. It may quote a whole grammar."""
-    error = error.replace("<non-verbose/>", "").strip()
-    half = _MAX_MESSAGE // 2
-    return error if len(error) <= _MAX_MESSAGE else f"{error[:half]} ... {error[-half:]}"
-
-
-class Compilation:
-    """What the copies of one matcher share: a lexer, which grows with use and has one lock."""
-
-    is_broken = False  # a limit was reached, which may have left the lexer unusable
-    debt = 0.0  # how slow it has been of late, in seconds; the engine keeps this
+_LIMITS = llguidance.LLParserLimits(**LIMITS)  # type: ignore[arg-type]
+_NO_FORCING = re.compile(r'^%llguidance\s*\{[^}]*"no_forcing"\s*:\s*true', re.MULTILINE)
 
 
 class Matcher:
     """A position in a grammar. One thread at a time may use it. Methods may raise `MatcherError`.
 
-    Where the grammar leaves no choice of text, llguidance allows only the tokenizer's own tokens
-    for that text. Such a run is found once, at its start, and `forced` then gives it out. So what
+    Where the grammar leaves no choice of text, the tokens that the tokenizer is sure to give that
+    text are forced. Such a run is found once, at its start, and `forced` then gives it out. So what
     is allowed depends on the tokens so far alone, and not on where calls began and ended.
     """
 
-    def __init__(self, index: llguidance.LLTokenizer, source: bytes) -> None:
-        self.compilation = Compilation()
+    def __init__(self, index: Index, source: bytes) -> None:
+        lark = _read_lark(source)
+        self.compilation = Compilation(index, lark, _LIMITS)
         self.length = 0  # how many tokens it has taken
-        self._inner = llguidance.LLMatcher(index, source.decode(), log_level=0, limits=_LIMITS)
+        self._index = index
+        self._cursor = Cursor(self.compilation)
+        self._may_force = not _NO_FORCING.search(lark)
+        self._before = b""  # the end of the text, since the last special token
         self._run: list[int] = []  # the forced tokens that are left, last first
-        self._check()
         self._find_run()
 
     @property
@@ -54,15 +46,15 @@ class Matcher:
     @property
     def is_complete(self) -> bool:
         """Whether the text may end here."""
-        return self._inner.is_accepting()
+        return self._cursor.is_complete
 
     @property
     def must_end(self) -> bool:
-        return self._inner.is_stopped()
+        return self._cursor.must_end
 
     def copy(self) -> "Matcher":
         duplicate = copy.copy(self)
-        duplicate._inner, duplicate._run = self._inner.deep_copy(), self._run.copy()
+        duplicate._cursor, duplicate._run = self._cursor.copy(), self._run.copy()
         return duplicate
 
     def take(self, token: int) -> bool:
@@ -70,34 +62,38 @@ class Matcher:
 
         Returns False if the grammar rejects it, and the matcher is then of no more use.
         """
-        if not self._inner.try_consume_tokens([token]):
-            self._check()
-            self._inner.consume_token(token)  # only this tells if the cause is a spent limit
-            if self._inner.get_error().startswith(_SPENT):
-                self._check()
+        if not self._cursor.take(token):
             return False
-        self._check()
         self.length += 1
+        text = self._index.texts[token]
+        self._before = text and (self._before + text)[-CONTEXT:]
         if not (self._run and self._run.pop() == token and self._run):
             self._find_run()
         return True
 
     def mask(self) -> bytes:
-        """The tokens that may come next, as bits, if none is `forced`. Releases the GIL.
+        """The tokens that may come next in any spelling, as bits. Releases the GIL.
 
-        At a dead end there are none, and the matcher is of no more use.
+        The bytes past the vocabulary's mean nothing. At a dead end there are no tokens, and the
+        matcher is of no more use.
         """
-        mask = self._inner.compute_bitmask()
-        if self._inner.get_error().startswith(NO_TOKEN_FITS):
-            return bytes(len(mask))
-        self._check()
-        return mask
+        return self._cursor.mask()
 
     def _find_run(self) -> None:
-        self._run = [] if self.must_end else self._inner.compute_ff_tokens()[::-1]
-        self._check()
+        self._run = []
+        if not (self._may_force and (forced := self._cursor.forced_bytes())):
+            return
+        if (token := special_at_start(forced)) is not None:
+            self._run = [token]
+            return
+        forced = forced.partition(bytes([SPECIAL]))[0]
+        text, tokens, doubts, sure = self._index.speller.spell(self._before, forced)
+        doubt = self._cursor.first_allowed(text, tokens, doubts) if doubts else None
+        self._run = list(reversed(tokens if doubt is None else tokens[: sure[doubt]]))
 
-    def _check(self) -> None:
-        if self._inner.is_error():
-            self.compilation.is_broken = True
-            raise MatcherError(tidy(self._inner.get_error()))
+
+def _read_lark(source: bytes) -> str:
+    (grammar,) = json.loads(source)["grammars"]
+    if "json_schema" in grammar:
+        return f"start: %json {json.dumps(grammar['json_schema'])}"
+    return str(grammar["lark_grammar"])

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import llguidance
 import msgspec
-import tokenizers
+
+from .encoders import SavedEncoder
+from .spelling import Speller
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_ANCHOR = "\x02"  # joins with nothing, and takes the space that some tokenizers put before a text
-_LONGEST_CACHED = 256  # bytes of a forced text
+SPECIAL = 0xFF  # a byte that is in no UTF-8, with which llguidance starts each special token
 
 
 class TokenizerFacts(msgspec.Struct, frozen=True):
@@ -22,14 +22,13 @@ class TokenizerFacts(msgspec.Struct, frozen=True):
 
     special_ids: list[int]  # these stand for no text, so only a grammar that names them allows them
     readable: int  # the model can read the ids below this
-    saved: str | None  # its `tokenizer.json`, if it is of the `tokenizers` library
+    saved: SavedEncoder | None  # None if it is of no library that we know
 
     @staticmethod
     def of(
         tokenizer: PreTrainedTokenizerBase, vocab: Sequence[bytes], readable: int
     ) -> TokenizerFacts:
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        saved = backend.to_str() if isinstance(backend, tokenizers.Tokenizer) else None
+        saved = SavedEncoder.of(tokenizer)
         return TokenizerFacts(special_ids(tokenizer, vocab, readable), readable, saved)
 
 
@@ -47,72 +46,51 @@ def special_ids(
     return sorted(i for i in special if i < readable)
 
 
-def index_vocabulary(vocab: Sequence[bytes], facts: TokenizerFacts) -> llguidance.LLTokenizer:
-    """Build llguidance's trie of the tokens. This takes up to a second."""
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Encoder(vocab, facts)))
+class Index:
+    """A vocabulary, as the matchers of all grammars share it.
 
-
-class _Encoder:
-    """A tokenizer as llguidance takes it. It is asked for the tokens of text that is forced.
-
-    Each call has its own end tokens, so llguidance gets one that the model does not have.
+    llguidance is also given *virtual* tokens, which only a matcher can feed it. Their ids are past
+    the bytes of a mask that hold the model's tokens.
     """
 
-    bos_token_id = None
-
     def __init__(self, vocab: Sequence[bytes], facts: TokenizerFacts) -> None:
+        self.mask_size = -(-len(vocab) // 8)  # in bytes
         # llguidance never allows a token that has no bytes.
-        tokens = [bytes(token) if i < facts.readable else b"" for i, token in enumerate(vocab)]
-        self.tokens = [*tokens, b"<|none|>"]
-        self.eos_token_id = len(vocab)
-        self.special_token_ids = [*facts.special_ids, self.eos_token_id]
-        self._texts = {i: token for i, token in enumerate(tokens) if token}
+        tokens = [bytes(token) for token in vocab[: facts.readable]]
+        tokens += [b""] * (8 * self.mask_size - len(tokens))
+        self.special_ids = facts.special_ids
+        self.texts = tokens.copy()  # by id. A token that is no text has b"".
         for i in facts.special_ids:
-            del self._texts[i]
-        self._tokenizer = None
-        if facts.saved is not None:
-            self._tokenizer = tokenizers.Tokenizer.from_str(facts.saved)
-            self._tokenizer.no_padding()
-            self._tokenizer.no_truncation()
-            self._tokenizer.encode_special_tokens = True  # as the text that they are spelled with
-            if getattr(self._tokenizer.model, "dropout", None):
-                self._tokenizer.model.dropout = None
-        self._encode_short = functools.lru_cache(maxsize=4096)(self._encode)
+            self.texts[i] = b""
+        self.speller = Speller(self.texts, facts.saved and facts.saved.load(self.texts))
+
+        end = len(tokens)  # each call has its own end tokens, so llguidance gets one of no model
+        self.unnamed = end + 1  # a special token that no grammar names
+        tokens += b"<|none|>", b"<|unnamed|>"
+        special = [*facts.special_ids, *range(end, len(tokens))]
+        self.byte_ids = list(range(len(tokens), len(tokens) + 256))
+        tokens += [bytes([byte]) if byte != SPECIAL else b"" for byte in range(256)]
+        wrapper = llguidance.TokenizerWrapper(_Tokens(tokens, end, special, self.byte_ids))
+        self.trie = llguidance.LLTokenizer(wrapper)
+
+    def in_bytes(self, text: bytes) -> list[int]:
+        """A text in virtual tokens, one for each byte."""
+        return list(map(self.byte_ids.__getitem__, text))
+
+
+def index_vocabulary(vocab: Sequence[bytes], facts: TokenizerFacts) -> Index:
+    """Build llguidance's trie of the tokens. This takes up to a second."""
+    return Index(vocab, facts)
+
+
+class _Tokens(msgspec.Struct):
+    """A tokenizer as llguidance takes it."""
+
+    tokens: list[bytes]
+    eos_token_id: int
+    special_token_ids: list[int]
+    byte_ids: list[int]
+    bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._encode_short(text) if len(text) <= _LONGEST_CACHED else self._encode(text)
-
-    def _encode(self, text: bytes) -> list[int]:
-        """The tokenizer's own tokens if they spell the text exactly, and else the longest ones."""
-        for before in ("", _ANCHOR) if self._tokenizer else ():
-            assert self._tokenizer is not None
-            ids = self._tokenizer.encode(before + text.decode(), add_special_tokens=False).ids
-            pieces = [self._texts.get(i, b"\xff") for i in ids]  # which is in no UTF-8
-            start, size = len(ids), 0
-            while start and size < len(text):
-                start -= 1
-                size += len(pieces[start])
-            if b"".join(pieces[start:]) == text and (before or not start):
-                return ids[start:]
-        return self._longest_first(text)
-
-    def _longest_first(self, text: bytes) -> list[int]:
-        ids: list[int] = []
-        start = 0
-        while start < len(text):
-            for end in range(min(len(text), start + self._longest), start, -1):
-                if (token := self._ids.get(text[start:end])) is not None:
-                    break
-            else:
-                return [*ids, self.eos_token_id]  # no token fits, so this is a dead end
-            ids.append(token)
-            start = end
-        return ids
-
-    @functools.cached_property
-    def _ids(self) -> dict[bytes, int]:
-        return {text: i for i, text in self._texts.items()}  # a byte token precedes its twin
-
-    @functools.cached_property
-    def _longest(self) -> int:
-        return max(map(len, self._ids))
+        return [self.byte_ids[byte] for byte in text]

@@ -13,10 +13,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-import llguidance
-
 from .._grammars.matcher import Matcher, MatcherError
-from .._grammars.vocabulary import TokenizerFacts, index_vocabulary
+from .._grammars.vocabulary import Index, TokenizerFacts, index_vocabulary
 from .guided import Guided, Masks
 from .recent import Recent
 
@@ -70,7 +68,7 @@ class Guides:
     def __init__(self) -> None:
         self.vocab: Sequence[bytes] = ()
         self.facts: TokenizerFacts | None = None  # set before the first generation
-        self._index: llguidance.LLTokenizer | None = None
+        self._index: Index | None = None
         self._index_lock = threading.Lock()
         self._matchers: Recent[Matcher] = Recent()  # by `Guided.key`. These are only ever copied.
         self._ready: list[Guided] = []

@@ -1,0 +1,32 @@
+"""Drives the engine's matcher with no engine."""
+
+from pathlib import Path
+
+import mistral_common
+import numpy as np
+from transformers import MistralCommonBackend
+
+from genlm.backend.llm._grammars.vocabulary import TokenizerFacts, index_vocabulary
+from genlm.backend.tokenization import decode_vocab
+
+
+def mistral(folder, name, saved_as):
+    (folder / saved_as).symlink_to(Path(mistral_common.__file__).parent / "data" / name)
+    return MistralCommonBackend.from_pretrained(folder)
+
+
+def tekken(folder):
+    return mistral(folder, "tekken_240911.json", "tekken.json")
+
+
+def index_of(tokenizer):
+    vocab, _ = decode_vocab(tokenizer)
+    return index_vocabulary(vocab, TokenizerFacts.of(tokenizer, vocab, len(vocab)))
+
+
+def allowed_by(matcher, index):
+    """The ids that an engine would allow next, but for end tokens."""
+    if matcher.forced is not None:
+        return {matcher.forced}
+    bits = np.frombuffer(matcher.mask(), np.uint8, index.mask_size)
+    return set(np.flatnonzero(np.unpackbits(bits, bitorder="little")).tolist())
