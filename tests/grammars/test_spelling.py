@@ -13,7 +13,7 @@ from genlm.backend.llm._grammars import cursor, matcher
 from genlm.backend.llm._grammars.matcher import Matcher
 
 from ..support import GPT2, SMOLLM, make_tokenizer, pinned
-from ..support.matchers import allowed_by, index_of, mistral, tekken
+from ..support.matchers import ids_in, index_of, mistral, source_of, tekken
 from ..support.small_tokenizers import byte_fallback, byte_level, metaspace, wrap
 
 PIECES = (
@@ -75,10 +75,6 @@ TOKENIZERS = {
     "from the right": lambda _: in_words(WORDS % r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"),
     "no words": lambda _: in_words(None),
 }
-
-
-def source_of(lark):
-    return json.dumps({"grammars": [{"lark_grammar": lark}]}).encode()
 
 
 def exactly(text):

@@ -1,5 +1,6 @@
 """Drives the engine's matcher with no engine."""
 
+import json
 from pathlib import Path
 
 import mistral_common
@@ -24,9 +25,10 @@ def index_of(tokenizer):
     return index_vocabulary(vocab, TokenizerFacts.of(tokenizer, vocab, len(vocab)))
 
 
-def allowed_by(matcher, index):
-    """The ids that an engine would allow next, but for end tokens."""
-    if matcher.forced is not None:
-        return {matcher.forced}
-    bits = np.frombuffer(matcher.mask(), np.uint8, index.mask_size)
+def source_of(lark):
+    return json.dumps({"grammars": [{"lark_grammar": lark}]}).encode()
+
+
+def ids_in(mask, index):
+    bits = np.frombuffer(mask, np.uint8, index.mask_size)
     return set(np.flatnonzero(np.unpackbits(bits, bitorder="little")).tolist())

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import numbers
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -89,16 +91,18 @@ class Grammar:
         return _made("gbnf", _check_text(text, "the grammar"))
 
     @classmethod
-    def text(cls, until: str | None = None) -> Grammar:
+    def text(cls, until: str | None = None, max_tokens: int | None = None) -> Grammar:
         """Free text.
 
         Args:
             until: What ends it, and is part of it. If the model has a special token of that name,
                 it is that token.
+            max_tokens: The most tokens that may hold some of the text before `until`. After them
+                `until` is forced, or if there is none, whatever follows in the grammar.
         """
         if until is not None and not _check_text(until, "until"):
             raise ValueError("until is empty, so it would end the text at once")
-        return _made("text", until)
+        return _made("text", until, None if max_tokens is None else _check_budget(max_tokens))
 
     @classmethod
     def token(cls, name: str) -> Grammar:
@@ -214,6 +218,14 @@ def _check_text(text: object, name: str) -> str:
         raise ValueError(f"{name} is too large: {len(text):,} characters, over {MAX_BYTES:,}")
     text.encode()  # a lone surrogate raises a `ValueError` that names it
     return text
+
+
+def _check_budget(count: object) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"max_tokens must be an integer, not {type(count).__name__}")
+    if int(count) < 0:
+        raise ValueError(f"max_tokens must be at least 0, not {count}")
+    return min(int(count), sys.maxsize)
 
 
 def _hashable_schema(schema: object) -> Hashable:

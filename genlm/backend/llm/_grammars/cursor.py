@@ -6,7 +6,8 @@ import json
 import re
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Self
 
 import llguidance
 
@@ -88,9 +89,9 @@ class Cursor:
     def must_end(self) -> bool:
         return self._inner().is_stopped()
 
-    def copy(self) -> Cursor:
-        duplicate = Cursor(self._compilation)
-        duplicate._taken, duplicate._unmasked = self._taken.copy(), self._unmasked
+    def copy(self) -> Self:
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self), held=None, _taken=self._taken.copy())
         if (inner := self.held) is not None:
             duplicate._hold(inner.deep_copy())
         return duplicate
@@ -111,6 +112,11 @@ class Cursor:
         if self._compilation.is_rationed:
             self._taken.append(token)
         return True
+
+    def take_allowed(self, tokens: Iterable[int]) -> None:
+        """Advance by tokens that `count_allowed` has passed."""
+        if not all(map(self.take, tokens)):
+            raise MatcherError("llguidance rejects a token that it has allowed")
 
     def forced_bytes(self) -> bytes:
         """The bytes that must come next. A special token among them starts with `SPECIAL`."""
@@ -137,9 +143,13 @@ class Cursor:
 
     def mask(self) -> bytes:
         """The tokens that it could take, as bits. Releases the GIL."""
+        if (token := special_at_start(self.forced_bytes())) is None:
+            return self._computed_mask()
+        # Once it is forced, llguidance would look for the bytes that stand for it.
+        return (1 << token).to_bytes(-(-self._compilation.index.trie.vocab_size // 8), "little")
+
+    def _computed_mask(self) -> bytes:
         index, inner, self._unmasked = self._compilation.index, self._inner(), 0
-        if (token := special_at_start(self.forced_bytes())) is not None:
-            return (1 << token).to_bytes(-(-index.trie.vocab_size // 8), "little")
         mask = inner.compute_bitmask()
         if inner.get_error().startswith(NO_TOKEN_FITS):
             return bytes(len(mask))

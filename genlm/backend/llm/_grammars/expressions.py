@@ -105,6 +105,14 @@ class Token(Expr):
     ids: str
 
 
+class Budgeted(Expr):
+    """Its part, which is free text that `until` may end, in at most `max_tokens` tokens."""
+
+    __match_args__ = ("until", "max_tokens")
+    until: str
+    max_tokens: int
+
+
 class Annotated(Expr):
     """Its part, with one of llguidance's notes on a rule's parameter written after it."""
 
@@ -142,7 +150,7 @@ def _make(kind: type[E], parts: tuple[Expr, ...], *arguments: object, is_nullabl
         made = kind()
         vars(made).update(zip(kind.__match_args__, arguments, strict=True))
         made.parts = parts
-        made.is_regular = kind not in (Lexeme, Token, Annotated) and all(
+        made.is_regular = kind not in (Lexeme, Token, Budgeted, Annotated) and all(
             part.is_regular for part in parts
         )
         made.is_nullable = is_nullable
@@ -281,6 +289,10 @@ def token(name: str, ids: str = "") -> Expr:
     return _make(Token, (), name, ids, is_nullable=False)
 
 
+def budgeted(item: Expr, until: str, max_tokens: int) -> Expr:
+    return _make(Budgeted, (item,), until, max_tokens, is_nullable=False)
+
+
 def annotated(item: Expr, note: str) -> Expr:
     return NOTHING if item is NOTHING else _make(Annotated, (item,), note, is_nullable=False)
 
@@ -296,6 +308,8 @@ def with_parts(expr: Expr, parts: Iterable[Expr]) -> Expr:
             return lexeme(parts[0], **{name: vars(expr)[name] for name in expr.__match_args__})
         case Native(source):
             return native(source, parts[0])
+        case Budgeted(until, max_tokens):
+            return budgeted(parts[0], until, max_tokens)
         case Annotated(note):
             return annotated(parts[0], note)
     return _MAKERS[type(expr)](*parts)

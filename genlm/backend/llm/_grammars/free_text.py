@@ -1,11 +1,138 @@
-"""The expression for `Grammar.text`."""
+"""The expression for `Grammar.text`, and what an engine is told of its budget."""
 
+import functools
+import operator
+
+from . import characters
 from . import expressions as ex
+from .budgets.header import MAX_BUDGETS, Budget, mark_name, write_header
 from .expressions import Expr
+from .time_limit import check_time
+
+# Sets of last bytes are integers, with one more bit for the empty text.
+_EMPTY = 1 << 256
+_CONTINUING = (1 << 0xC0) - (1 << 0x80)  # what a character past ASCII ends with
+
+_Paths = dict[int, Expr]  # what may stand here since each free text, or since the start for 0
 
 
-def free_text(until: str | None) -> Expr:
+def free_text(until: str | None, max_tokens: int | None = None) -> Expr:
     """Any text, up to and including the first `until`."""
-    if until is None:
-        return ex.ANYTHING
-    return ex.shortest(ex.seq(ex.ANYTHING, ex.literal(until, names_tokens=True)))
+    texts = ex.ANYTHING
+    if until is not None:
+        texts = ex.shortest(ex.seq(texts, ex.literal(until, names_tokens=True)))
+    return texts if max_tokens is None else ex.budgeted(texts, until or "", max_tokens)
+
+
+def without_budgets(root: Expr) -> Expr:
+    if not _holding_budgets(root):
+        return root
+    return ex.rewrite(root, lambda expr: expr.parts[0] if isinstance(expr, ex.Budgeted) else expr)
+
+
+def with_marks(root: Expr) -> tuple[str, Expr]:
+    """The header of a grammar's source, and the grammar with a mark for each text with a budget."""
+    if not (holders := _holding_budgets(root)):
+        return "", root
+    for each in ex.walk(root):
+        if isinstance(each, ex.Token) and each.ids.startswith(("*", "^")):
+            raise ValueError(
+                f"<[{each.ids}]> cannot stand in a grammar with Grammar.text(max_tokens=...); "
+                "give the ids that it allows as ranges, such as <[0-99,200-299]>"
+            )
+    marker = _Marker(holders)
+    root, _ = marker.visit(root, {0: ex.EMPTY})
+    return write_header(marker.budgets), root
+
+
+def _holding_budgets(root: Expr) -> set[Expr]:
+    """The expressions that have a budget, or a part with one. Only `+` and `|` make those."""
+    holders: set[Expr] = set()
+    seen: set[Expr] = set()
+    left = [root]
+    while left:
+        expr = left[-1]
+        parts = expr.parts if isinstance(expr, ex.Seq | ex.Alt) and not expr.is_regular else ()
+        if new := [part for part in parts if part not in seen]:
+            left += new
+            continue
+        seen.add(left.pop())
+        if isinstance(expr, ex.Budgeted) or not holders.isdisjoint(parts):
+            holders.add(expr)
+    return holders
+
+
+class _Marker:
+    """Gives each use of a free text its own mark, so that one mark is always followed alike."""
+
+    def __init__(self, holders: set[Expr]) -> None:
+        self.budgets: list[Budget] = []
+        self._holders = holders
+
+    def visit(self, expr: Expr, paths: _Paths) -> tuple[Expr, _Paths]:
+        """An expression with marks, and the paths after it."""
+        if expr not in self._holders:
+            return expr, {number: ex.seq(path, expr) for number, path in paths.items()}
+        if isinstance(expr, ex.Budgeted):
+            return self._mark(expr, paths)
+        parts = []
+        joined: _Paths = {}
+        for part in expr.parts:
+            marked, after = self.visit(part, paths)
+            parts.append(marked)
+            if isinstance(expr, ex.Seq):
+                joined = paths = after
+            else:
+                joined |= {n: ex.alt(path, joined.get(n, ex.NOTHING)) for n, path in after.items()}
+        return ex.with_parts(expr, parts), joined
+
+    def _mark(self, expr: ex.Budgeted, paths: _Paths) -> tuple[Expr, _Paths]:
+        if len(self.budgets) == MAX_BUDGETS:
+            raise ValueError(
+                f"a grammar may have at most {MAX_BUDGETS} texts with max_tokens; "
+                "leave it out of some, or generate the parts in calls of their own"
+            )
+        (texts,), head, rest = expr.parts, "", ex.EMPTY
+        if not texts.is_regular:  # `until` has a special token, so llguidance matches `until`
+            token = next(part for part in texts.parts if isinstance(part, ex.Token))
+            head = expr.until.partition(token.name)[0]
+            rest = ex.seq(ex.literal(head), *texts.parts[texts.parts.index(token) :])
+        after = {number: _last_bytes(path) for number, path in paths.items()}
+        is_closed = bool(expr.until) and texts.is_regular
+        self.budgets.append(
+            Budget(expr.max_tokens, expr.until.encode(), is_closed, head.encode(), after)
+        )
+        name = mark_name(number := len(self.budgets))
+        return ex.seq(ex.token(name, name), rest), {number: rest}
+
+
+def _last_bytes(root: Expr) -> bytes:
+    """At least the bytes that an expression's texts may end with, unless a `Token` ends them."""
+    found = dict.fromkeys(ex.walk(root), 0)
+    unsettled = list(found)
+    while unsettled:
+        has_changed = False
+        for expr in unsettled:
+            check_time()
+            members = _last_of(expr, [found[child] for child in ex.children(expr)])
+            has_changed |= members != found[expr]
+            found[expr] = members
+        unsettled = [each for each in unsettled if has_changed and not each.is_regular]
+    return bytes(byte for byte in range(256) if found[root] >> byte & 1)
+
+
+def _last_of(expr: Expr, inner: list[int]) -> int:
+    match expr:
+        case ex.Chars(members):
+            return members & characters.ASCII | (_CONTINUING if members >> 128 else 0)
+        case ex.Literal(text):
+            return 1 << text.encode()[-1]
+        case ex.Seq():
+            return functools.reduce(lambda a, b: b ^ _EMPTY | a if b & _EMPTY else b, inner, _EMPTY)
+        case ex.Repeat(0):
+            return inner[0] | _EMPTY
+        case ex.And():
+            return functools.reduce(operator.and_, inner)
+        case ex.Not():
+            return characters.ASCII | _CONTINUING | _EMPTY
+    return functools.reduce(operator.or_, inner, 0)

@@ -5,10 +5,10 @@ import json
 import weakref
 from collections.abc import Iterator
 
-import llguidance
-
 from . import expressions as ex
+from . import probing
 from .expressions import Expr
+from .free_text import with_marks, without_budgets
 from .lengths import without_endless_rules
 from .lexing import in_lexemes
 from .matcher import Matcher, MatcherError
@@ -16,7 +16,7 @@ from .named_tokens import NamedTokens, with_tokens
 from .time_limit import time_limit
 from .trial import check_source
 from .verdict import Verdict
-from .vocabulary import TokenizerFacts, index_vocabulary
+from .vocabulary import Index, TokenizerFacts, index_vocabulary
 from .writing import as_lark
 
 _BYTE_TOKENS = 256
@@ -39,7 +39,7 @@ class Language:
     def source_for(self, tokens: NamedTokens) -> bytes:
         """The grammar as the engine of a model with these tokens should get it."""
         if (source := self._sources.get(tokens)) is None:
-            source = self._sources[tokens] = self._compile_for(tokens)
+            source = self._sources[tokens] = self._compile_for(self.root, tokens)
         return source
 
     def accepts(self, text: str) -> bool:
@@ -49,9 +49,9 @@ class Language:
             raise ValueError(f"the grammar cannot be used on this text: {error}") from error
         return is_allowed and (self.verdict is None or self.verdict.objection(text) is None)
 
-    def _compile_for(self, tokens: NamedTokens) -> bytes:
+    def _compile_for(self, root: Expr, tokens: NamedTokens) -> bytes:
         with time_limit():
-            if (root := with_tokens(self.root, tokens)) is self.root:
+            if (root := with_tokens(root, tokens)) is self.root:
                 return self._source
             source = self._compile(root)
         check_source(source)
@@ -59,7 +59,9 @@ class Language:
 
     def _compile(self, root: Expr) -> bytes:
         options = "" if self.forces_spelling else '%llguidance {"no_forcing": true}\n'
-        grammar = {"lark_grammar": options + as_lark(in_lexemes(root))}
+        header, root = with_marks(root)
+        note = probing.NOTE if probing.needs_probing(root := in_lexemes(root)) else ""
+        grammar = {"lark_grammar": header + options + as_lark(root) + note}
         return json.dumps({"grammars": [grammar]}, ensure_ascii=False).encode()
 
     def _masks_allow(self, text: bytes) -> bool:
@@ -81,14 +83,15 @@ class Language:
         return False
 
     @functools.cached_property
-    def _for_bytes(self) -> tuple[llguidance.LLTokenizer, list[bytes], bytes]:
+    def _for_bytes(self) -> tuple[Index, list[bytes], bytes]:
         """A vocabulary of the bytes and then the grammar's own tokens, and the source for it."""
         names = sorted({each.name for each in ex.walk(self.root) if isinstance(each, ex.Token)})
         if "" in names:
             raise ValueError("a grammar that gives a token by its id has no texts without a model")
         ids = {name: _BYTE_TOKENS + number for number, name in enumerate(names)}
         encoded = [name.encode() for name in names]
-        return _byte_index(*encoded), encoded, self._compile_for(NamedTokens(ids, ()))
+        source = self._compile_for(without_budgets(self.root), NamedTokens(ids, ()))
+        return _byte_index(*encoded), encoded, source
 
 
 def _tokens_at(text: bytes, start: int, names: list[bytes]) -> Iterator[tuple[int, int]]:
@@ -100,7 +103,7 @@ def _tokens_at(text: bytes, start: int, names: list[bytes]) -> Iterator[tuple[in
 
 
 @functools.lru_cache(maxsize=16)
-def _byte_index(*names: bytes) -> llguidance.LLTokenizer:
+def _byte_index(*names: bytes) -> Index:
     vocab = [*(bytes([byte]) for byte in range(_BYTE_TOKENS)), *names]
     special_ids = list(range(_BYTE_TOKENS, len(vocab)))
     return index_vocabulary(vocab, TokenizerFacts(special_ids, len(vocab), None))

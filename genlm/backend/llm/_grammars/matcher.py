@@ -6,6 +6,9 @@ import re
 
 import llguidance
 
+from . import probing
+from .budgets.cursor import BudgetCursor
+from .budgets.header import read_header
 from .cursor import NO_TOKEN_FITS, Compilation, Cursor, MatcherError, special_at_start, tidy
 from .limits import LIMITS
 from .spelling import CONTEXT
@@ -28,11 +31,19 @@ class Matcher:
     """
 
     def __init__(self, index: Index, source: bytes) -> None:
-        lark = _read_lark(source)
+        try:
+            (grammar,) = json.loads(source)["grammars"]
+            lark: str = grammar["lark_grammar"]
+            budgets = read_header(lark)
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise MatcherError(f"its source is malformed: {error}") from error
         self.compilation = Compilation(index, lark, _LIMITS)
         self.length = 0  # how many tokens it has taken
         self._index = index
-        self._cursor = Cursor(self.compilation)
+        start = Cursor(self.compilation)
+        if lark.endswith(probing.NOTE):
+            start = probing.ProbingCursor(self.compilation, lark, len(budgets))
+        self._cursor = BudgetCursor(index, budgets, start) if budgets else start
         self._may_force = not _NO_FORCING.search(lark)
         self._before = b""  # the end of the text, since the last special token
         self._run: list[int] = []  # the forced tokens that are left, last first
@@ -64,6 +75,8 @@ class Matcher:
         """
         if not self._cursor.take(token):
             return False
+        if isinstance(self._cursor, BudgetCursor):
+            self._cursor = self._cursor.plainest()
         self.length += 1
         text = self._index.texts[token]
         self._before = text and (self._before + text)[-CONTEXT:]
@@ -86,14 +99,8 @@ class Matcher:
         if (token := special_at_start(forced)) is not None:
             self._run = [token]
             return
-        forced = forced.partition(bytes([SPECIAL]))[0]
+        if not (forced := forced.partition(bytes([SPECIAL]))[0]):
+            return
         text, tokens, doubts, sure = self._index.speller.spell(self._before, forced)
         doubt = self._cursor.first_allowed(text, tokens, doubts) if doubts else None
         self._run = list(reversed(tokens if doubt is None else tokens[: sure[doubt]]))
-
-
-def _read_lark(source: bytes) -> str:
-    (grammar,) = json.loads(source)["grammars"]
-    if "json_schema" in grammar:
-        return f"start: %json {json.dumps(grammar['json_schema'])}"
-    return str(grammar["lark_grammar"])

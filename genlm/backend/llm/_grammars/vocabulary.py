@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import llguidance
 import msgspec
 
+from .budgets.header import MAX_BUDGETS, mark_name
 from .encoders import SavedEncoder
 from .spelling import Speller
 
@@ -67,6 +68,8 @@ class Index:
         end = len(tokens)  # each call has its own end tokens, so llguidance gets one of no model
         self.unnamed = end + 1  # a special token that no grammar names
         tokens += b"<|none|>", b"<|unnamed|>"
+        self.marks = range(len(tokens), len(tokens) + MAX_BUDGETS)  # each stands for a free text
+        tokens += [mark_name(number + 1).encode() for number in range(MAX_BUDGETS)]
         special = [*facts.special_ids, *range(end, len(tokens))]
         self.byte_ids = list(range(len(tokens), len(tokens) + 256))
         tokens += [bytes([byte]) if byte != SPECIAL else b"" for byte in range(256)]

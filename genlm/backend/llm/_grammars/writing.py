@@ -99,7 +99,7 @@ class _Writer:
             case ex.Literal(text):
                 return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
             case ex.Token(_, ids):
-                return f"<[{ids or _ANY_TOKEN}]>"
+                return ids if ids.startswith("<") else f"<[{ids or _ANY_TOKEN}]>"
             case ex.Rule() | ex.Lexeme():
                 return self._name(expr)
         if expr is ex.EMPTY:
