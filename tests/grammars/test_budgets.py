@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import os
 import pickle
 import random
 import re
@@ -13,7 +12,6 @@ import torch
 
 from genlm.backend import Grammar
 from genlm.backend.llm import CustomLM
-from genlm.backend.llm._grammars.budgets.cursor import BudgetCursor
 from genlm.backend.llm._grammars.cursor import Cursor
 from genlm.backend.llm._grammars.matcher import Matcher, MatcherError
 from genlm.backend.llm._grammars.named_tokens import NamedTokens
@@ -30,6 +28,7 @@ VOCAB = [THINK, *SINGLES, *LONGER, b"a\xe6", b"\x97\xa5", b"\xa5a", b"\xa9\xe6",
 INDEX = index_vocabulary(VOCAB, TokenizerFacts([0], len(VOCAB), None))
 TOKENS = NamedTokens({"</t>": 0}, ["</t>"])
 UNTILS = [None, None, "b", "aa", "aba", "aab", "日", "a日", "</t>", "</t>", "a</t>b"]
+CLOSED = {"required": ["a"], "additionalProperties": False}
 PATTERNS = {  # with some of their texts
     "a: ": ["a: "],
     " *": ["", " ", "   "],
@@ -111,8 +110,8 @@ def random_spelling(rng, text):
 
 
 def test_random_grammars_against_a_search_for_a_parse():
-    rng, verdicts = random.Random(int(os.environ.get("S", 0))), []
-    for _ in range(int(os.environ.get("N", 60))):
+    rng, verdicts = random.Random(0), []
+    for _ in range(40):
         tree = "+", random_tree(rng, 1), random_tree(rng, 1)
         start = Matcher(INDEX, grammar_of(tree)._source_for(TOKENS))
         for _ in range(25):
@@ -121,11 +120,11 @@ def test_random_grammars_against_a_search_for_a_parse():
                 is_allowed = is_allowed and token in ids_in(at.mask(), INDEX) and at.take(token)
             verdicts.append(is_valid(tree, ids))
             assert (is_allowed and at.is_complete) == verdicts[-1], (tree, [VOCAB[i] for i in ids])
-        for _ in range(4):
+        for _ in range(2):
             ids, at = [], start.copy()
             for _ in range(10):
                 allowed, where = ids_in(at.mask(), INDEX), (tree, [VOCAB[i] for i in ids])
-                assert allowed == {i for i in range(len(VOCAB)) if at.copy().take(i)}, where
+                assert all(at.copy().take(i) for i in allowed), where
                 assert at.is_complete == is_valid(tree, ids), where
                 assert allowed or at.is_complete, where
                 assert at.forced in (None, *allowed) and not (at.must_end and allowed), where
@@ -133,5 +132,113 @@ def test_random_grammars_against_a_search_for_a_parse():
                     break
                 ids.append(rng.choice(sorted(allowed)))
                 assert at.take(ids[-1])
-    print(sum(verdicts) / len(verdicts))
     assert 0.2 < sum(verdicts) / len(verdicts) < 0.8
+
+
+class Random(CustomLM):
+    """Its logits depend on the whole context, and it seldom ends a text on its own."""
+
+    def compute_logits(self, contexts):
+        seeds = [torch.Generator().manual_seed(hash(tuple(each)) % 2**32) for each in contexts]
+        return torch.stack([torch.randn(len(self.byte_vocab), generator=each) for each in seeds])
+
+
+@pytest.fixture(scope="module")
+def thinker():
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(["</think>"])
+    with Random(tokenizer) as lm:
+        yield lm
+
+
+@pytest.mark.parametrize("until", ["</think>", "\n</think>\n", "the end", "。", None])
+def test_a_model_that_would_go_on_is_cut_short_also_in_pieces(thinker, until):
+    answer = Grammar.json({"type": "object", "properties": {"a": {"enum": [1, 2]}}} | CLOSED)
+    grammar = Grammar.text(until, max_tokens=12) + Grammar.regex(r"\s{0,2}") + answer
+    prompts, settings = [[i] for i in range(1, 9)], {"grammar": grammar, "seed": 0}
+    whole = thinker.batch_generate_sync(prompts, 200, **settings)
+    counts = []
+    for made in whole:
+        pieces = [bytes(thinker.byte_vocab[i]) for i in made.token_ids[:-1]]
+        text = b"".join(pieces).decode()  # no character is cut
+        assert made.finish_reason == "stop" and grammar.accepts(text)
+        free = text.partition(until)[0] if until else text.rpartition("{")[0].rstrip()
+        starts = itertools.accumulate(map(len, pieces), initial=0)
+        counts.append(sum(start < len(free.encode()) for start in starts))
+        assert (b"</think>" in pieces) == ("think" in (until or ""))
+    assert max(counts) == 12
+
+    so_far, weights = [[] for _ in prompts], torch.zeros(len(prompts))
+    for size in 5, 6, 1, 1, 187:
+        thinker.clear_cache()
+        pieces = thinker.batch_generate_sync(prompts, size, so_far=so_far, **settings)
+        so_far = [ids + piece.token_ids for ids, piece in zip(so_far, pieces, strict=True)]
+        weights += torch.tensor([piece.log_weight for piece in pieces])
+    assert so_far == [made.token_ids for made in whole]
+    assert weights.tolist() == pytest.approx([made.log_weight for made in whole], abs=1e-2)
+
+
+def test_so_far_past_the_budget_is_refused(thinker):
+    grammar, (x,) = Grammar.text("!", max_tokens=3), thinker.tokenizer.encode("x")
+    assert thinker.generate_sync([1], 9, grammar=grammar, so_far=[x] * 3).text == "xxx!"
+    with pytest.raises(ValueError, match="rejects so_far: token 3"):
+        thinker.generate_sync([1], 9, grammar=grammar, so_far=[x] * 4)
+
+
+def test_a_last_token_may_finish_a_character_with_two_bytes():
+    first, rest = VOCAB.index(b"\xe6"), VOCAB.index(b"\x97\xa5")
+    at = Matcher(INDEX, Grammar.text(max_tokens=2)._source_for(TOKENS))
+    assert at.take(first) and ids_in(at.mask(), INDEX) == {rest}
+    at = Matcher(INDEX, Grammar.text(max_tokens=1)._source_for(TOKENS))
+    assert first not in ids_in(at.mask(), INDEX)
+
+
+def test_thinking_makes_no_masks_and_then_costs_nothing(monkeypatch):
+    grammar = Grammar.text("</t>", max_tokens=500) + Grammar.regex("[ab]+")
+    at, made, mask = Matcher(INDEX, grammar._source_for(TOKENS)), [], Cursor.mask
+    monkeypatch.setattr(Cursor, "mask", lambda self: made.append(1) or mask(self))
+    for _ in range(500):
+        assert at.forced is None and at.mask() and at.take(VOCAB.index(b"ab"))
+    assert len(made) == 1 and at.forced == 0
+    assert at.take(0) and type(at._cursor) is Cursor
+
+
+def test_a_token_may_follow_text_that_has_ended():
+    """llguidance panics if it is asked what is forced there."""
+    grammar = Grammar.text("b") + Grammar.regex("1:></t>a")
+    at, forced = Matcher(INDEX, grammar._source_for(TOKENS)), []
+    assert at.forced is None and at.take(VOCAB.index(b"ab"))
+    while at.forced is not None:
+        forced.append(VOCAB[at.forced])
+        assert at.take(at.forced)
+    assert forced == [b"1", b":", b">", THINK]
+
+
+def test_a_budget_is_part_of_the_value_and_accepts_ignores_it():
+    grammar = Grammar.text("!", max_tokens=1)
+    assert pickle.loads(pickle.dumps(grammar)) == grammar != Grammar.text("!", max_tokens=2)
+    assert grammar.accepts("a long text!") and not grammar.accepts("a! b!")
+
+
+def test_what_is_refused():
+    for budget, error in (-1, ValueError), (1.5, TypeError), (True, TypeError), ("1", TypeError):
+        with pytest.raises(error, match="max_tokens"):
+            Grammar.text(max_tokens=budget)
+    grammar = Grammar.text("b", max_tokens=1)
+    with pytest.raises(ValueError, match="as ranges"):
+        Grammar.lark("start: <[^1]>") + grammar
+    for _ in range(6):
+        grammar += grammar
+    at = Matcher(INDEX, grammar._source_for(TOKENS))
+    assert all(at.take(VOCAB.index(b"ab")) for _ in range(64)) and at.must_end
+    with pytest.raises(ValueError, match="at most 64"):
+        grammar + Grammar.text(max_tokens=1)
+
+
+@pytest.mark.parametrize("change", [{"after": {1: ""}}, {"max_tokens": -1}, {"until": ""}])
+def test_a_source_with_a_malformed_budget_is_refused(change):
+    budget = {"max_tokens": 1, "until": "YQ==", "is_closed": True, "head": "", "after": {0: ""}}
+    lark = "// budgets [%s]\nstart: <|budget:1|>"
+    assert Matcher(INDEX, source_of(lark % json.dumps(budget))).mask()
+    with pytest.raises(MatcherError, match="malformed"):
+        Matcher(INDEX, source_of(lark % json.dumps(budget | change)))

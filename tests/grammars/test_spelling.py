@@ -1,24 +1,21 @@
 """The tokenizer's own spelling of a grammar's text is never banned, and forced runs stay long."""
 
 import functools
-import json
-import os
 import random
 
 import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
-from genlm.backend.llm._grammars import cursor, matcher
 from genlm.backend.llm._grammars.matcher import Matcher
+from genlm.backend.llm._grammars.probing import NOTE
+from genlm.backend.llm._grammars.vocabulary import TokenizerFacts, index_vocabulary
 
-from ..support import GPT2, SMOLLM, make_tokenizer, pinned
+from ..support import GPT2, SMOLLM, pinned
 from ..support.matchers import ids_in, index_of, mistral, source_of, tekken
-from ..support.small_tokenizers import byte_fallback, byte_level, metaspace, wrap
+from ..support.small_tokenizers import CORPUS, byte_fallback, byte_level, metaspace, wrap
 
-PIECES = (
-    "the quick brown fox lazy dog café naïve sea un happi ly ness Answer JSON a e s t l I".split()
-)
+PIECES = [*CORPUS[0].split(), "café", "naïve", "un", "happi", "ly", "Answer", "JSON", *"aestlI"]
 PIECES += [*"     \n\n\n\t'''\"\".,:{}-=0123", "  ", "\r\n", "'ll", "'re", "'s", "000", "12345"]
 PIECES += [
     "日本",
@@ -35,7 +32,6 @@ PIECES += [
     '", "',
     "====",
 ]
-FREE = ["(?s:.*)", "(?s:.{%d})"]
 
 
 def random_text(rng, pieces):
@@ -61,7 +57,8 @@ def with_a_space_in_front():
     return tokenizer
 
 
-WORDS = r"(?i:'s|'t|'re|'ll)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+WORDS = r"(?i:'s|'t|'re|'ll)|[^\r\n\p{L}\p{N}]?\p{L}+|%s"
+WORDS += r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 TOKENIZERS = {
     "gpt2": lambda _: AutoTokenizer.from_pretrained(pinned(GPT2)),
     "SmolLM2": lambda _: AutoTokenizer.from_pretrained(pinned(SMOLLM)),
@@ -106,16 +103,36 @@ def test_the_usual_spelling_is_allowed(name, tmp_path):
     index, forced, tried = index_of(tokenizer), 0, 0
     encode = functools.partial(tokenizer.encode, add_special_tokens=False)
     pieces = [piece for piece in PIECES if all(index.texts[i] for i in encode(piece))]
-    for _ in range(int(os.environ.get("N", 150))):
+    for _ in range(100):
         ids = encode(random_text(rng, pieces))
         text = b"".join(index.texts[i] for i in ids).decode()  # with any space in front
         pattern = pattern_around(rng, text, pieces)
-        at = Matcher(index, source_of(f"start: /{pattern}/"))
+        at = Matcher(index, source_of(f"start: /{pattern}/{rng.choice(['', '', NOTE])}"))
         for i, token in enumerate(ids):
             is_allowed = at.mask()[token >> 3] >> (token & 7) & 1
             assert is_allowed and at.forced in (None, token), (text, i, pattern)
             forced, tried = forced + (at.forced is not None), tried + 1
             assert at.take(token)
         assert at.is_complete
-    print(name, forced / tried)
-    assert forced > tried / 6
+    assert forced > tried * 0.4
+
+
+def test_a_run_in_json_stops_only_where_a_token_may_reach_past_it():
+    tokenizer = TOKENIZERS["SmolLM2"](None)
+    pattern = (
+        r'\{"name": "[^"]*", "age": [1-9][0-9], "colour": "(red|green)", "t": (true|false)\}'
+    )
+    at, drawn = Matcher(index_of(tokenizer), source_of(f"start: /{pattern}/")), []
+    for token in tokenizer.encode('{"name": "Ann", "age": 42, "colour": "red", "t": true}'):
+        drawn += [tokenizer.decode([token])] * (at.forced is None)
+        assert at.take(token)
+    assert drawn == [' "', "Ann", '",', "4", "2", "red", " true"]
+
+
+def test_no_text_is_lost_to_a_spelling_that_leads_nowhere():
+    vocab = [b"a", b"ab", b"bc", b"x"]  # the longest first token leaves "c", which none spells
+    index = index_vocabulary(vocab, TokenizerFacts([], len(vocab), None))
+    at = Matcher(index, source_of('start: "xabc"'))
+    assert at.forced == 3 and at.take(3)
+    assert at.forced is None and 0 in ids_in(at.mask(), index) and at.take(0)
+    assert at.forced == 2 and at.take(2) and at.is_complete

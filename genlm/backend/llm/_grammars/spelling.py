@@ -78,7 +78,7 @@ class Speller:
         )
 
     def _other_spellings(self, before: bytes, text: bytes) -> Iterator[tuple[list[int], bytes]]:
-        """The tokens that a longer text may start with, each with the next bytes that could do so."""
+        """The tokens that longer texts may start with, each with those texts' next bytes."""
         for cut in range(max(len(text) - self._longest, 0), len(text)):
             if next_bytes := self._extending(text[cut:]):
                 for end in self._whole_characters(before, text, cut):
@@ -118,7 +118,7 @@ class Speller:
                 return None
             for anchor in "", _ANCHOR:
                 ids = self._encode(anchor + whole)
-                pieces = [0 <= i < len(self._texts) and self._texts[i] or b"\xff" for i in ids]
+                pieces = [(0 <= i < len(self._texts) and self._texts[i]) or b"\xff" for i in ids]
                 spelled = b"".join(pieces)
                 if not anchor and len(spelled) > len(context + text) and spelled[:1] == b" ":
                     continue  # it has put a space in front

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import os
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -58,7 +57,9 @@ class BudgetCursor:
     def forced_bytes(self) -> bytes:
         if any(isinstance(each, Inside) for each in self._readings):
             return b""
-        return os.path.commonprefix([self._forced_in(each) for each in self._readings]) or b""
+        forced = [self._forced_in(each) for each in self._readings] or [b""]
+        low, high = min(forced), max(forced)  # what these start with, all do
+        return low[: next((i for i, byte in enumerate(low) if byte != high[i]), None)]
 
     def first_allowed(self, text: bytes, tokens: Sequence[int], next_bytes: bytes) -> int | None:
         allowed = (self._reader.allows(self._readings, text + bytes([b])) for b in next_bytes)
