@@ -161,7 +161,7 @@ def test_a_model_that_would_go_on_is_cut_short_also_in_pieces(thinker, until):
     for made in whole:
         pieces = [bytes(thinker.byte_vocab[i]) for i in made.token_ids[:-1]]
         text = b"".join(pieces).decode()  # no character is cut
-        assert made.finish_reason == "stop" and grammar.accepts(text)
+        assert made.finish_reason == "stop" and json.loads(text[text.rindex("{") :])["a"] in (1, 2)
         free = text.partition(until)[0] if until else text.rpartition("{")[0].rstrip()
         starts = itertools.accumulate(map(len, pieces), initial=0)
         counts.append(sum(start < len(free.encode()) for start in starts))

@@ -9,18 +9,19 @@ are sure.
 import bisect
 import codecs
 import functools
-import re
 import string
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+import regex
 
 from .encoders import Encode
 
 CONTEXT = 256  # how many bytes before a forced text may matter
 _WINDOW = 256  # how many bytes of a forced text are spelled at once
 _ANCHOR = "\x02"  # joins with nothing, and takes the space that some tokenizers put before a text
-# Matches up to the last place where a word starts, whatever came before.
-_EARLIER_WORDS = re.compile(rb"(?s).*(?:[A-Za-z0-9](?=[^A-Za-z0-9'\x80-\xff])|[!-~](?= ))")
+# Finds the last place where every tokenizer starts a word, or else counts nothing across it.
+_WORD_START = regex.compile(r"(?r)(?<=[\p{L}\p{N}])(?!['’])[\p{P}\p{S}\s]|(?<=[\p{P}\p{S}]) ")
 _WIDE = bytes(range(0xC2, 0xF5))  # the first bytes of the characters past ASCII
 _CONTINUING = bytes(range(0x80, 0xC0))  # their other bytes
 _BLANK = b" \t\n\r\f\v\x1c\x1d\x1e\x1f\xc2\xe1\xe2\xe3"  # those of whitespace
@@ -58,8 +59,9 @@ class Speller:
 
     def spell(self, before: bytes, forced: bytes) -> Spelling:
         """Spell the start of a forced text. A token ends where `before` does."""
-        if earlier := _EARLIER_WORDS.match(before + forced[:1]):
-            before = before[earlier.end() :]
+        near = (before + forced[:1]).decode(errors="surrogateescape")
+        if word := _WORD_START.search(near):
+            before = near[word.start() :].encode(errors="surrogateescape")[:-1]
         elif len(before) >= CONTEXT and before.isdigit():
             return self._only_spelling(forced[:_WINDOW])  # how they are grouped is not known
         return self._spell(before.lstrip(_CONTINUING), forced[:_WINDOW])

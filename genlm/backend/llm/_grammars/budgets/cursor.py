@@ -62,6 +62,11 @@ class BudgetCursor:
         return low[: next((i for i, byte in enumerate(low) if byte != high[i]), None)]
 
     def first_allowed(self, text: bytes, tokens: Sequence[int], next_bytes: bytes) -> int | None:
+        match self._readings:
+            case [Outside(number) as only]:
+                cursor, ahead = self._reader.cursor_of(only), self._reader.next[number]
+                if not any(self._reader.enter(cursor, [*tokens], each) for each in ahead):
+                    return cursor.first_allowed(text, tokens, next_bytes)  # which is faster
         allowed = (self._reader.allows(self._readings, text + bytes([b])) for b in next_bytes)
         return next((i for i, is_allowed in enumerate(allowed) if is_allowed), None)
 
