@@ -3,7 +3,6 @@
 import functools
 import operator
 
-from . import characters
 from . import expressions as ex
 from .budgets.header import MAX_BUDGETS, Budget, mark_name, write_header
 from .expressions import Expr
@@ -11,6 +10,7 @@ from .time_limit import check_time
 
 # Sets of last bytes are integers, with one more bit for the empty text.
 _EMPTY = 1 << 256
+_ASCII = (1 << 128) - 1
 _CONTINUING = (1 << 0xC0) - (1 << 0x80)  # what a character past ASCII ends with
 
 _Paths = dict[int, Expr]  # what may stand here since each free text, or since the start for 0
@@ -124,7 +124,7 @@ def _last_bytes(root: Expr) -> bytes:
 def _last_of(expr: Expr, inner: list[int]) -> int:
     match expr:
         case ex.Chars(members):
-            return members & characters.ASCII | (_CONTINUING if members >> 128 else 0)
+            return members & _ASCII | (_CONTINUING if members >> 128 else 0)
         case ex.Literal(text):
             return 1 << text.encode()[-1]
         case ex.Seq():
@@ -134,5 +134,5 @@ def _last_of(expr: Expr, inner: list[int]) -> int:
         case ex.And():
             return functools.reduce(operator.and_, inner)
         case ex.Not():
-            return characters.ASCII | _CONTINUING | _EMPTY
+            return _ASCII | _CONTINUING | _EMPTY
     return functools.reduce(operator.or_, inner, 0)
