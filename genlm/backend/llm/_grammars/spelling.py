@@ -21,7 +21,7 @@ CONTEXT = 256  # how many bytes before a forced text may matter
 _WINDOW = 256  # how many bytes of a forced text are spelled at once
 _ANCHOR = "\x02"  # joins with nothing, and takes the space that some tokenizers put before a text
 # Finds the last place where every tokenizer starts a word, or else counts nothing across it.
-_WORD_START = regex.compile(r"(?r)(?<=[\p{L}\p{N}])(?!['’])[\p{P}\p{S}\s]|(?<=[\p{P}\p{S}]) ")
+_WORD_START = regex.compile(r"(?r)(?<=[\p{L}\p{N}])(?!['\u2019])[\p{P}\p{S}\s]|(?<=[\p{P}\p{S}]) ")
 _WIDE = bytes(range(0xC2, 0xF5))  # the first bytes of the characters past ASCII
 _CONTINUING = bytes(range(0x80, 0xC0))  # their other bytes
 _BLANK = b" \t\n\r\f\v\x1c\x1d\x1e\x1f\xc2\xe1\xe2\xe3"  # those of whitespace
