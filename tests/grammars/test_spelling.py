@@ -7,11 +7,13 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
+from genlm.backend import Grammar
+from genlm.backend.llm import MockAsyncLM
 from genlm.backend.llm._grammars.matcher import Matcher
 from genlm.backend.llm._grammars.probing import NOTE
 from genlm.backend.llm._grammars.vocabulary import TokenizerFacts, index_vocabulary
 
-from ..support import GPT2, SMOLLM, pinned
+from ..support import GPT2, SMOLLM, make_tokenizer, pinned
 from ..support.matchers import ids_in, index_of, mistral, source_of, tekken
 from ..support.small_tokenizers import CORPUS, byte_fallback, byte_level, metaspace, wrap
 
@@ -119,9 +121,7 @@ def test_the_usual_spelling_is_allowed(name, tmp_path):
 
 def test_a_run_in_json_stops_only_where_a_token_may_reach_past_it():
     tokenizer = TOKENIZERS["SmolLM2"](None)
-    pattern = (
-        r'\{"name": "[^"]*", "age": [1-9][0-9], "colour": "(red|green)", "t": (true|false)\}'
-    )
+    pattern = r'\{"name": "[^"]*", "age": [1-9][0-9], "colour": "(red|green)", "t": (true|false)\}'
     at, drawn = Matcher(index_of(tokenizer), source_of(f"start: /{pattern}/")), []
     for token in tokenizer.encode('{"name": "Ann", "age": 42, "colour": "red", "t": true}'):
         drawn += [tokenizer.decode([token])] * (at.forced is None)
@@ -136,3 +136,12 @@ def test_no_text_is_lost_to_a_spelling_that_leads_nowhere():
     assert at.forced == 3 and at.take(3)
     assert at.forced is None and 0 in ids_in(at.mask(), index) and at.take(0)
     assert at.forced == 2 and at.take(2) and at.is_complete
+
+
+def test_a_text_whose_usual_tokens_are_banned_is_spelled_with_others():
+    with MockAsyncLM(make_tokenizer()) as lm:
+        letters = [lm.str_vocab.index(letter) for letter in "the"]
+        assert lm.tokenizer.encode("the") != letters
+        made = lm.generate_sync([1], 9, grammar=Grammar.choice(["the"]), allowed=[0, *letters])
+        assert (made.token_ids, made.finish_reason) == ([*letters, 0], "stop")
+        assert made.log_weight == pytest.approx(made.logprobs.sum().item(), abs=1e-4)

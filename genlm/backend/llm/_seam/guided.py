@@ -104,8 +104,9 @@ class Guided:
             matcher, _, rests, _ = self._place()
             key = key[0], key[1] + pack(self._held)
         self._is_text_complete = matcher is not None and matcher.is_complete
-        if matcher is None or matcher.forced is not None:  # within a stop string
-            mask, token = np.zeros(size, np.uint8), None if matcher is None else matcher.forced
+        token = None if matcher is None else matcher.forced
+        if matcher is None or not (token is None or self._is_banned(token)):  # within a stop string
+            mask = np.zeros(size, np.uint8)
             if token is not None and token < self._spellings.readable:
                 mask[token >> 3] = 1 << (token & 7)
         else:
@@ -185,11 +186,21 @@ class Guided:
             return None
         if token >= self._spellings.readable:
             self._end(Cause.UNSPELLED)
-        elif self.op.mask is not None and not self.op.mask[token >> 3] >> (token & 7) & 1:
-            self._end(Cause.BANNED, needed=token)
-        else:
+        elif not self._is_banned(token):
             return token
+        elif not self._has_other_spelling(matcher):
+            self._end(Cause.BANNED, needed=token)
         return None
+
+    def _is_banned(self, token: int) -> bool:
+        mask = self.op.mask
+        is_readable = token < self._spellings.readable
+        return mask is not None and is_readable and not mask[token >> 3] >> (token & 7) & 1
+
+    def _has_other_spelling(self, matcher: Matcher) -> bool:
+        """Whether the call allows any token that starts the text that is forced."""
+        allowed = np.frombuffer(self.op.mask or b"", np.uint8)
+        return bool((np.frombuffer(matcher.mask(), np.uint8, len(allowed)) & allowed).any())
 
     def _place(self) -> Place:
         assert self.matcher is not None
