@@ -133,6 +133,7 @@ class Rule(Expr):
 
 
 E = TypeVar("E", bound=Expr)
+V = TypeVar("V")
 _known: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 
 
@@ -339,6 +340,21 @@ def walk(root: Expr) -> Iterator[Expr]:
                 break
         else:
             yield stack.pop()[0]
+
+
+def settled(root: Expr, first: V, value_of: Callable[[Expr, list[V]], V]) -> dict[Expr, V]:
+    """Give each expression a value from its children's, starting at `first`, until none changes."""
+    values = dict.fromkeys(walk(root), first)
+    unsettled = list(values)
+    while unsettled:
+        has_changed = False
+        for expr in unsettled:
+            check_time()
+            value = value_of(expr, [values[child] for child in children(expr)])
+            has_changed |= value != values[expr]
+            values[expr] = value
+        unsettled = [each for each in unsettled if has_changed and not each.is_regular]
+    return values
 
 
 def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:

@@ -6,7 +6,6 @@ import operator
 from . import expressions as ex
 from .budgets.header import MAX_BUDGETS, Budget, mark_name, write_header
 from .expressions import Expr
-from .time_limit import check_time
 
 # Sets of last bytes are integers, with one more bit for the empty text.
 _EMPTY = 1 << 256
@@ -108,16 +107,7 @@ class _Marker:
 
 def _last_bytes(root: Expr) -> bytes:
     """At least the bytes that an expression's texts may end with, unless a `Token` ends them."""
-    found = dict.fromkeys(ex.walk(root), 0)
-    unsettled = list(found)
-    while unsettled:
-        has_changed = False
-        for expr in unsettled:
-            check_time()
-            members = _last_of(expr, [found[child] for child in ex.children(expr)])
-            has_changed |= members != found[expr]
-            found[expr] = members
-        unsettled = [each for each in unsettled if has_changed and not each.is_regular]
+    found = ex.settled(root, 0, _last_of)
     return bytes(byte for byte in range(256) if found[root] >> byte & 1)
 
 

@@ -7,13 +7,12 @@ import math
 
 from . import expressions as ex
 from .expressions import Expr
-from .time_limit import check_time
 
 MAX_SHORTEST = 250_000  # characters
 
 
 def without_endless_rules(root: Expr) -> Expr:
-    lengths = _shortest_lengths(root)
+    lengths = ex.settled(root, math.inf, _shortest_length)
     if lengths[root] == math.inf:
         rules = [each for each in lengths if isinstance(each, ex.Rule) and each.body.parts]
         endless = [rule.name for rule in rules if lengths[rule] == math.inf]
@@ -29,22 +28,8 @@ def without_endless_rules(root: Expr) -> Expr:
     return ex.rewrite(root, lambda expr: ex.NOTHING if lengths[expr] == math.inf else expr)
 
 
-def _shortest_lengths(root: Expr) -> dict[Expr, float]:
-    """For each expression, a lower bound on the length of its texts."""
-    lengths = dict.fromkeys(ex.walk(root), math.inf)
-    unsettled = list(lengths)
-    while unsettled:
-        has_changed = False
-        for expr in unsettled:
-            check_time()
-            length = _shortest_length(expr, [lengths[child] for child in ex.children(expr)])
-            has_changed |= length != lengths[expr]
-            lengths[expr] = length
-        unsettled = [each for each in unsettled if has_changed and not each.is_regular]
-    return lengths
-
-
 def _shortest_length(expr: Expr, inner: list[float]) -> float:
+    """A lower bound on the length of an expression's texts, given those of its children."""
     match expr:
         case ex.Chars() | ex.Token():
             return 1

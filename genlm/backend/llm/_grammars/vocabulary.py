@@ -63,7 +63,7 @@ class Index:
         self.texts = tokens.copy()  # by id. A token that is no text has b"".
         for i in facts.special_ids:
             self.texts[i] = b""
-        self.speller = Speller(self.texts, facts.saved and facts.saved.load(self.texts))
+        self.speller = Speller(self.texts, facts.saved.load(self.texts) if facts.saved else None)
 
         end = len(tokens)  # each call has its own end tokens, so llguidance gets one of no model
         self.unnamed = end + 1  # a special token that no grammar names
