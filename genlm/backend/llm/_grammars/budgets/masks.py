@@ -32,10 +32,10 @@ class Masks:
         if (mask := self._kept.get(reading)) is None:
             if isinstance(reading, Outside):
                 mask = self._outside(reading)
+            elif isinstance(reading, Inside):
+                mask = self._inside(reading)
             else:
-                mask = (
-                    self._inside(reading) if isinstance(reading, Inside) else self._closing(reading)
-                )
+                mask = self._closing(reading)
             if len(self._kept) >= _MAX_KEPT:
                 self._kept = {}
             self._kept[reading] = mask
@@ -87,9 +87,8 @@ class Masks:
         last_bytes = reader.next[reading.number][number]
         texts, ids = self._holding(last_bytes)
         is_open = flags[ids] == 0
-        if (
-            inside := reader.enter(cursor, [], number)
-        ) and inside.left:  # another reading has these
+        inside = reader.enter(cursor, [], number)
+        if inside and inside.left:  # that is another reading, whose tokens need no search
             is_open &= np.unpackbits(self.of(inside), bitorder="little")[ids] == 0
         next_open = is_open.tobytes().find
         left = [(b"", 0, len(texts))]  # a text, and the span of the longer tokens that start so

@@ -63,7 +63,7 @@ class Reader:
         # What follows a free text does not depend on what came before it, so the first text to
         # reach it leaves a cursor for all. A mask releases the GIL, so it is made on a copy.
         self._shared = {0: start}
-        start.forced_bytes()  # so may the first call of this
+        start.forced_bytes()  # its first call at a position may make a mask
         self._first_bytes: dict[int, frozenset[int]] = {}
 
     def cursor_of(self, reading: Outside) -> Cursor:
