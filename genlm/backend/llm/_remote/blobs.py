@@ -10,7 +10,7 @@ from .._seam.ops import Drawing, Generate, ScoreWithMass
 
 BlobChanges = dict[int, bytes | None]  # new blobs by id; None tells the engine to drop one
 
-_KEPT = 256  # besides those in use
+_KEPT, _KEPT_BYTES = 256, 32 << 20  # besides those in use
 
 
 class BlobLedger:
@@ -19,6 +19,8 @@ class BlobLedger:
     def __init__(self) -> None:
         self._ids: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
         self._uses: Counter[int] = Counter()  # by reads in flight
+        self._sizes: dict[int, int] = {}  # by id
+        self._unused_bytes = 0
         self._next_id = itertools.count()
 
     def take_blobs(self, read: Read, changes: BlobChanges) -> None:
@@ -42,14 +44,18 @@ class BlobLedger:
                 self._uses[blob_id] -= 1
                 if not self._uses[blob_id]:
                     del self._uses[blob_id]
+                    self._unused_bytes += self._sizes[blob_id]
 
     def _acquire(self, blob: bytes, changes: BlobChanges) -> int:
         if blob not in self._ids:
-            while len(self._ids) >= _KEPT + len(self._uses):
+            while len(self._ids) >= _KEPT + len(self._uses) or self._unused_bytes > _KEPT_BYTES:
                 unused = next(b for b, i in self._ids.items() if i not in self._uses)
+                self._unused_bytes -= self._sizes.pop(self._ids[unused])
                 changes[self._ids.pop(unused)] = None
             self._ids[blob] = next(self._next_id)
-            changes[self._ids[blob]] = blob
+            changes[self._ids[blob]], self._sizes[self._ids[blob]] = blob, len(blob)
+        elif self._ids[blob] not in self._uses:
+            self._unused_bytes -= len(blob)
         self._ids.move_to_end(blob)
         self._uses[self._ids[blob]] += 1
         return self._ids[blob]
