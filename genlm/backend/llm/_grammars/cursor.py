@@ -11,12 +11,14 @@ from typing import Self
 
 import llguidance
 
+from .footprint import Footprint
 from .vocabulary import Index
 
 NO_TOKEN_FITS = "NoExtensionBias"  # llguidance reports a dead end as an error that starts so
 
 _SPENT = "lexer error", "parser error"
 _MAX_MESSAGE = 600
+_NO_TOKEN = 2**32 - 2
 _SPECIAL_TOKEN = re.compile(rb"\xff\[(\d+)\]")  # as llguidance writes one in forced bytes
 _REFUEL = 64  # after this many tokens, as only a mask renews the lexer's allowance of work
 # Each of llguidance's matchers has its own copy of the source. If that is large, only the latest
@@ -30,7 +32,7 @@ class MatcherError(Exception):
 
 def tidy(error: str) -> str:
     """One of llguidance's errors, cut to a size for people. It may quote a whole grammar."""
-    error = error.replace("<non-verbose/>", "").strip()
+    error = error.partition("\n<state>\n")[0].replace("<non-verbose/>", "").strip()
     half = _MAX_MESSAGE // 2
     return error if len(error) <= _MAX_MESSAGE else f"{error[:half]} ... {error[-half:]}"
 
@@ -46,6 +48,7 @@ class Compilation:
 
     is_broken = False  # a limit was reached, which may have left the lexer unusable
     debt = 0.0  # how slow it has been of late, in seconds; the engine keeps this
+    footprint: Footprint  # the engine sets this too
 
     def __init__(self, index: Index, lark: str, limits: llguidance.LLParserLimits) -> None:
         self.index = index
@@ -147,6 +150,12 @@ class Cursor:
             return self._computed_mask()
         # Once it is forced, llguidance would look for the bytes that stand for it.
         return (1 << token).to_bytes(-(-self._compilation.index.trie.vocab_size // 8), "little")
+
+    def counters(self) -> str:
+        """llguidance's counts of work as of the last mask, which it gives only in an error."""
+        spare = (self.held or self._compilation.start).deep_copy()
+        spare.consume_token(_NO_TOKEN)
+        return spare.get_error().partition("\n</state>")[0].rpartition("\nParser:")[2]
 
     def _computed_mask(self) -> bytes:
         index, inner, self._unmasked = self._compilation.index, self._inner(), 0

@@ -11,5 +11,5 @@ LIMITS = {
     "step_lexer_fuel": 10_000_000,
     "max_lexer_states": 250_000,  # each takes a kB or two
     "max_grammar_size": 4_000_000,
-    "verbose_errors": False,
+    "verbose_errors": True,  # for `Cursor.counters`
 }

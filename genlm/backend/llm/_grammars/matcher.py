@@ -92,6 +92,10 @@ class Matcher:
         """
         return self._cursor.mask()
 
+    def counters(self) -> str:
+        """llguidance's counts of its work, for `Footprint.update`."""
+        return self._cursor.counters()
+
     def _find_run(self) -> None:
         self._run = []
         if not (self._may_force and (forced := self._cursor.forced_bytes())):

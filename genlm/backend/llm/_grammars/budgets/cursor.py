@@ -76,6 +76,10 @@ class BudgetCursor:
             np.bitwise_or, map(self._masks.of, self._readings), nothing
         ).tobytes()
 
+    def counters(self) -> str:
+        outside = (each for each in self._readings if isinstance(each, Outside) and each.cursor)
+        return self._reader.cursor_of(next(outside, Outside(0))).counters()
+
     def _forced_in(self, reading: Reading) -> bytes:
         if isinstance(reading, Outside):
             return self._reader.cursor_of(reading).forced_bytes()
