@@ -1,11 +1,11 @@
 """Compiles each new grammar on trial in a child process, before any engine gets it.
 
-llguidance's own limits are not enough. A schema of a few lines can take it minutes and gigabytes,
+llguidance's own limits are not enough. A grammar of a few lines can take it minutes and gigabytes,
 or overflow its stack, and no thread can be stopped or survive that.
 """
 
 import contextlib
-import functools
+import hashlib
 import json
 import os
 import subprocess
@@ -19,13 +19,25 @@ import llguidance
 from . import trial_process
 from .matcher import JSON_SOURCE, NO_TOKEN_FITS, tidy
 
-MAX_BYTES = 1 << 20
+MAX_BYTES = 1 << 20  # of what a user makes a grammar from
+MAX_SOURCE_BYTES = 8 << 20  # of what that is compiled to
 _LARK_SOURCE = b'{"grammars": [{"lark_grammar": '
-_CPU_SECONDS = 2
+_MAX_PASSED = 1 << 12
 _IDLE_SECONDS = 1.0  # a child is kept for this long, so that a loop over grammars starts only one
 _PLAINER = {
     NO_TOKEN_FITS: "no text matches it",
     "Enable 'coerce_one_of'": "oneOf is enforced only if its schemas plainly differ; use anyOf",
+}
+_LIKELY = "the usual causes are a huge count or choice, and a rule without a base case"
+_PAST_A_LIMIT = {  # by the child's exit status
+    **dict.fromkeys(
+        trial_process.TOO_SLOW,
+        f"it takes more than {trial_process.CPU_SECONDS} s of CPU time to compile; {_LIKELY}",
+    ),
+    **dict.fromkeys(
+        trial_process.TOO_LARGE,
+        f"it takes more than {trial_process.MEMORY_BYTES >> 20} MiB to compile; {_LIKELY}",
+    ),
 }
 
 
@@ -33,7 +45,7 @@ class _Child:
     def __init__(self) -> None:
         folder = Path(llguidance.__file__).parents[1]
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", trial_process.__file__, folder, str(_CPU_SECONDS)],
+            [sys.executable, "-I", "-S", trial_process.__file__, folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -46,22 +58,26 @@ class _Child:
         """Try a grammar. Only the thread that took this child from `_idle` may call this."""
         process, line = self._process, b""
         assert process.stdin and process.stdout
-        try:
+        with contextlib.suppress(OSError):  # it has ended
             process.stdin.write(source + b"\n")
             process.stdin.flush()
             line = process.stdout.readline()
-        except BaseException:
-            self._end()
-            raise
-        if not line:
-            status = process.wait()
-            self._end()
-            if status == trial_process.TOO_SLOW:
-                return f"it takes more than {_CPU_SECONDS} s to compile"
-            return f"it crashes the compiler (status {status}), as a grammar that is too deep does"
-        self._last_used = time.monotonic()
-        _idle.append(self)
-        return json.loads(line)
+        if line.endswith(b"\n"):
+            return json.loads(line)
+        status = process.wait()
+        crash = f"it crashes the compiler (status {status}), as a grammar that is too deep does"
+        return _PAST_A_LIMIT.get(status, crash)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def release(self, may_be_reused: bool) -> None:
+        if may_be_reused and self._process.poll() is None:
+            self._last_used = time.monotonic()
+            _idle.append(self)
+        else:
+            with contextlib.suppress(OSError), self._process:
+                self.kill()
 
     def _end_when_idle(self) -> None:
         while self._process.returncode is None:
@@ -69,34 +85,69 @@ class _Child:
             if time.monotonic() - self._last_used > _IDLE_SECONDS:
                 with contextlib.suppress(ValueError):  # it is in use
                     _idle.remove(self)
-                    self._end()
-
-    def _end(self) -> None:
-        with contextlib.suppress(BrokenPipeError), self._process:
-            self._process.kill()
+                    self.release(may_be_reused=False)
 
 
 _idle: list[_Child] = []
+_passed: set[bytes] = set()  # the digests of sources
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
 
 
-def check_foreign_source(source: bytes) -> None:
-    """`check_source`, for bytes from another process, which may not be a `Grammar`'s at all."""
-    if b"\n" in source or not source.startswith((JSON_SOURCE, _LARK_SOURCE)):
-        raise ValueError("the grammar is malformed")
-    check_source(source)
+class Trial:
+    """The trial of one source, which may be any bytes. Another thread may cancel it."""
+
+    def __init__(self, source: bytes) -> None:
+        self._source = source
+        self._child: _Child | None = None
+        self._is_cancelled = False
+        self._lock = threading.Lock()  # over those two
+
+    def run(self) -> None:
+        """Raise `ValueError` unless llguidance can use the source within the limits."""
+        source = self._source
+        if len(source) > MAX_SOURCE_BYTES:
+            raise ValueError(
+                f"the grammar is too large: it compiles to {len(source):,} bytes, "
+                f"over {MAX_SOURCE_BYTES:,}"
+            )
+        if b"\n" in source or not source.startswith((JSON_SOURCE, _LARK_SOURCE)):
+            raise ValueError("the grammar is malformed")
+        if (digest := hashlib.sha256(source).digest()) in _passed:
+            return
+        if error := self._ask_a_child():
+            why = next((ours for sign, ours in _PLAINER.items() if sign in error), tidy(error))
+            raise ValueError(f"the grammar cannot be used: {why}")
+        if len(_passed) >= _MAX_PASSED:
+            _passed.clear()
+        _passed.add(digest)
+
+    def cancel(self) -> None:
+        """Make `run` end at once. Its outcome then means nothing."""
+        with self._lock:
+            self._is_cancelled = True
+            if self._child is not None:
+                self._child.kill()
+
+    def _ask_a_child(self) -> str:
+        try:
+            child = _idle.pop()
+        except IndexError:
+            child = _Child()
+        error = None
+        try:
+            with self._lock:
+                self._child = child
+            error = (
+                "its trial was cancelled" if self._is_cancelled else child.error_in(self._source)
+            )
+            return error
+        finally:
+            with self._lock:
+                self._child = None
+            child.release(may_be_reused=error is not None and not self._is_cancelled)
 
 
-@functools.lru_cache(maxsize=64)
 def check_source(source: bytes) -> None:
-    """Raise `ValueError` unless llguidance can compile this line of JSON within the limits."""
-    if len(source) > MAX_BYTES:
-        raise ValueError(f"the grammar is too large: {len(source):,} bytes, over {MAX_BYTES:,}")
-    try:
-        child = _idle.pop()
-    except IndexError:
-        child = _Child()
-    if error := child.error_in(source):
-        why = next((ours for sign, ours in _PLAINER.items() if sign in error), tidy(error))
-        raise ValueError(f"the grammar cannot be used: {why}")
+    """Raise `ValueError` unless llguidance can use this line of JSON within the limits."""
+    Trial(source).run()

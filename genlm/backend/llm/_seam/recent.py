@@ -16,8 +16,12 @@ class Recent(Generic[V]):
     for a whole period is passed to `on_forget`. Threads need no lock: a race only loses entries.
     """
 
-    def __init__(self, on_forget: Callable[[Iterable[V]], object] = lambda values: None) -> None:
-        self._on_forget = on_forget
+    def __init__(
+        self,
+        on_forget: Callable[[Iterable[V]], object] = lambda values: None,
+        period_bytes: int | None = None,
+    ) -> None:
+        self._on_forget, self._period_bytes = on_forget, period_bytes
         self._current: dict[Hashable, tuple[V, int]] = {}  # with each entry's bytes
         self._previous: dict[Hashable, tuple[V, int]] = {}
         self._lookups = self._bytes = 0
@@ -39,7 +43,7 @@ class Recent(Generic[V]):
 
         `get` its key first, or an older value for it may later be passed to `on_forget`.
         """
-        if self._bytes + size > _BYTES:
+        if self._bytes + size > (self._period_bytes or _BYTES):
             self._begin_period()
         self._current[key] = value, size
         self._bytes += size

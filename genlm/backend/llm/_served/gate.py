@@ -2,13 +2,13 @@
 
 A server's model sees only single queries, and a large call sends those in many messages. Its client
 is *mid-call* from the first of those messages to the last. An update waits until no client is. In
-that time other such calls wait, but those that come in one message go on. All of this runs on the
-server's event loop.
+that time other such calls wait, but those that come in one message go on. A call is also unfinished
+while some of its queries wait for a grammar's trial. All of this runs on the server's event loop.
 """
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from typing import Protocol
 
 
@@ -25,14 +25,15 @@ class Sender(Protocol):
 class UpdateGate:
     def __init__(self) -> None:
         self._mid_call: set[Sender] = set()
+        self._holders: set[Hashable] = set()
         self._kept_out: dict[Sender, None] = {}  # in order of arrival
         self._one_at_a_time = asyncio.Lock()
         self._has_left = asyncio.Event()
         self._has_update = self._is_closed = False
 
-    def lets_in(self, sender: Sender, has_more: bool) -> bool:
+    def lets_in(self, sender: Sender, has_more: bool, needs_trials: bool) -> bool:
         """Whether a client's queries may start now. If not, it is called again after the update."""
-        must_wait = self._is_closed or (self._has_update and has_more)
+        must_wait = self._is_closed or (self._has_update and (has_more or needs_trials))
         if must_wait and sender not in self._mid_call:
             self._kept_out[sender] = None
             return False
@@ -41,6 +42,14 @@ class UpdateGate:
         else:
             self.forget(sender)
         return True
+
+    def hold(self, holder: Hashable) -> None:
+        """Keep updates waiting until `release`, for queries that were let in but cannot start."""
+        self._holders.add(holder)
+
+    def release(self, holder: Hashable) -> None:
+        self._holders.discard(holder)
+        self._has_left.set()
 
     def waits_for(self, sender: Sender) -> bool:
         return self._has_update and sender in self._mid_call
@@ -58,7 +67,7 @@ class UpdateGate:
             try:
                 for sender in self._mid_call:
                     sender.ask_to_finish()
-                while self._mid_call:
+                while self._mid_call or self._holders:
                     self._has_left.clear()
                     await self._has_left.wait()
                 self._is_closed = True

@@ -31,6 +31,7 @@ from .liveness import QUIET_LOG
 from .owners import Owners
 from .protocol import MAX_CONNECTIONS, MAX_MESSAGE, MAX_NAME, PROTOCOL, Greeting, Hello, encode
 from .session import ServerSocket, Session
+from .trials import Trials
 
 log = logging.getLogger("genlm.backend.server")
 
@@ -108,6 +109,7 @@ class Server:
         self.sessions: set[Session] = set()
         self._lm, self._listener, self._allow_updates = lm, listener, allow_updates
         self._gate, self._owners = UpdateGate(), Owners(lm._front.adapters)
+        self._trials = Trials(lm._front.prepare_for_grammars)
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
         self._connections = 0  # those that have shown the token
@@ -161,6 +163,7 @@ class Server:
         finally:
             engine.on_failure.discard(self.stop)
             self._owners.close()
+            self._trials.close()
 
     def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
         path, _, query = request.path.partition("?")
@@ -192,9 +195,8 @@ class Server:
             if self._connections > MAX_CONNECTIONS:  # several were admitted at once
                 raise ProtocolError(f"the server has {MAX_CONNECTIONS} clients already")
             owner = await self._greet(connection)
-            session = Session(
-                self._lm, connection, self._gate, self._owners, owner, self._allow_updates
-            )
+            shared = self._gate, self._trials, self._owners
+            session = Session(self._lm, connection, *shared, owner, self._allow_updates)
             self.sessions.add(session)
             await session.run()
         except ConnectionClosed as closed:

@@ -10,10 +10,8 @@ import numpy as np
 from websockets.asyncio.server import ServerConnection
 
 from .._front.call import Call
-from .._grammars.trial import check_foreign_source
 from .._seam.jobs import Adapter, Query
 from .._seam.ops import Answer, Generate
-from .._seam.recent import Recent
 from ..base import AsyncLM
 from ..errors import BackendError
 from .checks import Intake, ProtocolError
@@ -38,6 +36,7 @@ from .protocol import (
     too_heavy,
     weight,
 )
+from .trials import Trials, Untried
 from .updates import Updates
 
 _STALLED_TICKS = 15  # for a client with open queries or unread answers, or that holds up an update
@@ -51,6 +50,8 @@ _WHOSE_ADAPTERS = (
     "; a client has only its own adapters and its copies', unless all set share_adapters=True, and "
     f"the server drops those at most {KEEP_SECONDS // 60} minutes after the last of them has gone"
 )
+
+Checked = tuple[WireQuery, Query[object]]
 
 
 class ServerSocket(Listening, ServerConnection):
@@ -83,6 +84,7 @@ class Session:
         lm: AsyncLM,
         socket: ServerSocket,
         gate: UpdateGate,
+        trials: Trials,
         owners: Owners,
         owner: str,
         allow_updates: bool,
@@ -94,14 +96,15 @@ class Session:
         self._front, self._info = lm._front, lm._front.info
         self._loop = asyncio.get_running_loop()
         self._intake = Intake(self._front.width, self._info)
-        self._sound_grammars: Recent[bool] = Recent()
+        self._trials = trials
+        self._untried: Untried[Checked] = Untried(trials, gate, self._after_trial)
         self._updates = Updates(lm, self._adapters, gate) if allow_updates else None
         # The request that is being carried out, which may outlast the connection.
         self._request: asyncio.Task[Answer | Exception] | None = None
         self._pins: dict[int, Adapter | ValueError | None] = {0: None}
         self._weights: dict[int, int] = {}  # by id, until its outcome is sent
         self._open_weight = 0
-        self._arrived: dict[int, tuple[WireQuery, Query[object]]] = {}  # by id, until they start
+        self._arrived: dict[int, Checked] = {}  # by id, until the gate lets them in
         self._has_more = False  # as its last `Submit` said
         self._must_ask_to_finish = False
         self._calls: dict[int, Call] = {}
@@ -109,7 +112,7 @@ class Session:
         self._ended: collections.deque[tuple[int, Answer | Exception]] = collections.deque()
         self._has_ended = asyncio.Event()
         self._is_woken = False
-        self._is_busy = False  # with a request or a grammar, and so not reading
+        self._is_busy = False  # with a request, and so not reading
         self._cache_hits = 0
         self._earlier_shortages = lm._engine.shortages
         self._step_lines: collections.deque[str] = collections.deque(maxlen=_MAX_STEP_LINES)
@@ -127,7 +130,7 @@ class Session:
             for call in self._calls.values():
                 self._front.batcher.abandon(call)
             self._lm._engine.on_step.discard(self._step_lines.append)
-            for each in self._calls, self._arrived, self._pins, self._ended:
+            for each in self._calls, self._arrived, self._untried, self._pins, self._ended:
                 each.clear()
             self._has_more = False
             self._gate.forget(self)
@@ -141,15 +144,19 @@ class Session:
         self._has_ended.set()
 
     def start_queries(self) -> None:
-        if not self._gate.lets_in(self, self._has_more):
+        grammars = {
+            query_id: query.op.grammar
+            for query_id, (_, query) in self._arrived.items()
+            if type(query.op) is Generate and query.op.grammar
+        }
+        new = {each for each in set(grammars.values()) if not self._trials.has_passed(each)}
+        if not self._gate.lets_in(self, self._has_more, needs_trials=bool(new)):
             return
         arrived, self._arrived = self._arrived, {}
-        try:
-            calls = [self._new_call(wire, query) for wire, query in arrived.values()]
-            self._front.batcher.start([call for call in calls if call is not None])
-        except BackendError as error:  # the model has stopped, and so will the server
-            for query_id in arrived:
-                self.end(query_id, error)
+        for query_id, grammar in grammars.items():
+            if grammar in new:
+                self._untried.add(query_id, grammar, arrived.pop(query_id))
+        self._start(arrived)
 
     def end(self, query_id: int, outcome: Answer | Exception) -> None:
         """Queue an outcome. Any thread may call this, and only an id's first outcome counts."""
@@ -158,6 +165,21 @@ class Session:
             self._is_woken = True
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._has_ended.set)
+
+    def _start(self, queries: dict[int, Checked]) -> None:
+        try:
+            calls = [self._new_call(wire, query) for wire, query in queries.values()]
+            self._front.batcher.start([call for call in calls if call is not None])
+        except BackendError as error:  # the model has stopped, and so will the server
+            for query_id in queries:
+                self.end(query_id, error)
+
+    def _after_trial(self, queries: dict[int, Checked], error: Exception | None) -> None:
+        if error is None:
+            self._start(queries)
+        else:
+            for query_id in queries:
+                self.end(query_id, error)
 
     def _leave(self) -> None:
         if self._updates is not None:
@@ -172,10 +194,11 @@ class Session:
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
                 raise ProtocolError(f"a message is malformed: {error}") from error
             if isinstance(message, Submit):
-                await self._submit(message)
+                self._submit(message)
             elif isinstance(message, Drop):
                 for query_id in message.ids:
-                    if self._arrived.pop(query_id, None) or query_id in self._calls:
+                    waiting = self._arrived.pop(query_id, None) or self._untried.pop(query_id)
+                    if waiting or query_id in self._calls:
                         self._forget_call(query_id)
                         self.end(query_id, _DROPPED)
             else:
@@ -235,7 +258,7 @@ class Session:
         if self._open_weight > MAX_OPEN + LEAST_WEIGHT * 1024:  # room for requests
             raise ProtocolError(f"it has over {MAX_OPEN >> 20} MiB of queries open")
 
-    async def _submit(self, message: Submit) -> None:
+    def _submit(self, message: Submit) -> None:
         intake = self._intake
         intake.keep(message.stems, message.blobs)
         self._pin(message.pins)
@@ -243,19 +266,12 @@ class Session:
             listeners = self._lm._engine.on_step
             (listeners.add if message.logs_steps else listeners.discard)(self._step_lines.append)
         has_sound_tips = intake.has_sound_tips(message.queries)
-        verdicts: dict[bytes, ValueError | None] = {b"": None}  # by grammar
-        checked: dict[int, tuple[WireQuery, Query[object]]] = {}
         for wire in message.queries:
             try:
                 tokens, op = intake.check(wire, has_sound_tips)
                 its_weight = weight(op, tokens.length, self._front.width, self._info)
                 if its_weight > MAX_QUERY:
                     raise too_heavy(its_weight)
-                if type(op) is Generate:
-                    if op.grammar not in verdicts:
-                        verdicts[op.grammar] = await self._judge(op.grammar)
-                    if (verdict := verdicts[op.grammar]) is not None:
-                        raise ValueError(verdict)
                 adapter = self._pins.get(wire.pin, ValueError("the adapter was never named"))
                 if isinstance(adapter, ValueError):
                     raise ValueError(adapter)
@@ -264,8 +280,7 @@ class Session:
                 self.end(wire.id, error.with_traceback(None))
                 continue
             self._open(wire.id, its_weight)
-            checked[wire.id] = wire, Query(tokens, adapter, op)
-        self._arrived |= checked  # only now, or the gate could start a part of the message
+            self._arrived[wire.id] = wire, Query(tokens, adapter, op)
         self._has_more = message.has_more
         self.start_queries()
         self.queries += len(message.queries)
@@ -305,21 +320,6 @@ class Session:
                 self._pins[pin] = self._adapters.find(name[:MAX_NAME])
             except ValueError as error:
                 self._pins[pin] = ValueError(str(error)[:200] + _WHOSE_ADAPTERS)
-
-    async def _judge(self, grammar: bytes) -> ValueError | None:
-        """What is wrong with a grammar, if anything. Only this client waits for its trial."""
-        if self._sound_grammars.get(grammar):
-            return None
-        self._is_busy = True
-        try:
-            await asyncio.to_thread(check_foreign_source, grammar)
-            await asyncio.to_thread(self._front.prepare_for_grammars)
-        except ValueError as error:
-            return error
-        finally:
-            self._is_busy = False
-        self._sound_grammars.put(grammar, True, len(grammar))
-        return None
 
     async def _carry_out(self, request: Request) -> Answer | Exception:
         if request.action == "stats":
