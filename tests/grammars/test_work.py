@@ -1,6 +1,7 @@
 """How much matching an engine does, and that a slow grammar holds up nobody."""
 
 import asyncio
+import hashlib
 import re
 import threading
 import time
@@ -12,12 +13,13 @@ from genlm.backend import Grammar
 from genlm.backend.llm import MockAsyncLM
 from genlm.backend.llm._grammars import matcher
 from genlm.backend.llm._grammars.matcher import Matcher
-from genlm.backend.llm._seam import guides, recent
+from genlm.backend.llm._seam import aside, known
 
 from ..support import counted, make_tokenizer
 from ..support.internals import audit
 
 DIGITS, LETTERS = "[0-9]{40}", "[A-Z]{6}"
+IN_DIGITS = b"{40"  # only its source has this
 
 
 @pytest.fixture
@@ -33,14 +35,14 @@ def watch(monkeypatch):
     start = Matcher.__init__
 
     def note_source(self, index, source):
-        self.is_watched = DIGITS.encode() in source
+        self.is_watched = IN_DIGITS in source
         start(self, index, source)
 
     def install(method, before):
         original = getattr(Matcher, method)
 
         def watched(self, *args):
-            if DIGITS.encode() in args[1] if method == "__init__" else self.is_watched:
+            if IN_DIGITS in args[1] if method == "__init__" else self.is_watched:
                 before(self)
             return original(self, *args)
 
@@ -70,7 +72,7 @@ async def test_continuing_neither_compiles_nor_replays(mock, counts, rng):
 
 
 async def test_more_particles_than_are_remembered(mock, counts, monkeypatch):
-    monkeypatch.setattr(recent, "_BYTES", 30_000)
+    monkeypatch.setattr(known, "_BYTES", 100_000)
     settings = {"grammar": Grammar.regex(DIGITS), "seed": 0}
     whole = await mock.batch_generate([[1]] * 40, 8, **settings)
     firsts = [made.token_ids[:4] for made in whole]
@@ -107,10 +109,23 @@ async def test_others_go_on_while_a_grammar_is_stuck(mock, watch, method):
 
 
 @pytest.mark.parametrize("method", ["__init__", "mask"])
-async def test_a_grammar_that_stays_stuck_fails_its_calls(mock, watch, method, monkeypatch):
-    monkeypatch.setattr(guides, "_DEADLINE", 0.3)
-    release = threading.Event()
-    watch(method, lambda matcher: getattr(matcher, "length", 2) != 2 or release.wait())
+async def test_only_cpu_time_counts_against_a_grammar(mock, watch, method, monkeypatch):
+    monkeypatch.setattr(aside, "_DEADLINE", 0.1)
+    release, has_slept = threading.Event(), threading.Event()
+
+    def dawdle(matcher):
+        if getattr(matcher, "length", 2) != 2:
+            return
+        if not has_slept.is_set():
+            has_slept.set()
+            time.sleep(0.5)  # as on a machine that is busy with other work
+            return
+        while not release.is_set():
+            hashlib.sha256(bytes(1 << 20))
+
+    watch(method, dawdle)
+    assert len((await mock.generate([1], 6, grammar=Grammar.regex(DIGITS))).text) == 6
+    mock.clear_cache()
     calls = [mock.generate([1], 6, grammar=Grammar.regex(DIGITS)) for _ in range(3)]
     try:
         errors = await asyncio.gather(*calls, return_exceptions=True)
