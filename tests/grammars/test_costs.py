@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import signal
 import subprocess
 import sys
@@ -23,6 +24,8 @@ from ..support.internals import audit
 from ..support.pages import ROOT
 
 SLOW = [f"slow {n:03} [a-z]+" for n in range(24)]
+# Its lexer has a new state for almost every text, and so grows with each mask.
+GROWING = f"[a-z]*({'|'.join(f'{x}[a-z]{{{60 + n}}}' for n, x in enumerate('etaoinshrdlu'))})"
 
 
 @pytest.fixture
@@ -118,21 +121,22 @@ def allocated():
     ("pattern", "grammars", "calls", "tokens"),
     [
         (r"\w+ \w+\d\w", 40, 1, 1),  # large once compiled
-        ("[a-z]*[a-m][a-z]{150}", 30, 1, 30),  # the lexer grows with each token
-        ("[a-z]*[a-m][a-z]{150}", 1, 40, 30),
+        (GROWING, 24, 1, 12),
+        (GROWING, 1, 24, 12),
     ],
     ids=["compiled", "grown", "one grown"],
 )
 def test_what_is_kept_is_bounded(mock, monkeypatch, pattern, grammars, calls, tokens):
-    monkeypatch.setattr(known, "_BYTES", 4 << 20)
+    monkeypatch.setattr(known, "_BYTES", 2 << 20)
     made = [Grammar.regex(f"{n}{pattern}") for n in range(grammars)]
     mock.generate_sync([1], 1, grammar=made[0])
     mock.clear_cache()
+    gc.collect()
     before, most = allocated(), 0
     for seed, grammar in enumerate(made * calls):
         mock.generate_sync([1], tokens, grammar=grammar, seed=seed)
         most = max(most, allocated() - before)
-    assert known._BYTES / 16 < most < 2 * known._BYTES
+    assert known._BYTES / 16 < most < 3 * known._BYTES
 
 
 def test_a_grammar_in_use_is_not_taken_to_grow(mock, monkeypatch):
