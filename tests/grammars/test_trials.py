@@ -26,13 +26,6 @@ def source_of(lark, **others):
 
 
 @pytest.fixture
-def server(lm):
-    with serving(lm) as server:
-        yield server
-    audit(lm)
-
-
-@pytest.fixture
 def held(monkeypatch):
     """A server's trials of sources with "slow" wait for `release`, or until they are cancelled."""
     begun, release = [], threading.Event()
@@ -52,7 +45,7 @@ def held(monkeypatch):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (source_of(f'start: /"[^"]*"/ /[a-z]{{99}}/ more\nmore: {LONG} more'), "in a row"),
+        (source_of('start: /"[^"]*"/ /[a-z]{99}/ more\nmore: "x" more'), "in a row"),
         (source_of(f"start: /[AB]/ <think> /[ab]/ <[3000]> /[ab]/ ({LONG}){{9000}}"), "in a row"),
         (source_of('start: %json {"type": "array", "minItems": 100000000}'), "than 512 MiB"),
         (source_of("//" + "x" * trial.MAX_SOURCE_BYTES), "too large"),
@@ -76,13 +69,13 @@ def test_cancelling_a_trial_ends_its_process():
 
 
 @on_mock
-def test_a_server_takes_the_largest_source_and_refuses_a_bad_one_alone(server, monkeypatch):
+def test_a_server_takes_the_largest_source_and_refuses_a_bad_one_alone(lm, monkeypatch):
     sources = {
         Grammar.regex("a"): source_of('start: "a"\n//'.ljust(trial.MAX_SOURCE_BYTES - 60), more=[]),
         Grammar.regex("b"): source_of("start: missing"),
     }
     monkeypatch.setattr(Grammar, "_source_for", lambda self, tokens: sources[self])
-    with RemoteLM(server.address) as client:
+    with serving(lm) as server, RemoteLM(server.address) as client:
         with pytest.raises(ValueError, match="missing"):
             client.generate_sync([1], 3, grammar=Grammar.regex("b"))
         assert client.generate_sync([1], 3, grammar=Grammar.regex("a")).text == "a"
@@ -101,10 +94,14 @@ def test_an_engine_is_told_to_drop_large_sources():
 
 
 @on_mock
-async def test_others_pass_a_client_s_trials_and_cancelled_ones_are_dropped(server, held):
+async def test_others_pass_a_client_s_trials_and_cancelled_ones_are_dropped(lm, held):
     begun, _ = held
     grammars = [Grammar.regex(f"slow {n}") for n in range(20)]
-    with RemoteLM(server.address) as client, RemoteLM(server.address) as other:
+    with (
+        serving(lm) as server,
+        RemoteLM(server.address) as client,
+        RemoteLM(server.address) as other,
+    ):
         call = asyncio.ensure_future(client.batch_generate([[1]] * 20, 1, grammar=grammars))
         await asyncio.to_thread(wait_until, lambda: len(begun) >= trials._FEW, 20)
         await client.next_token_logprobs([3, 1, 4])
@@ -113,14 +110,19 @@ async def test_others_pass_a_client_s_trials_and_cancelled_ones_are_dropped(serv
         await asyncio.wait([call])
         assert (await client.generate([1], 9, grammar=Grammar.regex("next"))).text == "next"
         audit(client)
+    audit(lm)
     assert [each._is_cancelled for each in begun] == [True] * trials._FEW
 
 
 @pytest.mark.parametrize("backend", ["hf"])
-async def test_an_update_waits_for_a_call_that_is_partly_on_trial(server, held, tiny_oracle):
+async def test_an_update_waits_for_a_call_that_is_partly_on_trial(lm, held, tiny_oracle):
     begun, release = held
     grammars = [None, Grammar.regex("slow and sure")]
-    with RemoteLM(server.address) as client, RemoteLM(server.address) as trainer:
+    with (
+        serving(lm) as server,
+        RemoteLM(server.address) as client,
+        RemoteLM(server.address) as trainer,
+    ):
         call = asyncio.ensure_future(client.batch_generate([[1]] * 2, 20, grammar=grammars))
         await asyncio.to_thread(wait_until, lambda: begun, 20)
         weights = tiny_oracle.model.named_parameters()

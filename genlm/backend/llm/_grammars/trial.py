@@ -17,7 +17,8 @@ from pathlib import Path
 import llguidance
 
 from . import trial_process
-from .matcher import JSON_SOURCE, NO_TOKEN_FITS, tidy
+from .cursor import NO_TOKEN_FITS, tidy
+from .limits import LIMITS
 
 MAX_BYTES = 1 << 20  # of what a user makes a grammar from
 MAX_SOURCE_BYTES = 8 << 20  # of what that is compiled to
@@ -28,24 +29,18 @@ _PLAINER = {
     NO_TOKEN_FITS: "no text matches it",
     "Enable 'coerce_one_of'": "oneOf is enforced only if its schemas plainly differ; use anyOf",
 }
-_LIKELY = "the usual causes are a huge count or choice, and a rule without a base case"
 _PAST_A_LIMIT = {  # by the child's exit status
-    **dict.fromkeys(
-        trial_process.TOO_SLOW,
-        f"it takes more than {trial_process.CPU_SECONDS} s of CPU time to compile; {_LIKELY}",
-    ),
-    **dict.fromkeys(
-        trial_process.TOO_LARGE,
-        f"it takes more than {trial_process.MEMORY_BYTES >> 20} MiB to compile; {_LIKELY}",
-    ),
+    **dict.fromkeys(trial_process.TOO_SLOW, f"{trial_process.CPU_SECONDS} s of CPU time"),
+    **dict.fromkeys(trial_process.TOO_LARGE, f"{trial_process.MEMORY_BYTES >> 20} MiB"),
 }
 
 
 class _Child:
     def __init__(self) -> None:
         folder = Path(llguidance.__file__).parents[1]
+        limits = json.dumps(LIMITS | {"verbose_errors": False})
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", trial_process.__file__, folder],
+            [sys.executable, "-I", "-S", trial_process.__file__, folder, limits],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -64,9 +59,9 @@ class _Child:
             line = process.stdout.readline()
         if line.endswith(b"\n"):
             return json.loads(line)
-        status = process.wait()
-        crash = f"it crashes the compiler (status {status}), as a grammar that is too deep does"
-        return _PAST_A_LIMIT.get(status, crash)
+        if limit := _PAST_A_LIMIT.get(status := process.wait()):
+            return f"it takes more than {limit} to compile; {trial_process.LIKELY_CAUSES}"
+        return f"it crashes the compiler (status {status}), as a grammar that is too deep does"
 
     def kill(self) -> None:
         self._process.kill()
@@ -111,7 +106,7 @@ class Trial:
                 f"the grammar is too large: it compiles to {len(source):,} bytes, "
                 f"over {MAX_SOURCE_BYTES:,}"
             )
-        if b"\n" in source or not source.startswith((JSON_SOURCE, _LARK_SOURCE)):
+        if b"\n" in source or not source.startswith(_LARK_SOURCE):
             raise ValueError("the grammar is malformed")
         if (digest := hashlib.sha256(source).digest()) in _passed:
             return

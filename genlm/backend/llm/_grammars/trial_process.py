@@ -1,7 +1,7 @@
 """A program that compiles grammars on trial. It imports nothing of ours, so it starts at once.
 
-Its argument is the folder that holds llguidance. For each line of input, a grammar, it prints a
-line of JSON: the error, or "". It exits when a limit is passed.
+Its arguments are the folder that holds llguidance, and llguidance's limits as JSON. For each line
+of input, a grammar, it prints a line of JSON: the error, or "". It exits past a limit of its own.
 """
 
 import contextlib
@@ -27,6 +27,7 @@ MEMORY_BYTES = 512 << 20
 # Its exit statuses. Rust aborts when it is refused memory.
 TOO_SLOW = (10,) if sys.platform == "win32" else (10, -signal.SIGPROF)
 TOO_LARGE = 11, -signal.SIGABRT
+LIKELY_CAUSES = "the usual causes are a huge count or choice, and a rule without a base case"
 
 _STACK_BYTES = 1 << 20  # less than an engine's threads have, so what passes here fits there
 _MAX_FORCED = 1 << 18  # bytes in a row. An engine's other calls wait while it finds them.
@@ -34,6 +35,9 @@ _WALKS = 4, 4, 8, 32  # how many free bytes each one takes
 _SEARCH_SECONDS = 0.2  # of CPU time, for the positions and for the grammar of `_rule_starts`
 _END = 256  # a token
 _ALLOWED = 200  # in llguidance's logit bias
+_FORCED_TOKEN = re.compile(rb"\xff\[(\d+)\]|(.)", re.DOTALL)  # a special one, or a byte
+
+_limits: dict[str, Any] = {}
 
 
 class _Bytes:
@@ -58,38 +62,38 @@ def _tokenizer(names: frozenset[str], size: int) -> Any:
     return LLTokenizer(TokenizerWrapper(_Bytes(names, size)), slices=[])
 
 
-def _compile(tokenizer: Any, source: str) -> Any:
+def _compile(tokenizer: Any, lark: str) -> Any:
+    """As an engine does, which asks for forced bytes and spells them itself."""
     from llguidance import LLMatcher, LLParserLimits
 
-    return LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    grammar = {"lark_grammar": lark + '\n%llguidance {"no_forcing": true}\n'}
+    source = json.dumps({"grammars": [grammar]}, ensure_ascii=False)
+    return LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(**_limits))
 
 
 def _error_in(source: bytes) -> str:
     try:
-        (grammar,) = json.loads(source.decode())["grammars"]
-        lark = grammar.get("lark_grammar", "")
-        names = frozenset(re.findall(r"<(?!\[)[^<>\s]{1,100}>", lark))
-    except (ValueError, TypeError, AttributeError, RecursionError):
+        (grammar,) = json.loads(source)["grammars"]
+        lark = grammar["lark_grammar"]
+        lark.encode()
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return "it is malformed"
+    names = frozenset(re.findall(r"<(?!\[)[^<>\s]{1,100}>", lark))
     ranges = "".join(re.findall(r"<\[[^<>]*\]>", lark))
     last_id = max(map(int, re.findall(r"[0-9]{1,6}", ranges)), default=0)
     tokenizer = _tokenizer(names, 1 << last_id.bit_length())
     began = time.process_time()
-    start = _compile(tokenizer, source.decode())
+    start = _compile(tokenizer, lark)
     is_quick = time.process_time() - began < _SEARCH_SECONDS
     first = start.deep_copy()
     first.compute_bitmask()
-    first.consume_tokens(first.compute_ff_tokens()[:1])  # an endless forced text fails here
     if error := first.get_error() or "; ".join(first.get_grammar_warnings()):
         return error
     deadline = time.process_time() + 2 * _SEARCH_SECONDS
-    for matcher in itertools.chain(
-        _walks(start), _rule_starts(tokenizer, lark) if is_quick else ()
-    ):
+    rule_starts = _rule_starts(tokenizer, lark) if is_quick else ()
+    for matcher in itertools.chain(_walks(start), rule_starts):
         if len(matcher.compute_ff_bytes()) > _MAX_FORCED:
-            return (
-                f"it forces over {_MAX_FORCED:,} bytes in a row, as a rule with no base case does"
-            )
+            return f"it forces over {_MAX_FORCED:,} bytes in a row; {LIKELY_CAUSES}"
         if time.process_time() > deadline:
             break
     return ""
@@ -102,7 +106,10 @@ def _walks(start: Any) -> Iterator[Any]:
         matcher = start.deep_copy()
         for _ in range(length):
             yield matcher
-            matcher.consume_tokens(matcher.compute_ff_tokens())
+            forced = _FORCED_TOKEN.findall(matcher.compute_ff_bytes())
+            matcher.consume_tokens(
+                [int(number) if number else ord(byte) for number, byte in forced]
+            )
             flags = matcher.compute_logit_bias()
             allowed = list(itertools.compress(range(_END), flags))
             if (special := flags.find(_ALLOWED, _END + 1)) > 0:
@@ -137,8 +144,8 @@ def _report(source: bytes) -> None:
 
 
 def _cap_memory() -> None:
-    """Have the system refuse memory. Linux does, while macOS and Windows have no such limit."""
-    if sys.platform != "win32":
+    """Have the system refuse memory. Elsewhere than on Linux, `_peak_bytes` is all there is."""
+    if sys.platform == "linux":
         for kind, cap in (resource.RLIMIT_DATA, MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
             with contextlib.suppress(ValueError, OSError):  # the limit is lower already
                 resource.setrlimit(kind, (cap, cap))
@@ -164,7 +171,8 @@ def _on_failure(failure: threading.ExceptHookArgs) -> None:
     os._exit(TOO_LARGE[0] if failure.exc_type is MemoryError else 1)
 
 
-def _serve(folder: str) -> None:
+def _serve(folder: str, limits: str) -> None:
+    _limits.update(json.loads(limits))
     sys.path.append(folder)
     threading.stack_size(_STACK_BYTES)
     threading.excepthook = _on_failure

@@ -45,7 +45,7 @@ class Trials:
         self._is_closed = True
         while self._running:
             self._running.popitem()[1].cancel()
-        self._threads.shutdown(wait=False)
+        self._threads.shutdown()  # their processes are gone, so they end at once
 
     def _start_soon(self) -> None:
         asyncio.get_running_loop().call_soon(self._start)  # when the whole message is in
