@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 # These were measured against the allocator's own count, on llguidance 1.7 and 1.9.
 _LEAST_BYTES = 32 << 10
-_BYTES_PER_SECOND = 150 << 20
+_COMPILING_RATE, _GROWING_RATE = 150 << 20, 300 << 20  # bytes for each second
 _BYTES_PER_FUEL = 200  # most lexers take a tenth of this
-_UNSEEN_SHARE = 1 / 16  # of the time; states that only combine known ones take no fuel
+_UNSEEN_SHARE = 1 / 32  # of the time; states that only combine known ones take no fuel
 _BYTES_PER_TOKEN, _BYTES_PER_ITEM = 300, 8
 
 _LONGEST_INTERVAL = 0.05  # seconds of work between two looks at the counters
@@ -23,7 +23,7 @@ class Footprint:
     """About how many bytes a compilation holds, and each token adds to one of its matchers."""
 
     def __init__(self, compile_seconds: float = 0) -> None:
-        self.compiled = _LEAST_BYTES + int(compile_seconds * _BYTES_PER_SECOND)
+        self.compiled = _LEAST_BYTES + int(compile_seconds * _COMPILING_RATE)
         self.grown = 0  # what its lexer has gained since
         self.per_token = _BYTES_PER_TOKEN
         self.uncounted = 0.0  # the CPU seconds of matching since `update`; the engine adds to this
@@ -39,7 +39,7 @@ class Footprint:
         seconds, self.uncounted = self.uncounted, 0.0
         start = time.thread_time()
         counters = {name: int(count) for name, count in _COUNTER.findall(read_counters())}
-        growth = seconds * _BYTES_PER_SECOND
+        growth = seconds * _GROWING_RATE
         if len(counters) == 3:
             burnt = max(0, counters["lexer_cost"] - self._fuel)
             self._fuel += burnt
