@@ -25,6 +25,9 @@ def source_of(lark, **others):
     return json.dumps({"grammars": [{"lark_grammar": lark}], **others}).encode()
 
 
+ENDLESS = source_of(f'start: /[AB]/ more\nmore: "{"x" * 5000}" more')
+
+
 @pytest.fixture
 def held(monkeypatch):
     """A server's trials of sources with "slow" wait for `release`, or until they are cancelled."""
@@ -47,11 +50,10 @@ def held(monkeypatch):
     [
         (source_of('start: /"[^"]*"/ /[a-z]{99}/ more\nmore: "x" more'), "in a row"),
         (source_of(f"start: /[AB]/ <think> /[ab]/ <[3000]> /[ab]/ ({LONG}){{9000}}"), "in a row"),
-        (source_of('start: %json {"type": "array", "minItems": 100000000}'), "than 512 MiB"),
         (source_of("//" + "x" * trial.MAX_SOURCE_BYTES), "too large"),
         (b'{"grammars": [{"lark_grammar": 3}]}', "malformed"),
     ],
-    ids=["endless", "huge", "memory", "size", "malformed"],
+    ids=["endless", "huge", "size", "malformed"],
 )
 def test_a_source_past_a_limit_is_refused(source, message):
     with pytest.raises(ValueError, match=message):
@@ -59,8 +61,19 @@ def test_a_source_past_a_limit_is_refused(source, message):
     trial.check_source(source_of(f'start: "{message}"'))
 
 
+@pytest.mark.parametrize(
+    ("limit", "value", "message"),
+    [("_CPU_SECONDS", 0.3, "0.3 s of CPU time"), ("_MEMORY_BYTES", 40 << 20, "40 MiB")],
+)
+def test_the_caps_hold_while_llguidance_has_the_gil(monkeypatch, limit, value, message):
+    monkeypatch.setattr(trial, limit, value)
+    monkeypatch.setattr(trial, "_idle", [])
+    with pytest.raises(ValueError, match=f"more than {message}"):
+        trial.check_source(ENDLESS)
+
+
 def test_cancelling_a_trial_ends_its_process():
-    endless = trial.Trial(source_of(f'start: /[AB]/ more\nmore: "{"x" * 5000}" more'))
+    endless = trial.Trial(ENDLESS)
     threading.Thread(
         target=lambda: (wait_until(lambda: endless._child, 9), endless.cancel())
     ).start()

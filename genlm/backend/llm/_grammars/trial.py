@@ -23,22 +23,19 @@ from .limits import LIMITS
 MAX_BYTES = 1 << 20  # of what a user makes a grammar from
 MAX_SOURCE_BYTES = 8 << 20  # of what that is compiled to
 _LARK_SOURCE = b'{"grammars": [{"lark_grammar": '
+_CPU_SECONDS, _MEMORY_BYTES = 2, 512 << 20
 _MAX_PASSED = 1 << 12
 _IDLE_SECONDS = 1.0  # a child is kept for this long, so that a loop over grammars starts only one
 _PLAINER = {
     NO_TOKEN_FITS: "no text matches it",
     "Enable 'coerce_one_of'": "oneOf is enforced only if its schemas plainly differ; use anyOf",
 }
-_PAST_A_LIMIT = {  # by the child's exit status
-    **dict.fromkeys(trial_process.TOO_SLOW, f"{trial_process.CPU_SECONDS} s of CPU time"),
-    **dict.fromkeys(trial_process.TOO_LARGE, f"{trial_process.MEMORY_BYTES >> 20} MiB"),
-}
 
 
 class _Child:
     def __init__(self) -> None:
         folder = Path(llguidance.__file__).parents[1]
-        limits = json.dumps(LIMITS | {"verbose_errors": False})
+        limits = json.dumps([_CPU_SECONDS, _MEMORY_BYTES, LIMITS | {"verbose_errors": False}])
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", trial_process.__file__, folder, limits],
             stdin=subprocess.PIPE,
@@ -59,7 +56,9 @@ class _Child:
             line = process.stdout.readline()
         if line.endswith(b"\n"):
             return json.loads(line)
-        if limit := _PAST_A_LIMIT.get(status := process.wait()):
+        if (status := process.wait()) in trial_process.TOO_SLOW + trial_process.TOO_LARGE:
+            is_slow = status in trial_process.TOO_SLOW
+            limit = f"{_CPU_SECONDS} s of CPU time" if is_slow else f"{_MEMORY_BYTES >> 20} MiB"
             return f"it takes more than {limit} to compile; {trial_process.LIKELY_CAUSES}"
         return f"it crashes the compiler (status {status}), as a grammar that is too deep does"
 

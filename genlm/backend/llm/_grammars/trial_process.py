@@ -1,7 +1,8 @@
 """A program that compiles grammars on trial. It imports nothing of ours, so it starts at once.
 
-Its arguments are the folder that holds llguidance, and llguidance's limits as JSON. For each line
-of input, a grammar, it prints a line of JSON: the error, or "". It exits past a limit of its own.
+Its arguments are the folder that holds llguidance, and a JSON list of limits: CPU seconds, bytes of
+memory, and llguidance's own. For each line of input, a grammar, it prints a line of JSON: the
+error, or "". It exits when one of the first two limits is passed.
 """
 
 import contextlib
@@ -22,8 +23,6 @@ from typing import Any
 if sys.platform != "win32":
     import resource
 
-CPU_SECONDS = 2
-MEMORY_BYTES = 512 << 20
 # Its exit statuses. Rust aborts when it is refused memory.
 TOO_SLOW = (10,) if sys.platform == "win32" else (10, -signal.SIGPROF)
 TOO_LARGE = 11, -signal.SIGABRT
@@ -143,10 +142,10 @@ def _report(source: bytes) -> None:
     print(json.dumps(_error_in(source)), flush=True)
 
 
-def _cap_memory() -> None:
+def _cap_memory(size: int) -> None:
     """Have the system refuse memory. Elsewhere than on Linux, `_peak_bytes` is all there is."""
     if sys.platform == "linux":
-        for kind, cap in (resource.RLIMIT_DATA, MEMORY_BYTES), (resource.RLIMIT_CORE, 0):
+        for kind, cap in (resource.RLIMIT_DATA, size), (resource.RLIMIT_CORE, 0):
             with contextlib.suppress(ValueError, OSError):  # the limit is lower already
                 resource.setrlimit(kind, (cap, cap))
 
@@ -158,13 +157,13 @@ def _peak_bytes() -> int:
     return peak if sys.platform == "darwin" else peak << 10
 
 
-def _set_alarm() -> None:
+def _set_alarm(seconds: float) -> None:
     """End the process past its time even while llguidance holds the GIL, as it does to force."""
     if sys.platform == "win32":
-        faulthandler.dump_traceback_later(5 * CPU_SECONDS, exit=True)  # it knows only wall time
+        faulthandler.dump_traceback_later(5 * seconds, exit=True)  # it knows only wall time
     else:
         signal.signal(signal.SIGPROF, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 def _on_failure(failure: threading.ExceptHookArgs) -> None:
@@ -172,15 +171,16 @@ def _on_failure(failure: threading.ExceptHookArgs) -> None:
 
 
 def _serve(folder: str, limits: str) -> None:
-    _limits.update(json.loads(limits))
+    seconds, size, llguidance_limits = json.loads(limits)
+    _limits.update(llguidance_limits)
     sys.path.append(folder)
     threading.stack_size(_STACK_BYTES)
     threading.excepthook = _on_failure
-    _cap_memory()
-    most_bytes = _peak_bytes() + MEMORY_BYTES  # it may have inherited its parent's peak
+    _cap_memory(size)
+    most_bytes = _peak_bytes() + size  # it may have inherited its parent's peak
     for line in sys.stdin.buffer:
-        deadline = time.process_time() + CPU_SECONDS
-        _set_alarm()
+        deadline = time.process_time() + seconds
+        _set_alarm(seconds)
         thread = threading.Thread(target=_report, args=[line])
         thread.start()
         while thread.is_alive():
