@@ -16,8 +16,6 @@ from .vocabulary import SPECIAL, Index
 
 __all__ = ["NO_TOKEN_FITS", "Compilation", "Matcher", "MatcherError", "tidy"]
 
-JSON_SOURCE = b'{"grammars": [{"json_schema": '  # how the source of `Grammar.json` starts
-
 _LIMITS = llguidance.LLParserLimits(**LIMITS)  # type: ignore[arg-type]
 _NO_FORCING = re.compile(r'^%llguidance\s*\{[^}]*"no_forcing"\s*:\s*true', re.MULTILINE)
 
