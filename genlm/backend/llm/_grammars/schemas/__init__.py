@@ -1,16 +1,67 @@
-"""JSON schemas and pydantic models."""
+"""JSON schemas and pydantic models, as a mask and a verdict.
 
-import json
+`keywords` reads a schema of any draft into one form. From that, `masks` builds an expression that
+holds at least the valid texts, and `verdict` judges a finished text.
+"""
+
+import functools
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 from .. import expressions as ex
-from ..old_schemas import prepare_schema
+from ..time_limit import time_limit
+from . import values, verdict
+from .keywords import OPTIONS, read_schema
+from .layout import Layout
+from .masks import Masks
+from .references import References
+
+__all__ = ["schema_rule"]
 
 
-def schema_rule(schema: Any, separators: Any = None) -> ex.Rule:
-    schema = schema.model_json_schema() if isinstance(schema, type) else schema
-    schema = prepare_schema(json.loads(schema) if isinstance(schema, str) else schema)
-    if separators:
-        options = dict(zip(("item_separator", "key_separator"), separators, strict=True))
-        schema["x-guidance"] = {"whitespace_flexible": False, **options}
-    return ex.Rule("schema", ex.annotated(ex.EMPTY, f" %json {json.dumps(schema)}"))
+def schema_rule(schema: object, separators: object = None) -> ex.Rule:
+    """The rule for a schema's texts. It has no judge if its body holds only valid ones.
+
+    Args:
+        schema: A mapping, JSON text, a boolean or a pydantic model class.
+        separators: As for `json.dumps`, or None for any whitespace within bounds.
+    """
+    judges: list[ex.Judge] = []
+    pydantic = sys.modules.get("pydantic")
+    if isinstance(schema, type) and pydantic and issubclass(schema, pydantic.BaseModel):
+        from . import pydantic_models
+
+        judges.append(functools.partial(pydantic_models.judge, schema))
+        schema = pydantic_models.json_schema(schema)
+    elif isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+
+    with time_limit():
+        document = _document(schema)
+        references = References(document)
+        root, draft = read_schema(references), references.root.resource.draft
+        options = document.get(OPTIONS, {}) if isinstance(document, dict) else {}
+        masks = Masks(Layout(options, separators), draft)
+        body = masks.build(root)
+    if not masks.is_exact:
+        judges.append(functools.partial(verdict.judge, root, draft))
+    return ex.Rule("#", body, functools.partial(_first_fault, judges) if judges else None)
+
+
+def _document(schema: object) -> Any:
+    if isinstance(schema, Mapping | bool):
+        return values.copied(schema)
+    if not isinstance(schema, str | bytes | bytearray):
+        raise TypeError(
+            "the schema must be a dict, JSON text or a pydantic model class, "
+            f"not {type(schema).__name__}"
+        )
+    try:
+        return values.parse(schema.removeprefix("\ufeff") if isinstance(schema, str) else schema)
+    except ValueError as error:
+        raise ValueError(f"the schema is not valid JSON: {error}") from error
+
+
+def _first_fault(judges: list[ex.Judge], text: str) -> str | None:
+    return next(filter(None, (judge(text) for judge in judges)), None)

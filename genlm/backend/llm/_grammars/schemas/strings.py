@@ -1,0 +1,106 @@
+"""The characters of the strings that schemas allow, before they are spelled as JSON."""
+
+import math
+from collections.abc import Sequence
+
+from .. import expressions as ex
+from ..automata import Automata
+from ..expressions import Expr
+from ..patterns import Pattern
+from .numbers import Numbers
+from .schema import Schema, counts, stated
+from .shapes import Shapes
+
+# llguidance makes a state for each length that it meets, times each state of a pattern, and has
+# room for only so many. Beyond these, a length is left to the verdict.
+_MAX_LENGTH = 10_000
+_MAX_STATES = 6000
+
+
+class Strings:
+    """Finds regular expressions for the strings of one document."""
+
+    def __init__(self) -> None:
+        self.is_exact = True
+        self.automata = Automata()
+        self._searched: dict[Pattern, tuple[Expr, bool]] = {}
+
+    def matching(self, pattern: Pattern) -> Expr:
+        """At least the strings in which a pattern is found."""
+        if pattern not in self._searched:
+            self._searched[pattern] = pattern.searched_texts()
+            self.is_exact &= self._searched[pattern][1]
+        return self._searched[pattern][0]
+
+    def not_matching(self, pattern: Pattern) -> Expr:
+        """At least the other strings."""
+        texts = self.matching(pattern)
+        return ex.not_(texts) if self._searched[pattern][1] else ex.ANYTHING
+
+    def of(self, schemas: Sequence[Schema]) -> Expr:
+        formats = stated(schemas, "format")
+        self.is_exact &= not any(each.is_regex or each.max_length for each in formats)
+        texts = ex.and_(
+            *(each.texts for each in formats),
+            *map(self.matching, stated(schemas, "pattern")),
+            *map(self.not_matching, stated(schemas, "excludedPattern")),
+            *map(_number_texts, stated(schemas, "numberText")),
+        )
+        return self._of_length(texts, *counts(schemas, "Length"))
+
+    def _of_length(self, texts: Expr, least: int, most: int | None) -> Expr:
+        shortest, longest = _lengths(texts)
+        if most is not None and (most < max(least, shortest)):
+            return ex.NOTHING
+        if most is not None and most > _MAX_LENGTH:
+            self.is_exact &= most >= longest
+            most = None
+        least, most = least * (least > shortest), None if most is None or most >= longest else most
+        if not least and most is None:
+            return texts
+        if isinstance(texts, ex.Repeat) and isinstance(texts.parts[0], ex.Chars):
+            return ex.repeat(
+                texts.parts[0], max(least, texts.least), texts.most if most is None else most
+            )
+        if most and not self._has_at_most(texts, _MAX_STATES // most):
+            self.is_exact, most = False, None
+        if least > 1 and not self._has_at_most(texts, _MAX_STATES // least):
+            self.is_exact, least = False, 1
+        texts = ex.and_(texts, ex.repeat(ex.ANY_CHAR, least, most))
+        return ex.NOTHING if self.automata.is_empty(texts, max_states=50) else texts
+
+    def _has_at_most(self, texts: Expr, states: int) -> bool:
+        seen, stack = {texts}, [texts]
+        while stack and len(seen) <= states:
+            new = [to for _, to in self.automata.moves(stack.pop()) if to not in seen]
+            seen.update(new)
+            stack += new
+        return len(seen) <= states
+
+
+def _number_texts(schema: Schema) -> Expr:
+    shapes = Shapes().of([schema])
+    return ex.alt(*(Numbers(s.schemas, "fraction" not in s.kinds).regular_texts() for s in shapes))
+
+
+def _lengths(texts: Expr) -> tuple[float, float]:
+    """No text of a regular expression is shorter than the first, or longer than the second."""
+    found: dict[Expr, tuple[float, float]] = {}
+    for expr in ex.walk(texts):
+        lows, highs = [found[p][0] for p in expr.parts], [found[p][1] for p in expr.parts]
+        match expr:
+            case ex.Chars():
+                found[expr] = 1, 1
+            case ex.Literal(text):
+                found[expr] = len(text), len(text)
+            case ex.Seq():
+                found[expr] = sum(lows), sum(highs)
+            case ex.Alt():
+                found[expr] = min(lows, default=0), max(highs, default=0)
+            case ex.And():
+                found[expr] = max(lows), min(highs)
+            case ex.Repeat(least, most):
+                found[expr] = least * lows[0], math.inf if most is None else most * highs[0]
+            case _:
+                found[expr] = 0, math.inf
+    return found[texts]
