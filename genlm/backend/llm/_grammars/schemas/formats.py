@@ -1,6 +1,7 @@
 """The values of `format` that are enforced. One pattern serves for both the mask and the verdict."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..expressions import Expr
@@ -71,11 +72,10 @@ _TEMPLATE = rf"(?:[!#$&-;=?-\[\]_a-z~{_WIDE}]|%{HEX}{{2}}|\{{[+#./;?&=,!@|]?{_VA
 
 @dataclass(frozen=True)
 class Format:
-    """The strings that a pattern matches as a whole, and that meet the other fields."""
+    """The strings that a pattern matches as a whole, and that pass a further test if there is one."""
 
     source: str
-    max_length: int | None = None
-    is_regex: bool = False
+    also: Callable[[str], bool] | None = None
 
     @functools.cached_property
     def texts(self) -> Expr:
@@ -86,12 +86,25 @@ class Format:
         return Pattern(self.source, is_in_schema=True)
 
     def holds(self, text: str) -> bool:
-        if self.is_regex:
-            try:
-                Pattern(text, is_in_schema=True)
-            except ValueError:
-                return False
-        return len(text) <= (self.max_length or len(text)) and self._pattern.fullmatch(text)
+        return self._pattern.fullmatch(text) and (self.also is None or self.also(text))
+
+
+def _is_regex(text: str) -> bool:
+    try:
+        Pattern(text, is_in_schema=True)
+    except ValueError:
+        return False
+    return True
+
+
+def _is_international_host(text: str) -> bool:
+    import idna
+
+    try:
+        idna.encode(text.lower())
+    except UnicodeError:
+        return False
+    return True
 
 
 FORMATS = {
@@ -101,8 +114,8 @@ FORMATS = {
     "duration": Format(_DURATION),
     "email": Format(_email("")),
     "idn-email": Format(_email(_WIDE)),
-    "hostname": Format(_host(""), max_length=253),
-    "idn-hostname": Format(_host(_WIDE), max_length=253),
+    "hostname": Format(_host(""), lambda text: len(text) <= 253),
+    "idn-hostname": Format(_host(_WIDE), _is_international_host),
     "ipv4": Format(IPV4),
     "ipv6": Format(IPV6),
     "uuid": Format(f"{HEX}{{8}}(?:-{HEX}{{4}}){{3}}-{HEX}{{12}}"),
@@ -113,7 +126,7 @@ FORMATS = {
     "uri-template": Format(_TEMPLATE),
     "json-pointer": Format(_POINTER),
     "relative-json-pointer": Format(f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})"),
-    "regex": Format("(?s:.*)", is_regex=True),
+    "regex": Format("(?s:.*)", _is_regex),
 }
 _IN_DRAFT_3 = FORMATS | {
     "time": Format(f"{MINUTE}:[0-5][0-9]"),

@@ -101,15 +101,13 @@ class Numbers:
         if low and high and step != 1 and (count := (high.value - low.value) // step) < _MAX_LISTED:
             listed = (low.value + n * step for n in range(count + 1))
             return ex.alt(*(self._spellings(each) for each in listed)), None
-        places = len(_split(step)[1])
-        scaled = int(step * 10**places)
-        zeros = len(str(scaled)) - len(str(scaled).rstrip("0"))
         texts = _signed(low, high, _whole_form if self._is_integer else _plain_form)
-        if not self._is_integer or zeros:
-            tens = ex.seq(ex.optional(_MINUS), _ANY_DIGITS, ex.repeat(_ZERO, zeros, zeros))
-            fraction = ex.seq(_POINT, ex.repeat(_DIGIT, 0, places), _ZEROS)
-            texts = ex.and_(texts, ex.seq(ex.alt(_ZERO, tens), ex.optional(fraction)))
-        return texts, None if scaled == 10**zeros else step
+        if self._is_integer and step == 1:
+            return texts, None
+        if endings := _by_last_digits(step):
+            return ex.and_(texts, ex.seq(ex.optional(_MINUS), endings)), None
+        fraction = ex.seq(_POINT, ex.repeat(_DIGIT, 0, len(_split(step)[1])), _ZEROS)
+        return ex.and_(texts, ex.seq(_WHOLE, ex.optional(fraction))), step
 
     def _spellings(self, value: Fraction) -> Expr:
         return ex.literal(str(value)) if self._is_integer else _padded(value)
@@ -294,6 +292,24 @@ def _of_one_length(first: int, last: int) -> Expr:
     return ex.alt(*options)
 
 
+def _by_last_digits(step: Fraction) -> Expr | None:
+    """Multiples without a sign, if their last digits tell them, as for 5, 200, 0.01 or 0.25."""
+    whole, fraction = _split(step)
+    if step == Fraction(1, 10 ** len(fraction)):
+        digits = ex.seq(_POINT, ex.repeat(_DIGIT, 0, len(fraction)), _ZEROS)
+        return ex.seq(_ANY_DIGITS, ex.optional(digits))
+    if step.numerator == 1 and step.denominator <= _MAX_LISTED:
+        fractions = [_split(n * step)[1] for n in range(step.denominator)]
+        digits = ex.seq(_POINT, ex.alt(*map(ex.literal, fractions)), _ZEROS)
+        return ex.seq(_ANY_DIGITS, ex.optional(digits))
+    for length in range(1, 0 if fraction else len(str(whole)) + 3):
+        if not 10**length % whole and 10**length // whole <= _MAX_LISTED:
+            ends = [str(each) for each in range(0, 10**length, whole)]
+            long = ex.seq(_ANY_DIGITS, ex.alt(*(ex.literal(each.zfill(length)) for each in ends)))
+            return ex.seq(ex.alt(long, *map(ex.literal, ends)), _NO_FRACTION)
+    return None
+
+
 def _multiples_among(texts: Expr, step: Fraction) -> Expr | None:
     """Rules that read a number a character at a time, and keep its remainder. None if too many.
 
@@ -308,7 +324,6 @@ def _multiples_among(texts: Expr, step: Fraction) -> Expr | None:
         check_time()
         state = rest, remainder, read = unfinished.pop()
         options = [ex.EMPTY] if rest.is_nullable and not remainder else []
-        leading_to: dict[ex.Rule, str] = {}
         for members, after in automata.moves(rest):
             for char in (c for c in "-.0123456789" if members & characters.of(c)):
                 if not char.isdigit():
@@ -323,8 +338,6 @@ def _multiples_among(texts: Expr, step: Fraction) -> Expr | None:
                         return None
                     rules[to] = ex.Rule("multiple")
                     unfinished.append(to)
-                leading_to[rules[to]] = leading_to.get(rules[to], "") + char
-        for rule, chars in leading_to.items():
-            options.append(ex.seq(ex.lexeme(ex.chars(characters.of(chars))), rule))
+                options.append(ex.seq(ex.lexeme(ex.literal(char)), rules[to]))
         rules[state].body = ex.alt(*options)
     return rules[start]

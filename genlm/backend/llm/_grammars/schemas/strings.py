@@ -39,7 +39,7 @@ class Strings:
 
     def of(self, schemas: Sequence[Schema]) -> Expr:
         formats = stated(schemas, "format")
-        self.is_exact &= not any(each.is_regex or each.max_length for each in formats)
+        self.is_exact &= not any(each.also for each in formats)
         texts = ex.and_(
             *(each.texts for each in formats),
             *map(self.matching, stated(schemas, "pattern")),
