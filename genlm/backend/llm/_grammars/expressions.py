@@ -129,6 +129,7 @@ class Rule(Expr):
     def __init__(self, name: str, body: Expr | None = None, judge: Judge | None = None) -> None:
         self.name, self.body, self.judge = name, body or NOTHING, judge
         self.has_parameter = False
+        self.is_link = False  # one of many in a chain, whose uses are not worth telling apart
         self.digest = _digest(name)
 
 
@@ -371,7 +372,7 @@ def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
             result = change(expr)
             if isinstance(original := result, Rule):
                 result = Rule(original.name, original.body, original.judge)
-                result.has_parameter = original.has_parameter
+                result.has_parameter, result.is_link = original.has_parameter, original.is_link
                 unfinished.append(result)
             elif not (result.is_regular or isinstance(result, Lexeme)):
                 result = with_parts(result, [visit(part) for part in result.parts])

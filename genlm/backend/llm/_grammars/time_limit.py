@@ -12,6 +12,10 @@ CPU_SECONDS = 10
 class _Clock(threading.local):
     deadline = math.inf
     calls = 0
+    lost = 0.0  # seconds that do not count
+
+    def now(self) -> float:
+        return time.thread_time() - self.lost
 
 
 _clock = _Clock()
@@ -25,7 +29,7 @@ class TooSlowError(ValueError):
 def time_limit() -> Iterator[None]:
     """Raise `ValueError` if the work inside takes too long, or overflows Python's stack."""
     outer = _clock.deadline
-    _clock.deadline = min(outer, time.thread_time() + CPU_SECONDS)
+    _clock.deadline = min(outer, _clock.now() + CPU_SECONDS)
     try:
         yield
     except RecursionError:
@@ -34,8 +38,16 @@ def time_limit() -> Iterator[None]:
         _clock.deadline = outer
 
 
+@contextlib.contextmanager
+def untimed() -> Iterator[None]:
+    """Leave out of the limit work that is not the grammar's own, such as an import."""
+    start = time.thread_time()
+    yield
+    _clock.lost += time.thread_time() - start
+
+
 def check_time() -> None:
     """Call this often in any loop that a small grammar can make long."""
     _clock.calls += 1
-    if not _clock.calls & 63 and time.thread_time() > _clock.deadline:
+    if not _clock.calls & 63 and _clock.now() > _clock.deadline:
         raise TooSlowError(f"the grammar takes more than {CPU_SECONDS} s to compile")

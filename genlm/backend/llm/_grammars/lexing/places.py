@@ -73,7 +73,7 @@ class Graph:
             self.places.append(Place(expr, start, end))
             if expr.parts and expr.parts[0].is_nullable:
                 self.skips[start].append(end)
-        elif isinstance(expr, ex.Rule) and depth < self._copied_depth and _is_small(expr.body):
+        elif isinstance(expr, ex.Rule) and depth < self._copied_depth and _is_copied(expr):
             self._left.append((expr.body, start, end, depth + 1))
         elif isinstance(expr, ex.Rule) or not _is_small(expr):
             if expr not in self._shared:
@@ -111,6 +111,10 @@ class Graph:
             elif (other := others.pop()) not in seen:
                 seen.add(other)
                 stack.append(other)
+
+
+def _is_copied(rule: ex.Rule) -> bool:
+    return not rule.is_link and _is_small(rule.body)
 
 
 def _is_small(expr: Expr) -> bool:
