@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import expressions as ex
-from ..time_limit import time_limit
+from ..time_limit import time_limit, untimed
 from . import values, verdict
 from .keywords import OPTIONS, read_schema
 from .layout import Layout
@@ -30,7 +30,8 @@ def schema_rule(schema: object, separators: object = None) -> ex.Rule:
     judges: list[ex.Judge] = []
     pydantic = sys.modules.get("pydantic")
     if isinstance(schema, type) and pydantic and issubclass(schema, pydantic.BaseModel):
-        from . import pydantic_models
+        with untimed():
+            from . import pydantic_models
 
         judges.append(functools.partial(pydantic_models.judge, schema))
         schema = pydantic_models.json_schema(schema)
@@ -45,20 +46,20 @@ def schema_rule(schema: object, separators: object = None) -> ex.Rule:
         masks = Masks(Layout(options, separators), draft)
         body = masks.build(root)
     if not masks.is_exact:
-        judges.append(functools.partial(verdict.judge, root, draft))
+        judges.append(verdict.judge_of(root, draft))
     return ex.Rule("#", body, functools.partial(_first_fault, judges) if judges else None)
 
 
 def _document(schema: object) -> Any:
     if isinstance(schema, Mapping | bool):
         return values.copied(schema)
-    if not isinstance(schema, str | bytes | bytearray):
+    if not isinstance(schema, str):
         raise TypeError(
             "the schema must be a dict, JSON text or a pydantic model class, "
             f"not {type(schema).__name__}"
         )
     try:
-        return values.parse(schema.removeprefix("\ufeff") if isinstance(schema, str) else schema)
+        return values.parse(schema.removeprefix("\ufeff"))
     except ValueError as error:
         raise ValueError(f"the schema is not valid JSON: {error}") from error
 

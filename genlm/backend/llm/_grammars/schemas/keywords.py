@@ -216,6 +216,9 @@ class _Reader:
 
     def _properties(self, name: str, value: Any) -> None:
         written = self._map(name)
+        for note in "$comment", "description", "title":  # of the object, put one level too deep
+            if isinstance(written.get(note), str):
+                del written[note]
         self._set(name, {key: self._sub(name, key) for key in written})
         for key, each in written.items():
             if isinstance(each, dict) and each.get("required") is True:  # as in draft 3

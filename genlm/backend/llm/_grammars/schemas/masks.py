@@ -8,13 +8,20 @@ from .. import expressions as ex
 from ..expressions import Expr
 from . import arrays, numbers, objects
 from .layout import Layout
+from .rules import link
 from .schema import Schema, stated
 from .shapes import Shape, Shapes, flattened
 from .strings import Strings
-from .values import NUMBERS, is_number
+from .values import NUMBERS, is_number, kind_of
 from .verdict import is_valid
 
 _WORDS = {None: "null", True: "true", False: "false"}
+_KEYWORDS = {
+    **dict.fromkeys(NUMBERS, numbers.KEYWORDS),
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "array": arrays.KEYWORDS | {"minContains", "maxContains"},
+    "object": objects.KEYWORDS,
+}
 _Schemas = tuple[Schema, ...]
 
 
@@ -48,7 +55,7 @@ class Masks:
             shapes = self._shapes.of(schemas)
             place = schemas[0].place if schemas else "#"
             if any(each.values is None and each.kinds & {"array", "object"} for each in shapes):
-                rule = self._values[schemas] = ex.Rule(place)
+                rule = self._values[schemas] = link(place)
                 self._unfinished.append((rule, shapes))
             else:
                 self._values[schemas] = self._of_shapes(shapes, place)
@@ -116,12 +123,16 @@ class Masks:
     def _valid_values(self, shape: Shape) -> list[Any]:
         assert shape.values is not None
         values = list(shape.values.values())
+        if "integer" not in shape.kinds and not self._point_makes_fraction:
+            values = [each for each in values if kind_of(each) != "integer"]
         if self._point_makes_fraction and any(map(_has_decimal, values)):
             self.is_exact = False  # whether it is valid may depend on its spelling
-        # Most `enum`s stand alone, and need no validator.
-        others = [each for each in shape.schemas if each.keys() - {"type", "enum"}]
-        if "fraction" not in shape.kinds or "integer" in shape.kinds:
-            return [value for value in values if all(is_valid(each, value) for each in others)]
+        for schema in shape.schemas:  # without its choices, which the shape has made
+            for kind, keywords in _KEYWORDS.items():
+                if own := {name: schema[name] for name in schema if name in keywords}:
+                    is_own = own.keys().isdisjoint(("unevaluatedItems", "unevaluatedProperties"))
+                    test = Schema(schema.place, own) if is_own else schema
+                    values = [v for v in values if kind_of(v) != kind or is_valid(test, v)]
         return values
 
     def _constant(self, value: Any) -> Expr:

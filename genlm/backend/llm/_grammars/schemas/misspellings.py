@@ -72,7 +72,10 @@ def meant_keyword(name: str, schema: dict[str, Any]) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _near(name: str) -> tuple[str, ...]:
-    if not re.fullmatch(r"(?!x-)[A-Za-z][A-Za-z_ -]{1,30}:?", name.strip()) or name in _OTHER_WORDS:
+    if (
+        not re.fullmatch(r"(?![xX])[A-Za-z][A-Za-z_ -]{1,30}:?", name.strip())
+        or name in _OTHER_WORDS
+    ):
         return ()
     plain = _plain(name)
     same = [keyword for keyword in _KEYWORDS if _plain(keyword) == plain]

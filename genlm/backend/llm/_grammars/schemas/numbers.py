@@ -11,9 +11,11 @@ from .. import expressions as ex
 from ..automata import Automata
 from ..expressions import Expr
 from ..time_limit import check_time
+from .rules import link
 from .schema import Schema, stated
 from .values import Number
 
+KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _MAX_DIGITS = 1000  # of a bound or a step in a mask
 _MAX_LISTED = 200  # multiples that are listed one by one
 _MAX_STATES = 1500  # of the automaton that finds multiples
@@ -319,7 +321,7 @@ def _multiples_among(texts: Expr, step: Fraction) -> Expr | None:
     divisor, automata = int(step * 10**places), Automata()
     # A state is what may follow, the remainder in units of the last place, and the places read.
     start: tuple[Expr, int, int | None] = texts, 0, None
-    rules, unfinished = {start: ex.Rule("multiple")}, [start]
+    rules, unfinished = {start: link("multiple")}, [start]
     while unfinished:
         check_time()
         state = rest, remainder, read = unfinished.pop()
@@ -336,7 +338,7 @@ def _multiples_among(texts: Expr, step: Fraction) -> Expr | None:
                 if to not in rules:
                     if len(rules) == _MAX_STATES:
                         return None
-                    rules[to] = ex.Rule("multiple")
+                    rules[to] = link("multiple")
                     unfinished.append(to)
                 options.append(ex.seq(ex.lexeme(ex.literal(char)), rules[to]))
         rules[state].body = ex.alt(*options)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .. import expressions as ex
 from ..expressions import Expr
 from ..patterns import Pattern
+from .rules import link
 from .schema import NONE, Schema, counts, stated
 from .shapes import Shape
 from .unevaluated import property_schemas
@@ -103,7 +104,7 @@ class Objects:
                 rest = ex.alt(end, ex.seq(layout.comma, later[min(count + 1, top)]))
                 taken = ex.NOTHING if count == most else ex.seq(own, rest)
                 body = taken if member.is_required else ex.alt(taken, later[count])
-                onward[count] = ex.Rule(self._place, body)
+                onward[count] = link(self._place, body)
             may_end &= not member.is_required
         return onward[0]
 
@@ -120,7 +121,7 @@ class Objects:
             key = masks.layout.strings(keys, without=list(self._shape.names))
             options.append(ex.seq(key, masks.layout.colon, masks.value(value_schemas)))
         member = ex.alt(*options)
-        return member if member is ex.NOTHING else ex.Rule(self._place, member)
+        return member if member is ex.NOTHING else link(self._place, member)
 
     def _classes(self, keys: Expr) -> list[tuple[Expr, list[Schema]]]:
         """Sets of keys, each with the schemas of its values."""
@@ -167,7 +168,7 @@ def objects(masks: Masks, shapes: Sequence[Objects], place: str) -> Expr:
         names.setdefault(ex.alt(*options), []).append(name)
     layout = masks.layout
     members = [ex.seq(layout.these_strings(keys), layout.colon, v) for v, keys in names.items()]
-    any_member = ex.Rule(place, ex.alt(*members, *(each.others for each in shapes)))
+    any_member = link(place, ex.alt(*members, *(each.others for each in shapes)))
     return layout.bracketed("{}", layout.listed(any_member, 1, None), may_be_empty=True)
 
 

@@ -22,7 +22,7 @@ _MAX_KEYS = 400  # in all the shapes of one value, where choices multiply
 _MAX_SHAPES = 32  # likewise
 _MAX_UNION = 2000  # shapes of one value, where choices only add up
 _MAX_EXCLUSIVE = 16  # options of a `oneOf` that are kept apart from each other
-_MAX_TRIES = 20_000  # options that one document may try, before only unions are multiplied out
+_MAX_TRIES = 5000  # options that one document may try, before only unions are multiplied out
 _DEPTH = 2  # how far into required properties to look for a contradiction
 
 
@@ -93,7 +93,7 @@ class Shapes:
         queue = deque(filter(None, [self._extended(Shape(), schemas)]))
         while queue:
             shape = queue.popleft()
-            if not shape.choices or shape.values is not None:  # values are judged one by one
+            if not shape.choices:
                 done.append(shape)
             else:
                 queue += self._after_choice(shape, len(done) + len(queue))
@@ -103,7 +103,7 @@ class Shapes:
         choice = max(shape.choices, key=lambda each: each.is_union)
         rest = replace(shape, choices=tuple(each for each in shape.choices if each is not choice))
         adds_up = choice.is_union and not shape.is_product
-        if self._tries < _MAX_TRIES * (5 if choice.is_union else 1) or (adds_up and not others):
+        if self._tries < _MAX_TRIES * (4 if choice.is_union else 1) or (adds_up and not others):
             if choice.unless is not None and not self._tried(rest, choice.unless):
                 return [rest]
             shapes = [found for each in choice.options if (found := self._tried(rest, each))]
@@ -126,7 +126,8 @@ class Shapes:
         new = tuple(each for each in flattened(schemas) if each not in shape.schemas)
         kinds, values = shape.kinds.intersection(*stated(new, "type")), shape.values
         for allowed in stated(new, "enum"):
-            values = allowed if values is None else {k: values[k] for k in values if k in allowed}
+            few, many = sorted((allowed, allowed if values is None else values), key=len)
+            values = {key: value for key, value in few.items() if key in many}
         if values is not None:
             excluded = stated(shape.schemas + new, "excluded")
             values = {

@@ -14,28 +14,20 @@ _KIND_OF_TYPE = {type(None): "null", bool: "boolean", int: "integer", str: "stri
 _MAX_INT_DIGITS = 600  # Python can be set to refuse to convert more
 
 
-def parse(text: str | bytes | bytearray) -> Any:
+def parse(text: str) -> Any:
     try:
         return json.loads(text, parse_float=Decimal, parse_int=_integer, parse_constant=Decimal)
     except InvalidOperation:
         raise ValueError("a number's exponent is too large") from None
 
 
-def copied(value: Any, place: str = "#") -> Any:
+def copied(value: Any) -> Any:
     """A copy of Python's data. What JSON has no type for stays as it is: see `is_json`."""
     if isinstance(value, Mapping):
-        names = [key if isinstance(key, str) else _name(key, place) for key in value]
-        return {
-            str.__str__(name): copied(each, below(place, name))
-            for name, each in zip(names, value.values(), strict=True)
-        }
+        return {str(name): copied(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
-        return [copied(each, below(place, index)) for index, each in enumerate(value)]
-    if isinstance(value, float):
-        return Decimal(float.__repr__(value))
-    if isinstance(value, str):
-        return str.__str__(value)  # the value of an enum's member, too
-    return int(value) if isinstance(value, int) and not isinstance(value, bool) else value
+        return [copied(each) for each in value]
+    return Decimal(repr(float(value))) if isinstance(value, float) else value
 
 
 def below(place: str, step: str | int) -> str:
@@ -70,9 +62,3 @@ def identity(value: Any) -> Hashable:
 
 def _integer(digits: str) -> Number:
     return int(digits) if len(digits) <= _MAX_INT_DIGITS else Decimal(digits)
-
-
-def _name(key: object, place: str) -> str:
-    if key is None or isinstance(key, int | float):
-        return json.dumps(key)
-    raise ValueError(f"the schema is not valid JSON: it has the key {key!r:.60} at {place}")

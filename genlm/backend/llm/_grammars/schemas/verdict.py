@@ -8,16 +8,20 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
 
-from ..time_limit import CPU_SECONDS, TooSlowError, check_time, time_limit
+from ..expressions import Judge
+from ..time_limit import CPU_SECONDS, TooSlowError, check_time, time_limit, untimed
 from .schema import Schema
 from .values import Number, identity, kind_of, parse
 
 Errors = Iterator[Any]  # of `jsonschema.ValidationError`
 
 
-def judge(schema: Schema, draft: int, text: str) -> str | None:
-    """What is wrong with a JSON text, if anything. Raises `ValueError` if that cannot be told."""
-    validator = _validator_class(draft <= 4)(schema)
+def judge_of(schema: Schema, draft: int) -> Judge:
+    """A judge of JSON texts. It raises `ValueError` for one that it cannot judge in time."""
+    return functools.partial(_objection, _validator_class(draft <= 4)(schema))
+
+
+def _objection(validator: Any, text: str) -> str | None:
     try:
         with time_limit():
             try:
@@ -54,7 +58,8 @@ def property_schemas(schema: Schema, name: str) -> list[Schema]:
 @functools.cache
 def _validator_class(point_makes_fraction: bool) -> Any:
     """Up to draft 4, 1.0 is no integer."""
-    import jsonschema
+    with untimed():
+        import jsonschema
 
     def has_type(_: Any, kinds: frozenset[str], value: Any) -> bool:
         if point_makes_fraction and isinstance(value, Decimal) and value.as_tuple().exponent:
