@@ -77,6 +77,14 @@ class _Writer:
         if isinstance(expr, ex.Shortest):
             whole = self._name(expr.parts[0])
             return f"{whole} & ~({whole} /(?s:.+)/)"
+        if isinstance(expr, ex.And) and not all(isinstance(part, ex.Not) for part in expr.parts):
+            # A bare `~` is safe here, and llguidance's quick masks inside strings need it.
+            return " & ".join(
+                f"~{self._atom(part.parts[0], depth, is_inline)}"
+                if isinstance(part, ex.Not)
+                else self._atom(part, depth, is_inline)
+                for part in expr.parts
+            )
         atoms = [self._atom(part, depth, is_inline) for part in expr.parts]
         match expr:
             case ex.Repeat(least, most):
