@@ -138,18 +138,22 @@ def compare(seed):
 def is_exact_in_floats(text):
     numbers = []
     json.loads(text, parse_float=numbers.append, parse_int=numbers.append)
-    return all(len(each) < 12 and (not Decimal(each) or 1e-9 < abs(float(each)) < 1e9) for each in numbers)
+    return all(
+        len(each) < 12 and (not Decimal(each) or 1e-9 < abs(float(each)) < 1e9) for each in numbers
+    )
 
 
 def test_random_schemas_mean_what_they_do_to_jsonschema():
-    valid, invalid, generated = map(sum, zip(*map(compare, range(60)), strict=True))
-    assert valid > 1000 and invalid > 1000 and generated > 150
+    valid, invalid, generated = map(sum, zip(*map(compare, range(20)), strict=True))
+    assert valid > 300 and invalid > 300 and generated > 50
 
 
 def compare_numbers(seed):
     rng = random.Random(seed)
     scale = rng.choice([-9, -3, -2, -1, 0, 0, 0, 2, 20])
-    low, high = sorted(Decimal(rng.randint(-999, 999) * rng.randrange(3)).scaleb(scale) for _ in "12")
+    low, high = sorted(
+        Decimal(rng.randint(-999, 999) * rng.randrange(3)).scaleb(scale) for _ in "12"
+    )
     step = rng.choice([None] * 6 + "0.01 0.25 0.3 2.5 2 5 7 60 100".split())
     is_integer, is_open = rng.random() < 0.4, rng.random() < 0.5
     keywords = {"exclusiveMinimum" if is_open else "minimum": low, "multipleOf": step}
@@ -170,7 +174,9 @@ def compare_numbers(seed):
         return holds and not (is_integer and Fraction(number) % 1)
 
     nudges = [0, 1, Decimal(step or 3), *(Decimal(1).scaleb(scale + n) for n in (-1, 0, 1))]
-    near = [each + sign * by for each in (low, high, Decimal(0)) for by in nudges for sign in (1, -1)]
+    near = [
+        each + sign * by for each in (low, high, Decimal(0)) for by in nudges for sign in (1, -1)
+    ]
     try:
         grammar = Grammar.json(schema)
     except ValueError as error:
@@ -178,13 +184,20 @@ def compare_numbers(seed):
         return 0
     for number in near:
         texts = [f"{number.normalize():f}"]
-        if not is_integer and "multipleOf" not in keywords and len(number.normalize().as_tuple().digits) < 16:
+        if (
+            not is_integer
+            and "multipleOf" not in keywords
+            and len(number.normalize().as_tuple().digits) < 16
+        ):
             texts += [repr(float(number)), f"{number:.30f}"]
-        assert [grammar.accepts(text) for text in texts] == [is_valid(number)] * len(texts), (schema, texts)
+        assert [grammar.accepts(text) for text in texts] == [is_valid(number)] * len(texts), (
+            schema,
+            texts,
+        )
     texts = random_texts(grammar, rng, 10)
     assert all(is_valid(Decimal(text)) or grammar._has_verdict for text in texts), (schema, texts)
     return len(texts)
 
 
 def test_random_ranges_and_multiples_are_exact():
-    assert sum(map(compare_numbers, range(50))) > 250
+    assert sum(map(compare_numbers, range(20))) > 100

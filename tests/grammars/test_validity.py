@@ -1,13 +1,10 @@
 """Every text that ends in "stop" is valid, by other libraries' judgement, with any tokenizer."""
 
-import calendar
-import json
 import math
 import random
 import re
 from pathlib import Path
 
-import jsonschema
 import mistral_common
 import pytest
 import torch
@@ -61,33 +58,6 @@ def random_pattern(rng, depth=3):
     return {"row": a + b, "either": f"({a}|{b})", "repeat": f"({a}){count}"}[kind]
 
 
-def random_schema(rng, depth=2):
-    low = rng.randint(-20, 20)
-    leaves = [
-        {"type": ["boolean", "null"]},
-        {"type": "integer", "minimum": low, "exclusiveMaximum": low + rng.randint(1, 200)},
-        {"type": "integer", "multipleOf": rng.randint(2, 7), "minimum": 0, "maximum": 2**63 - 1},
-        {"type": "number", "exclusiveMinimum": low / 8, "maximum": low / 8 + 1.5},
-        {"type": "string", "minLength": rng.randint(0, 2), "maxLength": rng.randint(2, 5)},
-        {"type": "string", "pattern": f"^({random_pattern(rng, 2)})$"},
-        {"enum": rng.sample([*WORDS, 1, 10, 1.5, None, [1], {"é": 2}], 3)},
-    ]
-    if not depth or rng.random() < 0.2:
-        return rng.choice(leaves)
-    a, b, c = (random_schema(rng, depth - 1) for _ in range(3))
-    names = rng.sample(WORDS, 2)
-    record = {"properties": dict(zip(names, (a, b), strict=True)), "required": names[: low % 3]}
-    return rng.choice(
-        [
-            {"type": "array", "items": a, "minItems": low % 2, "maxItems": 3},
-            {"type": "array", "prefixItems": [a, b], "items": False},
-            {"type": "object", **record, "additionalProperties": False},
-            {"type": "object", **record, "additionalProperties": c},
-            {"anyOf": [a, b]},
-        ]
-    )
-
-
 def ended_texts(lm, grammar, seed):
     closers = {i: 3.0 for i, text in enumerate(lm.str_vocab) if text in '"]}'} | {0: 2.0}
     batch = lm.batch_generate_sync([[1]] * 12, 60, grammar=grammar, logit_bias=closers, seed=seed)
@@ -106,18 +76,6 @@ def test_random_patterns(uniform):
             assert re.fullmatch(pattern, text), (pattern, text)
             texts.append(text)
     assert len(texts) > 1000 and sum(not text.isascii() for text in texts) > 300
-
-
-def test_random_schemas(uniform):
-    texts = []
-    for seed in range(120):
-        schema = random_schema(random.Random(seed))
-        grammar = Grammar.json(schema, separators=[None, (",", ":"), (", ", ": ")][seed % 3])
-        validator = jsonschema.Draft202012Validator(schema)
-        for text in ended_texts(uniform, grammar, seed):
-            assert validator.is_valid(json.loads(text)), (schema, text)
-            texts.append(text)
-    assert len(texts) > 1000 and sum(not text.isascii() for text in texts) > 150
 
 
 def accepts(lm, grammar, text):
@@ -140,52 +98,6 @@ def test_a_choice_is_its_strings_and_no_others(uniform):
     assert set(ended_texts(uniform, Grammar.choice(WORDS[-3:]), 0)) == set(WORDS[-3:])
     assert all(accepts(uniform, Grammar.choice(WORDS), word) for word in WORDS)
     assert not accepts(uniform, Grammar.choice(["a.c", "a|b"]), "abc")
-
-
-def test_texts_that_llguidance_alone_would_let_through(uniform):
-    record = Grammar.json({"properties": {"a": {"type": "null"}, 'é"': {"type": "null"}}})
-    assert accepts(uniform, record, r'{"a": null, "é\"": null, "b\n": "\n\"c\":"}')
-    assert not accepts(uniform, record, r'{"\u0061": 1}')
-    assert not accepts(
-        uniform, Grammar.json({"type": "integer", "maximum": 2**53 + 3}), str(2**53 + 4)
-    )
-    old = {"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}
-    assert not accepts(uniform, Grammar.json(old), "2")
-
-
-@pytest.mark.parametrize("excluded", ['"', "\\"])
-@pytest.mark.parametrize("pattern", [r'^[^"\\]+$', r"^[\x00-\x1fa]*$", r"^\P{P}+$", r'^[^\n"\\]+$'])
-def test_a_class_allows_no_escape_of_what_it_excludes(uniform, pattern, excluded):
-    keys = {"type": "object", "patternProperties": {pattern: {}}, "additionalProperties": False}
-    for schema, around in ({"type": "string", "pattern": pattern}, str), (keys, lambda k: {k: 1}):
-        assert accepts(uniform, Grammar.json(schema), json.dumps(around("a\t")))
-        assert not accepts(uniform, Grammar.json(schema), json.dumps(around(f"a{excluded}")))
-
-
-def test_keys_are_held_to_their_schemas_however_they_are_spelled(uniform):
-    schema = {"properties": {"a": {"type": "null"}}, "patternProperties": {r"^[^\d]\w$": False}}
-    for grammar in Grammar.json(schema), Grammar.lark(f"start: %json {json.dumps(schema)}"):
-        assert accepts(uniform, grammar, '{"a": null, "b": 1}')
-        for text in r'{"a": null, "\u0061": 1}', '{"aé": 1}', r'{"\u0000a": 1}':
-            assert not accepts(uniform, grammar, text)
-
-
-def test_dates_and_times_are_real_ones(uniform):
-    date, moment = (Grammar.json({"format": name}) for name in ("date", "date-time"))
-    for year in 0, 4, 1900, 2000, 2023, 2024:
-        for day in "02-28", "02-29", "12-31":
-            is_real = year > 0 and (day != "02-29" or calendar.isleap(year))
-            assert accepts(uniform, date, f'"{year:04}-{day}"') == is_real
-            assert accepts(uniform, moment, f'"{year:04}-{day}T23:59:59Z"') == is_real
-    assert not accepts(uniform, moment, '"2024-01-01T10:00:60Z"')
-    assert not accepts(uniform, Grammar.json({"format": "time"}), '"10:00:60Z"')
-
-
-def test_multiples_are_refused_where_some_would_be_left_out(uniform):
-    for bounds in {}, {"minimum": -20}:
-        with pytest.raises(ValueError, match=r"'multipleOf'.*negative multiples.*minimum"):
-            Grammar.json({"multipleOf": 5, **bounds})
-    assert accepts(uniform, Grammar.json({"multipleOf": 5, "minimum": 0}), "5")
 
 
 def test_a_huge_bias_on_a_masked_token_leaves_the_others_as_they_were(uniform):

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import expressions as ex
+from ..lengths import without_endless_rules
 from ..time_limit import time_limit, untimed
 from . import values, verdict
 from .keywords import OPTIONS, read_schema
@@ -45,6 +46,8 @@ def schema_rule(schema: object, separators: object = None) -> ex.Rule:
         options = document.get(OPTIONS, {}) if isinstance(document, dict) else {}
         masks = Masks(Layout(options, separators), draft)
         body = masks.build(root)
+        if body is ex.NOTHING or masks.dead_ends:
+            _refuse_if_empty(body, masks.dead_ends)
     if not masks.is_exact:
         judges.append(verdict.judge_of(root, draft))
     return ex.Rule("#", body, functools.partial(_first_fault, judges) if judges else None)
@@ -62,6 +65,16 @@ def _document(schema: object) -> Any:
         return values.parse(schema.removeprefix("\ufeff"))
     except ValueError as error:
         raise ValueError(f"the schema is not valid JSON: {error}") from error
+
+
+def _refuse_if_empty(body: ex.Expr, dead_ends: list[str]) -> None:
+    try:
+        without_endless_rules(body)
+    except ValueError as error:
+        if "no text matches" not in str(error):
+            raise
+        place = dead_ends[-1] if dead_ends else "the whole value, at #"
+        raise ValueError(f"no text matches the schema: nothing is valid for {place}") from None
 
 
 def _first_fault(judges: list[ex.Judge], text: str) -> str | None:

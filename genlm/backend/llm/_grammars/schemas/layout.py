@@ -39,7 +39,7 @@ def _spelled_character(members: CharSet) -> Expr:
 
 _OUTLINE = ex.seq(
     _QUOTE,
-    ex.repeat(ex.alt(ex.chars(~_ESCAPED), ex.seq(ex.literal("\\"), ex.chars(characters.ASCII)))),
+    ex.repeat(ex.alt(ex.chars(~_ESCAPED), ex.seq(ex.literal("\\"), ex.ANY_CHAR))),
     _QUOTE,
 )
 
@@ -95,12 +95,19 @@ class Layout:
                     spelled = _spelled_character(members & self._writable)
                 case ex.Literal(text):
                     spelled = ex.literal(json.dumps(text, ensure_ascii=False)[1:-1])
+                case ex.And() if not all(isinstance(part, ex.Not) for part in contents.parts):
+                    spelled = ex.and_(*map(self._spell_condition, contents.parts))
                 case _:
                     spelled = ex.with_parts(contents, map(self._spell, contents.parts))
             if isinstance(contents, ex.Not):
                 spelled = ex.and_(self._spell(ex.ANYTHING), spelled)
             self._spelled[contents] = spelled
         return spelled
+
+    def _spell_condition(self, part: Expr) -> Expr:
+        """Beside a part that holds only well-formed strings, a negation need not see to that."""
+        is_negation = isinstance(part, ex.Not)
+        return ex.not_(self._spell(part.parts[0])) if is_negation else self._spell(part)
 
 
 def _quoted(strings: Sequence[str]) -> Expr:

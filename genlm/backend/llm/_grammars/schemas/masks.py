@@ -30,15 +30,17 @@ class Masks:
 
     Attributes:
         is_exact: Whether every text of the mask is valid. It is final once `build` has returned.
+        dead_ends: The places that need a value and allow none.
     """
 
     def __init__(self, layout: Layout, draft: int) -> None:
         self.layout, self.strings, self.is_exact = layout, Strings(), True
+        self.dead_ends: list[str] = []
         self._point_makes_fraction = draft <= 4
         self._shapes = Shapes()
         self._values: dict[_Schemas, Expr] = {}
         self._arrays: dict[_Schemas, Expr] = {}
-        self._objects: dict[_Schemas, objects.Objects] = {}
+        self._objects: dict[_Schemas, Expr] = {}
         self._unfinished: list[tuple[ex.Rule, list[Shape]]] = []
 
     def build(self, root: Schema) -> Expr:
@@ -80,7 +82,7 @@ class Masks:
         return None
 
     def _of_shapes(self, shapes: Sequence[Shape], place: str) -> Expr:
-        options, strings, of_objects = [], [], {}
+        options, strings = [], []
         for shape in shapes:
             if shape.values is not None:
                 values, is_integer = self._valid_values(shape), "fraction" not in shape.kinds
@@ -97,9 +99,8 @@ class Masks:
                 options.append(self._arrays[about])
             if "object" in shape.kinds:
                 if (about := _about(shape, objects.KEYWORDS)) not in self._objects:
-                    self._objects[about] = objects.Objects(self, about, place)
-                of_objects[about] = self._objects[about]
-        options.append(objects.objects(self, list(of_objects.values()), place))
+                    self._objects[about] = objects.Objects(self, about, place).texts()
+                options.append(self._objects[about])
         return ex.alt(self.layout.these_strings(strings), *options)
 
     def _scalars(self, shape: Shape) -> list[Expr]:

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 KEYWORDS = {"properties", "patternProperties", "additionalProperties", "unevaluatedProperties"}
 KEYWORDS |= {"required", "propertyNames", "minProperties", "maxProperties"}
-_MAX_WIDTH = 600  # keys that may come next. llguidance's parser has room for 2,000 items.
 _MAX_COUNTED = 1000  # named properties, times the counts that must be told apart
 _MAX_CLASSES = 16  # of other keys, by the patterns that they match
 
@@ -38,31 +37,20 @@ class Objects:
         masks.is_exact &= not stated(schemas, "unevaluatedProperties")
         self._shape = shape = Shape((*schemas, *property_schemas(schemas)))
         self._rules_for_names = stated(schemas, "propertyNames")
-        self.members = [
+        self._members = [
             _Member(name, value, name in shape.required)
             for name in shape.names
             if (value := self._value(name)) is not ex.NOTHING or name in shape.required
         ]
-        self.others = self._others()
-        self._texts: Expr | None = None
-
-    def widths(self) -> tuple[int, int]:
-        """The most keys that may come next: until a tag tells it from other shapes, and ever."""
-        run, widest, until_tag = 1, 1, None
-        for member in self.members:
-            run = 1 if member.is_required else run + 1
-            widest = max(widest, run)
-            if member.is_required and stated(self._shape.of_property(member.name), "enum"):
-                until_tag = until_tag or widest
-        return until_tag or widest, widest
+        self._other = self._any_other()
+        for name, value, _ in self._members:
+            if value is ex.NOTHING:
+                masks.dead_ends.append(f"the required property {name!r:.80} at {place}")
 
     def texts(self) -> Expr:
-        if self._texts is None:
-            least, most = self._counts()
-            content = self._content(least, most)
-            may_be_empty = not least and not self._shape.required
-            self._texts = self._masks.layout.bracketed("{}", content, may_be_empty)
-        return self._texts
+        least, most = self._counts()
+        may_be_empty = not least and not self._shape.required
+        return self._masks.layout.bracketed("{}", self._content(least, most), may_be_empty)
 
     def _value(self, name: str) -> Expr:
         if all(is_valid(each, name) for each in self._rules_for_names):
@@ -72,8 +60,8 @@ class Objects:
     def _counts(self) -> tuple[int, int | None]:
         """The bounds on the number of properties that the mask has to count to."""
         least, most = counts(self._shape.schemas, "Properties")
-        required, named = len(self._shape.required), len(self.members)
-        if self.others is ex.NOTHING:
+        required, named = len(self._shape.required), len(self._members)
+        if self._other is ex.NOTHING:
             most = None if most is not None and most >= named else most
         elif least > required + 1:
             self._masks.is_exact = False  # the other keys may repeat
@@ -85,14 +73,14 @@ class Objects:
 
     def _content(self, least: int, most: int | None) -> Expr:
         """At least one member. Each rule is for the members from one on, after so many others."""
-        layout, members = self._masks.layout, self.members
+        layout, members = self._masks.layout, self._members
         top = least if most is None else most  # higher counts are all alike, or are too high
         reachable = [range(1)]
         for member in members:
             first = min(reachable[-1].start + member.is_required, top)
             reachable.append(range(first, min(reachable[-1].stop, top) + 1))
         onward = {
-            count: layout.listed(self.others, least - count, None if most is None else most - count)
+            count: layout.listed(self._other, least - count, None if most is None else most - count)
             for count in reachable[-1]
         }
         may_end = True
@@ -108,7 +96,7 @@ class Objects:
             may_end &= not member.is_required
         return onward[0]
 
-    def _others(self) -> Expr:
+    def _any_other(self) -> Expr:
         """One member whose key is not named."""
         masks, schemas = self._masks, self._shape.schemas
         if any(
@@ -150,26 +138,6 @@ class Objects:
             (texts, _of_patterns(schemas, found) + _additional(schemas, found))
             for texts, found in classes
         ]
-
-
-def objects(masks: Masks, shapes: Sequence[Objects], place: str) -> Expr:
-    """The objects of any of several shapes."""
-    widths = [each.widths() for each in shapes]
-    if sum(first for first, _ in widths) <= _MAX_WIDTH and all(w <= _MAX_WIDTH for _, w in widths):
-        return ex.alt(*(each.texts() for each in shapes))
-
-    # Any of their members in any order, with one key lexeme for all the names of a value.
-    masks.is_exact = False
-    values: dict[str, list[Expr]] = {}
-    for member in (member for each in shapes for member in each.members):
-        values.setdefault(member.name, []).append(member.value)
-    names: dict[Expr, list[str]] = {}
-    for name, options in values.items():
-        names.setdefault(ex.alt(*options), []).append(name)
-    layout = masks.layout
-    members = [ex.seq(layout.these_strings(keys), layout.colon, v) for v, keys in names.items()]
-    any_member = link(place, ex.alt(*members, *(each.others for each in shapes)))
-    return layout.bracketed("{}", layout.listed(any_member, 1, None), may_be_empty=True)
 
 
 def _of_patterns(schemas: Sequence[Schema], matched: list[Pattern]) -> list[Schema]:

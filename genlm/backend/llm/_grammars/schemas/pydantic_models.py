@@ -43,7 +43,9 @@ _FORMATS = {
     "base64url": "(?:#{4})*(?:#{2}(?:==)?|#{3}=?)?".replace("#", "[A-Za-z0-9+/_-]"),
     "fraction": f"{_DECIMAL}|[+-]?[0-9]+/0*[1-9][0-9]*",
 }
-_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_LIMITS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_LIMITS |= {"multiple_of": "multipleOf"}
+_WITH_HOSTS = {"http", "https", "ftp", "ws", "wss"}
 _FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x", re.ASCII: "a"}
 
 
@@ -75,20 +77,43 @@ def _zone(schema: Any) -> str:
     return {None: f"{ZONE}?", "naive": ""}.get(schema.get("tz_constraint"), ZONE)
 
 
+def _with_digits(digits: int | None, places: int | None) -> _Json:
+    """The numbers with at most so many digits in all, and so many after the point."""
+    if places is None:
+        return {}
+    top = None if digits is None else 10 ** max(digits - places, 0)
+    bounds = {"exclusiveMinimum": -top, "exclusiveMaximum": top} if top else {}
+    return {"multipleOf": Decimal(1).scaleb(-places), **bounds}
+
+
+def _is_only_nested(field: Any) -> bool:
+    alias = field.get("validation_alias")
+    if not isinstance(alias, list):
+        return False
+    return all(len(path) > 1 for path in (alias if isinstance(alias[0], list) else [alias]))
+
+
 class _Generator(GenerateJsonSchema):
     """Says what a field's validator takes, where pydantic's own schema says more or less."""
 
     def generate_inner(self, schema: Any) -> _Json:
         result = super().generate_inner(schema)
         for each in result, *result.get("anyOf", ()):
-            if isinstance(each, dict) and str(each.get("format")) in _FORMATS:
-                each["allOf"] = [
-                    *each.get("allOf", ()),
-                    {"pattern": _text(_FORMATS[each.pop("format")])["pattern"]},
-                ]
+            if isinstance(each, dict) and (pattern := _FORMATS.get(str(each.get("format")))):
+                del each["format"]
+                each["allOf"] = [*each.get("allOf", ()), {"pattern": f"^(?:{pattern})$"}]
         return result
 
     def model_fields_schema(self, schema: Any) -> _Json:
+        takes_names = any(
+            map(self._config.config_dict.get, ("populate_by_name", "validate_by_name"))
+        )
+        for name, field in schema["fields"].items():
+            if _is_only_nested(field) and field["schema"]["type"] != "default" and not takes_names:
+                raise ValueError(
+                    f"the field {name!r} of {schema.get('model_name')} is read from an AliasPath, "
+                    "which its JSON schema does not show; set populate_by_name"
+                )
         try:
             return super().model_fields_schema(schema)
         except pydantic.PydanticInvalidForJsonSchema:
@@ -120,29 +145,14 @@ class _Generator(GenerateJsonSchema):
         return result
 
     def decimal_schema(self, schema: Any) -> _Json:
-        limits = [
-            {keyword: str(schema[name])} for name, keyword in _BOUNDS.items() if name in schema
-        ]
-        limits += [{"multipleOf": str(schema["multiple_of"])}] if "multiple_of" in schema else []
+        limits = {
+            key: Decimal(str(schema[name])) for name, key in _LIMITS.items() if name in schema
+        }
         digits, places = schema.get("max_digits"), schema.get("decimal_places")
-        if digits is not None:
-            top = f"1e{max(digits - (places or 0), 0)}"
-            limits.append({"exclusiveMinimum": f"-{top}", "exclusiveMaximum": top})
-        if digits is not None or places is not None:
-            limits.append({"multipleOf": f"1e-{digits if places is None else places}"})
-        if not limits:
+        if not limits and digits is None and places is None:
             return {"anyOf": [{"type": "number"}, _text(_DECIMAL)]}
-        exact = [{keyword: Decimal(text) for keyword, text in each.items()} for each in limits]
-        number = {"type": "number", "allOf": exact}
-        if digits is not None and places is None:
-            number["anyOf"] = [
-                {
-                    "multipleOf": Decimal(f"1e-{n}"),
-                    "exclusiveMinimum": -(top := 10 ** (digits - n)),
-                    "exclusiveMaximum": top,
-                }
-                for n in range(digits + 1)
-            ]
+        options = range(digits + 1) if places is None and digits is not None else [places]
+        number = {"type": "number", **limits, "anyOf": [_with_digits(digits, n) for n in options]}
         return {"anyOf": [number, {"type": "string", NUMBER_TEXT: number}]}
 
     def datetime_schema(self, schema: Any) -> _Json:
@@ -171,13 +181,7 @@ class _Generator(GenerateJsonSchema):
             hosts = f"{hosts}(?:,{hosts})*"
         rest = r"[^\x00-\x1f]*"
         after = f"//{hosts}(?:[/?#]{rest})?"
-        if not schema.get("host_required") and not {*(schemes or "?")} <= {
-            "http",
-            "https",
-            "ftp",
-            "ws",
-            "wss",
-        }:
+        if not (schema.get("host_required") or (schemes and _WITH_HOSTS.issuperset(schemes))):
             after += f"|//(?:/{rest})?" + ("" if schemes else rf"|/?[^/\x00-\x20]{rest}")
         return _text(f"(?:{scheme}):(?:{after})")
 

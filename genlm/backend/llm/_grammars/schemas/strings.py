@@ -11,10 +11,8 @@ from .numbers import Numbers
 from .schema import Schema, counts, stated
 from .shapes import Shapes
 
-# llguidance makes a state for each length that it meets, times each state of a pattern, and has
-# room for only so many. Beyond these, a length is left to the verdict.
-_MAX_LENGTH = 10_000
-_MAX_STATES = 6000
+# llguidance makes a state for each length that it meets, and has room for only so many.
+_MAX_LENGTH = 10_000  # a higher `maxLength` is left to the verdict
 
 
 class Strings:
@@ -62,20 +60,8 @@ class Strings:
             return ex.repeat(
                 texts.parts[0], max(least, texts.least), texts.most if most is None else most
             )
-        if most and not self._has_at_most(texts, _MAX_STATES // most):
-            self.is_exact, most = False, None
-        if least > 1 and not self._has_at_most(texts, _MAX_STATES // least):
-            self.is_exact, least = False, 1
         texts = ex.and_(texts, ex.repeat(ex.ANY_CHAR, least, most))
         return ex.NOTHING if self.automata.is_empty(texts, max_states=50) else texts
-
-    def _has_at_most(self, texts: Expr, states: int) -> bool:
-        seen, stack = {texts}, [texts]
-        while stack and len(seen) <= states:
-            new = [to for _, to in self.automata.moves(stack.pop()) if to not in seen]
-            seen.update(new)
-            stack += new
-        return len(seen) <= states
 
 
 def _number_texts(schema: Schema) -> Expr:
