@@ -144,8 +144,8 @@ def is_exact_in_floats(text):
 
 
 def test_random_schemas_mean_what_they_do_to_jsonschema():
-    valid, invalid, generated = map(sum, zip(*map(compare, range(20)), strict=True))
-    assert valid > 300 and invalid > 300 and generated > 50
+    valid, invalid, generated = map(sum, zip(*map(compare, range(50)), strict=True))
+    assert valid > 1000 and invalid > 800 and generated > 120
 
 
 def compare_numbers(seed):

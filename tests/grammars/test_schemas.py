@@ -6,7 +6,7 @@ import math
 import random
 import socket
 import sys
-from decimal import Decimal
+from fractions import Fraction
 
 import jsonschema
 import pytest
@@ -134,6 +134,7 @@ def test_dates_are_real_ones():
         {"type": "array", "items": INTEGER, "contains": {"const": 7}},
         {"type": "object", "allOf": [tagged("a")], "unevaluatedProperties": False},
         {"type": "object", "propertyNames": {"pattern": "^[ab]+$"}, "maxProperties": 1},
+        tagged("a") | {"propertyNames": {"const": "kind"}},
         {"type": "number", "multipleOf": 0.7, "minimum": -1000},
         {"type": "string", "format": "email", "maxLength": 9},
     ],
@@ -141,11 +142,11 @@ def test_dates_are_real_ones():
 )
 def test_the_masks_alone_keep_to(schema):
     texts = random_texts(Grammar.json(schema), random.Random(0), 20, max_bytes=400)
-    exact = json.loads(json.dumps(schema), parse_float=Decimal)
+    exact = json.loads(json.dumps(schema), parse_float=Fraction)
     oracle = jsonschema.Draft202012Validator(exact)
     assert len(texts) > 10
     assert [
-        text for text in texts if not oracle.is_valid(json.loads(text, parse_float=Decimal))
+        text for text in texts if not oracle.is_valid(json.loads(text, parse_float=Fraction))
     ] == []
 
 
@@ -163,7 +164,7 @@ def test_a_pattern_that_backtracks_does_not_hang_the_verdict(keyword, monkeypatc
     slow = r"^(a|aa)+\1$"
     schema = {keyword: {slow: NULL} if keyword == "patternProperties" else {"pattern": slow}}
     with pytest.raises(ValueError, match="backtracks"):
-        Grammar.json({"unevaluatedProperties": False} | schema)._objection(f'{{"{"a" * 80}!":1}}')
+        Grammar.json(schema)._objection(f'{{"{"a" * 80}!":1}}')
 
 
 def test_choices_that_multiply_are_left_to_the_verdict():

@@ -106,8 +106,9 @@ class Objects:
             return ex.NOTHING
         options = []
         for keys, value_schemas in self._classes(masks.names(self._rules_for_names)):
-            key = masks.layout.strings(keys, without=list(self._shape.names))
-            options.append(ex.seq(key, masks.layout.colon, masks.value(value_schemas)))
+            if not masks.strings.is_empty(keys, without=self._shape.names):
+                key = masks.layout.strings(keys, without=list(self._shape.names))
+                options.append(ex.seq(key, masks.layout.colon, masks.value(value_schemas)))
         member = ex.alt(*options)
         return member if member is ex.NOTHING else link(self._place, member)
 
@@ -126,7 +127,7 @@ class Objects:
                 ),
                 *((ex.and_(k, strings.not_matching(pattern)), found) for k, found in classes),
             ]
-            classes = [each for each in split if not strings.automata.is_empty(each[0], 100)]
+            classes = [each for each in split if not strings.is_empty(each[0])]
             if len(classes) > _MAX_CLASSES:
                 self._masks.is_exact = False
                 unmatched = ex.and_(keys, *map(strings.not_matching, patterns))

@@ -192,5 +192,5 @@ def _choices(schema: Schema) -> Iterator[_Choice]:
             [both(test, schema.get("then", ANY)), both(negated(test), schema.get("else", ANY))]
         )
     for name, dependent in schema.get("dependentSchemas", {}).items():
-        present = of_kind(schema.place, "object", {"required": [name], "allOf": [dependent]})
+        present = both(of_kind(schema.place, "object", {"required": [name]}), dependent)
         yield _Choice([Schema(schema.place, {"properties": {name: NONE}}), present])

@@ -1,7 +1,7 @@
 """The characters of the strings that schemas allow, before they are spelled as JSON."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .. import expressions as ex
 from ..automata import Automata
@@ -20,7 +20,7 @@ class Strings:
 
     def __init__(self) -> None:
         self.is_exact = True
-        self.automata = Automata()
+        self._automata = Automata()
         self._searched: dict[Pattern, tuple[Expr, bool]] = {}
 
     def matching(self, pattern: Pattern) -> Expr:
@@ -44,7 +44,15 @@ class Strings:
             *map(self.not_matching, stated(schemas, "excludedPattern")),
             *map(_number_texts, stated(schemas, "numberText")),
         )
-        return self._of_length(texts, *counts(schemas, "Length"))
+        texts = self._of_length(texts, *counts(schemas, "Length"))
+        return ex.NOTHING if isinstance(texts, ex.And) and self.is_empty(texts) else texts
+
+    def is_empty(self, texts: Expr, without: Iterable[str] = ()) -> bool:
+        """Whether there is surely no text but these. A lexeme without any would be a dead end."""
+        if texts is ex.ANYTHING:
+            return False
+        others = ex.and_(texts, ex.not_(ex.alt(*map(ex.literal, without))))
+        return self._automata.is_empty(others, max_states=100)
 
     def _of_length(self, texts: Expr, least: int, most: int | None) -> Expr:
         shortest, longest = _lengths(texts)
@@ -60,8 +68,7 @@ class Strings:
             return ex.repeat(
                 texts.parts[0], max(least, texts.least), texts.most if most is None else most
             )
-        texts = ex.and_(texts, ex.repeat(ex.ANY_CHAR, least, most))
-        return ex.NOTHING if self.automata.is_empty(texts, max_states=50) else texts
+        return ex.and_(texts, ex.repeat(ex.ANY_CHAR, least, most))
 
 
 def _number_texts(schema: Schema) -> Expr:
