@@ -175,6 +175,12 @@ def test_choices_that_multiply_are_left_to_the_verdict():
     assert not grammar.accepts(json.dumps(dict.fromkeys(names[:-1])))
 
 
+def test_recursive_choices_do_not_multiply_without_end():
+    options = [{"properties": {name: {"$ref": "#", "minimum": n}}} for n, name in enumerate("aabb")]
+    schema = {"oneOf": options, "properties": dict.fromkeys("ab", {"$ref": "#"})}
+    assert len(Grammar.json({"anyOf": [NULL, schema]})._language._source) < 500_000
+
+
 def test_whitespace_is_bounded_with_room_for_indents():
     value = {"a": [], "b": {}}
     for _ in range(15):

@@ -39,6 +39,7 @@ class Masks:
         self._point_makes_fraction = draft <= 4
         self._shapes = Shapes()
         self._values: dict[_Schemas, Expr] = {}
+        self._numbers: dict[tuple[_Schemas, bool, Expr], Expr] = {}
         self._arrays: dict[_Schemas, Expr] = {}
         self._objects: dict[_Schemas, Expr] = {}
         self._unfinished: list[tuple[ex.Rule, list[Shape]]] = []
@@ -116,9 +117,12 @@ class Masks:
             unwanted = numbers.all_of(filter(is_number, excluded))
             if "integer" not in shape.kinds:
                 unwanted = numbers.integers(with_point=not self._point_makes_fraction)
-            allowed = numbers.Numbers(shape.schemas, is_integer="fraction" not in shape.kinds)
-            options.append(allowed.texts(unwanted))
-            self.is_exact &= allowed.is_exact
+            key = _about(shape, numbers.KEYWORDS), "fraction" not in shape.kinds, unwanted
+            if key not in self._numbers:
+                allowed = numbers.Numbers(*key[:2])
+                self._numbers[key] = allowed.texts(unwanted)
+                self.is_exact &= allowed.is_exact
+            options.append(self._numbers[key])
         return options
 
     def _valid_values(self, shape: Shape) -> list[Any]:

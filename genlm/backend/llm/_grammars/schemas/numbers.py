@@ -1,5 +1,6 @@
 """The texts of the numbers in a range, and of the multiples among them. All of it is exact."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
@@ -235,6 +236,7 @@ def _exponent_of(value: Fraction) -> int:
     return len(str(whole)) - 1 if whole else len(fraction.lstrip("0")) - len(fraction) - 1
 
 
+@functools.lru_cache(maxsize=64)
 def _exponents(first: int, last: int) -> Expr:
     def padded(least: int, most: int) -> Expr:
         return ex.alt(_naturals(least, most), ex.seq(_ZERO, _naturals(least, min(most, 9))))

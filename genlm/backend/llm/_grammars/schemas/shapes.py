@@ -22,8 +22,11 @@ _MAX_KEYS = 400  # in all the shapes of one value, where choices multiply
 _MAX_SHAPES = 32  # likewise
 _MAX_UNION = 2000  # shapes of one value, where choices only add up
 _MAX_EXCLUSIVE = 16  # options of a `oneOf` that are kept apart from each other
-_MAX_TRIES = 5000  # options that one document may try, before only unions are multiplied out
+# Past either of these, a document's choices are made only where they add up.
+_MAX_TRIES = 10_000  # options tried
+_MAX_GROWTH = 4000  # keys in the shapes that multiplying has added, and 10 for each shape
 _DEPTH = 2  # how far into required properties to look for a contradiction
+_PLAIN = [["enum"]], [["type"]]  # the keywords of a schema that can fail in just one way
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class Shapes:
 
     def __init__(self) -> None:
         self.is_exact = True
-        self._tries = 0
+        self._tries = self._growth = 0
         self._choices: dict[Schema, list[_Choice]] = {}
         self._may_hold: dict[tuple[tuple[Schema, ...], int], bool] = {}
 
@@ -103,15 +106,21 @@ class Shapes:
         choice = max(shape.choices, key=lambda each: each.is_union)
         rest = replace(shape, choices=tuple(each for each in shape.choices if each is not choice))
         adds_up = choice.is_union and not shape.is_product
-        if self._tries < _MAX_TRIES * (4 if choice.is_union else 1) or (adds_up and not others):
+        has_room = self._tries < _MAX_TRIES and self._growth < _MAX_GROWTH
+        if has_room or adds_up:
             if choice.unless is not None and not self._tried(rest, choice.unless):
                 return [rest]
             shapes = [found for each in choice.options if (found := self._tried(rest, each))]
-            most = _MAX_UNION if adds_up else min(_MAX_SHAPES, _MAX_KEYS // (len(rest.names) + 1))
-            is_first = choice.is_union and not others and len(shapes) > _MAX_SHAPES
-            if not choice.is_union and any(each.schemas == rest.schemas for each in shapes):
-                return [rest]
-            if len(shapes) <= 1 or others + len(shapes) <= most or is_first:
+            if any(
+                each.schemas == rest.schemas and each.choices == rest.choices for each in shapes
+            ):
+                return [rest]  # it meets an option already
+            if len(shapes) <= 1 or (choice.is_union and not others):
+                return shapes
+            if adds_up and others + len(shapes) <= _MAX_UNION:
+                return shapes
+            if others + len(shapes) <= min(_MAX_SHAPES, _MAX_KEYS // (len(rest.names) + 1)):
+                self._growth += (len(shapes) - 1) * (len(rest.names) + 10)
                 return shapes
         self.is_exact = False
         return [rest]
@@ -154,9 +163,9 @@ class Shapes:
         if (schemas, depth) not in self._may_hold:
             # What `not` excludes outright is the usual way in which two options differ.
             denied = [flattened([each]) for each in stated(schemas, "not")]
-            plain = [failures(one[0])[0] for one in denied if len(one) == 1 and len(one[0]) == 1
-                     and ("enum" in one[0] or "type" in one[0])]  # fmt: skip
-            shape = None if () in denied else self._extended(Shape(), [*schemas, *plain])
+            plain = [each[0] for each in denied if [[*one] for one in each] in _PLAIN]
+            ways = [failures(each)[0] for each in plain]
+            shape = None if () in denied else self._extended(Shape(), [*schemas, *ways])
             self._may_hold[schemas, depth] = bool(
                 shape and (not depth or self._narrowed(shape, depth))
             )
