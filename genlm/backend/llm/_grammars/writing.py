@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
 
 from . import characters
 from . import expressions as ex
@@ -19,15 +18,38 @@ def as_lark(root: Expr) -> str:
     return _Writer(root).text
 
 
-def _stops(root: Expr) -> Iterator[Expr]:
-    """Parts that divide every chain into short stretches, the farthest first."""
+def _stops(root: Expr) -> dict[Expr | None, list[Expr]]:
+    """Parts that divide every chain into short stretches, the farthest first.
+
+    They are listed under the innermost part around them that a cycle leads back to, or under None.
+    That part must have been begun before them, or the way back would lead on through the grammar.
+    """
     heights: dict[Expr, int] = {}
-    for expr in ex.walk(root):
-        heights[expr] = 1 + max((heights.get(child, 0) for child in ex.children(expr)), default=0)
-        can_stop = not expr.has_parameter if isinstance(expr, ex.Rule) else expr.is_regular
-        if can_stop and heights[expr] > _MAX_STRETCH:
-            heights[expr] = 0
-            yield expr
+    returned_to: set[Expr] = set()
+    stops: list[Expr] = []
+    inner: dict[Expr | None, list[Expr]] = {}
+    has_long_chain = False
+    has_parameters = any(isinstance(each, ex.Rule) and each.has_parameter for each in ex.walk(root))
+    seen, stack = {root}, [(root, iter(ex.children(root)), 0)]
+    while stack:
+        expr, children, earlier = stack[-1]
+        if (child := next(children, None)) is None:
+            stack.pop()
+            heights[expr] = 1 + max((heights.get(c, 0) for c in ex.children(expr)), default=0)
+            can_stop = not expr.has_parameter if isinstance(expr, ex.Rule) else expr.is_regular
+            is_cycle = expr in returned_to and (can_stop or not has_parameters)
+            has_long_chain |= len(stack) > _MAX_STRETCH or heights[expr] > _MAX_STRETCH
+            if is_cycle:
+                inner[expr], stops[earlier:] = stops[earlier:], []
+            if is_cycle or (can_stop and heights[expr] > _MAX_STRETCH):
+                heights[expr] = 0
+                stops.append(expr)
+        elif child not in seen:
+            seen.add(child)
+            stack.append((child, iter(ex.children(child)), len(stops)))
+        elif child not in heights:
+            returned_to.add(child)
+    return inner | {None: stops} if has_long_chain else {}
 
 
 class _Writer:
@@ -37,25 +59,31 @@ class _Writer:
         self._uses = Counter(child for expr in ex.walk(root) for child in ex.children(expr))
         self._names: dict[Expr, str] = {}
         self._named: list[Expr] = []
-        # llguidance compiles by recursion from `start`. An option that no text takes makes it meet
-        # the parts of a long chain from the far end, a short stretch at a time.
-        stops = " ".join(map(self._name, _stops(root)))
-        unused = rf"/[^\s\S]/ {stops} | " if stops else ""
-        lines = [f"start: {unused}{self._options(root, 0)}"]
+        self._stops = _stops(root)
+        lines = [f"start: {self._unused(None)}{self._options(root, 0)}"]
         for expr in self._named:  # which grows meanwhile
             lines.append(self._line(expr))
         self.text = "\n".join(lines)
 
+    def _unused(self, expr: Expr | None) -> str:
+        """llguidance compiles by recursion from `start`. An option that no text takes makes it
+        meet the parts of a long chain from the far end, a short stretch at a time.
+        """
+        stops = " ".join(map(self._name, self._stops.get(expr, ())))
+        return rf"/[^\s\S]/ {stops} | " if stops else ""
+
     def _line(self, expr: Expr) -> str:
         name = self._names[expr]
         if isinstance(expr, ex.Rule):
+            if expr.body in self._stops and not expr.has_parameter:  # a cycle leads back to the body itself
+                return f"{name}: {self._unused(expr)}{self._name(expr.body)}"
             if not expr.has_parameter:
-                return f"{name}: {self._options(expr.body, 0)}"
+                return f"{name}: {self._unused(expr)}{self._options(expr.body, 0)}"
             return f"{name}::_ : {self._options(expr.body, 0, is_inline=True)}"
         if isinstance(expr, ex.Lexeme):
             budget = f"[max_tokens={expr.max_tokens}]" if expr.max_tokens else ""
             return f"{name}{budget}: {self._atom(expr.parts[0], 0)}"
-        return f"{name}: {self._options(expr, 0)}"
+        return f"{name}: {self._unused(expr)}{self._options(expr, 0)}"
 
     def _options(self, expr: Expr, depth: int, is_inline: bool = False) -> str:
         if isinstance(expr, ex.Alt):
