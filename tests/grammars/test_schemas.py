@@ -181,6 +181,11 @@ def test_recursive_choices_do_not_multiply_without_end():
     assert len(Grammar.json({"anyOf": [NULL, schema]})._language._source) < 500_000
 
 
+def test_a_long_recursive_object_does_not_overflow_the_compilers_stack():
+    properties = {f"k{n}": NULL for n in range(600)} | {"next": {"$ref": "#"}}
+    check(Grammar.json({"properties": properties}), '{"next":{"k599":null}}', '{"next":{"k5":1}}')
+
+
 def test_whitespace_is_bounded_with_room_for_indents():
     value = {"a": [], "b": {}}
     for _ in range(15):

@@ -10,8 +10,9 @@ from urllib.parse import unquote, urljoin
 from ..time_limit import check_time
 from .values import below
 
-LATEST = 2020  # a draft goes by its number or its year
-_DRAFT = re.compile(r"json-schema\.org/draft(?:-0(\d)|/(2019|2020))")
+LATEST = 2020  # older drafts go by their numbers; 2019-09 is read like this one
+# Validators take any other spelling, such as https for an old draft, as the latest.
+_DRAFT = re.compile(r"http://json-schema\.org/draft-0([3-7])/schema#?")
 _MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
 _MAPS |= {"dependencies"}
 _APPLICATORS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "extends", "contains"}
@@ -93,7 +94,7 @@ class References:
         return start
 
     def _resource(self, uri: str) -> Resource | None:
-        if uri not in self._resources and _DRAFT.search(uri):
+        if uri not in self._resources and "//json-schema.org/" in uri:
             from jsonschema_specifications import REGISTRY
 
             for known in REGISTRY:
@@ -156,8 +157,9 @@ class References:
 
 def _draft(content: Any, default: int) -> int:
     uri = content.get("$schema") if isinstance(content, dict) else None
-    match = _DRAFT.search(uri) if isinstance(uri, str) else None
-    return int(match[1] or match[2]) if match else default
+    if not isinstance(uri, str):
+        return default
+    return int(match[1]) if (match := _DRAFT.fullmatch(uri)) else LATEST
 
 
 def _joined(base: str, address: str) -> str:
