@@ -15,6 +15,7 @@ from .places import Graph
 Rivals = dict[Lexeme, CharSet]  # lexemes that may end, each with the characters that may follow it
 
 _MAX_STATES = 5000  # of two lexemes together. Past that, the worst is assumed.
+_FEW_OUTLINES = 24
 _MAX_COUNT = 4  # an outline takes a repeat with larger bounds as unbounded
 
 
@@ -34,10 +35,12 @@ class ClashFinder:
     def find(self, root: Expr) -> dict[Lexeme, Rivals]:
         """Each lexeme that has to be cut, and those that it may overrun."""
         graph = Graph(root)
-        uses = _Uses(graph)
-        beside = self._side_by_side(graph, uses)
         firsts = [self._first(place.terminal) for place in graph.places]
         following = graph.gather(firsts)
+        if self._has_few_and_safe_outlines(graph, following):
+            return {}
+        uses = _Uses(graph)
+        beside = self._side_by_side(graph, uses)
         met: defaultdict[tuple[Lexeme, CharSet], int] = defaultdict(int)
         for ending, start, end in graph.places:
             if isinstance(ending, Lexeme) and following[end]:
@@ -58,6 +61,16 @@ class ClashFinder:
         going_on = self._meet(outline, outline, False).overruns
         going_on |= self._automata.first(first) if first.is_nullable else 0
         return bool(going_on & self._automata.first(second))
+
+    def _has_few_and_safe_outlines(self, graph: Graph, following: list[CharSet]) -> bool:
+        """Whether nothing would clash even if all lexemes stood side by side, as in JSON."""
+        after: defaultdict[Expr, CharSet] = defaultdict(int)
+        for terminal, _, end in graph.places:
+            if isinstance(terminal, Lexeme):
+                after[self._outline(terminal)] |= following[end]
+                if len(after) > _FEW_OUTLINES:
+                    return False
+        return not any(self._meet(a, b, False).overruns & after[a] for a in after for b in after)
 
     def _side_by_side(self, graph: Graph, uses: "_Uses") -> list[int]:
         """For each node, the places that the lexer may be reading when it starts from there.
