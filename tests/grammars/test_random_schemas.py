@@ -154,7 +154,7 @@ def compare_numbers(seed):
     low, high = sorted(
         Decimal(rng.randint(-999, 999) * rng.randrange(3)).scaleb(scale) for _ in "12"
     )
-    step = rng.choice([None] * 6 + "0.01 0.25 0.3 2.5 2 5 7 60 100".split())
+    step = rng.choice([None] * 6 + ["0.01", "0.25", "0.3", "2.5", "2", "5", "7", "60", "100"])
     is_integer, is_open = rng.random() < 0.4, rng.random() < 0.5
     keywords = {"exclusiveMinimum" if is_open else "minimum": low, "multipleOf": step}
     keywords[rng.choice(["maximum", "exclusiveMaximum"])] = high

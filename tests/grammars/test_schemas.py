@@ -177,7 +177,7 @@ def test_choices_that_multiply_are_left_to_the_verdict():
 
 def test_recursive_choices_do_not_multiply_without_end():
     options = [{"properties": {name: {"$ref": "#", "minimum": n}}} for n, name in enumerate("aabb")]
-    schema = {"oneOf": options, "properties": dict.fromkeys("ab", {"$ref": "#"})}
+    schema = {"oneOf": options, "properties": {key: {"$ref": "#"} for key in "ab"}}
     assert len(Grammar.json({"anyOf": [NULL, schema]})._language._source) < 500_000
 
 

@@ -75,7 +75,8 @@ class _Writer:
     def _line(self, expr: Expr) -> str:
         name = self._names[expr]
         if isinstance(expr, ex.Rule):
-            if expr.body in self._stops and not expr.has_parameter:  # a cycle leads back to the body itself
+            # A body that a cycle leads back to must be compiled once, under its own name.
+            if expr.body in self._stops and not expr.has_parameter:
                 return f"{name}: {self._unused(expr)}{self._name(expr.body)}"
             if not expr.has_parameter:
                 return f"{name}: {self._unused(expr)}{self._options(expr.body, 0)}"

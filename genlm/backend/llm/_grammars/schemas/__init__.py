@@ -6,7 +6,6 @@ holds at least the valid texts, and `verdict` judges a finished text.
 
 import functools
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 from .. import expressions as ex
@@ -54,13 +53,8 @@ def schema_rule(schema: object, separators: object = None) -> ex.Rule:
 
 
 def _document(schema: object) -> Any:
-    if isinstance(schema, Mapping | bool):
-        return values.copied(schema)
     if not isinstance(schema, str):
-        raise TypeError(
-            "the schema must be a dict, JSON text or a pydantic model class, "
-            f"not {type(schema).__name__}"
-        )
+        return values.copied(schema)
     try:
         return values.parse(schema.removeprefix("\ufeff"))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The values of `format` that are enforced. One pattern serves for both the mask and the verdict."""
+"""The values of `format` that are enforced. One pattern serves for mask and verdict."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,8 @@ from ..patterns import Pattern
 # As in Python's `datetime`, there is no year 0 and no leap second.
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURTH = "(?:0[48]|[2468][048]|[13579][26])"
-_DAY = "(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"  # noqa: E501
+_MONTH = "(?:0[1-9]|1[0-2])"
+_DAY = f"(?:{_MONTH}-(?:0[1-9]|1[0-9]|2[0-8])|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
 DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 MINUTE = "(?:[01][0-9]|2[0-3]):[0-5][0-9]"
 SECOND = r":[0-5][0-9](?:\.[0-9]+)?"
@@ -67,12 +68,13 @@ def _uri(wide: str, may_be_relative: bool) -> str:
 _POINTER = "(?:/(?:[^~]|~[01])*)?"
 _LETTER = f"(?:[a-zA-Z0-9_]|%{HEX}{{2}})"
 _VARIABLE = rf"{_LETTER}(?:\.?{_LETTER})*(?::[1-9][0-9]{{0,3}}|\*)?"
-_TEMPLATE = rf"(?:[!#$&-;=?-\[\]_a-z~{_WIDE}]|%{HEX}{{2}}|\{{[+#./;?&=,!@|]?{_VARIABLE}(?:,{_VARIABLE})*\}})*"
+_EXPANSION = rf"\{{[+#./;?&=,!@|]?{_VARIABLE}(?:,{_VARIABLE})*\}}"
+_TEMPLATE = rf"(?:[!#$&-;=?-\[\]_a-z~{_WIDE}]|%{HEX}{{2}}|{_EXPANSION})*"
 
 
 @dataclass(frozen=True)
 class Format:
-    """The strings that a pattern matches as a whole, and that pass a further test if there is one."""
+    """The strings that a pattern matches as a whole, and that pass any further test."""
 
     source: str
     also: Callable[[str], bool] | None = None

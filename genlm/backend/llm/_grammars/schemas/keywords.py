@@ -129,8 +129,9 @@ class _Reader:
     def _reference(self, name: str, value: Any) -> None:
         self._expect(name, isinstance(value, str), "a string")
         target = self._document.references.find(value, self._located)
-        anchor = RECURSIVE if name == "$recursiveRef" else value.partition("#")[2] or None
-        if name != "$ref" and target.resource.dynamic_anchors.get(anchor) is target:
+        anchor = RECURSIVE if name == "$recursiveRef" else value.partition("#")[2]
+        is_dynamic = name == "$recursiveRef" or (name == "$dynamicRef" and anchor)
+        if is_dynamic and target.resource.dynamic_anchors.get(anchor) is target:
             target = dict(self._scope).get(anchor, target)
         self._also(self._document.schema(target, self._scope))
 
@@ -155,12 +156,13 @@ class _Reader:
                 is_type = isinstance(each, str) and each.lower() in _TYPES
                 self._expect(name, is_type, f"among {', '.join(sorted(_TYPES.keys() - {'any'}))}")
                 kinds |= _TYPES[each.lower()]
-        keyword, content = "type", kinds
-        typed = Schema(self._into.place, {keyword: content})
+        place = self._into.place
+        own: dict[str, Any] = {"type": kinds}
         if options:
-            typed = Schema(self._into.place, {"anyOf": [typed, *options]})
-        for keyword, content in ({"not": typed} if name == "disallow" else typed).items():
-            self._set(keyword, content)
+            own = {"anyOf": [Schema(place, own), *options]}
+        if name == "disallow":
+            own = {"not": Schema(place, own)}
+        self._set(*own.popitem())
 
     def _draft_3(self, name: str, value: Any) -> None:
         if self._draft <= 3:

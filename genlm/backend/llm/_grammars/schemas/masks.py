@@ -53,7 +53,7 @@ class Masks:
         return texts
 
     def value(self, schemas: Iterable[Schema]) -> Expr:
-        """The values that meet all the schemas. Those with parts get a rule, for `build` to fill."""
+        """The values that meet all the schemas. Containers get a rule, which `build` fills."""
         if (schemas := flattened(schemas)) not in self._values:
             shapes = self._shapes.of(schemas)
             place = schemas[0].place if schemas else "#"
@@ -151,7 +151,7 @@ class Masks:
         parts: list[Expr] = []
         for key in value if isinstance(value, dict) else range(len(value)):
             name = [self._constant(key), layout.colon] if isinstance(key, str) else []
-            parts += [layout.comma, *name, self._constant(value[key])]  # type: ignore[index]
+            parts += [layout.comma, *name, self._constant(value[key])]
         content = ex.seq(*parts[1:]) if value else ex.NOTHING
         return layout.bracketed("{}" if isinstance(value, dict) else "[]", content, not value)
 

@@ -19,7 +19,8 @@ _Json = dict[str, Any]
 _DECIMAL = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,3})?"
 _AMOUNT = r"[0-9]{1,9}(?:\.[0-9]+)?"
 _DURATION = "[+-]?P(?=.)(?:#Y)?(?:#M)?(?:#W)?(?:#D)?(?:T(?=.)(?:#H)?(?:#M)?(?:#S)?)?"
-_LETTER = r"a-zA-Z\xc0-\xd6\xd8-\xf6\xf8-\u024f\u0370-\u052f\u0590-\u1fff\u3040-\ud7a3\U00020000-\U0002ffff"
+_LETTER = r"a-zA-Z\xc0-\xd6\xd8-\xf6\xf8-\u024f\u0370-\u052f"  # near enough
+_LETTER += r"\u0590-\u1fff\u3040-\ud7a3\U00020000-\U0002ffff"
 _LABEL = f"[{_LETTER}0-9_-]+"
 # A host whose last label is a number would be read as an address.
 _HOST = rf"(?:(?:{_LABEL}\.)*[0-9]*[{_LETTER}_-][{_LETTER}0-9_-]*\.?|{IPV4}|\[{IPV6}\])"
@@ -124,8 +125,8 @@ class _Generator(GenerateJsonSchema):
                     self.generate_inner(field)
                 except pydantic.PydanticInvalidForJsonSchema as error:
                     raise ValueError(
-                        f"the field {name!r} of {schema.get('model_name')} has no JSON schema; give "
-                        f"it one with pydantic.WithJsonSchema: {error.message}"
+                        f"the field {name!r} of {schema.get('model_name')} has no JSON schema; "
+                        f"give it one with pydantic.WithJsonSchema: {error.message}"
                     ) from error
             raise
 
