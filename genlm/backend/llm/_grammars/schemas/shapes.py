@@ -36,6 +36,7 @@ class _Choice:
     options: list[Schema]
     is_union: bool = False  # from `anyOf` or `oneOf`; the others matter less
     unless: Schema | None = None  # a shape that rules this out has no need of the choice
+    test: Schema = ANY  # the `if` that decides it
 
 
 @dataclass(frozen=True)
@@ -117,9 +118,11 @@ class Shapes:
                 return [rest]  # it meets an option already
             if len(shapes) <= 1 or (choice.is_union and not others):
                 return shapes
+            is_timely = choice.is_union or _is_decided_in_time(choice, rest, shapes)
             if adds_up and others + len(shapes) <= _MAX_UNION:
                 return shapes
-            if others + len(shapes) <= min(_MAX_SHAPES, _MAX_KEYS // (len(rest.names) + 1)):
+            most = min(_MAX_SHAPES, _MAX_KEYS // (len(rest.names) + 1))
+            if is_timely and others + len(shapes) <= most:
                 self._growth += (len(shapes) - 1) * (len(rest.names) + 10)
                 return shapes
         self.is_exact = False
@@ -179,6 +182,21 @@ class Shapes:
         return self._choices[schema]
 
 
+def _is_decided_in_time(choice: _Choice, before: Shape, shapes: list[Shape]) -> bool:
+    """Whether required properties decide a condition before any property that it requires.
+
+    If not, a mask would make the keys that may come next depend on keys that are yet to come, and
+    would give an order to keys for which the schema states none.
+    """
+    tests = flattened([choice.test if choice.unless is None else choice.unless])
+    tested = {name for names in stated(tests, "properties") for name in names}
+    wanted = {name for shape in shapes for name in shape.required} - before.required.keys() - tested
+    if not wanted or not tested or not tested <= before.required.keys():
+        return not wanted
+    order = list(before.names)
+    return wanted.isdisjoint(order[: max(map(order.index, tested))])
+
+
 def _may_be(value: Any, kinds: frozenset[str]) -> bool:
     kind = kind_of(value)
     return kind in kinds or (kind == "integer" and "fraction" in kinds)  # as 1.0 is, in draft 4
@@ -198,7 +216,8 @@ def _choices(schema: Schema) -> Iterator[_Choice]:
     if "then" in schema or "else" in schema:
         test = schema["if"]
         yield _Choice(
-            [both(test, schema.get("then", ANY)), both(negated(test), schema.get("else", ANY))]
+            [both(test, schema.get("then", ANY)), both(negated(test), schema.get("else", ANY))],
+            test=test,
         )
     for name, dependent in schema.get("dependentSchemas", {}).items():
         present = both(of_kind(schema.place, "object", {"required": [name]}), dependent)
