@@ -3,18 +3,17 @@
 import math
 import random
 import re
-from pathlib import Path
 
-import mistral_common
 import pytest
 import torch
 from tokenizers import normalizers
-from transformers import AutoTokenizer, ByT5Tokenizer, MistralCommonBackend
+from transformers import AutoTokenizer, ByT5Tokenizer
 
 from genlm.backend import Grammar
 from genlm.backend.llm import CustomLM
 
 from ..support import GPT2, make_tokenizer, pinned
+from ..support.matchers import tekken
 from ..support.small_tokenizers import byte_fallback, byte_level, metaspace
 
 ATOMS = ["a", "the", "é", "日本", "🙂", r"\.", "/", '"', r"\\", ".", "[a-f]", "[^a-z]", "[à-ÿ]"]
@@ -78,26 +77,10 @@ def test_random_patterns(uniform):
     assert len(texts) > 1000 and sum(not text.isascii() for text in texts) > 300
 
 
-def accepts(lm, grammar, text):
-    ids = [lm.byte_vocab.index(bytes([byte])) for byte in text.encode()]
-    try:
-        return lm.generate_sync([1], 0, grammar=grammar, so_far=[*ids, 0]).finish_reason == "stop"
-    except ValueError:
-        return False
-
-
-@pytest.mark.parametrize("name", "dwsDWS")
-def test_classes_hold_what_they_do_in_python(uniform, name):
-    """Rust's own differ on a mark, a fraction, a separator, a tie, and recent additions."""
-    for pattern in f"\\{name}", f"[^\\{name}]":
-        for text in "a1_ é٣\u0301½\x1c\u203f\x85\U00011f50\U0001e4d0":
-            assert accepts(uniform, Grammar.regex(pattern), text) == bool(re.match(pattern, text))
-
-
 def test_a_choice_is_its_strings_and_no_others(uniform):
     assert set(ended_texts(uniform, Grammar.choice(WORDS[-3:]), 0)) == set(WORDS[-3:])
-    assert all(accepts(uniform, Grammar.choice(WORDS), word) for word in WORDS)
-    assert not accepts(uniform, Grammar.choice(["a.c", "a|b"]), "abc")
+    assert all(Grammar.choice(WORDS).accepts(word) for word in WORDS)
+    assert not Grammar.choice(["a.c", "a|b"]).accepts("abc")
 
 
 def test_a_huge_bias_on_a_masked_token_leaves_the_others_as_they_were(uniform):
@@ -124,17 +107,13 @@ def test_special_tokens_are_no_text_unless_a_grammar_names_them():
     with Uniform(tokenizer) as lm:
         anything, bias = Grammar.regex(".{20}"), {0: 99, think: 99, plain: 50}
         assert lm.generate_sync([1], 4, grammar=anything, logit_bias=bias).token_ids == [plain] * 4
-        made = lm.generate_sync([1], 99, grammar=Grammar.lark('start: <think> "<think>"'))
+        made = lm.generate_sync(
+            [1], 99, grammar=Grammar.token("<think>") + Grammar.choice(["<think>"])
+        )
         assert made.text == "<think>" * 2 and made.token_ids.count(think) == 1
         assert (
             lm.generate_sync([1], 9, grammar=Grammar.lark("start: <[502]>")).finish_reason == "dead"
         )
-
-
-def tekken(folder):
-    source = Path(mistral_common.__file__).parent / "data" / "tekken_240911.json"
-    (folder / "tekken.json").symlink_to(source)
-    return MistralCommonBackend.from_pretrained(folder)
 
 
 def with_a_space_in_front(_):

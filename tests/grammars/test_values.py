@@ -9,11 +9,12 @@ import psutil
 import pytest
 
 from genlm.backend import Grammar
-from genlm.backend.llm._grammars import trial
+from genlm.backend.llm._grammars import time_limit, trial
 
 from ..support.engines import wait_until
 
 on_mock = pytest.mark.parametrize("backend", ["mock"])
+DOUBLING = "".join(f"r{n}: r{n + 1} r{n + 1}\n" for n in range(60))
 
 
 def test_a_grammar_is_a_value():
@@ -34,16 +35,33 @@ def test_a_grammar_is_a_value():
 @pytest.mark.parametrize(
     ("kind", "argument", "message"),
     [
-        ("regex", "(a", "unclosed group"),
-        ("regex", "(?=a)a", "look-around"),
-        ("regex", "a\\", "backslash"),
+        ("regex", "(a", "not valid in Python: missing \\)"),
+        ("regex", "a\\", "bad escape"),
+        ("regex", r"\p{Colour}", "no Unicode property 'Colour'"),
         ("regex", r"[^\s\S]", "no text matches"),
+        ("regex", "(?=a)b", "no text matches"),
         ("regex", "\ud800", "surrogate"),
-        ("lark", "start: other", "unknown name"),
+        ("lark", "start: a\n\na: other", "line 3 .* unknown name 'other'"),
         ("lark", "", "start"),
+        ("lark", 'start: "a', "line 1 .* closed string"),
+        ("lark", "start: /(/", "line 1 .* not valid in Python"),
+        ("lark", 'start: A\nA: "a" A?', "'A' refers to itself"),
+        ("lark", 'start: A\nA: "a" start', "cannot hold the rule 'start'"),
+        ("lark", 'start: "a"\nstart: "b"', "defined twice"),
+        ("lark", "start: A\n%import other.A", "nothing else can be imported"),
         ("lark", "start: a\na[temperature=0.5]: /a+/", "temperature"),
         ("lark", 'start: "[" %json {"type": "string", "maxlength": 2}', "'maxlength'"),
         ("lark", 'start: a "b"\na[stop="END"]: /[a-z]*/', "use suffix"),
+        ("lark", "start: a\na[lazy]: /a(?<!b)/", "look-around"),
+        ("lark", 'start: /[AB]/ more\nmore: " and" more', "'more' has no base case"),
+        ("lark", '# sums\nwhole-number ::= "1"', "Grammar.gbnf"),
+        ("gbnf", 'start: "a"', "Grammar.lark"),
+        ("gbnf", 'start ::= "a"', "no rule named 'root'"),
+        ("gbnf", 'root ::= "a"\n  other', "line 2 .* unknown name 'other'"),
+        ("gbnf", r"root ::= [\d]", "unknown escape"),
+        ("gbnf", "root ::= !<a>", "negated token"),
+        ("text", "", "empty"),
+        ("token", "", "empty"),
         ("choice", [], "at least one"),
     ],
 )
@@ -59,10 +77,15 @@ def test_lark_strings_and_comments_are_not_taken_for_options():
 @pytest.mark.parametrize(
     ("kind", "make", "message"),
     [
-        ("regex", lambda: "a{1000000000}", "lexer error"),
+        ("regex", lambda: "[01]-{1000000000}", "over 250,000"),
+        ("regex", lambda: "a{0,4000000000}", "bound is over"),
+        ("regex", lambda: "(" * 5000 + ")" * 5000, "too deeply"),
+        ("gbnf", lambda: "root ::= " + "(" * 5000, "too deeply"),
+        ("lark", lambda: 'start: "' + r"\"a\", " * 100_000, "closed string"),
+        ("regex", lambda: r"\p{L" * 200_000, "not valid in Python"),
         ("regex", lambda: "a" * (trial.MAX_BYTES + 1), "too large"),
         ("choice", lambda: iter(lambda: "a", None), "too large"),
-        ("lark", lambda: 'start: "a" start', "Too many items"),
+        ("lark", lambda: "start: r0\n" + DOUBLING + 'r60: "a"', "over 250,000"),
     ],
 )
 def test_a_grammar_past_a_limit_is_refused_and_does_no_harm(kind, make, message):
@@ -70,6 +93,12 @@ def test_a_grammar_past_a_limit_is_refused_and_does_no_harm(kind, make, message)
         getattr(Grammar, kind)(make())
     assert len(str(error.value)) < 800
     Grammar.choice([message])
+
+
+def test_our_own_compiler_has_a_time_limit(monkeypatch):
+    monkeypatch.setattr(time_limit, "CPU_SECONDS", 0.05)
+    with pytest.raises(ValueError, match=r"more than 0\.05 s"):
+        Grammar.lark('start: t{"a"}\nt{x}: x | t{(x x "b")}')  # a template that never repeats
 
 
 def test_many_grammars_take_one_process_which_then_ends(monkeypatch):

@@ -26,10 +26,6 @@ _LARK_SOURCE = b'{"grammars": [{"lark_grammar": '
 _CPU_SECONDS, _MEMORY_BYTES = 2, 512 << 20
 _MAX_PASSED = 1 << 12
 _IDLE_SECONDS = 1.0  # a child is kept for this long, so that a loop over grammars starts only one
-_PLAINER = {
-    NO_TOKEN_FITS: "no text matches it",
-    "Enable 'coerce_one_of'": "oneOf is enforced only if its schemas plainly differ; use anyOf",
-}
 
 
 class _Child:
@@ -110,7 +106,7 @@ class Trial:
         if (digest := hashlib.sha256(source).digest()) in _passed:
             return
         if error := self._ask_a_child():
-            why = next((ours for sign, ours in _PLAINER.items() if sign in error), tidy(error))
+            why = "no text matches it" if NO_TOKEN_FITS in error else tidy(error)
             raise ValueError(f"the grammar cannot be used: {why}")
         if len(_passed) >= _MAX_PASSED:
             _passed.clear()
