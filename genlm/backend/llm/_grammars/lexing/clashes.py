@@ -70,7 +70,8 @@ class ClashFinder:
                 after[self._outline(terminal)] |= following[end]
                 if len(after) > _FEW_OUTLINES:
                     return False
-        return not any(self._meet(a, b, False).overruns & after[a] for a in after for b in after)
+        followed = [outline for outline in after if after[outline]]
+        return not any(self._meet(a, b, False).overruns & after[a] for a in followed for b in after)
 
     def _side_by_side(self, graph: Graph, uses: "_Uses") -> list[int]:
         """For each node, the places that the lexer may be reading when it starts from there.
