@@ -193,6 +193,24 @@ async def test_a_stop_id_is_allowed_as_text_and_where_the_text_is_complete(lm, o
     assert made.log_weight == pytest.approx(due.item(), abs=3e-3)
 
 
+async def test_thinking_within_a_budget_and_then_json(lm, oracle, rng):
+    pair = {"items": {"enum": [1, 2]}, "minItems": 2, "maxItems": 2, "not": {"const": [1, 1]}}
+    answer = Grammar.json(pair | {"type": "array"}, separators=(",", ":"))
+    nested = Grammar.gbnf('root ::= "(" root ")" | [0-9]') + Grammar.lark('start: "."')
+    grammar = Grammar.text(until="=>", max_tokens=3) + (answer | nested)
+    prompt, bias = tokens(rng, 5), dict(zip(ids_of(lm, "[1"), [150, 30], strict=True))
+    settings = {"grammar": grammar, "logit_bias": bias, "temperature": 50, "seed": 0}
+    batch = await lm.batch_generate([prompt] * 24, 30, **settings)
+    for made in batch:
+        assert "=>" in text_of(lm, made.token_ids[:5])
+        is_rejected = made.text.endswith("[1,1]")
+        assert made.finish_reason == ("dead" if is_rejected else "stop")
+        assert grammar.accepts(made.text) != is_rejected == bool(made.why_dead)
+    assert_close(made.logprobs, oracle.score(prompt, made.token_ids))
+    assert {made.finish_reason for made in batch} == {"stop", "dead"}
+    audit(lm)
+
+
 async def test_dead_ends(lm, rng):
     prompt, (one, two) = tokens(rng, 3), ids_of(lm, "12")
     forced = f"the grammar forces token {two} (b'2') after '1', and allowed or logit_bias bans it"

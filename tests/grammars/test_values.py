@@ -86,6 +86,7 @@ def test_lark_strings_and_comments_are_not_taken_for_options():
         ("regex", lambda: "a" * (trial.MAX_BYTES + 1), "too large"),
         ("choice", lambda: iter(lambda: "a", None), "too large"),
         ("lark", lambda: "start: r0\n" + DOUBLING + 'r60: "a"', "over 250,000"),
+        ("lark", lambda: "start: R0\n" + DOUBLING.upper() + "R60: /[ab]/", "over 250,000"),
     ],
 )
 def test_a_grammar_past_a_limit_is_refused_and_does_no_harm(kind, make, message):
@@ -98,7 +99,7 @@ def test_a_grammar_past_a_limit_is_refused_and_does_no_harm(kind, make, message)
 def test_our_own_compiler_has_a_time_limit(monkeypatch):
     monkeypatch.setattr(time_limit, "CPU_SECONDS", 0.05)
     with pytest.raises(ValueError, match=r"more than 0\.05 s"):
-        Grammar.lark('start: t{"a"}\nt{x}: x | t{(x x "b")}')  # a template that never repeats
+        Grammar.lark('start: t{"a"}\nt{x}: x | t{(x "b")}')  # a template that never repeats
 
 
 def test_many_grammars_take_one_process_which_then_ends(monkeypatch):

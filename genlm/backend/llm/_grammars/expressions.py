@@ -21,6 +21,7 @@ from .time_limit import check_time
 
 Judge = Callable[[str], str | None]  # gives None for a valid text, or else what is wrong with it
 
+MAX_SPELLED = 250_000  # characters that a part of a grammar may need
 _MAX_SIZE = 1 << 40
 
 
@@ -181,6 +182,9 @@ def literal(text: str, names_tokens: bool = False) -> Expr:
 
 
 def seq(*items: Expr) -> Expr:
+    # Each rule that repeats the next one twice would double a sequence or a literal.
+    if sum(len(getattr(item, "text", item.parts)) for item in items) > MAX_SPELLED:
+        raise ValueError(f"the grammar is too large: a part has over {MAX_SPELLED:,} characters")
     parts: list[Expr] = []
     runs = itertools.groupby(_flat(Seq, items), lambda part: getattr(part, "names_tokens", None))
     for names_tokens, run in runs:

@@ -6,9 +6,7 @@ llguidance would follow either to the end while it holds the GIL.
 import math
 
 from . import expressions as ex
-from .expressions import Expr
-
-MAX_SHORTEST = 250_000  # characters
+from .expressions import MAX_SPELLED, Expr
 
 
 def without_endless_rules(root: Expr) -> Expr:
@@ -18,10 +16,10 @@ def without_endless_rules(root: Expr) -> Expr:
         endless = [rule.name for rule in rules if lengths[rule] == math.inf]
         why = f", as {endless[0]!r} has no base case and never ends" if endless else ""
         raise ValueError(f"the grammar cannot be used: no text matches it{why}")
-    if any(MAX_SHORTEST < length < math.inf for length in lengths.values()):
+    if any(MAX_SPELLED < length < math.inf for length in lengths.values()):
         raise ValueError(
             "the grammar is too large: the shortest text of one of its parts has over "
-            f"{MAX_SHORTEST:,} characters"
+            f"{MAX_SPELLED:,} characters"
         )
     if math.inf not in lengths.values():
         return root
@@ -42,7 +40,7 @@ def _shortest_length(expr: Expr, inner: list[float]) -> float:
         case ex.Not():
             return 0
         case ex.Repeat(least):
-            length = least and min(least, MAX_SHORTEST + 1) * inner[0]
+            length = least and min(least, MAX_SPELLED + 1) * inner[0]
         case _:
             length = sum(inner)
-    return length if length == math.inf else min(length, MAX_SHORTEST + 1)
+    return length if length == math.inf else min(length, MAX_SPELLED + 1)
