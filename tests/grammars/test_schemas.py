@@ -46,6 +46,14 @@ def check(grammar, valid, invalid):
     [
         ({"minimum": 0, "maximum": 0.99}, "0 0.9 0.90 0.99 2.5e-07", "1 0.991 -0.1 1e0"),
         ({"exclusiveMinimum": 0, "maximum": 0.5}, "0.5 0.001", "0 0.0 -0 1e-999"),
+        ({"exclusiveMinimum": 0}, f"0.{'0' * 29}1 1e-31 5e-324", f"0.{'0' * 30}1"),
+        (
+            {"exclusiveMinimum": -1, "exclusiveMaximum": 5},
+            f"{math.nextafter(-1, 0)} {math.nextafter(5, 0)}",
+            f"-0.{'9' * 17} 4.{'9' * 16}",  # which are read as -1.0 and 5.0
+        ),
+        ({"exclusiveMinimum": 1, "exclusiveMaximum": 1 + 2**-52}, f"1.{'0' * 15}1", "1"),
+        ({"exclusiveMinimum": 2**53}, f"{2**53 + 1}", f"{2**53}"),
         (INTEGER | {"minimum": 1e20, "maximum": 1e21}, f"{10**20} {10**21}", f"{2**63 - 1}"),
         (INTEGER | {"maximum": 2**53 + 3}, f"{2**53 + 3}", f"{2**53 + 4} 1.0"),
         ({"maximum": sys.float_info.max}, f"{BIGGEST} 1.5e+308", f"{2 * BIGGEST} 2e308"),
@@ -55,6 +63,9 @@ def check(grammar, valid, invalid):
         ({"enum": [2**53 + 1, [1.0]]}, f"{2**53 + 1} [1] [1.0]", f"{2**53} [true]"),
         ({"enum": ["a", "bb", 1], "maxLength": 1, "not": INTEGER}, '"a"', '"bb" 1'),
         (DRAFT_4 | {"const": 1}, "1", "2"),
+        (DRAFT_4 | {"contains": "a note", "if": ["a"], "then": False}, "[1]", ""),
+        ({"oneOf": [{"const": n % 19} for n in range(20)]}, "1 18", "0 19"),
+        ({"definitions": {"a": NULL}, "$ref": "#definitions/a"}, "null", "1"),
         (DRAFT_4 | {"not": INTEGER}, "1.0", "1"),
         ({"minimum": 1, "exclusiveMinimum": True}, "1.5", "1"),
         ({"items": [NULL], "additionalItems": False}, "[null] []", "[1] [null,null]"),
@@ -250,6 +261,7 @@ def test_other_names_are_notes():
         ({"items": {"type": "text"}}, "'type' at #/items must be among"),
         ({"items": {"pattern": "(a"}}, "'pattern' at #/items is malformed"),
         ({"items": {"maxLength": "2"}}, "'maxLength' at #/items must be a whole number"),
+        ({"items": {"required": "false"}}, "'required' at #/items must be a list"),
         ({"multipleOf": 0}, "'multipleOf' at # must be a number above 0"),
         ({"properties": {"a": "string"}}, "at #/properties/a must be an object"),
         ({"items": {"$ref": "#/$defs/missing"}}, "at #/items refers to '#/.defs/missing'"),

@@ -9,7 +9,7 @@ from ..patterns import Pattern
 from ..time_limit import check_time
 from .formats import format_named
 from .misspellings import meant_keyword
-from .references import RECURSIVE, Located, References
+from .references import LATEST, RECURSIVE, Located, References
 from .schema import ANY, NONE, Schema, of_kind
 from .values import KINDS, NUMBERS, Number, identity, is_json, is_number, kind_of
 
@@ -20,6 +20,12 @@ _Scope = tuple[tuple[str, Located], ...]  # the outermost dynamic anchor of each
 _TYPES = {kind: frozenset({kind}) for kind in KINDS - {"fraction"}}
 _TYPES |= {"number": NUMBERS, "any": KINDS}
 _MAX_COUNT = 1 << 62
+# The draft that brought each keyword, and its value's type. Earlier, anything else is a note.
+_NEWER: dict[str, tuple[int, Any]] = {
+    **dict.fromkeys(("contains", "propertyNames"), (6, dict | bool)),
+    **dict.fromkeys(("if", "then", "else"), (7, dict | bool)),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas"), (LATEST, dict)),
+}
 
 
 def read_schema(references: References) -> Schema:
@@ -63,7 +69,13 @@ class _Reader:
     def __init__(self, document: _Document, into: Schema, located: Located, scope: _Scope) -> None:
         self._document, self._into, self._located, self._scope = document, into, located, scope
         self._draft = located.resource.draft
-        self._written: dict[str, Any] = located.content
+        self._written: dict[str, Any] = {
+            name: value
+            for name, value in located.content.items()
+            if name not in _NEWER
+            or self._draft >= _NEWER[name][0]
+            or isinstance(value, _NEWER[name][1])
+        }
 
     def read(self) -> None:
         if self._draft <= 7 and isinstance(self._written.get("$ref"), str):
@@ -230,6 +242,7 @@ class _Reader:
         self._set(name, {self._compiled(name, p): self._sub(name, p) for p in self._map(name)})
 
     def _required(self, name: str, value: Any) -> None:
+        self._expect(name, value not in ("true", "false"), "a list of names, or a boolean")
         if not isinstance(value, bool):
             self._into.setdefault(name, []).extend(self._names(name, value))
 

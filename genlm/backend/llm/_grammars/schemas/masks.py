@@ -18,7 +18,7 @@ from .verdict import is_valid
 _WORDS = {None: "null", True: "true", False: "false"}
 _KEYWORDS = {
     **dict.fromkeys(NUMBERS, numbers.KEYWORDS),
-    "string": {"minLength", "maxLength", "pattern", "format"},
+    "string": {"minLength", "maxLength", "format"},
     "array": arrays.KEYWORDS | {"minContains", "maxContains"},
     "object": objects.KEYWORDS,
 }
@@ -132,6 +132,8 @@ class Masks:
             values = [each for each in values if kind_of(each) != "integer"]
         if self._point_makes_fraction and any(map(_has_decimal, values)):
             self.is_exact = False  # whether it is valid may depend on its spelling
+        for pattern in stated(shape.schemas, "pattern"):  # much faster than a validator would
+            values = [each for each in values if not isinstance(each, str) or pattern.search(each)]
         for schema in shape.schemas:  # without its choices, which the shape has made
             for kind, keywords in _KEYWORDS.items():
                 if own := {name: schema[name] for name in schema if name in keywords}:

@@ -21,6 +21,7 @@ _MAX_DIGITS = 1000  # of a bound or a step in a mask
 _MAX_LISTED = 200  # multiples that are listed one by one
 _MAX_STATES = 1500  # of the automaton that finds multiples
 _EXPONENTS = -323, 308  # with another, a float would be zero or infinite
+_LEAST_PLAIN = Fraction(1, 10**30)  # where 0 is excluded, a smaller number needs an exponent
 
 
 def _digits(first: int, last: int) -> Expr:
@@ -66,7 +67,12 @@ class Numbers:
 
     def texts(self, without: Expr = ex.NOTHING) -> Expr:
         """A lexeme, or else rules of single characters, for the numbers' texts."""
-        texts, step_left = self._regular()
+        low, high = self._low, self._high
+        if self._step is None:
+            inner = low and _float_inside(low, math.inf), high and _float_inside(high, -math.inf)
+            if not (inner[0] and _is_empty(inner[0], inner[1])):
+                low, high = inner
+        texts, step_left = self._regular(low, high)
         texts = ex.and_(texts, ex.not_(without))
         if step_left and (rule := _multiples_among(texts, step_left)):
             return rule
@@ -74,7 +80,7 @@ class Numbers:
         return lexeme(texts)
 
     def regular_texts(self) -> Expr:
-        texts, step_left = self._regular()
+        texts, step_left = self._regular(self._low, self._high)
         self.is_exact &= not step_left
         return texts
 
@@ -90,9 +96,9 @@ class Numbers:
             for value in self._fractions(stated(schemas, keyword))
         ]
 
-    def _regular(self) -> tuple[Expr, Fraction | None]:
+    def _regular(self, low: Bound | None, high: Bound | None) -> tuple[Expr, Fraction | None]:
         """A regular expression, and the step if that holds more than its multiples."""
-        low, high, step = self._low, self._high, self._step
+        step = self._step
         if step is None:
             if low is None and high is None:
                 exponent = ex.seq(_E, _exponents(*_EXPONENTS))
@@ -160,6 +166,15 @@ def _padded(value: Fraction) -> Expr:
     return ex.seq(start, _ZEROS if fraction else _NO_FRACTION)
 
 
+def _float_inside(bound: Bound, direction: float) -> Bound:
+    """The next float in place of an excluded one, since a number in between may be read as that."""
+    if bound.is_included or not 0 < abs(bound.value) < 2**52:  # larger floats skip integers
+        return bound
+    if Fraction(repr(excluded := float(bound.value))) != bound.value:
+        return bound
+    return Bound(Fraction(repr(math.nextafter(excluded, direction))))
+
+
 def _first_multiple(low: Bound, step: Fraction) -> Fraction:
     return step * (math.ceil(low.value / step) if low.is_included else low.value // step + 1)
 
@@ -213,7 +228,11 @@ def _plain_form(low: Bound, high: Bound | None) -> Expr:
 
 def _any_form(low: Bound, high: Bound | None) -> Expr:
     """Plain texts, and those with one digit before the point and an exponent."""
-    options = [_plain_form(low, high)]
+    # A model that wants an excluded 0 would otherwise write 0.000 and so on, and could never end.
+    is_above_zero = low == (0, False) and (high is None or high.value > _LEAST_PLAIN)
+    options = [_plain_form(Bound(_LEAST_PLAIN) if is_above_zero else low, high)]
+    if is_above_zero:
+        options.append(ex.literal(repr(math.ulp(0))))  # the one float below `_EXPONENTS`
     if high and not high.value:
         return options[0]
     first = max(_exponent_of(low.value), _EXPONENTS[0] - 1) if low.value else _EXPONENTS[0] - 1

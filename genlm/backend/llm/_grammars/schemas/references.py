@@ -70,6 +70,9 @@ class References:
                 return found
         if found := self._nicknames.get(reference):
             return found
+        for start in starts:  # as in "#definitions/name", which old validators took
+            if fragment and (found := self._inside(start, f"/{unquote(fragment)}")):
+                return found
         remedy = "" if starts else "; nothing is fetched, so copy what it refers to into '$defs'"
         raise ValueError(
             f"the '$ref' at {origin.place} refers to {reference!r:.200}, "

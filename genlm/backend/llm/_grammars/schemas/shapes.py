@@ -202,15 +202,25 @@ def _may_be(value: Any, kinds: frozenset[str]) -> bool:
     return kind in kinds or (kind == "integer" and "fraction" in kinds)  # as 1.0 is, in draft 4
 
 
+def _with_one_enum(options: list[Schema]) -> list[Schema]:
+    """The options of a union, with all that only list values made into one."""
+    lists = [each for each in options if each.keys() == {"enum"}]
+    if len(lists) < 2:
+        return options
+    values = {key: value for each in lists for key, value in each["enum"].items()}
+    others = [each for each in options if each.keys() != {"enum"}]
+    return [Schema(lists[0].place, {"enum": values}), *others]
+
+
 def _choices(schema: Schema) -> Iterator[_Choice]:
     if "anyOf" in schema:
-        yield _Choice(schema["anyOf"], is_union=True)
+        yield _Choice(_with_one_enum(schema["anyOf"]), is_union=True)
     if "oneOf" in schema:
         options = schema["oneOf"]
         if len(options) <= _MAX_EXCLUSIVE:
             nots = list(map(negated, options))
             options = [both(each, *nots[:n], *nots[n + 1 :]) for n, each in enumerate(options)]
-        yield _Choice(options, is_union=True)
+        yield _Choice(_with_one_enum(options), is_union=True)
     if "not" in schema:
         yield _Choice(failures(schema["not"]), unless=schema["not"])
     if "then" in schema or "else" in schema:
