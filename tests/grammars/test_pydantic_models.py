@@ -84,6 +84,12 @@ def test_a_tag_is_needed_though_it_has_a_default():
     assert not grammar.accepts('{"inside": {"lives": 1}}')
 
 
+@pytest.mark.parametrize("kind", [int | float, Annotated[int, pydantic.AfterValidator(abs)]])
+def test_a_step_that_pydantic_checks_after_the_type_counts(kind):
+    grammar = Grammar.json(pydantic.create_model("Model", n=(kind, Field(multiple_of=2))))
+    assert grammar.accepts('{"n": -4}') and not grammar.accepts('{"n": 3}')
+
+
 def test_aliases_and_validators_count():
     class Order(BaseModel):
         size: int = Field(alias="Size")

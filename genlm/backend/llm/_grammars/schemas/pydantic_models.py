@@ -101,6 +101,8 @@ class _Generator(GenerateJsonSchema):
 
     def generate_inner(self, schema: Any) -> _Json:
         result = super().generate_inner(schema)
+        if schema.get("type") == "function-after":
+            result.pop("multiple_of", None)  # pydantic's own note, which would seem misspelt
         for each in result, *result.get("anyOf", ()):
             if isinstance(each, dict) and (pattern := _FORMATS.get(str(each.get("format")))):
                 del each["format"]
