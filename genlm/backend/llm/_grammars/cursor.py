@@ -6,7 +6,7 @@ import json
 import re
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Self
 
 import llguidance
@@ -116,18 +116,24 @@ class Cursor:
             self._taken.append(token)
         return True
 
-    def take_allowed(self, tokens: Iterable[int]) -> None:
-        """Advance by tokens that `count_allowed` has passed."""
-        if not all(map(self.take, tokens)):
-            raise MatcherError("llguidance rejects a token that it has allowed")
+    def take_allowed(self, tokens: Sequence[int]) -> None:
+        """Advance by tokens that are forced, or that `count_allowed` has passed."""
+        if self._unmasked >= _REFUEL:
+            self.mask()
+        inner = self._inner()
+        inner.consume_tokens(list(tokens))
+        self._compilation.check(inner)
+        self._unmasked += len(tokens)
+        if self._compilation.is_rationed:
+            self._taken += tokens
 
     def forced_bytes(self) -> bytes:
         """The bytes that must come next. A special token among them starts with `SPECIAL`."""
         inner = self._inner()
         if inner.is_stopped():
             return b""
-        forced = inner.compute_ff_bytes()
-        self._compilation.check(inner)
+        if not (forced := inner.compute_ff_bytes()):
+            self._compilation.check(inner)
         return forced
 
     def count_allowed(self, tokens: list[int]) -> int:

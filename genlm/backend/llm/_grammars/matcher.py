@@ -1,6 +1,5 @@
 """Follows one text through a grammar, token by token."""
 
-import copy
 import json
 import re
 
@@ -11,7 +10,7 @@ from .budgets.cursor import BudgetCursor
 from .budgets.header import read_header
 from .cursor import NO_TOKEN_FITS, Compilation, Cursor, MatcherError, special_at_start, tidy
 from .limits import LIMITS
-from .spelling import CONTEXT
+from .spelling import CONTEXT, Spelling
 from .vocabulary import SPECIAL, Index
 
 __all__ = ["NO_TOKEN_FITS", "Compilation", "Matcher", "MatcherError", "tidy"]
@@ -45,6 +44,8 @@ class Matcher:
         self._may_force = not _NO_FORCING.search(lark)
         self._before = b""  # the end of the text, since the last special token
         self._run: list[int] = []  # the forced tokens that are left, last first
+        self._doubted: Spelling | None = None  # its tokens past the sure ones may follow the run
+        self._owed: tuple[int, ...] = ()  # the cursor takes a run's tokens together, at its end
         self._find_run()
 
     @property
@@ -55,15 +56,15 @@ class Matcher:
     @property
     def is_complete(self) -> bool:
         """Whether the text may end here."""
-        return self._cursor.is_complete
+        return self._caught_up().is_complete
 
     @property
     def must_end(self) -> bool:
-        return self._cursor.must_end
+        return self._caught_up().must_end
 
     def copy(self) -> "Matcher":
-        duplicate = copy.copy(self)
-        duplicate._cursor, duplicate._run = self._cursor.copy(), self._run.copy()
+        duplicate = object.__new__(Matcher)
+        vars(duplicate).update(vars(self), _cursor=self._cursor.copy(), _run=self._run.copy())
         return duplicate
 
     def take(self, token: int) -> bool:
@@ -71,14 +72,21 @@ class Matcher:
 
         Returns False if the grammar rejects it, and the matcher is then of no more use.
         """
-        if not self._cursor.take(token):
+        run = self._run
+        if is_forced := bool(run) and run.pop() == token:
+            self._owed += (token,)
+        elif not self._caught_up().take(token):
             return False
-        if isinstance(self._cursor, BudgetCursor):
-            self._cursor = self._cursor.plainest()
         self.length += 1
         text = self._index.texts[token]
         self._before = text and (self._before + text)[-CONTEXT:]
-        if not (self._run and self._run.pop() == token and self._run):
+        if is_forced and run:
+            return True
+        if isinstance(cursor := self._caught_up(), BudgetCursor):
+            self._cursor = cursor.plainest()
+        if is_forced and self._doubted is not None:
+            self._settle(self._doubted)
+        else:
             self._find_run()
         return True
 
@@ -88,21 +96,43 @@ class Matcher:
         The bytes past the vocabulary's mean nothing. At a dead end there are no tokens, and the
         matcher is of no more use.
         """
-        return self._cursor.mask()
+        return self._caught_up().mask()
 
     def counters(self) -> str:
         """llguidance's counts of its work, for `Footprint.update`."""
         return self._cursor.counters()
 
+    def _caught_up(self) -> Cursor | BudgetCursor:
+        if self._owed:
+            tokens, self._owed = self._owed, ()
+            self._cursor.take_allowed(tokens)
+        return self._cursor
+
     def _find_run(self) -> None:
-        self._run = []
+        self._run, self._doubted = [], None
         if not (self._may_force and (forced := self._cursor.forced_bytes())):
             return
-        if (token := special_at_start(forced)) is not None:
-            self._run = [token]
-            return
-        if not (forced := forced.partition(bytes([SPECIAL]))[0]):
-            return
-        text, tokens, doubts, sure = self._index.speller.spell(self._before, forced)
-        doubt = self._cursor.first_allowed(text, tokens, doubts) if doubts else None
-        self._run = list(reversed(tokens if doubt is None else tokens[: sure[doubt]]))
+        if SPECIAL in forced:
+            if (token := special_at_start(forced)) is not None:
+                self._run = [token]
+                return
+            if not (forced := forced.partition(bytes([SPECIAL]))[0]):
+                return
+        tokens, doubts, sure = spelling = self._index.speller.spell(self._before, forced)
+        if not doubts:
+            self._run = [*reversed(tokens)]
+        elif sure[0]:  # each doubt is tried from the cursor, which is faster from close by
+            self._run, self._doubted = [*reversed(tokens[: sure[0]])], spelling
+        else:
+            self._settle(spelling)
+
+    def _settle(self, spelling: Spelling) -> None:
+        """Find how the run goes on, after the tokens that are sure whatever follows."""
+        tokens, doubts, sure = spelling
+        rest = tokens[sure[0] :]
+        text = b"".join([self._index.texts[token] for token in rest])
+        doubt = self._cursor.first_allowed(text, rest, doubts)
+        self._run = [*reversed(rest if doubt is None else tokens[sure[0] : sure[doubt]])]
+        self._doubted = None
+        if sure[0] and not self._run and self._cursor.forced_bytes() != text:
+            self._find_run()  # only the start of the forced text was spelled

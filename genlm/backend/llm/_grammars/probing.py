@@ -7,6 +7,7 @@ one as soon as it sees that nothing can extend it, but under `&` or `~` it may n
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from . import expressions as ex
 from .cursor import Compilation, Cursor
@@ -63,6 +64,10 @@ class ProbingCursor(Cursor):
     def take(self, token: int) -> bool:
         self._forced = None
         return super().take(token)
+
+    def take_allowed(self, tokens: Sequence[int]) -> None:
+        self._forced = None
+        super().take_allowed(tokens)
 
     def forced_bytes(self) -> bytes:
         """This may stop short of the end. The first call at a position releases the GIL."""

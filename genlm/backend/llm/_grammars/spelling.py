@@ -42,7 +42,6 @@ _AFTER_APOSTROPHE = {end: end[:1] + end[:1].upper() for end in b"s t d m ll re v
 class Spelling(NamedTuple):
     """A forced text, or the start of one, in tokens."""
 
-    text: bytes
     tokens: Sequence[int]  # if the whole text ended with it
     doubts: bytes  # the next bytes that might change those, the worst first
     sure: Sequence[int]  # for each doubt, how many tokens stay as they are
@@ -75,9 +74,7 @@ class Speller:
             pairs = enumerate(zip(tokens, [*other, None], strict=False))
             if (count := next((i for i, (a, b) in pairs if a != b), None)) is not None:
                 sure.update({byte: count for byte in next_bytes if count < sure.get(byte, _WINDOW)})
-        return Spelling(
-            text, tokens, bytes(sorted(sure, key=sure.__getitem__)), sorted(sure.values())
-        )
+        return Spelling(tokens, bytes(sorted(sure, key=sure.__getitem__)), sorted(sure.values()))
 
     def _other_spellings(self, before: bytes, text: bytes) -> Iterator[tuple[list[int], bytes]]:
         """The tokens that longer texts may start with, each with those texts' next bytes."""
@@ -143,7 +140,7 @@ class Speller:
                 break
             tokens.append(self._ids[fitting[0]])
             start += len(fitting[0])
-        return Spelling(forced[:start], tokens, b"", ())
+        return Spelling(tokens, b"", ())
 
     def _extending(self, start: bytes) -> bytes:
         """The bytes that follow `start` in the tokens that start with it."""

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ..cursor import Cursor, special_at_start
+from ..cursor import Cursor, MatcherError, special_at_start
 from ..vocabulary import Index
 from .header import Budget
 from .masks import Masks
@@ -53,6 +53,10 @@ class BudgetCursor:
         able = [each for each in self._readings if text or isinstance(each, Outside)]
         self._readings = self._settled(self._reader.after(able, text, token))
         return bool(self._readings)
+
+    def take_allowed(self, tokens: Sequence[int]) -> None:
+        if not all(map(self.take, tokens)):
+            raise MatcherError("it rejects a token that it has forced")
 
     def forced_bytes(self) -> bytes:
         if any(isinstance(each, Inside) for each in self._readings):
