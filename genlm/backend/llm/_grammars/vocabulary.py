@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 SPECIAL = 0xFF  # a byte that is in no UTF-8, with which llguidance starts each special token
+# llguidance allows a *slice* of the tokens at once if all of it fits. Its own end at 10 and 30
+# characters, and most of the tokens between those would be tried singly in a short JSON string.
+_SHORT_TOKENS = r'[^"\\\x00-\x1F\x7F]{1,15}'
 
 
 class TokenizerFacts(msgspec.Struct, frozen=True):
@@ -74,7 +77,8 @@ class Index:
         self.byte_ids = list(range(len(tokens), len(tokens) + 256))
         tokens += [bytes([byte]) if byte != SPECIAL else b"" for byte in range(256)]
         wrapper = llguidance.TokenizerWrapper(_Tokens(tokens, end, special, self.byte_ids))
-        self.trie = llguidance.LLTokenizer(wrapper)
+        slices = llguidance.LLTokenizer.general_slices()
+        self.trie = llguidance.LLTokenizer(wrapper, slices=[*slices, _SHORT_TOKENS])
 
     def in_bytes(self, text: bytes) -> list[int]:
         """A text in virtual tokens, one for each byte."""
