@@ -242,3 +242,22 @@ def test_a_source_with_a_malformed_budget_is_refused(change):
     assert Matcher(INDEX, source_of(lark % json.dumps(budget))).mask()
     with pytest.raises(MatcherError, match="malformed"):
         Matcher(INDEX, source_of(lark % json.dumps(budget | change)))
+
+
+@pytest.mark.parametrize(("between", "in_lark"), [(" *", '" "*'), (": ", '": "')])
+def test_free_text_before_a_rule_is_matched_as_if_it_had_a_budget(between, in_lark):
+    rule = 'item: "1" item "b" | "1"'
+    fast = Grammar.text() + Grammar.regex(between) + Grammar.lark(f"start: item\n{rule}")
+    plain = Grammar.lark(f"start: /(?s:.)/* {in_lark} item\n{rule}")
+    sources = [each._source_for(TOKENS) for each in (fast, plain)]
+    assert [b"// budgets" in source for source in sources] == [True, False]
+    rng, favourites = random.Random(0), [VOCAB.index(t) for t in (b"1", b"b", b"1a", b":", b" ")]
+    one, other = (Matcher(INDEX, source) for source in sources)
+    ends = 0
+    for _ in range(300):
+        allowed = ids_in(one.mask(), INDEX)
+        assert (allowed, one.is_complete) == (ids_in(other.mask(), INDEX), other.is_complete)
+        ends += one.is_complete
+        token = rng.choice([t for t in [*allowed, *favourites * 20] if t in allowed])
+        assert one.take(token) and other.take(token)
+    assert ends

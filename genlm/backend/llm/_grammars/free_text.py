@@ -1,7 +1,9 @@
 """The expression for `Grammar.text`, and what an engine is told of its budget."""
 
+import contextlib
 import functools
 import operator
+import sys
 
 from . import expressions as ex
 from .budgets.header import MAX_BUDGETS, Budget, mark_name, write_header
@@ -11,6 +13,7 @@ from .expressions import Expr
 _EMPTY = 1 << 256
 _ASCII = (1 << 128) - 1
 _CONTINUING = (1 << 0xC0) - (1 << 0x80)  # what a character past ASCII ends with
+_FEW_STARTS = 32  # characters; each one in a free text opens another reading of it
 
 _Paths = dict[int, Expr]  # what may stand here since each free text, or since the start for 0
 
@@ -31,6 +34,33 @@ def without_budgets(root: Expr) -> Expr:
 
 def with_marks(root: Expr) -> tuple[str, Expr]:
     """The header of a grammar's source, and the grammar with a mark for each text with a budget."""
+    if (faster := _with_endless_budgets(root)) is not root:
+        with contextlib.suppress(ValueError):  # the limits on budgets are only for the user's own
+            return _marked(faster)
+    return _marked(root)
+
+
+def _with_endless_budgets(root: Expr) -> Expr:
+    """Give a budget to free text that runs into a rule, as in `text() + json(...)`.
+
+    llguidance could only parse such text a character at a time, with masks 100 times as slow.
+    """
+    if isinstance(root, ex.Alt) and not root.is_regular:
+        parts = [_with_endless_budgets(p) if isinstance(p, ex.Seq) else p for p in root.parts]
+        return ex.with_parts(root, parts)
+    if not isinstance(root, ex.Seq) or root.is_regular:
+        return root
+    parts = list(root.parts)
+    for at in (at for at, part in enumerate(root.parts) if part is ex.ANYTHING):
+        rest = root.parts[at + 1 :]
+        if isinstance(next((p for p in rest if not p.is_regular), None), ex.Rule | ex.Alt):
+            starts = ex.settled(following := ex.seq(*rest), 0, _first_of)[following]
+            if (starts & _ASCII).bit_count() <= _FEW_STARTS:
+                parts[at] = ex.budgeted(ex.ANYTHING, "", sys.maxsize)
+    return ex.with_parts(root, parts)
+
+
+def _marked(root: Expr) -> tuple[str, Expr]:
     if not (holders := _holding_budgets(root)):
         return "", root
     for each in ex.walk(root):
@@ -109,6 +139,13 @@ def _last_bytes(root: Expr) -> bytes:
     """At least the bytes that an expression's texts may end with, unless a `Token` ends them."""
     found = ex.settled(root, 0, _last_of)
     return bytes(byte for byte in range(256) if found[root] >> byte & 1)
+
+
+def _first_of(expr: Expr, inner: list[int]) -> int:
+    """As `_last_of`, for first bytes. Only the bits of ASCII and of the empty text are of use."""
+    if isinstance(expr, ex.Literal):
+        return 1 << expr.text.encode()[0]
+    return _last_of(expr, inner[::-1])
 
 
 def _last_of(expr: Expr, inner: list[int]) -> int:
