@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from .readings import Closing, Inside, Outside, Reader, Reading
+from .readings import Inside, Outside, Reader, Reading
+from .searches import Ids
 
 Bits = NDArray[np.uint8]
-Ids = NDArray[np.intp]
 
 _MAX_KEPT = 256  # masks
 _PLENTY = 4  # tokens left, which is enough for any token and the rest of its last character
@@ -21,7 +21,6 @@ class Masks:
     def __init__(self, reader: Reader) -> None:
         self._reader, self._texts = reader, reader.index.texts
         self._kept: dict[Reading, Bits] = {}
-        self._crossing: dict[bytes, tuple[list[bytes], Ids]] = {}
         self._entering: dict[tuple[int, bytes], Ids] = {}
 
     def of(self, reading: Reading) -> Bits:
@@ -35,7 +34,7 @@ class Masks:
             elif isinstance(reading, Inside):
                 mask = self._inside(reading)
             else:
-                mask = self._closing(reading)
+                mask = self._tried(reading, self._reader.searches.agreeing(reading.rest))
             if len(self._kept) >= _MAX_KEPT:
                 self._kept = {}
             self._kept[reading] = mask
@@ -45,18 +44,11 @@ class Masks:
         characters, budget = self._reader.characters, self._reader.budgets[reading.number]
         if reading.state:
             return self._tried(reading, characters.continuing)
-        until, begun, head = budget.until, reading.begun, budget.head
-        ending = [i for i, text in enumerate(self._texts) if until and until in begun + text + head]
+        ending = self._reader.searches.completing(budget.until, reading.begun, budget.head)
         is_plain = characters.is_whole.copy()
         is_plain[ending] = False
         plain = np.packbits(is_plain, bitorder="little")
         return plain | self._tried(reading, [*ending, *characters.unfinished])
-
-    def _closing(self, reading: Closing) -> Bits:
-        rest, texts = reading.rest, enumerate(self._texts)
-        return self._tried(
-            reading, (i for i, t in texts if t.startswith(rest) or rest.startswith(t))
-        )
 
     def _tried(self, reading: Reading, ids: Iterable[int]) -> Bits:
         flags = np.zeros(len(self._texts), np.bool_)
@@ -85,7 +77,7 @@ class Masks:
         """
         reader, cursor = self._reader, self._reader.cursor_of(reading)
         last_bytes = reader.next[reading.number][number]
-        texts, ids = self._holding(last_bytes)
+        texts, ids = reader.searches.holding(last_bytes)
         is_open = flags[ids] == 0
         inside = reader.enter(cursor, [], number)
         if inside and inside.left:  # that is another reading, whose tokens need no search
@@ -112,15 +104,3 @@ class Masks:
         budget = self._reader.budgets[inside.number]
         is_plain = text.isascii() and not (budget.until and budget.until in text + budget.head)
         return bool(is_plain and inside.left) or self._takes(inside, text)
-
-    def _holding(self, some: bytes) -> tuple[list[bytes], Ids]:
-        """The tokens that have one of some bytes before their last, sorted, and their ids."""
-        if some not in self._crossing:
-            lacks = frozenset(some).isdisjoint
-            pairs = sorted(
-                (text, i)
-                for i, text in enumerate(self._texts)
-                if not lacks(text[:-1]) and 0xFF not in text
-            )
-            self._crossing[some] = [t for t, _ in pairs], np.array([i for _, i in pairs], np.intp)
-        return self._crossing[some]

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from ..cursor import Cursor
 from ..vocabulary import Index
 from .header import Budget
+from .searches import Searches
 from .utf8 import Characters, state_after
 
-_characters = weakref.WeakKeyDictionary[Index, Characters]()
+_by_index = weakref.WeakKeyDictionary[Index, tuple[Characters, Searches]]()
 
 
 class Outside(NamedTuple):
@@ -48,9 +49,9 @@ class Reader:
 
     def __init__(self, index: Index, budgets: Sequence[Budget], start: Cursor) -> None:
         self.index, self.budgets = index, dict(enumerate(budgets, 1))
-        if index not in _characters:
-            _characters[index] = Characters(index.texts)
-        self.characters = _characters[index]
+        if index not in _by_index:
+            _by_index[index] = Characters(index.texts), Searches(index.texts)
+        self.characters, self.searches = _by_index[index]
         # For 0 and each free text: those that may be next, with the bytes that may precede them.
         self.next = [
             {
