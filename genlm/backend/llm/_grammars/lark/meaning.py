@@ -154,7 +154,7 @@ class _Builder:
             first, second = self.plain.get(merged[-1]) if merged else None, self.plain.get(item)
             if first and second and terminals.swallows(first, second):
                 merged.pop()
-                item = self._lexeme(ex.seq(first, second))
+                item = self._lexeme(terminals.ending_early(ex.seq(first, second)))
             merged.append(item)
         return merged
 

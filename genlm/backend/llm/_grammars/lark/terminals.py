@@ -65,7 +65,8 @@ def swallows(first: Expr, second: Expr) -> bool:
 def ending_early(item: Expr) -> Expr:
     """End a lazy repeat, as in `".*?"`, at the first place where the terminal can end.
 
-    That is sure only if what has to follow it is of fixed length. Any other keeps all its texts.
+    That is sure only if what has to follow it is of fixed length. Any other keeps all its texts,
+    as does one that nothing has to follow, which would never repeat.
     """
     if isinstance(item, ex.Alt):
         return ex.alt(*map(ending_early, item.parts))
@@ -77,7 +78,7 @@ def ending_early(item: Expr) -> Expr:
     start, end = lazy[-1], len(parts)
     while end > start + 1 and parts[end - 1].is_nullable:
         end -= 1
-    if _length(ex.seq(*parts[start].parts, *parts[start + 1 : end])) is None:
+    if end == start + 1 or _length(ex.seq(*parts[start].parts, *parts[start + 1 : end])) is None:
         return item
     return ex.seq(*parts[:start], ex.shortest(ex.seq(*parts[start:end])), *parts[end:])
 

@@ -8,8 +8,11 @@ that goes on, at the place where the other may end, so that the parser decides b
 Lexemes of single characters never clash, but they are slow. So only what clashes is cut.
 """
 
+from collections.abc import Iterable, Iterator
+
 from .. import expressions as ex
 from ..automata import Automata
+from ..characters import are_many
 from ..expressions import Expr
 from .clashes import ClashFinder
 from .cutting import cut, in_characters
@@ -33,7 +36,11 @@ def in_lexemes(root: Expr) -> Expr:
         if len(cuts) + len(clashes) > _CAREFUL_GROWTH * len(first):
             break
         for lexeme, rivals in clashes.items():
-            pieces = cut(lexeme, rivals, automata) or in_characters(lexeme.parts[0], automata)
+            if _is_like_whitespace(item := lexeme.parts[0]):
+                # It stands between all else. As a rule it would hide what follows each use.
+                cuts[lexeme] = in_characters(item, automata)
+                continue
+            pieces = cut(lexeme, rivals, automata) or in_characters(item, automata)
             cuts[lexeme] = ex.Rule("cut", pieces)
         if not (clashes := finder.find(result := _with_cuts(whole, cuts))):
             return result
@@ -42,6 +49,13 @@ def in_lexemes(root: Expr) -> Expr:
         cuts |= {each: ex.Rule("cut", in_characters(each.parts[0], automata)) for each in clashes}
         clashes = finder.find(result := _with_cuts(whole, cuts))
     return result
+
+
+def _is_like_whitespace(item: Expr) -> bool:
+    """Whether it is a run of characters from a small set."""
+    if not (isinstance(item, ex.Repeat) and isinstance(each := item.parts[0], ex.Chars)):
+        return False
+    return each.members > 0 and each.members.bit_count() < 32 and not are_many(each.members)
 
 
 def _with_cuts(root: Expr, cuts: dict[Expr, Expr]) -> Expr:
@@ -61,5 +75,30 @@ def _with_lexemes(expr: Expr, finder: ClashFinder) -> Expr:
         return ex.seq(*(ex.lexeme(part) if part.is_regular else part for part in parts))
     if isinstance(expr, ex.Alt):
         regular = ex.alt(*(part for part in expr.parts if part.is_regular))
-        return ex.alt(ex.lexeme(regular), *(part for part in expr.parts if not part.is_regular))
+        others = (part for part in expr.parts if not part.is_regular)
+        return ex.alt(ex.lexeme(regular), *_with_words_joined(others))
     return expr
+
+
+def _with_words_joined(options: Iterable[Expr]) -> Iterator[Expr]:
+    """Make one of the options that differ only in their first keyword or sign.
+
+    Each cut costs the parser a row, whose size grows with the number of options.
+    """
+    alike: dict[tuple[Expr, Expr], list[Expr]] = {}
+    for option in options:
+        parts = option.parts if isinstance(option, ex.Seq) else (option,)
+        if (at := next((i for i, part in enumerate(parts) if _is_word(part)), None)) is None:
+            yield option
+        else:
+            alike.setdefault((ex.seq(*parts[:at]), ex.seq(*parts[at + 1 :])), []).append(parts[at])
+    for (before, after), words in alike.items():
+        word = ex.lexeme(ex.alt(*(each.parts[0] for each in words))) if words[1:] else words[0]
+        yield ex.seq(before, word, after)
+
+
+def _is_word(expr: Expr) -> bool:
+    """Whether it is a terminal of Lark's that is one string, in one case or any."""
+    if not isinstance(expr, ex.Lexeme) or not expr.is_longest or expr.is_whole:
+        return False
+    return all(isinstance(each, ex.Seq | ex.Chars | ex.Literal) for each in ex.walk(expr.parts[0]))

@@ -1,5 +1,6 @@
 """Finds the lexemes that would keep the lexer from ending another where the grammar needs it."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -39,7 +40,7 @@ class ClashFinder:
         following = graph.gather(firsts)
         if self._has_few_and_safe_outlines(graph, following):
             return {}
-        uses = _Uses(graph)
+        uses = _Uses(graph, firsts)
         beside = self._side_by_side(graph, uses)
         met: defaultdict[tuple[Lexeme, CharSet], int] = defaultdict(int)
         for ending, start, end in graph.places:
@@ -176,15 +177,24 @@ def overrunning(ending: Expr, other: Expr, is_longest: bool, automata: Automata)
 class _Uses:
     """Where each terminal is used, and where those are that may read the same text as it."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, firsts: list[CharSet]) -> None:
         self._graph = graph
         self.places: defaultdict[Expr, int] = defaultdict(int)
         for index, place in enumerate(graph.places):
             self.places[place.terminal] |= 1 << index
         by_start: defaultdict[str | None, int] = defaultdict(int)
+        by_initials: defaultdict[int, int] = defaultdict(int)
+        initials: dict[Expr, int] = {}
         for terminal, places in self.places.items():
             by_start[_fixed_start(terminal)] |= places
-        # Two lexemes are related if the fixed start of one begins that of the other.
+            initials[terminal] = _in_brief(firsts[places.bit_length() - 1])
+            by_initials[initials[terminal]] |= places
+        # Related lexemes may start alike, and the fixed start of one begins that of the other.
+        alike = dict(by_initials)
+        for a, b in itertools.permutations(by_initials, 2):
+            check_time()
+            if a & b:
+                alike[a] |= by_initials[b]
         related = dict(by_start)
         shorter: list[str] = []
         for start in sorted(each for each in by_start if each is not None):
@@ -195,13 +205,18 @@ class _Uses:
                 related[start] |= by_start[each]
                 related[each] |= by_start[start]
             shorter.append(start)
-        self.related = {terminal: related[_fixed_start(terminal)] for terminal in self.places}
+        self.related = {t: related[_fixed_start(t)] & alike[initials[t]] for t in self.places}
 
     def terminals(self, places: int) -> Iterator[Expr]:
         while places:
             check_time()
             yield (terminal := self._graph.places[places.bit_length() - 1].terminal)
             places &= ~self.places[terminal]
+
+
+def _in_brief(members: CharSet) -> int:
+    """A set in which one bit stands for all that is not ASCII."""
+    return members & (1 << 128) - 1 | bool(members >> 128) << 128
 
 
 def _fixed_start(terminal: Expr) -> str | None:
