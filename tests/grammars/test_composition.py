@@ -10,6 +10,7 @@ import torch
 
 from genlm.backend import Grammar
 from genlm.backend.llm import CustomLM
+from genlm.backend.llm._grammars import language
 
 from ..support import make_tokenizer
 
@@ -140,3 +141,11 @@ def test_a_token_that_cannot_be_had_is_refused(reciter):
         reciter.recite(Grammar.regex("(?!b)\\w+</think>"), "")
     with pytest.raises(ValueError, match="by its id"):
         Grammar.lark("start: <[5]>").accepts("a")
+
+
+def test_a_long_chain_is_not_compiled_at_each_step(monkeypatch):
+    parts, compiled = [Grammar.regex(f"part {n};") for n in range(30)], []
+    monkeypatch.setattr(language, "check_source", compiled.append)
+    chain = sum(parts[1:], parts[0])
+    assert len(compiled) == 7
+    assert chain.accepts("".join(f"part {n};" for n in range(30))) and not chain.accepts("part 0;")

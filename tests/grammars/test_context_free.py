@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 
 import lark
 import pytest
@@ -156,6 +157,14 @@ STRING.-1: /".*?"/s "i"?
             ["(It is 4.)", "It is ."],
         ),
         ('start: "in " ("York" | "York Town") " today" start?', ["in York today", "in York"]),
+        (
+            'start: (H | T | "\\n")+\nH: /^#+/m\nT: /a$/m | "b"\n%ignore /;.*$/m',
+            ["#b\n#;#", "b#", "a\nb", "ab"],
+        ),
+        (
+            'start: ("a" | "/")+\n%ignore /\\/\\*((?!\\*\\/).)*\\*\\//s\n%ignore /#(?!b)./',
+            ["/* * */a//**/", "a/* */ */", "#aa", "a#b"],
+        ),
     ],
 )
 def test_grammars_as_people_write_them(source, candidates):
@@ -168,6 +177,33 @@ def test_a_clash_leaves_names_in_long_lexemes():
     whole = lexing.in_lexemes(Grammar.lark(SQL)._language.root)
     lexemes = [each.parts[0] for each in walk(whole) if isinstance(each, Lexeme)]
     assert any(Automata().holds(each, "customer_name") for each in lexemes)
+
+
+def test_keywords_in_one_place_are_one_lexeme():
+    names = [f"F{a}{b}X" for a in "ABCDEFGH" for b in "ABCDEFGH"]
+    options = " | ".join(f'WS? "{name}"i WS?' for name in names)
+    grammar = Grammar.lark(f'start: ({options}) "(" start? ")"\nWS: /[ \\n]+/')
+    whole = lexing.in_lexemes(grammar._language.root)
+    assert sum(isinstance(each, Lexeme) for each in walk(whole)) == 4
+    assert grammar.accepts(" fahx (FHAX\n())") and not grammar.accepts("FAX()")
+
+
+@pytest.mark.parametrize("rest", ["[a-c]", r"\.", "ba?"])
+def test_a_long_list_of_words_that_begin_each_other(rest):
+    candidates = texts("abc.", 5)
+    words = random.Random(0).sample(texts("abc", 5)[1:], 150)
+    listed = " | ".join(f'"{word}"' for word in words)
+    grammar = Grammar.lark(f'start: W end\nend: /{rest}/ | "(" end\nW: {listed}')
+    pattern = re.compile(f"({'|'.join(words)}){rest}")
+    assert set(filter(grammar.accepts, candidates)) == set(filter(pattern.fullmatch, candidates))
+
+
+def test_a_large_choice_before_json_is_not_read_by_characters():
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefgh", k=rng.randint(3, 12))) for _ in range(2000)]
+    grammar = Grammar.choice(words) + Grammar.json({"type": "array"})
+    lexemes = [e for e in walk(lexing.in_lexemes(grammar._language.root)) if isinstance(e, Lexeme)]
+    assert any(len(each.parts[0].parts) == len(set(words)) for each in lexemes)
 
 
 def test_every_terminal_of_common_holds_what_larks_does():
@@ -195,6 +231,8 @@ def test_every_terminal_of_common_holds_what_larks_does():
     ("source", "valid", "invalid"),
     [
         ('start: /.*/ "END" start?', "aENDbEND", "aENDb"),
+        ('start: "<" /.*?/ ">" start?', "<ab><>", "<a>b>"),
+        ("start: /a.+?/", "abb", "a"),
         ('start: t "!"\nt[capture="x", suffix="ab"]: /.*/', "aab!", "abab!"),
         ('start: t "!" # note\nt[lazy]: /a*b+/', "aab!", "abb!"),
         ("start: A{2,} B{,1}\nA: /[ab]/ & ~/b/\nB: ~/.?/", "aabb", "aba"),

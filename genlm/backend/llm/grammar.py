@@ -21,6 +21,8 @@ from ._grammars.schemas import schema_rule
 from ._grammars.time_limit import time_limit
 from ._grammars.trial import MAX_BYTES
 
+_SHORT_CHAIN = 8  # a longer one is likely still growing, so each step is not compiled
+
 _Recipe = tuple[Any, ...]  # the name of what made a grammar, and the arguments
 
 
@@ -29,7 +31,8 @@ class Grammar:
 
     Make one with `json`, `regex`, `choice`, `lark`, `gbnf`, `text` or `token`. `first + second` is
     one after the other, and `one | other` is either. Each raises `ValueError` if the grammar is
-    malformed, holds no text, or is too large or too slow to compile.
+    malformed, holds no text, or is too large or too slow to compile. A chain of more than
+    8 parts is compiled at its first use.
 
     It is immutable, hashable and picklable, and works with any model.
     """
@@ -182,7 +185,8 @@ def _made(kind: str, *arguments: Any) -> Grammar:
         elif kind in "+|":
             parts = [each._language for each in arguments]
             root = (ex.seq if kind == "+" else ex.alt)(*(part.root for part in parts))
-            language = Language(root, all(part.forces_spelling for part in parts))
+            forces_spelling = all(part.forces_spelling for part in parts)
+            language = Language(root, forces_spelling, is_deferred=len(parts) > _SHORT_CHAIN)
         else:
             language = Language(_EXPRESSIONS[kind](*arguments))
     grammar = object.__new__(Grammar)

@@ -23,14 +23,18 @@ _BYTE_TOKENS = 256
 
 
 class Language:
-    """Making one compiles it, and raises `ValueError` if that fails. Any thread may use it."""
+    """Making one compiles it, and raises `ValueError` if that fails. Any thread may use it.
 
-    def __init__(self, root: Expr, forces_spelling: bool = True) -> None:
+    With `is_deferred`, that is left to its first use.
+    """
+
+    def __init__(self, root: Expr, forces_spelling: bool = True, is_deferred: bool = False) -> None:
         self.forces_spelling = forces_spelling
         with time_limit():
             self.root = without_endless_rules(root)
-            self._source = self._compile(self.root)
-        check_source(self._source)
+        self._source = b""  # of `root` as it is
+        if not is_deferred:
+            self._compile_for(self.root, None)
         has_judge = any(isinstance(each, ex.Rule) and each.judge for each in ex.walk(self.root))
         self.verdict = Verdict(self.root) if has_judge else None
         self._sources = weakref.WeakKeyDictionary[NamedTokens, bytes]()
@@ -49,12 +53,15 @@ class Language:
             raise ValueError(f"the grammar cannot be used on this text: {error}") from error
         return is_allowed and (self.verdict is None or self.verdict.objection(text) is None)
 
-    def _compile_for(self, root: Expr, tokens: NamedTokens) -> bytes:
+    def _compile_for(self, root: Expr, tokens: NamedTokens | None) -> bytes:
         with time_limit():
-            if (root := with_tokens(root, tokens)) is self.root:
+            root = root if tokens is None else with_tokens(root, tokens)
+            if root is self.root and self._source:
                 return self._source
             source = self._compile(root)
         check_source(source)
+        if root is self.root:
+            self._source = source
         return source
 
     def _compile(self, root: Expr) -> bytes:

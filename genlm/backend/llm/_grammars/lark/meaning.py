@@ -61,8 +61,7 @@ class _Builder:
         self._unfinished: list[tuple[ex.Rule, Definition, _Scope]] = []
         self._current = ex.Rule("")  # the one whose body is being made
         self._calls: list[tuple[ex.Rule, ex.Rule]] = []
-        ignored = [terminals.ending_early(self._regular(node)) for node in found.ignored]
-        self._gap = terminals.gap(ex.alt(*ignored))
+        self._gap = terminals.gap([self._ignored(node) for node in found.ignored])
         self.root = ex.seq(self._gap, self._named(Node("name", 0, "start"), {}))
         while self._unfinished:
             rule, definition, scope = self._unfinished.pop()
@@ -112,13 +111,19 @@ class _Builder:
         try:
             return self._terminal(self._regular(node))
         except _NotRegularError:
+            return ex.seq(self._judged_terminal(node), self._gap)
+
+    def _ignored(self, node: Node) -> Expr:
+        try:
+            return terminals.ending_early(self._regular(node))
+        except _NotRegularError:
             return self._judged_terminal(node)
 
     def _judged_terminal(self, node: Node) -> Expr:
         """A terminal with a look-around or the like, which the verdict checks."""
         pattern = Pattern(self._as_pattern(node))
         texts = ex.lexeme(pattern.matched_texts())
-        return ex.seq(ex.Rule("terminal", texts, TerminalJudge(pattern)), self._gap)
+        return ex.Rule("terminal", texts, TerminalJudge(pattern))
 
     def _as_pattern(self, node: Node) -> str:
         check_time()

@@ -44,11 +44,14 @@ COMMON = {
 }
 
 
-def gap(ignored: Expr) -> Expr:
+def gap(ignored: list[Expr]) -> Expr:
     """What may stand between terminals. A comment, once opened, reaches as far as it can."""
     spaces, comments = [], []
-    for option in ignored.parts if isinstance(ignored, ex.Alt) else [ignored]:
-        if _is_like_a_comment(option):
+    either = ex.alt(*ignored)
+    for option in either.parts if isinstance(either, ex.Alt) else [either]:
+        if not option.is_regular:  # it has a judge
+            comments.append(option)
+        elif _is_like_a_comment(option):
             comments.append(_comment(option))
         else:
             spaces.append(option)

@@ -12,6 +12,7 @@ from ..characters import CharSet
 from ..expressions import Expr, Lexeme
 from ..time_limit import check_time
 from .places import Graph
+from .words import continuations, words_of
 
 Rivals = dict[Lexeme, CharSet]  # lexemes that may end, each with the characters that may follow it
 
@@ -130,17 +131,21 @@ class ClashFinder:
     def _explore(self, a: Expr, b: Expr, is_longest: bool) -> _Meeting:
         if a is b and isinstance(a, ex.Literal):
             return _Meeting(True, 0)
+        if a is b and not is_longest and (words := words_of(a)):
+            return _Meeting(True, continuations(words))
         moves = self._automata.moves
-        is_shared, overruns = False, 0
+        is_shared, overruns, second = False, 0, b
         seen: set[tuple[Expr, Expr]] = set()
         stack = [(a, b)]
+        is_bounded = bool(words_of(a) or words_of(b))  # by the number of their letters
         while stack:
-            if len(seen) > _MAX_STATES:
-                return _Meeting(True, characters.ALL)
+            if len(seen) > _MAX_STATES and not is_bounded:
+                return _Meeting(True, _alphabet(second))
             left, right = stack.pop()
-            for members, a in moves(left):
+            for move in moves(left):
                 check_time()
-                for others, b in moves(right):
+                members, a = move
+                for others, b in [move] if left is right else moves(right):
                     if not members & others or (a, b) in seen:
                         continue
                     seen.add((a, b))
@@ -172,6 +177,20 @@ def overrunning(ending: Expr, other: Expr, is_longest: bool, automata: Automata)
     moves = automata.moves(ending) if is_longest else ()
     extending = sum(members for members, to in moves if to.is_nullable)
     return automata.first(other) & ~(extending if characters.are_many(extending) else 0)
+
+
+def _alphabet(item: Expr) -> CharSet:
+    """At least the characters that its texts hold."""
+    members, listed = 0, set[str]()
+    for each in ex.walk(item):
+        match each:
+            case ex.Not():
+                return characters.ALL
+            case ex.Chars():
+                members |= each.members
+            case ex.Literal(text):
+                listed.update(text)
+    return members | characters.of(listed)
 
 
 class _Uses:

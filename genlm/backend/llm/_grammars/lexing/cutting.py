@@ -9,6 +9,7 @@ from ..automata import Automata, partition
 from ..characters import CharSet
 from ..expressions import Expr, Lexeme
 from .clashes import Rivals, overrunning
+from .words import cut_words, words_of
 
 _MAX_STATES = 1500
 _MAX_SIZE = 100_000
@@ -25,6 +26,8 @@ def cut(lexeme: Lexeme, rivals: Rivals, automata: Automata) -> Expr | None:
     Texts with no such place stay whole. The result is None if it would be too large.
     """
     (item,) = lexeme.parts
+    if words := words_of(item):
+        return cut_words(words, rivals, automata)
     if (nodes := _explore(item, rivals, automata)) is None:
         return None
     paths = _from_first_node(nodes)

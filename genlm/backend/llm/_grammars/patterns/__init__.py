@@ -35,7 +35,7 @@ class Pattern:
     @property
     def is_plain(self) -> bool:
         """Whether `whole_texts` says all about it, whatever stands around its match."""
-        return not self._tree.looks_around and self.whole_texts()[1]
+        return not (self._tree.looks_around or self._tree.looks_at_lines) and self.whole_texts()[1]
 
     def matched_texts(self) -> Expr:
         """A regular expression for at least all that it can match inside a longer text."""

@@ -42,6 +42,16 @@ class Tree:
             for name, argument in descendants(self.items)
         )
 
+    @property
+    def looks_at_lines(self) -> bool:
+        """Whether it has a `^` or `$` for lines, but for one that adds nothing to a final `.*`."""
+        items, rest_of_line = self.items, ([("ANY", None)], [("NOT_LITERAL", ord("\n"))])
+        match named(items)[-2:]:
+            case [("MAX_REPEAT", (_, most, inner)), ("AT", place)] if place.name == "AT_END":
+                items = items[:-1] if most == UNBOUNDED and named(inner) in rest_of_line else items
+        places = {argument.name for name, argument in descendants(items) if name == "AT"}
+        return bool(self.flags & re.MULTILINE and places & {"AT_BEGINNING", "AT_END"})
+
     def members(self, name: str, argument: Any, flags: int) -> CharSet:
         """The characters that one of the `SINGLE` operators matches."""
         if name == "ANY":
