@@ -17,10 +17,10 @@ from ..expressions import Expr
 from .clashes import ClashFinder
 from .cutting import cut, in_characters
 
-# A cut makes new lexemes, which may clash in turn. If that goes on for this many rounds, or grows
-# to this many cuts for each first one, every lexeme that clashes is cut into characters instead.
+# A cut makes new lexemes, which may clash in turn. If that goes on for this many rounds, or takes
+# this many cuts and two for each first clash, each lexeme that clashes is cut into characters.
 _CAREFUL_ROUNDS = 12
-_CAREFUL_GROWTH = 20
+_CAREFUL_CUTS = 120
 
 
 def in_lexemes(root: Expr) -> Expr:
@@ -33,7 +33,7 @@ def in_lexemes(root: Expr) -> Expr:
     cuts: dict[Expr, Expr] = {}
     clashes = first
     for _ in range(_CAREFUL_ROUNDS):
-        if len(cuts) + len(clashes) > _CAREFUL_GROWTH * len(first):
+        if len(cuts) + len(clashes) > _CAREFUL_CUTS + 2 * len(first):
             break
         for lexeme, rivals in clashes.items():
             if _is_like_whitespace(item := lexeme.parts[0]):
