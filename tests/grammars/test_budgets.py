@@ -232,7 +232,7 @@ def test_what_is_refused():
     at = Matcher(INDEX, grammar._source_for(TOKENS))
     assert all(at.take(VOCAB.index(b"ab")) for _ in range(64)) and at.must_end
     with pytest.raises(ValueError, match="at most 64"):
-        grammar + Grammar.text(max_tokens=1)
+        (grammar + Grammar.text(max_tokens=1))._source_for(TOKENS)
 
 
 @pytest.mark.parametrize("change", [{"after": {1: ""}}, {"max_tokens": -1}, {"until": ""}])

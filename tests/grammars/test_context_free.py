@@ -179,6 +179,17 @@ def test_a_clash_leaves_names_in_long_lexemes():
     assert any(Automata().holds(each, "customer_name") for each in lexemes)
 
 
+def test_keywords_in_any_case_do_not_clash_with_a_name_by_their_look_alikes():
+    source = 'start: (NAME | "assist"i "!" | "sit"i "?") start?\nNAME: /[a-zA-Z]+/\n%ignore " "'
+    grammar = Grammar.lark(source)
+    assert not any(
+        getattr(e, "name", "") == "cut" for e in walk(lexing.in_lexemes(grammar._language.root))
+    )
+    assert grammar.accepts("a\u017fsist! \u017fit?")
+    turkish = Grammar.lark('start: ("kap" "\u0131m" | "kap\u0131lar") start?')
+    assert turkish.accepts("kap\u0131m")
+
+
 def test_keywords_in_one_place_are_one_lexeme():
     names = [f"F{a}{b}X" for a in "ABCDEFGH" for b in "ABCDEFGH"]
     options = " | ".join(f'WS? "{name}"i WS?' for name in names)

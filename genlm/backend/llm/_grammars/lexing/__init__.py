@@ -8,14 +8,13 @@ that goes on, at the place where the other may end, so that the parser decides b
 Lexemes of single characters never clash, but they are slow. So only what clashes is cut.
 """
 
-from collections.abc import Iterable, Iterator
-
 from .. import expressions as ex
 from ..automata import Automata
 from ..characters import are_many
 from ..expressions import Expr
 from .clashes import ClashFinder
 from .cutting import cut, in_characters
+from .keywords import with_strings_joined
 
 # A cut makes new lexemes, which may clash in turn. If that goes on for this many rounds, or takes
 # this many cuts and two for each first clash, each lexeme that clashes is cut into characters.
@@ -76,29 +75,5 @@ def _with_lexemes(expr: Expr, finder: ClashFinder) -> Expr:
     if isinstance(expr, ex.Alt):
         regular = ex.alt(*(part for part in expr.parts if part.is_regular))
         others = (part for part in expr.parts if not part.is_regular)
-        return ex.alt(ex.lexeme(regular), *_with_words_joined(others))
+        return ex.alt(ex.lexeme(regular), *with_strings_joined(others))
     return expr
-
-
-def _with_words_joined(options: Iterable[Expr]) -> Iterator[Expr]:
-    """Make one of the options that differ only in their first keyword or sign.
-
-    Each cut costs the parser a row, whose size grows with the number of options.
-    """
-    alike: dict[tuple[Expr, Expr], list[Expr]] = {}
-    for option in options:
-        parts = option.parts if isinstance(option, ex.Seq) else (option,)
-        if (at := next((i for i, part in enumerate(parts) if _is_word(part)), None)) is None:
-            yield option
-        else:
-            alike.setdefault((ex.seq(*parts[:at]), ex.seq(*parts[at + 1 :])), []).append(parts[at])
-    for (before, after), words in alike.items():
-        word = ex.lexeme(ex.alt(*(each.parts[0] for each in words))) if words[1:] else words[0]
-        yield ex.seq(before, word, after)
-
-
-def _is_word(expr: Expr) -> bool:
-    """Whether it is a terminal of Lark's that is one string, in one case or any."""
-    if not isinstance(expr, ex.Lexeme) or not expr.is_longest or expr.is_whole:
-        return False
-    return all(isinstance(each, ex.Seq | ex.Chars | ex.Literal) for each in ex.walk(expr.parts[0]))

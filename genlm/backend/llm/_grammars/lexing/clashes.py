@@ -11,6 +11,7 @@ from ..automata import Automata
 from ..characters import CharSet
 from ..expressions import Expr, Lexeme
 from ..time_limit import check_time
+from .keywords import without_look_alikes
 from .places import Graph
 from .words import continuations, words_of
 
@@ -38,7 +39,8 @@ class ClashFinder:
         """Each lexeme that has to be cut, and those that it may overrun."""
         graph = Graph(root)
         firsts = [self._first(place.terminal) for place in graph.places]
-        following = graph.gather(firsts)
+        starts = zip(graph.places, firsts, strict=True)
+        following = graph.gather([without_look_alikes(p.terminal, f) for p, f in starts])
         if self._has_few_and_safe_outlines(graph, following):
             return {}
         uses = _Uses(graph, firsts)
