@@ -104,6 +104,7 @@ def test_pythons_own_syntax(pattern, texts):
         (r"\p{Lu}\P{L}[\p{Greek}x]\pN", "É-λ½", "é-λ½"),
         (r"(?<q>[ab])\k<q>\z", "aa", "ab"),
         (r"\x{1F642}\u{e9}\cJ", "🙂é\n", "🙂éJ"),
+        (r"^(?i)a$", "A", "b"),
         (r"[\w-.]+", "a-.", "a,"),
     ],
 )

@@ -108,6 +108,7 @@ def descendants(items: Items) -> Iterator[tuple[str, Any]]:
 
 def _in_pythons_syntax(text: str, properties: dict[int, CharSet], is_in_schema: bool) -> str:
     """Rewrite what JavaScript and Rust have and Python lacks. This fills in `properties`."""
+    text = re.sub(r"\A(\^)(\(\?[imsx]+\))", r"\2\1", text)  # Python takes flags only at the start
     pieces: list[str] = []
     stand_ins: dict[tuple[str, str], str] = {}
     is_in_class, before = False, ""
