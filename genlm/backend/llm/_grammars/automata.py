@@ -124,13 +124,9 @@ class Automata:
     def _followed_by(self, head: Expr, rest: Sequence[Expr]) -> list[Move]:
         # Each option gets its own copy of the rest, so that equal states are also alike in form.
         return [
-            (members, ex.alt(*(ex.seq(option, *rest) for option in _options(to))))
+            (members, ex.alt(*(ex.seq(option, *rest) for option in ex.parts_as(ex.Alt, to))))
             for members, to in self.moves(head)
         ]
-
-
-def _options(expr: Expr) -> Sequence[Expr]:
-    return expr.parts if isinstance(expr, ex.Alt) else [expr]
 
 
 def _joined(moves: Sequence[Move]) -> list[Move]:

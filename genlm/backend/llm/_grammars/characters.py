@@ -15,7 +15,7 @@ import regex
 CharSet = int
 
 ALL: CharSet = -1
-_ASCII: CharSet = (1 << 128) - 1
+ASCII: CharSet = (1 << 128) - 1
 _FEW = 16
 _BEFORE_SURROGATES, _AFTER_SURROGATES = 0xD7FF, 0xE000
 
@@ -40,7 +40,7 @@ def of(characters: Iterable[str]) -> CharSet:
 
 def are_many(members: CharSet) -> bool:
     """Whether a set is like the letters, of which most tokens are made, and not like the digits."""
-    return (members & _ASCII).bit_count() > _FEW
+    return (members & ASCII).bit_count() > _FEW
 
 
 def ranges(members: CharSet) -> list[tuple[int, int]]:

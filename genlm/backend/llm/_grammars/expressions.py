@@ -330,6 +330,11 @@ _MAKERS: dict[type, Callable[..., Expr]] = {
 }
 
 
+def parts_as(kind: type[Expr], expr: Expr) -> tuple[Expr, ...]:
+    """An expression's parts if it is of this kind, and otherwise itself as the only part."""
+    return expr.parts if type(expr) is kind else (expr,)
+
+
 def children(expr: Expr) -> tuple[Expr, ...]:
     return (expr.body,) if isinstance(expr, Rule) else expr.parts
 
@@ -391,7 +396,7 @@ def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
 
 def _flat(kind: type[Expr], items: Iterable[Expr]) -> list[Expr]:
-    return [part for item in items for part in (item.parts if type(item) is kind else (item,))]
+    return [part for item in items for part in parts_as(kind, item)]
 
 
 def _in_order(items: Iterable[Expr]) -> tuple[Expr, ...]:

@@ -5,13 +5,13 @@ import functools
 import operator
 import sys
 
+from . import characters
 from . import expressions as ex
 from .budgets.header import MAX_BUDGETS, Budget, mark_name, write_header
 from .expressions import Expr
 
 # Sets of last bytes are integers, with one more bit for the empty text.
 _EMPTY = 1 << 256
-_ASCII = (1 << 128) - 1
 _CONTINUING = (1 << 0xC0) - (1 << 0x80)  # what a character past ASCII ends with
 _FEW_STARTS = 32  # characters; each one in a free text opens another reading of it
 
@@ -55,7 +55,7 @@ def _with_endless_budgets(root: Expr) -> Expr:
         rest = root.parts[at + 1 :]
         if isinstance(next((p for p in rest if not p.is_regular), None), ex.Rule | ex.Alt):
             starts = ex.settled(following := ex.seq(*rest), 0, _first_of)[following]
-            if (starts & _ASCII).bit_count() <= _FEW_STARTS:
+            if (starts & characters.ASCII).bit_count() <= _FEW_STARTS:
                 parts[at] = ex.budgeted(ex.ANYTHING, "", sys.maxsize)
     return ex.with_parts(root, parts)
 
@@ -151,7 +151,7 @@ def _first_of(expr: Expr, inner: list[int]) -> int:
 def _last_of(expr: Expr, inner: list[int]) -> int:
     match expr:
         case ex.Chars(members):
-            return members & _ASCII | (_CONTINUING if members >> 128 else 0)
+            return members & characters.ASCII | (_CONTINUING if members >> 128 else 0)
         case ex.Literal(text):
             return 1 << text.encode()[-1]
         case ex.Seq():
@@ -161,5 +161,5 @@ def _last_of(expr: Expr, inner: list[int]) -> int:
         case ex.And():
             return functools.reduce(operator.and_, inner)
         case ex.Not():
-            return _ASCII | _CONTINUING | _EMPTY
+            return characters.ASCII | _CONTINUING | _EMPTY
     return functools.reduce(operator.or_, inner, 0)

@@ -48,7 +48,7 @@ def gap(ignored: list[Expr]) -> Expr:
     """What may stand between terminals. A comment, once opened, reaches as far as it can."""
     spaces, comments = [], []
     either = ex.alt(*ignored)
-    for option in either.parts if isinstance(either, ex.Alt) else [either]:
+    for option in ex.parts_as(ex.Alt, either):
         if not option.is_regular:  # it has a judge
             comments.append(option)
         elif _is_like_a_comment(option):
@@ -73,7 +73,7 @@ def ending_early(item: Expr) -> Expr:
     """
     if isinstance(item, ex.Alt):
         return ex.alt(*map(ending_early, item.parts))
-    parts = item.parts if isinstance(item, ex.Seq) else (item,)
+    parts = ex.parts_as(ex.Seq, item)
     lazy = [i for i, part in enumerate(parts) if isinstance(part, ex.Repeat) and part.is_lazy]
     if not lazy:
         is_nested = len(parts) > 1 and isinstance(parts[-1], ex.Alt)
@@ -104,7 +104,7 @@ def _comment(item: Expr) -> Expr:
 
     The lexer looks one character ahead, so that loses only texts that hold the whole opener.
     """
-    parts = item.parts if isinstance(item, ex.Seq) else (item,)
+    parts = ex.parts_as(ex.Seq, item)
     body = next(index for index, part in enumerate(parts) if _is_like_a_comment(part))
     first, second = list(parts[: max(body - 1, 0)]), list(parts[max(body - 1, 0) :])
     if isinstance(opener := second[0], ex.Literal) and len(opener.text) > 2:

@@ -237,7 +237,7 @@ class _Uses:
 
 def _in_brief(members: CharSet) -> int:
     """A set in which one bit stands for all that is not ASCII."""
-    return members & (1 << 128) - 1 | bool(members >> 128) << 128
+    return members & characters.ASCII | bool(members >> 128) << 128
 
 
 def _fixed_start(terminal: Expr) -> str | None:

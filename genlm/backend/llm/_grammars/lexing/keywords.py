@@ -23,7 +23,7 @@ def without_look_alikes(terminal: Expr, first: CharSet) -> CharSet:
     if not (first & _LOOK_ALIKES and isinstance(terminal, ex.Lexeme)):
         return first
     (item,) = terminal.parts
-    options = item.parts if isinstance(item, ex.Alt) else [item]
+    options = ex.parts_as(ex.Alt, item)
     if all(_is_caseless(each) or not _starts_with_look_alike(each) for each in options):
         return first & ~_LOOK_ALIKES
     return first
@@ -36,7 +36,7 @@ def with_strings_joined(options: Iterable[Expr]) -> Iterator[Expr]:
     """
     alike: dict[tuple[Expr, Expr], list[Expr]] = {}
     for option in options:
-        parts = option.parts if isinstance(option, ex.Seq) else (option,)
+        parts = ex.parts_as(ex.Seq, option)
         if (at := next((i for i, part in enumerate(parts) if _is_string(part)), None)) is None:
             yield option
         else:
