@@ -61,7 +61,7 @@ FIELDS = [
     (dict[int, bool], {-1: True}),
     (dict[Size, None], {Size.SMALL: None}),
     (dict[Annotated[str, Field(pattern="^a+$")], bool], {"aa": True}),
-    (set[Literal["a", "b"]], {"a", "b"}),
+    pytest.param(set[Literal["a", "b"]], {"a", "b"}, id="set"),  # whose order differs by process
     (tuple[int, bool], (1, True)),
     (Annotated[str, Field(pattern=re.compile("^ab$", re.I))], "aB"),
     (Box, Box(inside=Box(inside=Cat()))),
