@@ -89,7 +89,6 @@ class Stock:
 
         opts = default_options(current_platform.is_cpu()) | engine_opts
         opts |= {"dtype": dtype, "max_logprobs": -1}
-        del opts["async_scheduling"]  # it may overlap steps where its platform allows
         if current_platform.is_cpu():
             opts["kv_cache_memory_bytes"] = 4 << 30
         self.llm = LLM(path, **opts)

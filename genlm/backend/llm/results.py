@@ -159,6 +159,9 @@ class Stats:
         tokens_reused: Context tokens that did not have to, as their KV state was at hand.
         tokens_evicted: Tokens whose KV state was dropped to make room. A snapshot of a whole state,
             such as a recurrent model's, counts as the length of its context.
+        guesses: Those of `tokens_computed` that the engine ran ahead on: each was drawn, and went
+            into the model before anyone asked what follows it.
+        guesses_wasted: The guesses that were dropped without having answered a query.
     """
 
     rows_served: int
@@ -167,6 +170,8 @@ class Stats:
     tokens_computed: int
     tokens_reused: int
     tokens_evicted: int = 0
+    guesses: int = 0
+    guesses_wasted: int = 0
 
     def __sub__(self, earlier: "Stats") -> "Stats":
         if not isinstance(earlier, Stats):

@@ -12,8 +12,8 @@ from .._seam.backlog import USUAL_STEP_TOKENS
 from .._seam.engine import HEADROOM, MAX_QUERIES, Engine, Outcome, Waiter, max_rows
 from .._seam.jobs import FEW_STEPS, Job, Query, make_job, merge_jobs
 from .._seam.ops import ROW, Answer
-from .._seam.reduce import ACCELERATORS
 from .._seam.tokens import Tokens
+from .._seam.transfer import ACCELERATORS
 from .cached_answers import ONE_ROW_OPS, CachedRead, answer_from_rows, suit_an_accelerator
 from .call import Call, CallEnd, wake
 from .pacing import Pacer

@@ -10,7 +10,7 @@ from .._grammars.vocabulary import TokenizerFacts
 from .guided import Guided
 from .guides import Guides
 from .jobs import Job, Piece, Progress, Read, merge_jobs
-from .ops import Answer, AnyOp, Generate
+from .ops import Answer, AnyOp, Draw, Generate
 from .order import FairOrder
 from .reduce import Part
 from .stops import Spellings
@@ -102,6 +102,24 @@ class Backlog:
         """The first job of the last `in_fair_order`, if the step must take that one."""
         return self._order.leader
 
+    def newer_than(self, serial: int) -> list[Job]:
+        """The jobs that came after the one with this serial, oldest first."""
+        return [*itertools.takewhile(lambda job: job.serial > serial, reversed(self._jobs))][::-1]
+
+    def goes_on(self, read: Read) -> bool | None:
+        """Whether the engine itself goes on from the token that a running read is about to give.
+
+        False if that is up to the caller. None if it gives no token that anyone could go on from.
+        """
+        if read.id not in self._open:
+            return None
+        if type(op := read.op) is Generate:
+            return op.max_tokens > 1
+        if type(op) is Draw:
+            return False
+        guided = self._guided.get(read.id)
+        return None if guided is None else guided.goes_on
+
     def set_vocabulary(self, vocab: Sequence[bytes], facts: TokenizerFacts | None) -> None:
         """Stop strings need `vocab`, and grammars need both. What is empty or None stays."""
         self._guides.vocab = vocab or self._guides.vocab
@@ -128,7 +146,7 @@ class Backlog:
         """Add jobs. A read whose id is open already starts afresh in its new job."""
         for job in jobs:
             job.serial = next(self._serials)
-            job.progress = Progress(job.progress.age or job.serial)
+            job.progress = Progress(job.progress.age or job.serial, job.progress.streak)
             self._jobs[job] = None
             for read in job.reads:
                 before = self._open.get(read.id)
@@ -186,23 +204,43 @@ class Backlog:
         return self.fail(jobs)
 
     def in_fair_order(
-        self, estimate_cost: Callable[[Job], int], budget: int = USUAL_STEP_TOKENS
+        self,
+        estimate_cost: Callable[[Job], int],
+        budget: int = USUAL_STEP_TOKENS,
+        stand_ins: Collection[Job] = (),
     ) -> list[Job]:
         """The jobs, in the order in which the next step should take them. Ask once for each step.
 
-        A job that costs more than `budget`, the tokens of a step, is not short.
+        A job that costs more than `budget`, the tokens of a step, is not short. `stand_ins` are
+        sorted in among them, to keep the places of generations whose next token is not known yet.
         """
-        return self._order.arrange(list(self._jobs), estimate_cost, budget) if self._jobs else []
+        if not self._jobs:
+            self._order.rest()
+            return list(stand_ins)
+        for job in stand_ins:
+            job.serial = next(self._serials)
+        return self._order.arrange([*self._jobs, *stand_ins], estimate_cost, budget)
 
-    def advance(self, pieces: Sequence[Piece], evicted: int = 0) -> StepCounts:
+    def skip(self, pieces: Sequence[Piece]) -> None:
+        """Record that these pieces need no step, since they were computed ahead as guesses."""
+        work = self.work
+        self.watch.note_finished(pieces, work.tokens_evicted)
+        for job, start, end, _ in pieces:
+            work.tokens_reused += start
+            job.first = job.progress.done = end
+            if end == job.tokens.length:
+                del self._jobs[job]
+
+    def advance(self, pieces: Sequence[Piece], evicted: int = 0, guesses: int = 0) -> StepCounts:
         """Record that a step computes these pieces. Any tokens that they skip count as reused.
 
-        `evicted` is how many tokens have lost their KV state since the last step.
+        `evicted` is how many tokens have lost their KV state since the last step. Besides the
+        pieces, the step computes one token for each of its `guesses`.
         """
         work, waiting = self.work, max(0, len(self._jobs) - len(pieces))
         before = work.tokens_evicted
         work.shortages += self.watch.is_short(pieces, before, before + evicted)
-        computed = reused = 0
+        computed, reused, contexts = guesses, 0, len(pieces) + guesses
         oldest = self._order.oldest
         for job, start, end, _ in pieces:
             progress = job.progress
@@ -219,11 +257,12 @@ class Backlog:
             if progress.cost <= 0:
                 self._jobs.pop(job, None)
         self._order.count_tokens(computed)
-        work.forward_steps += bool(pieces)
+        work.forward_steps += bool(contexts)
+        work.guesses += guesses
         work.tokens_computed += computed
         work.tokens_reused += reused
         work.tokens_evicted += evicted
-        return StepCounts(work.forward_steps, len(pieces), waiting, computed, reused, evicted)
+        return StepCounts(work.forward_steps, contexts, waiting, computed, reused, evicted)
 
     def masks(self, read_ids: Iterable[int]) -> dict[int, bytes]:
         """The masks of a running step's draws under grammars, by read id.

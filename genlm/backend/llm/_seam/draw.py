@@ -163,14 +163,19 @@ def _weigh(gaps: torch.Tensor, temperature: torch.Tensor | None) -> torch.Tensor
     return torch.threshold_(weights, math.exp(_LOG_NEGLIGIBLE), 0)
 
 
+def _suits_numpy(rows: torch.Tensor) -> bool:
+    """Whether the values are plain memory of the host. Reading any others waits for a device."""
+    return rows.is_cpu and type(rows) is torch.Tensor
+
+
 def _argmax(rows: torch.Tensor) -> torch.Tensor:
-    if rows.device.type == "cpu":  # NumPy's is vectorised, and torch's is not
+    if _suits_numpy(rows):  # NumPy's is vectorised, and torch's is not
         return torch.from_numpy(rows.numpy().argmax(1))
     return rows.argmax(1)
 
 
 def _sorted(rows: torch.Tensor) -> torch.Tensor:
-    if rows.device.type == "cpu":
+    if _suits_numpy(rows):
         return torch.from_numpy(np.sort(rows.numpy(), axis=1))
     return rows.sort(1).values
 

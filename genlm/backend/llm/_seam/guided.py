@@ -62,6 +62,13 @@ class Guided:
         """The whole answer, once no step follows."""
         return np.concatenate([*self._answers, self._ending.to_row()])
 
+    @property
+    def goes_on(self) -> bool | None:
+        """Whether another step is due after the planned one. None if the text ends with that."""
+        if self._ending is not UNFINISHED:
+            return None
+        return self._rest is not None and self._rest.max_tokens > 1 and not self.op.is_streamed
+
     def catch_up(self) -> Iterator[None]:
         """Give the matcher the tokens that it lacks, one for each item. May set `error`."""
         assert self.matcher is not None

@@ -57,10 +57,11 @@ class Read(msgspec.Struct, array_like=True, gc=False):
 class Progress:
     """A scheduler's own record of a job. It is never part of a message to an engine."""
 
-    __slots__ = ("age", "cost", "done", "hurried")
+    __slots__ = ("age", "cost", "done", "hurried", "streak")
 
-    def __init__(self, age: int = 0) -> None:
+    def __init__(self, age: int = 0, streak: int = 0) -> None:
         self.age = age  # the job's serial, or for a generation that of its first job
+        self.streak = streak  # how many of its caller's calls in a row went on from a drawn token
         self.done = 0  # how many of its tokens are computed or scheduled
         self.cost: int | None = None  # an estimate of the tokens left to compute
         self.hurried = False  # it is short, and goes ahead of other jobs in this step

@@ -63,6 +63,10 @@ class FairOrder:
         self._begin_step(oldest, oldest if is_owed else None, [])
         return _with_first(oldest, jobs) if is_owed else jobs
 
+    def rest(self) -> None:
+        """Take note of a step for which no job is waiting."""
+        self._answered = {}
+
     def oldest_advances(self, start: int, end: int) -> None:
         """Record this step's piece of `oldest`. Call it before updating that job's progress."""
         assert self.oldest is not None

@@ -14,15 +14,13 @@ import torch
 from numpy.typing import NDArray
 
 from .jobs import Job, Piece, Read
-from .ops import Answer, AnyOp, GuidedStep, Pick, Rows
-from .transfer import start_download, wait_for
+from .ops import Answer, AnyOp, Drawing, GuidedStep, Pick, Rows
+from .transfer import ACCELERATORS, start_download, upload, wait_for
 
 # A score needs logits for every position. Engines compute at most this many of those at once.
 LOGITS_PER_CHUNK = 1 << 23
 # Each chunk reads the whole output head, which takes an accelerator longer than the product does.
 LOGITS_PER_ACCELERATOR_CHUNK = 1 << 26
-
-ACCELERATORS = "cuda", "xpu"  # the devices with memory of their own
 
 Indices = NDArray[np.int64]
 
@@ -146,14 +144,14 @@ class Reduction:
         self._first_column = start_download(rows.logprobs[:, 0].clone())
         self._in_buffers = by_kind.pop(None, [])
         # For each kind: its picks, how many values each gives for a row, and all those values.
-        self._kinds = [
-            (
-                some,
-                [pick.op.values_per_row(rows) for pick in some],
-                start_download(some[0].op.compute(rows, some)),  # type: ignore[arg-type]
-            )
-            for some in by_kind.values()
-        ]
+        self._kinds: list[tuple[list[ReadPick], list[int], torch.Tensor]] = []
+        self.draws: list[tuple[list[ReadPick], torch.Tensor]] = []  # their values, on the device
+        for some in by_kind.values():
+            values = some[0].op.compute(rows, some)  # type: ignore[arg-type]
+            counts = [pick.op.values_per_row(rows) for pick in some]
+            self._kinds.append((some, counts, start_download(values)))
+            if isinstance(some[0].op, Drawing):
+                self.draws.append((some, values))
 
     def parts(self) -> tuple[list[Part], set[Job]]:
         """The parts, and the jobs in which a read met a NaN row. Wait for `device` first."""
@@ -174,10 +172,36 @@ class Reduction:
         return sound, {pick.job for pick in itertools.compress(picks, met_nan)}
 
 
+def drawn_tokens(reductions: Iterable[Reduction], read_ids: Iterable[int]) -> torch.Tensor | None:
+    """The last token that each of these reads draws, or -1, as floats that stay on the device.
+
+    A read that these reductions lack gets some other's. The result is None if they have no draw.
+    """
+    places: dict[int, int] = {}
+    tables, end = [], 0
+    for picks, values in (draws for reduction in reductions for draws in reduction.draws):
+        tables.append(values)
+        for pick in picks:
+            end += 4 * pick.size
+            if pick.offset + pick.size == pick.op.span:
+                places[pick.read.id] = end - 4
+    if not tables:
+        return None
+    table = tables[0] if len(tables) == 1 else torch.cat(tables)
+    return table.index_select(
+        0, upload(np.array([places.get(i, 0) for i in read_ids]), table.device)
+    )
+
+
+def join_parts(reductions: Iterable[Reduction]) -> tuple[list[Part], set[Job]]:
+    """The `parts` of several reductions, which their device must have finished."""
+    results = [reduction.parts() for reduction in reductions]
+    parts = [part for some, _ in results for part in some]
+    return parts, {job for _, jobs in results for job in jobs}
+
+
 def gather_parts(reductions: Sequence[Reduction]) -> tuple[list[Part], set[Job]]:
     """Wait for the device once, and return the `parts` of all of a step's reductions."""
     for device in {reduction.device for reduction in reductions}:
         wait_for(device)
-    results = [reduction.parts() for reduction in reductions]
-    parts = [part for some, _ in results for part in some]
-    return parts, {job for _, jobs in results for job in jobs}
+    return join_parts(reductions)

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+ACCELERATORS = "cuda", "xpu"  # the devices with memory of their own
+
 _MPS_LOCK = threading.RLock()
 
 
@@ -17,8 +19,10 @@ def exclusive(device: torch.device | None) -> contextlib.AbstractContextManager[
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
-    # MPS would read the source after it is freed; the others stage it before returning.
-    return torch.from_numpy(array).to(device, non_blocking=device.type != "mps")
+    tensor = torch.from_numpy(array)
+    if device.type in ACCELERATORS:  # a copy from pageable memory may wait for earlier kernels
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def start_download(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Counts an engine's work, and notices when its KV cache is too small for that work."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ class Work:
     tokens_computed: int = 0
     tokens_reused: int = 0
     tokens_evicted: int = 0
+    guesses: int = 0
+    guesses_wasted: int = 0
     shortages: int = 0  # how often `ShortageWatch` has found one
 
     def to_stats(self, rows_served: int, cache_hits: int) -> Stats:
@@ -67,20 +69,26 @@ class ShortageWatch:
         self._older: dict[int | tuple[int, bytes], int] = {}
         self._lost_contexts = self._debt = 0
 
-    def is_short(self, pieces: Iterable[Piece], evicted_before: int, evicted: int) -> bool:
+    def note_finished(self, pieces: Iterable[Piece], evicted: int) -> None:
+        """Remember the contexts that these pieces finish, and the total of evictions so far."""
+        finished = self._newer
+        for job, _, end, _ in pieces:
+            if end == (tokens := job.tokens).length:
+                finished[hash(tokens) + job.adapter_id] = evicted
+                finished[end, tokens.tip[-TOKEN_BYTES:]] = 0
+        if len(finished) > _REMEMBERED:
+            self._newer, self._older = {}, finished
+
+    def is_short(self, pieces: Sequence[Piece], evicted_before: int, evicted: int) -> bool:
         """Take in a step, before its jobs advance. The counts are totals, before and after it."""
-        finished, debt = self._newer, self._debt
+        debt = self._debt
         for job, start, end, _ in pieces:
             debt -= end - start
             is_cold = job.first - start > self.slack and not job.progress.done
             if evicted and is_cold and (lost := self._lost_tokens(job, start, evicted)):
                 self._lost_contexts += 1
                 debt += _SHARE * lost
-            if end == (tokens := job.tokens).length:
-                finished[hash(tokens) + job.adapter_id] = evicted_before
-                finished[end, tokens.tip[-TOKEN_BYTES:]] = 0
-        if len(finished) > _REMEMBERED:
-            self._newer, self._older = {}, finished
+        self.note_finished(pieces, evicted_before)
         is_short = self._lost_contexts >= _LEAST_CONTEXTS and debt >= (_SHARE - 1) * _LEAST_TOKENS
         self._debt = 0 if is_short else max(debt, 0)
         if not self._debt:

@@ -3,6 +3,8 @@
 The caller sends the core `Message`s. With each step the core gives the workers a `StepPlan`, and
 gets a `StepResult` back. `StepMasks` may follow the plan while the model runs. The core then
 sends the caller a `Reply`, unless the step only added tokens to generations that have not ended.
+
+If the plan has an `Overlap`, the result is that of the earlier steps, and the model runs on.
 """
 
 from typing import TYPE_CHECKING, Literal
@@ -23,6 +25,8 @@ KEY = "genlm"  # the key of our data in vLLM's dictionaries
 SCRATCH = "GENLM_SCRATCH"  # the environment variable with this host's private folder
 
 NextToken = tuple[str, int, int]  # a request id, a position, and the token that belongs there
+# The same for a token that is still on the device: the last is the id of the read that draws it.
+FedToken = tuple[str, int, int]
 Failure = Literal["dropped", "nan", "not captured"]  # why a read has no answer
 
 
@@ -36,6 +40,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     tokenizer_facts: TokenizerFacts | None = None  # sent once, with the first that has a grammar
     drop: list[int] = []  # the ids of reads that nobody wants any more
     clear_kv: bool = False
+    overlaps: bool | None = None  # whether steps may overlap from now on
     report_id: int | None = None  # asks for a `Report`
     counts_path: str | None = None  # the file of the `SharedCounts`
     rank: int = 0  # of the data-parallel engine that it goes to
@@ -50,6 +55,7 @@ class Report(msgspec.Struct):
     window: int  # the largest attention window of any layer, or 0 if none has one
     recurrent: bool
     why_by_block: str | None  # None if KV is reused by token
+    overlaps: bool  # whether steps may overlap
     open_reads: int
     lost_blocks: int  # neither free nor cached
 
@@ -70,6 +76,16 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     step_line: str = ""  # for the log
 
 
+class Overlap(msgspec.Struct):
+    """The part of a plan by which a step is launched before the last one's answers are read."""
+
+    # The pieces that guessed rows answer, by the step and then the request that computed the row.
+    answered: dict[int, list[tuple[str, Piece]]]
+    fed_tokens: list[FedToken]  # one for each of this step's guesses
+    number: int  # under which this step's rows are kept, if it has guesses
+    masks: dict[int, bytes] = {}  # in place of `StepMasks`
+
+
 class StepPlan(msgspec.Struct):
     """From the engine core to the workers: what to do before a step, and what to read from it."""
 
@@ -77,6 +93,8 @@ class StepPlan(msgspec.Struct):
     blocks_to_zero: list[int] = []  # this is done before the step's block copies
     next_tokens: list[NextToken] = []  # for the requests that continue from the last step
     blobs: BlobChanges = {}
+    overlap: Overlap | None = None
+    kept_steps: list[int] = []  # the earlier steps whose rows are still wanted after this one
 
 
 class StepMasks(msgspec.Struct):
@@ -90,6 +108,7 @@ class StepResult(msgspec.Struct):
 
     parts: list[Part]
     failures: dict[int, Failure]  # by job serial
+    fed_tokens: list[int] = []  # the ids that went into the model for `Overlap.fed_tokens`
 
 
 encode = msgspec.msgpack.encode

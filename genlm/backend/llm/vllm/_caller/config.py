@@ -115,7 +115,6 @@ def default_options(on_cpu: bool) -> dict[str, Any]:
         "disable_log_stats": True,
         "use_tqdm_on_load": False,
         "max_model_len": -1,  # the model's own, or as much as the KV cache holds
-        "async_scheduling": False,  # a sampler's next step depends on this one's answers
     }
     if not on_cpu:
         return common | {"gpu_memory_utilization": 0.9}  # leaves room for the float32 rows
@@ -163,7 +162,11 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
     args = {"model": model_name, **defaults, **opts}
     args |= options_for_model(args, opts, on_cpu, by_token=why_by_block is None)
     config = caller.engine_config(args)
-    config.additional_config = {**config.additional_config, KEY: {"why_by_block": why_by_block}}
+    # Where vLLM would overlap its steps, we overlap ours. That takes the core's plain loop.
+    overlaps = bool(config.scheduler_config.async_scheduling or opts.get("async_scheduling"))
+    config.scheduler_config.async_scheduling = False
+    ours = {"why_by_block": why_by_block, "overlaps": overlaps}
+    config.additional_config = {**config.additional_config, KEY: ours}
 
     model, cache = config.model_config, config.cache_config
     if model.runner_type != "generate" or model.is_encoder_decoder or model.is_diffusion:
@@ -190,9 +193,7 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
     model.logits_processors = [capture, *(model.logits_processors or ())]
 
     scheduler, parallel = config.scheduler_config, config.parallel_config
-    base = scheduler.scheduler_cls or (
-        caller.ASYNC_SCHEDULER if scheduler.async_scheduling else caller.SCHEDULER
-    )
+    base = scheduler.scheduler_cls or caller.SCHEDULER
     if isinstance(base, type):
         base = f"{base.__module__}.{base.__qualname__}"
     scheduler.scheduler_cls = mixed_name("_core.scheduler", base)

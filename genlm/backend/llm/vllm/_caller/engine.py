@@ -153,6 +153,13 @@ class VllmEngine(Engine):
 
         return [self.block(functools.partial(ask, rank=rank)) for rank in self._ranks]
 
+    def allow_overlap(self, is_allowed: bool) -> bool:
+        """Let an idle engine overlap its steps, or stop that. Returns whether it now does."""
+        for rank in self._ranks:
+            self.call(functools.partial(self._send, rank, Message(overlaps=is_allowed)))
+        self.report = self.reports()[0]
+        return self.report.overlaps
+
     def audit(self) -> None:
         assert all(not (report.open_reads or report.lost_blocks) for report in self.reports())
         assert not self.call(lambda: self._sent or (self.shared and self.shared.taken))

@@ -3,10 +3,13 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..._front.batcher import Batcher
 from ..._front.options import Options
@@ -20,18 +23,22 @@ from ..._front.rounding import (
 )
 from ..._front.row_cache import default_capacity
 from ..._seam.jobs import Query
-from ..._seam.ops import ROW, Score
+from ..._seam.ops import ROW, Draw, Generate, Op, Score
 from ..._seam.tokens import Tokens, pack
 from ...errors import BackendError, EngineDeadError, EngineStartError, NonFiniteError
+from .._messages import KEY
 from .dtypes import precision_of
 from .engine import VllmEngine
 from .launch import Launch
 from .links import Note
 
+T = TypeVar("T")
+
 _TAIL = 5
 _LONG = 160  # some models keep only the last 128 hidden states of a prefill
 _ALPHABET = 8  # few distinct tokens, so that one with a broken embedding is seldom among them
 _ATTEMPTS = 3  # at finding tokens whose rows are not NaN
+_PLAIN = 1e6, 0, 1.0, 0.0, None  # a draw's settings, by which all allowed tokens are as likely
 
 
 class _WrongForksError(EngineStartError):
@@ -46,8 +53,9 @@ def start_checked_engine(
     shared_memory: bool,
     options: Options,
     join_seconds: float,
+    may_overlap: bool = True,
 ) -> VllmEngine:
-    """Start an engine. If reuse by token fails the check, start another that reuses by block."""
+    """Start an engine, and give up any shortcut that fails its check, if need be in another."""
     most, cache_size = default_capacity(width), options.cache_size
     cached_rows = most if cache_size is None else cache_size if cache_size <= most else None
     with contextlib.ExitStack() as on_failure:
@@ -56,16 +64,23 @@ def start_checked_engine(
         engine = VllmEngine(launch, width)
         on_failure.callback(engine.close)
         on_failure.callback(launch.further_hosts.close, Note("end", "the start-up check failed"))
-        by_token = False
+        by_token = is_overlapping = False
         try:
             engine.connect(shared_memory, cached_rows, options.device)
             by_token = engine.report.why_by_block is None
             for _ in engine.each_rank():
                 _check(engine, width)
+            if may_overlap and launch.llm.vllm_config.additional_config[KEY]["overlaps"]:
+                is_overlapping = True
+                _overlap_if_right(engine, width)
         except (_WrongForksError, EngineDeadError) as error:
             if not (by_token and launch.further_hosts.may_restart):
                 raise EngineStartError(f"vLLM failed its start-up check: {error}") from error
-            why_by_block = f"reuse by token failed at start-up: {launch.cause() or error}"
+            if is_overlapping:
+                may_overlap = False
+                _warn_of_no_overlap(launch.cause() or error)
+            else:
+                why_by_block = f"reuse by token failed at start-up: {launch.cause() or error}"
             launch.further_hosts.close(Note("again"))
         except EngineStartError:
             raise
@@ -76,14 +91,27 @@ def start_checked_engine(
             on_failure.pop_all()
             return engine
     return start_checked_engine(
-        model_name, opts, width, why_by_block, shared_memory, options, join_seconds
+        model_name, opts, width, why_by_block, shared_memory, options, join_seconds, may_overlap
     )
 
 
-def _check(engine: VllmEngine, width: int) -> None:
+def _overlap_if_right(engine: VllmEngine, width: int) -> None:
+    if engine.allow_overlap(True):
+        check = _StartUpCheck.guesses_are_right
+        verdicts = [_passes(engine, width, check) for _ in engine.each_rank()]
+        engine.call(engine.clear_kv)
+        if not engine.allow_overlap(all(verdicts)):  # this also forgets the check's traffic
+            _warn_of_no_overlap("a row that was computed ahead disagreed with a recomputed one")
+
+
+def _warn_of_no_overlap(cause: object) -> None:
+    warnings.warn(f"steps do not overlap, since that failed at start-up: {cause}", stacklevel=1)
+
+
+def _passes(engine: VllmEngine, width: int, check: Callable[["_StartUpCheck"], bool]) -> bool:
     seeds = itertools.count()
 
-    def trial(check: Callable[[_StartUpCheck], bool]) -> bool:
+    def trial() -> bool:
         for _ in range(_ATTEMPTS):
             try:
                 return check(_StartUpCheck(engine, width, next(seeds)))
@@ -91,15 +119,20 @@ def _check(engine: VllmEngine, width: int) -> None:
                 failure = error
         raise EngineStartError(f"every context that was tried failed: {failure}") from failure
 
-    if not passes(lambda: trial(_StartUpCheck.inner_rows_are_right)):
+    engine.call(engine.clear_kv)
+    return passes(trial)
+
+
+def _check(engine: VllmEngine, width: int) -> None:
+    if not _passes(engine, width, _StartUpCheck.inner_rows_are_right):
         raise EngineStartError(
             "this vLLM gives wrong rows for the positions inside a sequence, or the model's "
             "attention is not causal"
         )
-    if not passes(lambda: trial(_StartUpCheck.forks_are_right)):
+    if not _passes(engine, width, _StartUpCheck.forks_are_right):
         raise _WrongForksError("a forked row disagreed with a recomputed one")
-    if engine.report.why_by_block is None and not passes(
-        lambda: trial(_StartUpCheck.copies_are_whole)
+    if engine.report.why_by_block is None and not _passes(
+        engine, width, _StartUpCheck.copies_are_whole
     ):
         raise _WrongForksError("a fork at the end of a block lost some of its KV state")
     engine.call(engine.clear_kv)
@@ -109,7 +142,7 @@ class _StartUpCheck:
     """Asks an engine for the same rows in different ways, with tokens that a seed picks."""
 
     def __init__(self, engine: VllmEngine, width: int, seed: int) -> None:
-        self._engine = engine
+        self._engine, self._width = engine, width
         self._precision = precision_of(engine.launch.llm.vllm_config)
         self._batcher = Batcher(engine, width, 0)
         self._rng = np.random.default_rng(seed)
@@ -143,15 +176,32 @@ class _StartUpCheck:
         for missing in (3, 2, 1):  # a kernel may put off writing a state for some steps
             self._rows([parent[:-missing] or parent])
         extended = self._rows([parent])  # in the same request
-        forked = [*self._rows(children), *extended]
-        recomputed = self._rows([*children, parent], isolated=True)
-        (other,) = self._rows([self._with_other_tail(children[0])])
-        error, contrast = max(map(distance, forked, recomputed)), distance(other, recomputed[0])
-        if error <= rounding_limit(recomputed[0], self._precision, contrast=contrast):
+        return self._agree([*self._rows(children), *extended], [*children, parent])
+
+    def guesses_are_right(self) -> bool:
+        """Run ahead over the end of a block: in draws that fork, and in a generation.
+
+        A generation launches its steps back to back, which is when a buffer may be reused too soon.
+        """
+        report, longest = self._engine.report, self._engine.info.max_context_length
+        if (length := min(max(report.block_size - 2, _TAIL), longest - 2 * _TAIL)) < 1:
             return True
-        (alone,) = self._rows(children[:1], isolated=True)
-        noise = distance(alone, recomputed[0])
-        return error <= rounding_limit(recomputed[0], self._precision, noise, contrast)
+        self._engine.allow_overlap(True)  # so that earlier trials have used up no credit
+        parent, (first, second) = self._tokens(length), self._alphabet[:2].tolist()
+        contexts = [parent, parent]
+        for tokens in (first, second), (second, first):
+            pairs = list(zip(contexts, tokens, strict=True))
+            self._ask([(ids, Draw(self._mask([token]), None, *_PLAIN)) for ids, token in pairs])
+            contexts = [[*ids, token] for ids, token in pairs]
+        mask = self._mask(self._alphabet)
+        ops = [Generate(mask, (i, 0, 0), *_PLAIN, _TAIL, b"", ()) for i in range(len(contexts))]
+        answers = self._ask(list(zip(contexts, ops, strict=True)))
+        if min(answer[:, 0].min() for answer in answers) < 0:  # the model rules these tokens out
+            return True
+        made = [
+            ids + a[:, 0].astype(int).tolist() for ids, a in zip(contexts, answers, strict=True)
+        ]
+        return self._agree(self._rows(made), made)
 
     def copies_are_whole(self) -> bool:
         """Fork at a block's last position, and compare with the same step in the original block.
@@ -172,6 +222,17 @@ class _StartUpCheck:
         again = self._last_step(without_fork)  # some kernels add up in no fixed order
         noise = math.inf if again is None else distance(again, in_place)
         return distance(forked, in_place) <= NOISE_MARGIN * noise
+
+    def _agree(self, rows: list[torch.Tensor], contexts: list[list[int]]) -> bool:
+        """Whether these rows are those of the contexts when they share no KV."""
+        recomputed = self._rows(contexts, isolated=True)
+        (other,) = self._rows([self._with_other_tail(contexts[0])])
+        error, contrast = max(map(distance, rows, recomputed)), distance(other, recomputed[0])
+        if error <= rounding_limit(recomputed[0], self._precision, contrast=contrast):
+            return True
+        (alone,) = self._rows(contexts[:1], isolated=True)
+        noise = distance(alone, recomputed[0])
+        return error <= rounding_limit(recomputed[0], self._precision, noise, contrast)
 
     def _last_step(self, contexts: list[list[int]]) -> torch.Tensor | None:
         """Ask for each in turn, from an empty cache. The last row, if that took just one token."""
@@ -195,7 +256,13 @@ class _StartUpCheck:
         tail = [following[token] for token in context[-1 - _TAIL : -1]]
         return [*context[: -1 - _TAIL], *tail, context[-1]]
 
+    def _mask(self, ids: Sequence[int] | NDArray[np.int64]) -> bytes:
+        return np.packbits(np.isin(np.arange(self._width), ids), bitorder="little").tobytes()
+
     def _rows(self, contexts: list[list[int]], isolated: bool = False) -> list[torch.Tensor]:
+        return self._ask([(ids, ROW) for ids in contexts], isolated)
+
+    def _ask(self, queries: Sequence[tuple[list[int], Op[T]]], isolated: bool = False) -> list[T]:
         return self._batcher.ask_sync(
-            [Query(Tokens.from_ids(ids), None, ROW) for ids in contexts], isolated=isolated
+            [Query(Tokens.from_ids(ids), None, op) for ids, op in queries], isolated=isolated
         )

@@ -59,6 +59,15 @@ class BlockPool:
             holder.step, holder.origin = self.step, holder.ids
             self._pinned[holder] = None
 
+    @property
+    def free_blocks(self) -> int:
+        return len(self._free)
+
+    def evict_first(self, holder: Holder) -> None:
+        """Put an unpinned holder next in line for eviction."""
+        self._idle[holder] = None
+        self._idle.move_to_end(holder, last=False)
+
     def make_room(self, count: int) -> bool:
         """Evict until this many blocks are free. Returns whether that was possible."""
         while len(self._free) < count:
@@ -94,8 +103,7 @@ class BlockPool:
         holder.ids = ()
         freed = holder.unlink()
         if freed is not None and freed.step != self.step and freed not in self._idle:
-            self._idle[freed] = None
-            self._idle.move_to_end(freed, last=False)
+            self.evict_first(freed)
 
     def end_step(self) -> tuple[list[int], Copies]:
         """Unpin all. Returns the new blocks that nothing fills, and the (source, target) copies."""

@@ -8,6 +8,9 @@ Within one step:
 - Copies run before the model, so they carry only what a block held before the step.
 - Each layer stores the step's new KV before it attends, so a sequence may share a block that
   another fills in the same step. It may also recompute a position in place, writing the same KV.
+
+A guessed token is computed before it is known, so the tree only `reserve`s a slot for it. It joins
+the tree by `adopt`, once somebody asks about it. Until then, real sequences may take its slot.
 """
 
 from bisect import bisect_left
@@ -21,12 +24,13 @@ from ..._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, common_length
 from .block_pool import BlockPool, Holder, Tables
 
 _WORTH_WAITING = 8  # a fork waits a step for its source rather than recompute this many tokens
+_UNKNOWN = b"?"  # a guessed token that has not reached the host
 
 
 class Block(Holder):
     """A node of the tree. A root has no tokens, no ids and no parent."""
 
-    __slots__ = ("children", "depth", "keys", "parent", "settled", "tokens")
+    __slots__ = ("children", "depth", "guessed", "keys", "parent", "settled", "tokens")
 
     def __init__(self, tokens: bytes, parent: "Block | None") -> None:
         self.tokens = tokens
@@ -36,6 +40,7 @@ class Block(Holder):
         self.children: dict[bytes, Block] = {}
         self.keys: list[bytes] = []  # of `children`, sorted
         self.settled = 0  # while this is pinned: how many of its tokens its `origin` holds
+        self.guessed = b""  # the token, if any, whose KV a guess has put in the slot after `tokens`
 
     @property
     def has_dependants(self) -> bool:
@@ -48,6 +53,8 @@ class Block(Holder):
     def unlink(self) -> "Block | None":
         parent, self.parent = self.parent, None
         assert parent is not None and not self.children
+        if not self.tokens:  # it was only reserved
+            return None
         del parent.keys[bisect_left(parent.keys, self.tokens)]
         del parent.children[self.tokens]
         return parent if parent.depth and not parent.children else None
@@ -134,25 +141,30 @@ class BlockTree:
         has = match.node.depth + (match.case is _APPEND)
         return self._groups * max(0, -(-end // self._size) - has)
 
+    def pin(self, block: Block) -> None:
+        if block.step != self._pool.step:
+            self._pool.pin(block)
+            block.settled = len(block.tokens) // TOKEN_BYTES
+
     def match(self, owner: Hashable, tokens: Tokens, first: int, may_wait: bool) -> BlockMatch:
         """Pin the blocks that a sequence matches whole, and choose where it continues."""
         anchor, node, offset, rest = self._walk(owner, tokens)
         head, pool = rest[: self._bytes], self._pool
         near, common, source, settled = self._nearest(node, head)
         if near is not None and common * TOKEN_BYTES == min(len(head), len(near.tokens)):
-            self._pin(near)
+            self.pin(near)
             known = offset + common
             return BlockMatch(_APPEND, known, anchor, node, offset, rest, near, common, None)
         if node.depth:
-            self._pin(node)
+            self.pin(node)
         case, known = _FRESH, offset
         if near is not None:
             is_in_use = near.step == pool.step
-            self._pin(near)
+            self.pin(near)
             if may_wait and min(common, first - offset) - settled >= _WORTH_WAITING:
                 case = _WAIT
             elif source is not None:
-                self._pin(source)
+                self.pin(source)
                 if pool.make_room(self._groups):
                     case, known = _FORK, offset + settled
                 elif not (is_in_use or near.children):
@@ -190,9 +202,52 @@ class BlockTree:
         filled = (tokens.length - 1) % self._size
         if len(block.tokens) != filled * TOKEN_BYTES or not block.ids:
             return False
-        self._pin(block)
+        self.pin(block)
         self._append(block, block.tokens + tokens.tip[-TOKEN_BYTES:])
         return True
+
+    def has_slot_after(self, last: Block, length: int) -> bool:
+        """Whether a guess can follow a sequence of this length within the sequence's last block."""
+        size = length % self._size * TOKEN_BYTES
+        return len(last.tokens) == size and last.guessed is not _UNKNOWN
+
+    def reserve(self, last: Block, length: int) -> Block:
+        """The block for a guess after a sequence, whose last block is pinned.
+
+        Unless that `has_slot_after` the sequence, it takes free blocks, and is outside the tree.
+        Set its `guessed` before the next step is planned.
+        """
+        if self.has_slot_after(last, length):
+            last.guessed = _UNKNOWN
+            return last
+        is_fork = length % self._size > 0
+        block = Block(b"", last.parent if is_fork else last)
+        self._pool.allocate(block, self._groups, last if is_fork else None)
+        return block
+
+    def adopt(self, last: Block, length: int, block: Block, token: bytes) -> Block | None:
+        """Add a guess to the tree, given the arguments and the result of its `reserve`.
+
+        Returns the block that now holds it, or None if its KV has been lost. Call it between steps.
+        """
+        if not (last.ids and block.ids):
+            return None
+        size = length % self._size * TOKEN_BYTES
+        if len(last.tokens) == size and (block is not last or last.guessed == token):
+            # For a fork too, since its source must not be a prefix of it.
+            self._append(last, last.tokens + last.guessed)
+        tokens = last.tokens[:size] + token
+        if block is last:
+            return last if last.tokens.startswith(tokens) else None
+        parent = block.parent
+        assert parent is not None
+        index = bisect_left(parent.keys, tokens)
+        if index < len(parent.keys) and parent.keys[index].startswith(tokens):
+            return parent.children[parent.keys[index]]
+        block.tokens, block.guessed = tokens, b""
+        parent.keys.insert(index, tokens)
+        parent.children[tokens] = block
+        return block
 
     def discard(self, owner: Hashable, tokens: Tokens) -> None:
         """Free the blocks of a sequence, and all that follow from them. Call it between steps."""
@@ -201,13 +256,7 @@ class BlockTree:
             for block in reversed([first, *first.descendants()]):
                 self._pool.free(block)
 
-    def _root(self, owner: Hashable) -> Anchor:
-        root = self._roots.get(owner)
-        if root is None:
-            root = self._roots[owner] = Anchor(Block(b"", None), [[]] * self._groups)
-        return root
-
-    def _anchor(self, owner: Hashable, stem: bytes) -> Anchor:
+    def anchor(self, owner: Hashable, stem: bytes) -> Anchor:
         """The last block that lies within a stem, as far as the tree has the stem."""
         size = self._bytes
         if len(stem) < size:
@@ -227,9 +276,15 @@ class BlockTree:
             self._anchors.put((owner, stem), anchor, len(stem))
         return anchor
 
+    def _root(self, owner: Hashable) -> Anchor:
+        root = self._roots.get(owner)
+        if root is None:
+            root = self._roots[owner] = Anchor(Block(b"", None), [[]] * self._groups)
+        return root
+
     def _walk(self, owner: Hashable, tokens: Tokens) -> tuple[Anchor, Block, int, bytes]:
         """A sequence's anchor, its last block that matches whole, that one's end, and the rest."""
-        anchor = self._anchor(owner, tokens.stem)
+        anchor = self.anchor(owner, tokens.stem)
         node, at, size = anchor.block, 0, self._bytes
         start = node.depth * self._size
         rest = tokens.slice(start, tokens.length)
@@ -258,18 +313,13 @@ class BlockTree:
                 source, settled = child, usable
         return near, common, source, settled
 
-    def _pin(self, block: Block) -> None:
-        if block.step != self._pool.step:
-            self._pool.pin(block)
-            block.settled = len(block.tokens) // TOKEN_BYTES
-
     def _append(self, block: Block, tokens: bytes) -> None:
         if len(tokens) > len(block.tokens):
             parent = block.parent
             assert parent is not None
             parent.keys[bisect_left(parent.keys, block.tokens)] = tokens  # it keeps its rank
             parent.children[tokens] = parent.children.pop(block.tokens)
-            block.tokens = tokens
+            block.tokens, block.guessed = tokens, b""
 
     def _add(self, parent: Block, tokens: bytes, source: Block | None = None) -> Block:
         block = Block(tokens, parent)

@@ -49,6 +49,9 @@ class ByBlock(Mode):
             fresh, self._new_blocks[:] = self._new_blocks.copy(), []
         return step, StepPlan(pieces, fresh)
 
+    def allow_overlap(self, is_allowed: bool) -> None:
+        """Do nothing. vLLM's scheduler has no place for a guess."""
+
     def update(self, step: core.SchedulerOutput, output: core.ModelRunnerOutput) -> core.Outputs:
         return self._stock.update(step, output)
 

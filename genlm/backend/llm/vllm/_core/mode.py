@@ -6,9 +6,12 @@ from ..._seam.backlog import Backlog
 from ..._seam.jobs import Job
 from .._internals import core
 from .._messages import StepPlan
+from .ahead import RunAhead
 
 
 class Mode(ABC):
+    ahead: RunAhead | None = None  # set while steps may overlap
+
     def __init__(self, stock: core.StockScheduler, backlog: Backlog) -> None:
         self._stock = stock
         self._backlog = backlog
@@ -19,6 +22,10 @@ class Mode(ABC):
 
         The arguments are those of vLLM's `schedule`.
         """
+
+    @abstractmethod
+    def allow_overlap(self, is_allowed: bool) -> None:
+        """Set `ahead` if steps can overlap, or unset it. The engine must be idle."""
 
     @abstractmethod
     def update(self, step: core.SchedulerOutput, output: core.ModelRunnerOutput) -> core.Outputs:

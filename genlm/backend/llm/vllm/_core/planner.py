@@ -4,14 +4,16 @@ A piece holds its place in the batch, and its blocks, for one step only. So noth
 preempted, and nothing stays occupied between a caller's queries.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..._seam.backlog import Backlog
-from ..._seam.jobs import Job, Piece
-from ..._seam.snapshots import Key, PrefixMap, SnapshotPoints
+from ..._seam.jobs import Job, Piece, Progress
+from ..._seam.snapshots import Key
+from ..._seam.tokens import TOKEN_BYTES
 from .block_pool import BlockPool, Copies, Holder
 from .block_tree import BlockTree, Case
+from .guess import Claim, Guess
 from .placement import Placement
 
 
@@ -23,8 +25,32 @@ class Limits(NamedTuple):
     adapters: int
 
 
-def _owner(job: Job) -> Hashable:
+class _Room:
+    """What is left of a step's limits."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.sequences, self.tokens, self._max_adapters = limits
+        self._adapters: set[int] = set()
+
+    def has_slot_for(self, adapter_id: int) -> bool:
+        return adapter_id in self._adapters or len(self._adapters) < self._max_adapters
+
+    def take(self, adapter_id: int, tokens: int) -> None:
+        self.sequences -= 1
+        self.tokens -= tokens
+        if adapter_id:
+            self._adapters.add(adapter_id)
+
+
+def owner_of(job: Job) -> Hashable:
     return (job.adapter_id, job.serial) if job.isolated else job.adapter_id
+
+
+def _stand_in(job: Job) -> Job:
+    """What a generation's next job will be to the order of work."""
+    progress = Progress(job.progress.age)
+    progress.cost = 1
+    return Job(job.tokens, job.adapter_id, 0, [], job.lane, steps=job.steps, progress=progress)
 
 
 class Planner:
@@ -35,43 +61,55 @@ class Planner:
     ) -> None:
         self._pool = BlockPool(block_ids)
         self._tree = BlockTree(self._pool, block_tokens, groups)
+        self._groups = groups
         self._recurrent = [False] * groups  # by layer group
         self._limits = limits
         self._waited: set[Job] = set()  # in the last step. A job waits for a copy only once.
         self._ended: dict[Key, Placement] = {}  # of the jobs that the last step finished
+        self._loose: set[Holder] = set()  # those of guesses
 
     def clear(self) -> None:
+        """Forget all KV state. `abandon` the guesses first."""
         self._pool.clear()
         self._tree.clear()
         self._ended = {}
 
     def discard(self, job: Job) -> None:
         """Free all that a job may have read or written."""
-        self._tree.discard(_owner(job), job.tokens)
+        self._tree.discard(owner_of(job), job.tokens)
 
     def take_evicted(self) -> int:
         evicted, self._pool.evicted = self._pool.evicted, 0
         return evicted
 
     def lost_blocks(self) -> int:
-        return self._pool.lost_blocks(self._holders())
+        return self._pool.lost_blocks([*self._holders(), *self._loose])
 
-    def plan(self, backlog: Backlog) -> tuple[list[Piece[Placement]], list[int], Copies]:
-        """Choose a step's pieces. Also returns the blocks to zero and the copies to make."""
+    def plan(
+        self, backlog: Backlog, guesses: Sequence[Guess] = ()
+    ) -> tuple[list[Piece[Placement]], list[int], Copies]:
+        """Choose a step's pieces. Also returns the blocks to zero and the copies to make.
+
+        Those of the `guesses` for which there is room get their `placement`.
+        """
         pieces: list[Piece[Placement]] = []
-        adapters: set[int] = set()
+        seated: list[Guess] = []
         waiting: set[Job] = set()
         ended: dict[Key, Placement] = {}
-        seats, budget, max_adapters = self._limits
-        for job in self._ordered_jobs(backlog):
-            if not budget or len(pieces) == seats:
+        room = _Room(self._limits)
+        due = {_stand_in(g.job): g for g in guesses if g.claim is Claim.DUE} if backlog else {}
+        for job in backlog.in_fair_order(self._cost, self._limits.tokens, due):
+            if not (room.tokens and room.sequences):
                 break
-            if job.adapter_id and len({*adapters, job.adapter_id}) > max_adapters:
+            if job in due:
+                self._seat(due[job], room, seated)
                 continue
-            owner, tokens = _owner(job), job.tokens
+            if job.adapter_id and not room.has_slot_for(job.adapter_id):
+                continue
+            owner, tokens = owner_of(job), job.tokens
             is_one_row = job.first == tokens.length - 1
             parent = self._ended.get((owner, tokens.prefix(job.first))) if is_one_row else None
-            piece = (parent and self._extend(job, parent)) or self._place(job, budget)
+            piece = (parent and self._extend(job, parent)) or self._place(job, room.tokens)
             if piece is None:
                 waiting.add(job)
                 continue
@@ -80,23 +118,61 @@ class Planner:
                 ended[owner, tokens] = placement
                 placement.parent = parent if start == job.first else None
             pieces.append(piece)
-            budget -= end - start
-            if job.adapter_id:
-                adapters.add(job.adapter_id)
+            room.take(job.adapter_id, end - start)
+        for guess in guesses:
+            if room.tokens and room.sequences and not (due and guess.claim is Claim.DUE):
+                self._seat(guess, room, seated)
+        # After all the jobs, so that none of those meets a token that is not known.
+        evicting = Claim.DUE if waiting else Claim.LIKELY
+        for guess in seated:
+            self._place_guess(guess, guess.claim >= evicting)
         for placement in self._ended.values():
             placement.parent = None  # or each would keep all of its ancestors
         self._waited, self._ended = waiting, ended
         self._tree.end_step()
         return pieces, *self._pool.end_step()
 
-    def _ordered_jobs(self, backlog: Backlog) -> list[Job]:
-        return backlog.in_fair_order(self._cost, self._limits.tokens)
+    def resolve(self, guess: Guess, token: int) -> None:
+        """Take in the token of a guess that has been placed. Call it before the next `plan`."""
+        placement = guess.placement
+        assert placement is not None
+        guess.tokens, placement.parent = guess.job.tokens.appended(token), None
+        if placement.last is not None:
+            placement.last.guessed = guess.tokens.tip[-TOKEN_BYTES:]
+        if guess.claim is Claim.HOPED:
+            for holder in guess.loose:
+                self._pool.evict_first(holder)
+
+    def adopt(self, guess: Guess) -> Placement | None:
+        """Keep the KV state of a guess that is wanted. Returns where it is, unless it is lost."""
+        placement, tokens = guess.placement, guess.tokens
+        assert placement is not None
+        if (block := placement.last) is not None:
+            assert guess.source.last is not None
+            token = tokens.tip[-TOKEN_BYTES:]
+            last = self._tree.adopt(guess.source.last, tokens.length - 1, block, token)
+            if last is not block:
+                placement = Placement(self._recurrent, placement.anchor, last) if last else None
+        if guess.loose:
+            self._keep_loose(guess)
+            self.abandon(guess)
+        if placement is not None:
+            self._ended[guess.job.adapter_id, tokens] = placement
+        return placement
+
+    def abandon(self, guess: Guess) -> None:
+        """Free what a guess has taken, unless that has been adopted."""
+        for holder in guess.loose:
+            self._loose.remove(holder)
+            if holder.ids and not holder.length:
+                self._pool.free(holder)
+        guess.loose = ()
 
     def _holders(self) -> Iterator[Holder]:
         return self._tree.blocks()
 
     def _cost(self, job: Job) -> int:
-        return job.length - min(job.first, self._tree.cached(_owner(job), job.tokens))
+        return job.length - min(job.first, self._tree.cached(owner_of(job), job.tokens))
 
     def _extend(self, job: Job, parent: Placement) -> Piece[Placement] | None:
         """The usual piece, which needs no search: one more token in its parent's last block."""
@@ -106,7 +182,7 @@ class Planner:
         return Piece(job, job.first, job.first + 1, placement)
 
     def _place(self, job: Job, max_tokens: int) -> Piece[Placement] | None:
-        match = self._tree.match(_owner(job), job.tokens, job.first, job not in self._waited)
+        match = self._tree.match(owner_of(job), job.tokens, job.first, job not in self._waited)
         if match.case is Case.WAIT:
             return None
         start = min(match.known, job.first)
@@ -115,94 +191,39 @@ class Planner:
             return None
         return Piece(job, start, end, Placement(self._recurrent, match.anchor, last))
 
+    def _seat(self, guess: Guess, room: _Room, seated: list[Guess]) -> None:
+        adapter_id = guess.job.adapter_id
+        if (not adapter_id or room.has_slot_for(adapter_id)) and self._pin_source(guess):
+            room.take(adapter_id, 1)
+            seated.append(guess)
 
-class _Snapshot(Holder):
-    """The recurrent layers' state after some tokens."""
+    def _pin_source(self, guess: Guess) -> bool:
+        """Pin the state that a guess starts from. Returns whether that is still there."""
+        if (last := guess.source.last) is not None:
+            if not last.ids:
+                return False
+            self._tree.pin(last)
+        return True
 
-    __slots__ = ("index", "key")
+    def _place_guess(self, guess: Guess, may_evict: bool, spare_blocks: int = 0) -> None:
+        """Give a guess its place in the layers that attend, if that leaves `spare_blocks` free."""
+        job, source, tree = guess.job, guess.source, self._tree
+        anchor, last = source.anchor, source.last
+        is_in_place = last is None or tree.has_slot_after(last, job.tokens.length)
+        if needed := spare_blocks + (0 if is_in_place else self._groups):
+            pool = self._pool
+            if not (pool.make_room(needed) if may_evict else pool.free_blocks >= needed):
+                return
+        if last is not None:
+            last = tree.reserve(last, job.tokens.length)
+            if not is_in_place:
+                anchor = tree.anchor(job.adapter_id, job.tokens.stem)
+                self._add_loose(guess, last)
+        guess.placement = Placement(self._recurrent, anchor, last, (), source)
 
-    def __init__(self, index: PrefixMap["_Snapshot"], key: Key) -> None:
-        self.index, self.key = index, key
+    def _add_loose(self, guess: Guess, holder: Holder) -> None:
+        guess.loose += (holder,)
+        self._loose.add(holder)
 
-    @property
-    def length(self) -> int:
-        return self.key[1].length
-
-    def unlink(self) -> None:
-        self.index.remove(self.key)
-
-
-class RecurrentPlanner(Planner):
-    """For models with recurrent layers. A step copies each state that a piece starts from.
-
-    The first piece goes on in the original blocks, so that its request can continue, and leaves
-    the copy to the snapshot. Any other runs on the copy.
-    """
-
-    def __init__(
-        self, block_ids: Iterable[int], block_tokens: int, recurrent: list[bool], limits: Limits
-    ) -> None:
-        super().__init__(block_ids, block_tokens, recurrent.count(False), limits)
-        self._recurrent = recurrent
-        self._attends, self._states = not all(recurrent), sum(recurrent)
-        self._snapshots: PrefixMap[_Snapshot] = PrefixMap()
-        self._taken: list[_Snapshot] = []  # in this step, so not yet there to be copied
-
-    def clear(self) -> None:
-        super().clear()
-        self._snapshots = PrefixMap()
-
-    def discard(self, job: Job) -> None:
-        super().discard(job)
-        for _, snapshot in list(self._snapshots.prefixes(_owner(job), job.tokens)):
-            self._pool.free(snapshot)
-
-    def plan(self, backlog: Backlog) -> tuple[list[Piece[Placement]], list[int], Copies]:
-        plan = super().plan(backlog)
-        for snapshot in self._taken:
-            if (older := self._snapshots.values.get(snapshot.key)) is not None:
-                self._pool.free(older)
-            self._snapshots.add(snapshot.key, snapshot)
-        self._taken = []
-        return plan
-
-    def _ordered_jobs(self, backlog: Backlog) -> list[Job]:
-        jobs = super()._ordered_jobs(backlog)
-        self._points = SnapshotPoints(jobs)
-        return jobs
-
-    def _holders(self) -> Iterator[Holder]:
-        yield from super()._holders()
-        yield from self._snapshots.values.values()
-
-    def _cost(self, job: Job) -> int:
-        return job.length - self._resume(job, job.first)[0]
-
-    def _extend(self, job: Job, parent: Placement) -> None:
-        return None  # `_place` must find its state. Its request can still continue.
-
-    def _resume(self, job: Job, latest: int) -> tuple[int, _Snapshot | None]:
-        return next(self._snapshots.prefixes(_owner(job), job.tokens.prefix(latest)), (0, None))
-
-    def _place(self, job: Job, max_tokens: int) -> Piece[Placement] | None:
-        owner, tree = _owner(job), self._tree
-        match = tree.match(owner, job.tokens, job.first, False) if self._attends else None
-        known = min(match.known, job.first) if match else job.first
-        start, source = self._resume(job, known)
-        end = self._points.choose(job, start, known)
-        if end is None:
-            return None
-        end = min(end, start + max_tokens)
-        if source is not None:
-            self._pool.pin(source)
-        needed = self._states + (tree.blocks_needed(match, end) if match else 0)
-        if not self._pool.make_room(needed):
-            return None
-        last = tree.place(match, start, end)[1] if match else None
-        snapshot = _Snapshot(self._snapshots, (owner, job.tokens.prefix(end)))
-        self._pool.allocate(snapshot, self._states, source)
-        if source is not None and source.ids == source.origin:
-            source.ids, snapshot.ids = snapshot.ids, source.ids
-        self._taken.append(snapshot)
-        anchor = match.anchor if match else None
-        return Piece(job, start, end, Placement(self._recurrent, anchor, last, snapshot.ids))
+    def _keep_loose(self, guess: Guess) -> None:
+        """Index what an adopted guess has taken besides its block."""

@@ -46,8 +46,10 @@ class _JobScheduler(core.SchedulerMixin):
         self._has_message = False  # one has arrived since the last step was scheduled
         self._next_reply = Reply()
         self._logs_steps = False
-        # For each running step: its jobs by serial, its reply so far, its counts and its start.
+        # For each running step: the jobs of its result by serial, its reply so far, its counts and
+        # its start.
         self._steps_in_flight: deque[tuple[dict[int, Job], Reply, StepCounts, float]] = deque()
+        self._unread: dict[int, Job] = {}  # those of an overlapped step, for the next one's result
         self._unacknowledged: set[str] = set()  # the ids of the requests that carried messages
         self._counts: SharedCounts | None = None
         self._layout = KvLayout(self._genlm_stock)
@@ -75,29 +77,43 @@ class _JobScheduler(core.SchedulerMixin):
         if message.clear_kv:
             self._mode.clear()
             self._backlog.clear_caches()
+        if message.overlaps is not None:
+            self._mode.allow_overlap(message.overlaps)
         if message.report_id is not None:
             self._next_reply.report_ids.append(message.report_id)
         self._stems.restore_stems(message.jobs, message.stems)
         self._restore_grammars(message.jobs)
+        if self._mode.ahead is not None:
+            self._mode.ahead.uptake.rate(message.jobs)
         self._backlog.submit(message.jobs)
 
     def get_num_unfinished_requests(self) -> int:
         has_news = self._has_message or self._next_reply.failures or self._backlog.awaits_grammars
-        return len(self._backlog) or int(bool(has_news))
+        return len(self._backlog) or len(self._unread) or int(bool(has_news))
 
     def schedule(self, *args: object, **kwargs: object) -> core.SchedulerOutput:
         if self._backlog.awaits_grammars:
-            if not self._steps_in_flight:
+            if not (self._steps_in_flight or self._unread):
                 self._backlog.wait_for_grammars()
             _add_to_reply(self._next_reply, self._backlog.collect())
         began = time.perf_counter()
         step, plan = self._mode.schedule(*args, **kwargs)
-        jobs, pieces = {}, list(plan.pieces.values())
-        for request_id, (job, start, end, _) in plan.pieces.items():
-            jobs[job.serial] = job
-            for_workers = Job(NO_TOKENS, job.adapter_id, job.first, job.reads, serial=job.serial)
-            plan.pieces[request_id] = Piece(for_workers, start, end)
-        counts = self._backlog.advance(pieces, self._mode.take_evicted())
+        jobs, pieces = {}, []
+        for request_id, piece in plan.pieces.items():
+            if (job := piece.job).serial:  # or else it is a guess
+                jobs[job.serial] = job
+                pieces.append(piece)
+                plan.pieces[request_id] = _for_workers(piece, job.first)
+        guesses = len(plan.pieces) - len(pieces)
+        counts = self._backlog.advance(pieces, self._mode.take_evicted(), guesses)
+        if (overlap := plan.overlap) is not None:
+            jobs, self._unread = self._unread, jobs
+            answered = []
+            for rows in overlap.answered.values():
+                jobs.update((piece.job.serial, piece.job) for _, piece in rows)
+                rows[:] = [(i, _for_workers(piece, piece.start)) for i, piece in rows]
+                answered += [piece for _, piece in rows]
+            overlap.masks = self._masks([*answered, *plan.pieces.values()])
         plan.blobs, self._blob_changes = self._blob_changes, {}
         core.attach_plan(step, plan)
         self._steps_in_flight.append((jobs, self._next_reply, counts, began))
@@ -106,10 +122,9 @@ class _JobScheduler(core.SchedulerMixin):
 
     def get_grammar_bitmask(self, step: core.SchedulerOutput) -> StepMasks | None:
         """The masks for a step that has been launched. The workers' `sample_tokens` gets them."""
-        if not self._backlog.has_grammars:
-            return None
-        picks = guided_draws(find_picks(core.plan_of(step).pieces.values()))
-        return StepMasks(self._backlog.masks(pick.read.id for pick in picks))
+        plan = core.plan_of(step)
+        masks = self._masks(plan.pieces.values()) if plan.overlap is None else None
+        return StepMasks(masks) if masks else None
 
     def update_from_output(
         self, step: core.SchedulerOutput, model_output: core.ModelRunnerOutput
@@ -119,7 +134,11 @@ class _JobScheduler(core.SchedulerMixin):
             [], dict.fromkeys(jobs, "not captured")
         )
         outputs = self._mode.update(step, model_output)
-        _add_to_reply(reply, self._backlog.collect(result.parts))
+        ended = self._backlog.collect(result.parts)
+        _add_to_reply(reply, ended)
+        if (ahead := self._mode.ahead) is not None:
+            ahead.take_result(result.fed_tokens)
+            ahead.note_answers(jobs.values(), result.parts, {read_id for read_id, _ in ended})
         nan_jobs = {jobs[serial] for serial, why in result.failures.items() if why == "nan"}
         for job in nan_jobs:
             self._mode.discard(job)
@@ -127,7 +146,7 @@ class _JobScheduler(core.SchedulerMixin):
         self._fail_reads(self._backlog.fail({jobs[i] for i in result.failures}), "not captured")
         if self._counts is not None:
             self._counts.write(self._backlog.work)
-        if self._logs_steps and jobs:
+        if self._logs_steps and counts.contexts:
             reply.step_line = counts.describe(time.perf_counter() - began)
         if (
             reply.answers
@@ -144,6 +163,11 @@ class _JobScheduler(core.SchedulerMixin):
         else:
             core.clear_outputs(outputs)
         return outputs
+
+    def _masks(self, pieces: Iterable[Piece]) -> dict[int, bytes]:
+        if not self._backlog.has_grammars:
+            return {}
+        return self._backlog.masks(pick.read.id for pick in guided_draws(find_picks(pieces)))
 
     def _restore_grammars(self, jobs: list[Job]) -> None:
         """Give generations their grammars back, and the masks that those are combined with."""
@@ -168,9 +192,16 @@ class _JobScheduler(core.SchedulerMixin):
             layout.window,
             any(layout.recurrent),
             self._why_by_block,
+            self._mode.ahead is not None,
             self._backlog.open_reads,
             self._mode.lost_blocks(),
         )
+
+
+def _for_workers(piece: Piece, first: int) -> Piece:
+    """A piece without its tokens and blocks, which its job's later progress leaves alone."""
+    job, start, end, _ = piece
+    return Piece(Job(NO_TOKENS, job.adapter_id, first, job.reads, serial=job.serial), start, end)
 
 
 def _add_to_reply(reply: Reply, ended: Iterable[Ended]) -> None:

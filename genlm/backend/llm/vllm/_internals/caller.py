@@ -20,7 +20,6 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from .._messages import KEY
 
 SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
-ASYNC_SCHEDULER = "vllm.v1.core.sched.async_scheduler.AsyncScheduler"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 

@@ -3,22 +3,21 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import nn
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
-from ..._seam.transfer import upload
-from .._messages import KEY, NextToken, StepPlan, StepResult
+from .._messages import KEY, StepPlan, StepResult
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
+
+Output: TypeAlias = ModelRunnerOutput | AsyncModelRunnerOutput
 
 
 class ModelRunner:
@@ -36,21 +35,6 @@ class ModelRunner:
     def model(self) -> nn.Module:
         model: nn.Module = self._runner.get_model()
         return model
-
-    @torch.inference_mode()
-    def replace_sampled_tokens(self, next_tokens: Sequence[NextToken]) -> None:
-        """Make it as if the last step had sampled these tokens."""
-        runner = self._runner
-        if (states := getattr(runner, "req_states", None)) is not None:  # V2
-            cells = [(states.req_id_to_index[i], at, token) for i, at, token in next_tokens]
-            rows, positions, tokens = upload(np.array(cells), self.device).T
-            states.last_sampled_tokens[rows, 0] = tokens
-            states.all_token_ids.gpu[rows, positions] = tokens.int()
-            return
-        batch = runner.input_batch
-        for request_id, position, token in next_tokens:
-            batch.token_ids_cpu[batch.req_id_to_index[request_id], position] = token
-            runner.requests[request_id].output_token_ids[-1] = token
 
     def hidden_states(self) -> torch.Tensor | None:
         """The last layer's output for every token of a step that has run and awaits sampling."""
@@ -107,11 +91,14 @@ def take_block_copies(step: SchedulerOutput) -> list[tuple[int, int]]:
     return pairs
 
 
-def attach_result(
-    output: ModelRunnerOutput | AsyncModelRunnerOutput, result: StepResult
-) -> ModelRunnerOutput:
+def wait_for_output(output: Output | None) -> ModelRunnerOutput:
+    """The runner's output for a step, once that has ended. None gives an empty one."""
     if isinstance(output, AsyncModelRunnerOutput):
-        output = output.get_output()
+        return output.get_output()
+    return output or ModelRunnerOutput(req_ids=[], req_id_to_index={})
+
+
+def attach_result(output: ModelRunnerOutput, result: StepResult) -> ModelRunnerOutput:
     # The scheduler only looks up request ids here, so another key passes through.
     output.prompt_logprobs_dict = {**output.prompt_logprobs_dict, KEY: result}
     return output
@@ -133,6 +120,12 @@ def has_logits() -> bool:
 
 def is_first_tensor_rank() -> bool:
     return bool(get_tp_group().rank_in_group == 0)
+
+
+def from_first_tensor_rank(values: torch.Tensor) -> torch.Tensor:
+    """The first rank's vector, on every rank. It takes the collective that logits take."""
+    gathered: torch.Tensor = get_tp_group().all_gather(values, dim=0)
+    return gathered[: len(values)]
 
 
 def unlink_collective_buffers() -> None:

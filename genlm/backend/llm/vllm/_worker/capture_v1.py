@@ -12,7 +12,6 @@ class Capture(GlobalLogprobsCapture, LogitsProcessor):
     def __init__(self, vllm_config: VllmConfig, device: torch.device, is_pin_memory: bool) -> None:
         GlobalLogprobsCapture.__init__(self)
         self._request_ids: dict[int, str | None] = {}  # by row
-        self.alone = len(vllm_config.model_config.logits_processors) == 1
 
     def is_argmax_invariant(self) -> bool:
         return False  # or greedy sampling would skip `apply`
@@ -32,8 +31,5 @@ class Capture(GlobalLogprobsCapture, LogitsProcessor):
                 ids[source] = displaced
 
     def apply(self, logits: torch.Tensor) -> torch.Tensor:
-        batch = [self._request_ids.get(row) for row in range(len(logits))]
-        self.capture(logits, batch)
-        if self.alone and all(batch):
-            return logits.new_zeros(len(logits), 1)  # nobody reads the sampled token
+        self.capture(logits, [self._request_ids.get(row) for row in range(len(logits))])
         return logits

@@ -14,13 +14,14 @@ from ..._remote.shared_rows import SharedRows
 from ..._remote.tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
 from ..._seam.jobs import Job, Piece
 from ..._seam.reduce import Indices, in_chunks
-from ..._seam.transfer import upload
+from ..._seam.transfer import start_download, upload
 from .._internals import worker as internals
 from .._internals.adapters import leave_out_wide_head, merging_folder_adapter, spare_lora_slot
 from .._internals.common import on_cpu
 from .._internals.int8 import mend_int8_products
 from .._internals.loading import explaining_missing_kernels, flatten_rotary_inputs, hooked_loader
-from .._messages import StepMasks
+from .._internals.sampling import take_over_sampling
+from .._messages import Overlap, StepMasks, StepPlan
 from .._mixins import mix
 from .adapters import WorkerAdapters
 from .capture import GlobalLogprobsCapture
@@ -43,6 +44,7 @@ class _CaptureWorker:
         self._genlm_stock: Worker = super()
         self._genlm_capture: GlobalLogprobsCapture | None = None  # only where logits are
         self._genlm_blocks: KvBlocks | None = None  # once the engine has started
+        self._genlm_output: internals.Output | None = None  # of an overlapped step, until the next
         self._genlm_inbox = TensorInbox()
         self._genlm_reloader = Reloader(self)
         internals.skip_installed_logits_processors()
@@ -83,6 +85,8 @@ class _CaptureWorker:
         capture = self._genlm_capture = GlobalLogprobsCapture.current
         if capture is None:
             raise RuntimeError("this model runner did not load our logits processor")
+        capture.alone = len(self.vllm_config.model_config.logits_processors) == 1
+        self._genlm_sampling = take_over_sampling(self, capture if capture.alone else None)
         # Every tensor-parallel rank sees the same logits. vLLM takes the first rank's output.
         if internals.is_first_tensor_rank():
             shared = None
@@ -106,30 +110,86 @@ class _CaptureWorker:
         return self._genlm_reloader.describe()
 
     def genlm_reload_weights(self) -> tuple[str | None, bool]:
+        self._genlm_wait(_mark_stream())  # a guess may still be reading the old weights
         return self._genlm_reloader.reload(self._genlm_inbox.take(WEIGHTS))
 
     def execute_model(self, scheduler_output: internals.SchedulerOutput) -> object:
-        if (plan := internals.plan_of(scheduler_output)) is not None:
-            if plan.next_tokens:
-                self._genlm_runner.replace_sampled_tokens(plan.next_tokens)
-            if self._genlm_blocks is not None:
-                self._genlm_blocks.prepare(scheduler_output, plan.blocks_to_zero)
+        if (plan := internals.plan_of(scheduler_output)) is None:
+            return self._genlm_stock.execute_model(scheduler_output)
+        with torch.inference_mode():
             if self._genlm_capture is not None:
                 self._genlm_capture.begin_step(plan)
-        return self._genlm_stock.execute_model(scheduler_output)
+            if plan.overlap is not None:
+                return self._genlm_overlap(scheduler_output, plan, plan.overlap)
+        return self._genlm_launch(scheduler_output, plan)
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: object) -> object:
         masks = {}
         if isinstance(grammar_output, StepMasks):  # vLLM's warm-up passes one of its own
             masks, grammar_output = grammar_output.by_read_id, None
-        capture, hidden = self._genlm_capture, self._genlm_runner.hidden_states()
-        if capture is None or hidden is None:
+        capture = self._genlm_capture
+        if capture is None or self._genlm_runner.hidden_states() is None:
             return self._genlm_stock.sample_tokens(grammar_output)
-        capture.hidden, capture.masks = hidden, masks
-        output = self._genlm_stock.sample_tokens(grammar_output)
+        capture.masks = masks
+        output = self._genlm_capture_logits(capture)
+        self._genlm_wait(_mark_stream())
+        result = capture.take_unread().result()
+        return internals.attach_result(internals.wait_for_output(output), result)
+
+    def _genlm_overlap(
+        self, step: internals.SchedulerOutput, plan: StepPlan, overlap: Overlap
+    ) -> object:
+        """Launch a step, and then wait only for the answers that were started before it.
+
+        So two forward passes at most are under way, which is what the runners' buffers allow.
+        """
+        capture, output, tokens, fed = self._genlm_capture, None, None, None
+        assert capture is not None
+        if overlap.fed_tokens:
+            tokens = self._genlm_tokens(capture, overlap)
+            self._genlm_sampling.feed(overlap.fed_tokens, tokens)
+            fed = start_download(tokens)
+        earlier, mark = capture.take_unread(), _mark_stream()
+        if plan.pieces:
+            self._genlm_launch(step, plan)
+            output = self._genlm_capture_logits(capture)
+        self._genlm_wait(mark)
+        self._genlm_output, result = output, earlier.result()
+        result.fed_tokens = [] if fed is None else fed.tolist()
+        return internals.attach_result(internals.wait_for_output(None), result)
+
+    def _genlm_tokens(self, capture: GlobalLogprobsCapture, overlap: Overlap) -> torch.Tensor:
+        """The ids of a step's guesses, on the device. One that the model can't read is changed."""
+        drawn = capture.drawn_tokens(read_id for _, _, read_id in overlap.fed_tokens)
+        if drawn is None:  # only one rank draws
+            count, device = len(overlap.fed_tokens), self._genlm_runner.device
+            drawn = torch.zeros(count, dtype=torch.float32, device=device)
+        highest = self.vllm_config.model_config.get_vocab_size() - 1
+        return internals.from_first_tensor_rank(drawn).clamp(0, highest).int()
+
+    def _genlm_launch(self, step: internals.SchedulerOutput, plan: StepPlan) -> object:
+        if plan.next_tokens:
+            self._genlm_sampling.replace(plan.next_tokens)
+        if self._genlm_blocks is not None:
+            self._genlm_blocks.prepare(step, plan.blocks_to_zero)
+        return self._genlm_stock.execute_model(step)
+
+    def _genlm_capture_logits(self, capture: GlobalLogprobsCapture) -> internals.Output:
+        """Take a launched step's logits, without waiting for them."""
+        hidden = capture.hidden = self._genlm_runner.hidden_states()
+        assert hidden is not None
+        output = self._genlm_stock.sample_tokens(None)
         self._genlm_publish_inner_rows(capture, hidden)
-        return internals.attach_result(output, capture.collect())
+        capture.end_step()
+        return output
+
+    def _genlm_wait(self, mark: torch.Event) -> None:
+        mark.synchronize()
+        # That output's copies use another stream, and reading it raises any fault of its step.
+        output, self._genlm_output = self._genlm_output, None
+        if output is not None:
+            internals.wait_for_output(output)
 
     def _genlm_publish_inner_rows(
         self, capture: GlobalLogprobsCapture, hidden: torch.Tensor
@@ -146,6 +206,13 @@ class _CaptureWorker:
                 self._genlm_adapters.manager.activate(tuple(ids))
             picked = hidden[upload(rows, hidden.device)]
             capture.publish(self._genlm_runner.compute_logits(picked), chunk, picked.detach)
+
+
+def _mark_stream() -> torch.Event:
+    """An event that follows all the work that the device has been given so far."""
+    event = torch.Event()
+    event.record()
+    return event
 
 
 def _inner_rows(batch: Sequence[Piece | None]) -> Iterator[tuple[Job, int, Indices]]:

@@ -1,0 +1,29 @@
+"""A piece of one token that is launched while that token is still being drawn."""
+
+from enum import IntEnum
+
+import msgspec
+
+from ..._seam.jobs import Job
+from ..._seam.tokens import NO_TOKENS, Tokens
+from .block_pool import Holder
+from .placement import Placement
+
+
+class Claim(IntEnum):
+    """How likely a guess is to be wanted, and so what it may take from other work."""
+
+    HOPED = 0  # only room that is free
+    LIKELY = 1  # also idle KV, if no job is waiting for room
+    DUE = 2  # it is a generation's next token, and has the rights of that job
+
+
+class Guess(msgspec.Struct, eq=False, gc=False):
+    job: Job  # the token follows this job's last
+    read_id: int  # of the draw
+    source: Placement  # of that job
+    claim: Claim
+    placement: Placement | None = None  # once a step has room for it
+    # The block and the snapshot that it has taken, until it is adopted or abandoned.
+    loose: tuple[Holder, ...] = ()
+    tokens: Tokens = NO_TOKENS  # its whole context, once the token is known

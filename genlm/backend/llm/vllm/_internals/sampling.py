@@ -1,0 +1,115 @@
+"""For the workers: leaves out a model runner's sampler, and gives the runner our tokens instead."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import SamplerOutput
+
+from ..._seam.transfer import upload
+from .._messages import FedToken, NextToken
+from .._replacing import replaced
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+
+
+class Sampling(ABC):
+    """Sets the one token that some of the next step's requests compute."""
+
+    @abstractmethod
+    def replace(self, next_tokens: Sequence[NextToken]) -> None:
+        """Make it as if the last step had sampled these tokens."""
+
+    @abstractmethod
+    def feed(self, places: Sequence[FedToken], tokens: torch.Tensor) -> None:
+        """The same for int32 tokens on the device. These may also end a new request."""
+
+
+def take_over_sampling(worker: Worker, only_processor: Any | None) -> Sampling:
+    """Change a runner that has warmed up, so that it never waits for the tokens that it samples.
+
+    Given the `only_processor` of the logits, the runner calls that in place of its sampler.
+    """
+    runner = worker.model_runner
+    return (_V2 if hasattr(runner, "req_states") else _V1)(runner, only_processor)
+
+
+class _V1(Sampling):
+    def __init__(self, runner: Any, only_processor: Any | None) -> None:
+        self._runner = runner
+        runner._to_list = lambda sampled: [[0] for _ in range(len(sampled))]
+        # With this, the runner refills its pinned buffers only once the device has read them.
+        runner.prepare_inputs_event = torch.Event()
+
+        def sample(logits: torch.Tensor, _: object) -> SamplerOutput:
+            assert only_processor is not None
+            only_processor.apply(logits)
+            return SamplerOutput(torch.empty(len(logits), 1), None)  # only its shape is read
+
+        if only_processor is not None:
+            runner._sample = sample
+
+    def replace(self, next_tokens: Sequence[NextToken]) -> None:
+        batch, requests = self._runner.input_batch, self._runner.requests
+        for request_id, position, token in next_tokens:
+            batch.token_ids_cpu[batch.req_id_to_index[request_id], position] = token
+            requests[request_id].output_token_ids[-1] = token
+
+    def feed(self, places: Sequence[FedToken], tokens: torch.Tensor) -> None:
+        batch = self._runner.input_batch  # its `sample_tokens` takes the tokens out again
+        batch.prev_sampled_token_ids = tokens[:, None]
+        batch.prev_req_id_to_index = {place[0]: i for i, place in enumerate(places)}
+
+
+class _V2(Sampling):
+    def __init__(self, runner: Any, only_processor: Any | None) -> None:
+        self._states, self._device = runner.req_states, runner.device
+        self._add_requests, runner.add_requests = runner.add_requests, self._add_and_write
+        self._writes: list[tuple[Sequence[FedToken], torch.Tensor]] = []
+        # Users' processors, and models with a state of their own, may read earlier tokens.
+        is_usual = type(runner.model_state).__module__.startswith("vllm.v1.worker.")
+        self._stages_all = only_processor is None or not is_usual
+
+        def sample(logits: torch.Tensor, *args: Any, **_: object) -> tuple[torch.Tensor, ...]:
+            assert only_processor is not None
+            only_processor.apply(logits, SimpleNamespace(idx_mapping_np=args[2]))
+            return logits.new_zeros(len(logits), dtype=torch.int64), logits
+
+        if only_processor is not None:
+            runner.sampler.sample = sample
+
+    def replace(self, next_tokens: Sequence[NextToken]) -> None:
+        tokens = np.array([token for _, _, token in next_tokens], np.int32)
+        self.feed(next_tokens, upload(tokens, self._device))
+
+    def feed(self, places: Sequence[FedToken], tokens: torch.Tensor) -> None:
+        self._writes.append((places, tokens))
+
+    def _add_and_write(self, step: SchedulerOutput) -> None:
+        """Add a step's new requests. Only then do those have rows, to which tokens can go."""
+        states, new = self._states, step.scheduled_new_reqs
+        if self._stages_all or not new:
+            self._add_requests(step)
+        else:
+            stage = states.all_token_ids.stage_write
+            computed = {id(each.prefill_token_ids): each.num_computed_tokens for each in new}
+
+            def stage_uncomputed(row: int, start: int, ids: Sequence[int]) -> None:
+                skipped = computed.get(id(ids), 0)
+                stage(row, start + skipped, ids[skipped:])
+
+            with replaced(states.all_token_ids, "stage_write", stage_uncomputed):
+                self._add_requests(step)
+        writes, self._writes = self._writes, []
+        for places, tokens in writes:
+            cells = np.array([(states.req_id_to_index[i], at) for i, at, _ in places])
+            rows, positions = upload(cells, self._device).T
+            states.last_sampled_tokens[rows, 0] = tokens.long()
+            states.all_token_ids.gpu[rows, positions] = tokens
