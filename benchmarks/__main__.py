@@ -7,6 +7,7 @@ import sys
 COMMANDS = {
     "speed": "samplers' workloads against stock vLLM and the other baselines",
     "host": "the milliseconds of a step whose model costs nothing, by width and length",
+    "timed": "steps and JSON rollouts on a simulated GPU, against stock vLLM",
     "json": "generation and SMC under a grammar, against stock vLLM and genlm-control",
     "served": "a population through `serve`, against one in the model's own process",
     "llama": "the llama.cpp and transformers backends against llama.cpp driven by hand",

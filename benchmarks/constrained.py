@@ -39,9 +39,10 @@ class Constrained:
     size: int
     prompt: tuple[int, ...]
     seed: int
+    vocabulary: int
 
     def prepare(self):
-        return ([random.Random(self.seed).randrange(1000, 40000), *self.prompt],)
+        return ([random.Random(self.seed).randrange(1000, self.vocabulary), *self.prompt],)
 
     async def roll_out(self, lm, prompt):
         from genlm.backend import Grammar

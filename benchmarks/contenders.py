@@ -5,7 +5,9 @@ A contender's method takes a workload and its prepared traffic, and returns the 
 
 import asyncio
 import functools
+import gc
 import importlib.metadata
+import itertools
 import os
 import pickle
 import sys
@@ -77,21 +79,35 @@ class Incumbent(Library):
         return lambda: (self.lm.cache_kv(prompt), run())[1]
 
 
+def stock_options(dtype, engine_opts):
+    from vllm.platforms import current_platform
+
+    from genlm.backend.llm.vllm._caller.config import default_options
+
+    room = {"kv_cache_memory_bytes": 4 << 30} if current_platform.is_cpu() else {}
+    return default_options(current_platform.is_cpu()) | room | engine_opts | {"dtype": dtype}
+
+
+def structured(matcher):
+    return {"structured_outputs_config": {"backend": matcher, "disable_any_whitespace": True}}
+
+
+def json_params():
+    from vllm.sampling_params import StructuredOutputsParams
+
+    schema = StructuredOutputsParams(json=constrained.SCHEMA)
+    return {"max_tokens": constrained.MAX_TOKENS, "structured_outputs": schema}
+
+
 class Stock:
     """vLLM as it comes, with our engine's options, and in this process, where it is fastest."""
 
     def __init__(self, path, backend, dtype, engine_opts):
         from vllm import LLM
-        from vllm.platforms import current_platform
 
         from genlm.backend.llm import ReferenceVirtualLM
-        from genlm.backend.llm.vllm._caller.config import default_options
 
-        opts = default_options(current_platform.is_cpu()) | engine_opts
-        opts |= {"dtype": dtype, "max_logprobs": -1}
-        if current_platform.is_cpu():
-            opts["kv_cache_memory_bytes"] = 4 << 30
-        self.llm = LLM(path, **opts)
+        self.llm = LLM(path, **stock_options(dtype, engine_opts), max_logprobs=-1)
         self.reference = ReferenceVirtualLM(self.llm)
         self.is_hybrid = self.llm.llm_engine.vllm_config.model_config.is_hybrid
         self.block_size = self.llm.llm_engine.vllm_config.cache_config.block_size
@@ -170,18 +186,12 @@ class StockStructured(Stock):
     """Stock vLLM's structured output, on one of its back ends."""
 
     def __init__(self, matcher, path, backend, dtype, engine_opts):
-        config = {"backend": matcher, "disable_any_whitespace": True}
-        super().__init__(path, backend, dtype, engine_opts | {"structured_outputs_config": config})
+        super().__init__(path, backend, dtype, engine_opts | structured(matcher))
 
     def roll_out(self, workload, prompt):
         from vllm import SamplingParams
-        from vllm.sampling_params import StructuredOutputsParams
 
-        params = SamplingParams(
-            max_tokens=constrained.MAX_TOKENS,
-            detokenize=False,
-            structured_outputs=StructuredOutputsParams(json=constrained.SCHEMA),
-        )
+        params = SamplingParams(detokenize=False, **json_params())
 
         def run():
             prompts = [{"prompt_token_ids": prompt}] * workload.size
@@ -189,6 +199,46 @@ class StockStructured(Stock):
             return [(prompt, list(result.outputs[0].token_ids), []) for result in results]
 
         return run
+
+
+class StockAsync:
+    """Stock vLLM's `AsyncLLM`. Its engine core has a process of its own, as ours has."""
+
+    def __init__(self, path, backend, dtype, engine_opts):
+        from vllm import AsyncEngineArgs
+        from vllm.config import StructuredOutputsConfig
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        opts = {name: StructuredOutputsConfig(**v) for name, v in structured("guidance").items()}
+        args = AsyncEngineArgs(path, **stock_options(dtype, engine_opts | opts))
+        self.llm, self.ids = AsyncLLM.from_engine_args(args), map(str, itertools.count())
+        self.loop = asyncio.new_event_loop()
+
+    async def generate(self, prompts, **params):
+        from vllm import SamplingParams
+        from vllm.sampling_params import RequestOutputKind
+
+        async def one(ids):
+            each = SamplingParams(
+                detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **params
+            )
+            results = self.llm.generate({"prompt_token_ids": ids}, each, next(self.ids))
+            (result,) = [result async for result in results]
+            return ids, list(result.outputs[0].token_ids), []
+
+        return await asyncio.gather(*map(one, prompts))
+
+    def ask(self, traffic, contexts):
+        def run():
+            steps = self.generate(contexts, max_tokens=traffic.steps, ignore_eos=True)
+            self.loop.run_until_complete(steps)
+            return []
+
+        return run
+
+    def roll_out(self, workload, prompt):
+        prompts = [prompt] * workload.size
+        return lambda: self.loop.run_until_complete(self.generate(prompts, **json_params()))
 
 
 class Transformers:
@@ -214,7 +264,9 @@ class Transformers:
 HOSTS = {
     "ours": Library,
     "blocks": lambda *args: Library(*args, token_exact_kv=False),
+    "serial": lambda *args: Library(*args[:-1], args[-1] | {"async_scheduling": False}),
     "incumbent": Incumbent,
+    "async": StockAsync,
     "stock": Stock,
     "guidance": functools.partial(StockStructured, "guidance"),
     "xgrammar": functools.partial(StockStructured, "xgrammar"),
@@ -228,6 +280,7 @@ def serve():
     os.dup2(2, 1)  # engines print
     name, *args = pickle.load(requests)
     host = HOSTS[name](*args)
+    gc.freeze()  # or a full collection adds a fraction of a second to some runs
     pickle.dump(importlib.metadata.version("genlm-backend"), replies)
     while request := pickle.load(requests):
         method, workload = request

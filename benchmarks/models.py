@@ -15,7 +15,7 @@ from transformers.utils import logging
 PROSE = inspect.getdoc(textwrap.TextWrapper)  # English that every Python has
 PROSE_TOKENS = 128  # how much of it is used
 SMOLLM, _SMOLLM_COMMIT = "HuggingFaceTB/SmolLM2-135M", "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
-WEIGHTLESS, BARE = "weightless", "bare"
+WEIGHTLESS, BARE, BARE_WORDS = "weightless", "bare", "bare-words"
 _TWO_LAYERS = {
     "model_type": "llama",
     "vocab_size": 49152,
@@ -33,14 +33,15 @@ _NEXT_TO_NOTHING = {
     "max_position_embeddings": 32768,
     "initializer_range": 0.15,
 }
+_WINDOWED = _NEXT_TO_NOTHING | {  # so that attention costs the same at any length
+    "model_type": "mistral",
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "sliding_window": 48,
+}
 RANDOM_MODELS = {
-    BARE: _NEXT_TO_NOTHING
-    | {  # with a window, so that attention costs the same at any length
-        "model_type": "mistral",
-        "intermediate_size": 32,
-        "num_hidden_layers": 1,
-        "sliding_window": 48,
-    },
+    BARE: _WINDOWED,
+    BARE_WORDS: _WINDOWED | {"vocab_size": 2048, "eos_token_id": 0},
     "bare-recurrent": _NEXT_TO_NOTHING
     | {
         "model_type": "mamba2",

@@ -72,7 +72,8 @@ def measure(label, count, width, device, repeats):
         start = time.perf_counter()
         capture.begin_step(StepPlan(pieces))
         capture.capture(logits, list(pieces))
-        last = capture.collect().parts[-1]
+        wait_for(device)
+        last = capture.take_unread().result().parts[-1]
         seconds.append(time.perf_counter() - start)
         answer = callers.rows[-1].copy() if ops[-1] is ROW else last.values
         errors.append(error(ops[-1], answer, logits[-1].cpu().double().log_softmax(0).numpy()))

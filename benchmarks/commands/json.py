@@ -51,8 +51,8 @@ def with_real_tokens(model):
 
 
 class Bench:
-    def __init__(self, path, args, stack):
-        self.path, self.args, self.stack = path, args, stack
+    def __init__(self, path, args, stack, engine_opts):
+        self.path, self.args, self.stack, self.engine_opts = path, args, stack, engine_opts
         self.plain, self.tokenizer = Plain(path), AutoTokenizer.from_pretrained(path)
         self.hosts, self.seeds = {}, itertools.count()
 
@@ -63,14 +63,14 @@ class Bench:
         turns = list(itertools.product(range(self.args.repeats + 1), columns))  # the first warms up
         for repeat, heading in tqdm(turns, leave=False):
             host, method = columns[heading]
-            run = self.host(host).call((method, Constrained(size, prompt, next(self.seeds))))
+            workload = Constrained(size, prompt, next(self.seeds), self.plain.vocabulary)
+            run = self.host(host).call((method, workload))
             runs[heading] += [run] if repeat else []
         return runs
 
     def host(self, name):
         if name not in self.hosts:
-            engine_opts = {"gpu_memory_utilization": 0.3} if has_gpu() else {}
-            self.hosts[name] = Host(name, self.path, self.args, engine_opts)
+            self.hosts[name] = Host(name, self.path, self.args, self.engine_opts)
             self.stack.callback(self.hosts[name].close)
         return self.hosts[name]
 
@@ -118,7 +118,7 @@ def main(args):
     for model in args.models:
         name = model.split("/")[-1]
         with with_real_tokens(model) as path, contextlib.ExitStack() as stack:
-            bench = Bench(path, args, stack)
+            bench = Bench(path, args, stack, {"gpu_memory_utilization": 0.3} if has_gpu() else {})
             rollouts += [[name, size, *bench.rollouts(columns, size)] for size in args.sizes]
             if model != WEIGHTLESS:  # on random weights AWRS rejects nearly the whole vocabulary
                 smc += [[name, size, *bench.smc(size)] for size in args.particles]

@@ -86,7 +86,7 @@ class Host:
 
     def __init__(self, name, path, args, engine_opts=None):
         env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-        if name in ("stock", "guidance", "xgrammar"):
+        if name in ("stock", "async", "guidance", "xgrammar"):
             env |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "ERROR"}
             env |= float32_environment(args.dtype)
         # The repository comes last on the path, so that it cannot hide the incumbent.

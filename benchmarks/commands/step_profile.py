@@ -9,7 +9,7 @@ from dataclasses import replace
 from genlm.backend import load_model_by_name
 from genlm.backend.llm._front.call import Call
 from genlm.backend.llm._front.dispatcher import Dispatcher
-from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
+from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture, Unread
 
 from ..models import WEIGHTLESS, Plain, located, options
 from ..populations import STOPWATCH, Population
@@ -57,8 +57,8 @@ class Timers:
         time_calls(
             runner, "_update_states", "Engine | The runner taking in requests, and KV copies"
         )
-        for name in ("publish", "collect"):
-            time_calls(GlobalLogprobsCapture, name, "Engine | Log-softmax and reductions")
+        for owner, name in (GlobalLogprobsCapture, "publish"), (Unread, "result"):
+            time_calls(owner, name, "Engine | Log-softmax and reductions")
 
     def read_timers(self):
         return dict(SECONDS)

@@ -94,6 +94,9 @@ class ReadPick(Pick[AnyOp], gc=False):
     read: Read
 
 
+Draws = tuple[list[ReadPick], torch.Tensor]  # picks that draw, and their values on the device
+
+
 def find_picks(pieces: Iterable[Piece | None]) -> list[ReadPick]:
     """Find the reads that want rows of a chunk, and which rows each of them wants.
 
@@ -145,7 +148,7 @@ class Reduction:
         self._in_buffers = by_kind.pop(None, [])
         # For each kind: its picks, how many values each gives for a row, and all those values.
         self._kinds: list[tuple[list[ReadPick], list[int], torch.Tensor]] = []
-        self.draws: list[tuple[list[ReadPick], torch.Tensor]] = []  # their values, on the device
+        self.draws: list[Draws] = []
         for some in by_kind.values():
             values = some[0].op.compute(rows, some)  # type: ignore[arg-type]
             counts = [pick.op.values_per_row(rows) for pick in some]
@@ -172,14 +175,14 @@ class Reduction:
         return sound, {pick.job for pick in itertools.compress(picks, met_nan)}
 
 
-def drawn_tokens(reductions: Iterable[Reduction], read_ids: Iterable[int]) -> torch.Tensor | None:
+def drawn_tokens(draws: Iterable[Draws], read_ids: Iterable[int]) -> torch.Tensor | None:
     """The last token that each of these reads draws, or -1, as floats that stay on the device.
 
-    A read that these reductions lack gets some other's. The result is None if they have no draw.
+    A read that is not among the `draws` gets some other's. The result is None if there are none.
     """
     places: dict[int, int] = {}
     tables, end = [], 0
-    for picks, values in (draws for reduction in reductions for draws in reduction.draws):
+    for picks, values in draws:
         tables.append(values)
         for pick in picks:
             end += 4 * pick.size

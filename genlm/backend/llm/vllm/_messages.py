@@ -4,7 +4,7 @@ The caller sends the core `Message`s. With each step the core gives the workers 
 gets a `StepResult` back. `StepMasks` may follow the plan while the model runs. The core then
 sends the caller a `Reply`, unless the step only added tokens to generations that have not ended.
 
-If the plan has an `Overlap`, the result is that of the earlier steps, and the model runs on.
+If the plan has an `Overlap`, its own rows wait for the next step, and the result is the last one's.
 """
 
 from typing import TYPE_CHECKING, Literal
@@ -82,8 +82,8 @@ class Overlap(msgspec.Struct):
     # The pieces that guessed rows answer, by the step and then the request that computed the row.
     answered: dict[int, list[tuple[str, Piece]]]
     fed_tokens: list[FedToken]  # one for each of this step's guesses
-    number: int  # under which this step's rows are kept, if it has guesses
-    masks: dict[int, bytes] = {}  # in place of `StepMasks`
+    number: int  # under which this step's rows are kept
+    masks: dict[int, bytes] = {}  # in place of `StepMasks`, for all that the step reduces
 
 
 class StepPlan(msgspec.Struct):
@@ -109,6 +109,8 @@ class StepResult(msgspec.Struct):
     parts: list[Part]
     failures: dict[int, Failure]  # by job serial
     fed_tokens: list[int] = []  # the ids that went into the model for `Overlap.fed_tokens`
+    # If the plan had `Overlap.answered`: whether the device had run out of work by then.
+    is_late: bool | None = None
 
 
 encode = msgspec.msgpack.encode

@@ -13,6 +13,7 @@ from ..._seam.jobs import Job, Piece, Read
 from ..._seam.ops import Drawing
 from ..._seam.reduce import Part
 from ..._seam.snapshots import Key
+from .._messages import StepResult
 from .guess import Claim, Guess
 from .placement import Placement
 from .planner import Planner
@@ -47,7 +48,7 @@ class RunAhead:
     """
 
     def __init__(self, backlog: Backlog, planner: Planner, max_length: int, max_rows: int) -> None:
-        self.uptake = Uptake()
+        self._uptake = Uptake()
         self.number = 0  # of the last step that ran the model
         self._backlog, self._planner = backlog, planner
         self._max_length, self._max_rows = max_length, max_rows
@@ -57,10 +58,22 @@ class RunAhead:
         # The ends of jobs whose answers have not been read, with where their KV state is.
         self._sources: list[tuple[Job, Placement]] = []
         self._unresolved: Mapping[str, Guess] = {}  # by request id
+        self._is_late = False  # the last queries for guessed rows came after the device was done
+        self._postponed: list[Guess] = []  # for the next step, unless a message comes first
+
+    @property
+    def has_postponed(self) -> bool:
+        return bool(self._postponed)
 
     @property
     def kept_steps(self) -> list[int]:
         return [step.number for step in self._kept]
+
+    def take_jobs(self, jobs: Iterable[Job]) -> None:
+        """Take note of a message with these jobs, if any, before they go to the backlog."""
+        if self._postponed:  # it may have the jobs that they guess, or end their adapter
+            self._postponed, self._is_late = [], False
+        self._uptake.rate(jobs)
 
     def answer(self) -> dict[int, list[tuple[str, Piece]]]:
         """Take from the backlog what guessed rows answer. The result is `Overlap.answered`."""
@@ -85,9 +98,19 @@ class RunAhead:
         return answered
 
     def guesses(self) -> list[Guess]:
-        """The guesses that can follow the draws which are under way."""
+        """The guesses that can follow the draws which are under way.
+
+        If callers take longer than the device does, their answers are ready at once. Then those go
+        out first, and the guesses are launched while the callers work.
+        """
         sources, self._sources = self._sources, []
-        return list(self._guesses_after(sources))
+        if self._postponed:
+            guesses, self._postponed = self._postponed, []
+            return guesses
+        guesses = list(self._guesses_after(sources))
+        if self._is_late and not self._backlog and all(g.claim < Claim.DUE for g in guesses):
+            self._postponed, guesses = guesses, []
+        return guesses
 
     def will_guess_after(self, pieces: Iterable[Piece[Placement]]) -> bool:
         return any(self._guesses_after(_ends(pieces)))
@@ -111,10 +134,12 @@ class RunAhead:
                 self._drop(step)
         self._kept = kept[::-1]
 
-    def take_result(self, fed_tokens: Sequence[int]) -> None:
+    def take_result(self, result: StepResult) -> None:
         """Learn the tokens of the last step's guesses."""
+        if result.is_late is not None:
+            self._is_late = result.is_late
         guesses, self._unresolved = self._unresolved, {}
-        for (request_id, guess), token in zip(guesses.items(), fed_tokens, strict=True):
+        for (request_id, guess), token in zip(guesses.items(), result.fed_tokens, strict=True):
             self._planner.resolve(guess, token)
             step, key = self._kept[-1], (guess.job.adapter_id, guess.tokens)
             if (twin := self._rows.get(key)) is not None:
@@ -140,13 +165,13 @@ class RunAhead:
             if read.id in ended and read.id in last and isinstance(read.op, Drawing)
         }
         if streaks:
-            self.uptake.expect(streaks)
+            self._uptake.expect(streaks)
 
     def forget(self) -> None:
         """Drop all guessed rows, and make no guess from the draws that are under way."""
         for step in self._kept:
             self._drop(step)
-        self._kept, self._sources = [], []
+        self._kept, self._sources, self._postponed = [], [], []
 
     def _guesses_after(self, sources: Iterable[tuple[Job, Placement]]) -> Iterator[Guess]:
         for job, placement in sources:
@@ -154,7 +179,7 @@ class RunAhead:
                 continue
             for read in job.reads if len(job.reads) == 1 else _distinct_last_reads(job):
                 if (goes_on := self._backlog.goes_on(read)) is not None:
-                    claim = Claim.DUE if goes_on else self.uptake.claim(job)
+                    claim = Claim.DUE if goes_on else self._uptake.claim(job)
                     if claim is not None:
                         yield Guess(job, read.id, placement, claim)
 

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import msgspec
 
@@ -20,6 +20,7 @@ from .._internals.kv_layout import KvLayout
 from .._messages import (
     KEY,
     Failure,
+    Overlap,
     Reply,
     Report,
     StepMasks,
@@ -49,7 +50,9 @@ class _JobScheduler(core.SchedulerMixin):
         # For each running step: the jobs of its result by serial, its reply so far, its counts and
         # its start.
         self._steps_in_flight: deque[tuple[dict[int, Job], Reply, StepCounts, float]] = deque()
-        self._unread: dict[int, Job] = {}  # those of an overlapped step, for the next one's result
+        # Of an overlapped step, for the next: its jobs, and the reads that will then need a mask.
+        self._unread: dict[int, Job] = {}
+        self._unmasked: list[int] = []
         self._unacknowledged: set[str] = set()  # the ids of the requests that carried messages
         self._counts: SharedCounts | None = None
         self._layout = KvLayout(self._genlm_stock)
@@ -84,16 +87,16 @@ class _JobScheduler(core.SchedulerMixin):
         self._stems.restore_stems(message.jobs, message.stems)
         self._restore_grammars(message.jobs)
         if self._mode.ahead is not None:
-            self._mode.ahead.uptake.rate(message.jobs)
+            self._mode.ahead.take_jobs(message.jobs)
         self._backlog.submit(message.jobs)
 
     def get_num_unfinished_requests(self) -> int:
         has_news = self._has_message or self._next_reply.failures or self._backlog.awaits_grammars
-        return len(self._backlog) or len(self._unread) or int(bool(has_news))
+        return len(self._backlog) or int(bool(has_news or self._is_overlapping))
 
     def schedule(self, *args: object, **kwargs: object) -> core.SchedulerOutput:
         if self._backlog.awaits_grammars:
-            if not (self._steps_in_flight or self._unread):
+            if not (self._steps_in_flight or self._is_overlapping):
                 self._backlog.wait_for_grammars()
             _add_to_reply(self._next_reply, self._backlog.collect())
         began = time.perf_counter()
@@ -106,14 +109,8 @@ class _JobScheduler(core.SchedulerMixin):
                 plan.pieces[request_id] = _for_workers(piece, job.first)
         guesses = len(plan.pieces) - len(pieces)
         counts = self._backlog.advance(pieces, self._mode.take_evicted(), guesses)
-        if (overlap := plan.overlap) is not None:
-            jobs, self._unread = self._unread, jobs
-            answered = []
-            for rows in overlap.answered.values():
-                jobs.update((piece.job.serial, piece.job) for _, piece in rows)
-                rows[:] = [(i, _for_workers(piece, piece.start)) for i, piece in rows]
-                answered += [piece for _, piece in rows]
-            overlap.masks = self._masks([*answered, *plan.pieces.values()])
+        if plan.overlap is not None:
+            jobs = self._complete_overlap(plan.overlap, plan.pieces.values(), jobs)
         plan.blobs, self._blob_changes = self._blob_changes, {}
         core.attach_plan(step, plan)
         self._steps_in_flight.append((jobs, self._next_reply, counts, began))
@@ -123,8 +120,8 @@ class _JobScheduler(core.SchedulerMixin):
     def get_grammar_bitmask(self, step: core.SchedulerOutput) -> StepMasks | None:
         """The masks for a step that has been launched. The workers' `sample_tokens` gets them."""
         plan = core.plan_of(step)
-        masks = self._masks(plan.pieces.values()) if plan.overlap is None else None
-        return StepMasks(masks) if masks else None
+        draws = self._guided_draws(plan.pieces.values()) if plan.overlap is None else []
+        return StepMasks(self._backlog.masks(draws)) if draws else None
 
     def update_from_output(
         self, step: core.SchedulerOutput, model_output: core.ModelRunnerOutput
@@ -137,7 +134,7 @@ class _JobScheduler(core.SchedulerMixin):
         ended = self._backlog.collect(result.parts)
         _add_to_reply(reply, ended)
         if (ahead := self._mode.ahead) is not None:
-            ahead.take_result(result.fed_tokens)
+            ahead.take_result(result)
             ahead.note_answers(jobs.values(), result.parts, {read_id for read_id, _ in ended})
         nan_jobs = {jobs[serial] for serial, why in result.failures.items() if why == "nan"}
         for job in nan_jobs:
@@ -164,10 +161,34 @@ class _JobScheduler(core.SchedulerMixin):
             core.clear_outputs(outputs)
         return outputs
 
-    def _masks(self, pieces: Iterable[Piece]) -> dict[int, bytes]:
-        if not self._backlog.has_grammars:
-            return {}
-        return self._backlog.masks(pick.read.id for pick in guided_draws(find_picks(pieces)))
+    @property
+    def _is_overlapping(self) -> bool:
+        """Whether another step must follow, to read answers or to launch guesses."""
+        return bool(self._unread or (self._mode.ahead and self._mode.ahead.has_postponed))
+
+    def _complete_overlap(
+        self, overlap: Overlap, pieces: Collection[Piece], jobs: dict[int, Job]
+    ) -> dict[int, Job]:
+        """Make it ready for the workers. Takes the step's own jobs, and returns those it answers.
+
+        The last row of each piece waits for the next step. Any rows before it can't.
+        """
+        answered, self._unread = self._unread, jobs
+        draws = self._unmasked + self._guided_draws(
+            Piece(p.job, p.start, p.end - 1) for p in pieces
+        )
+        self._unmasked = self._guided_draws(Piece(p.job, p.end - 1, p.end) for p in pieces)
+        for rows in overlap.answered.values():
+            answered.update((piece.job.serial, piece.job) for _, piece in rows)
+            rows[:] = [(i, _for_workers(piece, piece.start)) for i, piece in rows]
+            draws += self._guided_draws(piece for _, piece in rows)
+        overlap.masks = self._backlog.masks(draws) if draws else {}
+        return answered
+
+    def _guided_draws(self, pieces: Iterable[Piece]) -> list[int]:
+        """The ids of the reads that draw under a grammar from these pieces' rows."""
+        picks = guided_draws(find_picks(pieces)) if self._backlog.has_grammars else []
+        return [pick.read.id for pick in picks]
 
     def _restore_grammars(self, jobs: list[Job]) -> None:
         """Give generations their grammars back, and the masks that those are combined with."""

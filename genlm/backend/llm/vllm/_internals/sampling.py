@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import SamplerOutput
 
@@ -44,6 +45,9 @@ def take_over_sampling(worker: Worker, only_processor: Any | None) -> Sampling:
 class _V1(Sampling):
     def __init__(self, runner: Any, only_processor: Any | None) -> None:
         self._runner = runner
+        self._fed: tuple[Sequence[FedToken], torch.Tensor] | None = None
+        self._prepare_ids = runner._prepare_input_ids
+        runner._prepare_input_ids = self._prepare_and_write
         runner._to_list = lambda sampled: [[0] for _ in range(len(sampled))]
         # With this, the runner refills its pinned buffers only once the device has read them.
         runner.prepare_inputs_event = torch.Event()
@@ -63,9 +67,18 @@ class _V1(Sampling):
             requests[request_id].output_token_ids[-1] = token
 
     def feed(self, places: Sequence[FedToken], tokens: torch.Tensor) -> None:
-        batch = self._runner.input_batch  # its `sample_tokens` takes the tokens out again
-        batch.prev_sampled_token_ids = tokens[:, None]
-        batch.prev_req_id_to_index = {place[0]: i for i, place in enumerate(places)}
+        self._fed = places, tokens
+
+    def _prepare_and_write(
+        self, step: SchedulerOutput, requests: int, total: int, ends: NDArray[np.integer]
+    ) -> None:
+        """Upload a step's ids, and then put the fed ones in. `ends` has those of the requests."""
+        self._prepare_ids(step, requests, total, ends)
+        if self._fed is not None:
+            (places, tokens), self._fed, runner = self._fed, None, self._runner
+            rows = runner.input_batch.req_id_to_index
+            cells = ends[[rows[place[0]] for place in places]].astype(np.int64) - 1
+            runner.input_ids.gpu.scatter_(0, upload(cells, runner.device), tokens)
 
 
 class _V2(Sampling):

@@ -14,6 +14,7 @@ from ..._remote.shared_rows import SharedRows
 from ..._seam.jobs import Piece
 from ..._seam.ops import Rows
 from ..._seam.reduce import (
+    Draws,
     ReadPick,
     Reduction,
     drawn_tokens,
@@ -36,6 +37,10 @@ class Unread:
         self.reductions: list[Reduction] = []
         self.missed: list[int] = []  # the serials of the jobs whose logits never came
 
+    @property
+    def draws(self) -> list[Draws]:
+        return [draws for reduction in self.reductions for draws in reduction.draws]
+
     def result(self) -> StepResult:
         """Wait for the device first."""
         parts, nan_jobs = join_parts(self.reductions)
@@ -45,10 +50,11 @@ class Unread:
 
 
 class _KeptRows(NamedTuple):
-    """A step's rows, which stay on the device for the queries that it has guessed."""
+    """An overlapped step's rows, which stay on the device for the queries that it has guessed."""
 
     rows: Rows
     by_request: dict[str | None, int]
+    pieces: list[Piece | None]  # the last token of each, until the next step has reduced them
 
 
 class GlobalLogprobsCapture:
@@ -72,8 +78,9 @@ class GlobalLogprobsCapture:
         self._blobs = BlobStore()
         self._lock = threading.Lock()
         self._unread = Unread()
+        self._last_draws: list[Draws] = []
         self._kept: dict[int, _KeptRows] = {}  # by the number of their step
-        self._keep_as: int | None = None  # this step's number, if it has guesses
+        self._keep_as: int | None = None  # this step's number, if it overlaps
         GlobalLogprobsCapture.current = self
 
     def start_publishing(self, width: int, shared: SharedRows | None) -> None:
@@ -81,15 +88,16 @@ class GlobalLogprobsCapture:
         self._shared = shared
 
     def begin_step(self, plan: StepPlan) -> None:
-        """Take in a step's plan, and start on the answers that it wants from kept rows."""
+        """Take in a step's plan, and start on the answers that come from earlier steps' rows."""
         self.batch, self._captured, self._pieces = (), (), plan.pieces
         self._blobs.apply(plan.blobs)
         overlap, self._keep_as = plan.overlap, None
         if overlap is not None and self.width:
-            self.masks = overlap.masks
-            self._keep_as = overlap.number if overlap.fed_tokens else None
-            for number, pieces in overlap.answered.items():
-                self._answer_from_kept(self._kept.get(number), pieces)
+            self.masks, self._keep_as = overlap.masks, overlap.number
+            for number, kept in self._kept.items():
+                self._answer_from_kept(kept, overlap.answered.get(number, []))
+            for number in overlap.answered.keys() - self._kept:
+                self._unread.missed += [piece.job.serial for _, piece in overlap.answered[number]]
         self._kept = {n: rows for n, rows in self._kept.items() if n in plan.kept_steps}
 
     def capture(self, logits: torch.Tensor, request_ids: Sequence[str | None]) -> None:
@@ -104,8 +112,10 @@ class GlobalLogprobsCapture:
             self.publish(logits, last_tokens, self._last_hidden)
             return
         hidden = self._last_hidden().clone()  # the next step may overwrite the runner's
-        rows = self._reduce(logits, self._picks(last_tokens), hidden.detach)
-        self._kept[self._keep_as] = _KeptRows(rows, {i: n for n, i in enumerate(request_ids)})
+        with self._lock:
+            rows = Rows(self._normalise_into_buffers(logits, {}), hidden.detach)
+        by_request = {request_id: row for row, request_id in enumerate(request_ids)}
+        self._kept[self._keep_as] = _KeptRows(rows, by_request, last_tokens)
 
     def publish(
         self,
@@ -116,7 +126,9 @@ class GlobalLogprobsCapture:
         """Normalise the logits, start copying whole rows out, and compute the other ops."""
         # There are no picks in a warm-up, or in prefills that have not reached a wanted position.
         if self.width and (picks := self._picks(pieces)):
-            self._reduce(logits, picks, hidden)
+            with self._lock:
+                rows = Rows(self._normalise_into_buffers(logits, _rows_by_buffer(picks)), hidden)
+                self._unread.reductions.append(Reduction(rows, picks, self._shared is not None))
 
     def end_step(self) -> None:
         missed = self._pieces.keys() - self._captured
@@ -124,13 +136,14 @@ class GlobalLogprobsCapture:
         self.hidden = None
 
     def drawn_tokens(self, read_ids: Iterable[int]) -> torch.Tensor | None:
-        """On the device, the tokens of draws that are unread."""
-        return drawn_tokens(self._unread.reductions, read_ids)
+        """On the device: tokens of the unread draws, or if there are none, of the last read."""
+        return drawn_tokens(self._unread.draws or self._last_draws, read_ids)
 
     def take_unread(self) -> Unread:
         """All that has been published since the last call."""
         with self._lock:
             unread, self._unread = self._unread, Unread()
+            self._last_draws = unread.draws
         return unread
 
     def _picks(self, pieces: Iterable[Piece | None]) -> list[ReadPick]:
@@ -145,23 +158,14 @@ class GlobalLogprobsCapture:
         put_masks(guided_draws(picks), self.masks)
         return picks
 
-    def _reduce(
-        self, logits: torch.Tensor, picks: list[ReadPick], hidden: Callable[[], torch.Tensor]
-    ) -> Rows:
-        with self._lock:
-            rows = Rows(self._normalise_into_buffers(logits, _rows_by_buffer(picks)), hidden)
-            if picks:
-                self._unread.reductions.append(Reduction(rows, picks, self._shared is not None))
-        return rows
-
-    def _answer_from_kept(self, kept: _KeptRows | None, wanted: list[tuple[str, Piece]]) -> None:
-        request_ids, pieces = zip(*wanted, strict=True)
-        if kept is None:
-            self._unread.missed += [piece.job.serial for piece in pieces]
-            return
-        picks = self._picks(pieces)
+    def _answer_from_kept(self, kept: _KeptRows, wanted: list[tuple[str, Piece]]) -> None:
+        picks = self._picks(piece for _, piece in wanted)
         for pick in picks:
-            pick.row = kept.by_request[request_ids[pick.row]]
+            pick.row = kept.by_request[wanted[pick.row][0]]
+        picks += self._picks(kept.pieces)
+        kept.pieces.clear()
+        if not picks:
+            return
         picks.sort(key=_row)  # consecutive rows need no copy
         with self._lock:
             if self._shared and (rows := _rows_by_buffer(picks)):

@@ -45,6 +45,7 @@ class _CaptureWorker:
         self._genlm_capture: GlobalLogprobsCapture | None = None  # only where logits are
         self._genlm_blocks: KvBlocks | None = None  # once the engine has started
         self._genlm_output: internals.Output | None = None  # of an overlapped step, until the next
+        self._genlm_step_end: torch.Event | None = None  # of the last such step
         self._genlm_inbox = TensorInbox()
         self._genlm_reloader = Reloader(self)
         internals.skip_installed_logits_processors()
@@ -146,6 +147,7 @@ class _CaptureWorker:
         """
         capture, output, tokens, fed = self._genlm_capture, None, None, None
         assert capture is not None
+        is_late = _has_passed(self._genlm_step_end) if overlap.answered else None
         if overlap.fed_tokens:
             tokens = self._genlm_tokens(capture, overlap)
             self._genlm_sampling.feed(overlap.fed_tokens, tokens)
@@ -154,9 +156,10 @@ class _CaptureWorker:
         if plan.pieces:
             self._genlm_launch(step, plan)
             output = self._genlm_capture_logits(capture)
+            self._genlm_step_end = _mark_stream()
         self._genlm_wait(mark)
         self._genlm_output, result = output, earlier.result()
-        result.fed_tokens = [] if fed is None else fed.tolist()
+        result.fed_tokens, result.is_late = [] if fed is None else fed.tolist(), is_late
         return internals.attach_result(internals.wait_for_output(None), result)
 
     def _genlm_tokens(self, capture: GlobalLogprobsCapture, overlap: Overlap) -> torch.Tensor:
@@ -213,6 +216,10 @@ def _mark_stream() -> torch.Event:
     event = torch.Event()
     event.record()
     return event
+
+
+def _has_passed(mark: torch.Event | None) -> bool:
+    return mark is not None and hasattr(mark, "query") and mark.query()  # a CPU's can't be asked
 
 
 def _inner_rows(batch: Sequence[Piece | None]) -> Iterator[tuple[Job, int, Indices]]:
