@@ -12,7 +12,7 @@ import torch
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from genlm.backend.llm.vllm._internals.worker import ModelRunner
+from genlm.backend.llm.vllm._internals import sampling
 from genlm.backend.llm.vllm._worker import kv_blocks
 
 if os.environ.get("TRITON_INTERPRET"):
@@ -103,7 +103,22 @@ class LosesTheEndOfBlocks(CPUWorker):
 
 class KeepsSampledTokens(CPUWorker):
     def load_model(self, *args, **kwargs):
-        ModelRunner.replace_sampled_tokens = lambda *args: None
+        sampling._V1.replace = lambda *args: None
+        super().load_model(*args, **kwargs)
+
+
+class LosesFedTokens(CPUWorker):
+    def load_model(self, *args, **kwargs):
+        sampling._V1.feed = lambda *args: None
+        super().load_model(*args, **kwargs)
+
+
+class RefusesFedTokens(CPUWorker):
+    def load_model(self, *args, **kwargs):
+        def refuse(*args):
+            raise NotImplementedError("no tokens on the device here")
+
+        sampling._V1.feed = refuse
         super().load_model(*args, **kwargs)
 
 
@@ -118,6 +133,7 @@ class RefusesCopies(CPUWorker):
 
 class SkipsProcessors(CPUWorker):
     def sample_tokens(self, grammar_output):
+        vars(self.model_runner).pop("_sample", None)
         self.model_runner.input_batch.logitsprocs.non_argmax_invariant.clear()
         return super().sample_tokens(grammar_output)
 
@@ -140,6 +156,16 @@ class Inspector:
             for groups in self.model_runner.attn_groups
             for group in groups
         ]
+
+    def staged_tokens(self):
+        """From now on, count the tokens that Runner V2 stages. Returns how many since last time."""
+        ids = self.model_runner.req_states.all_token_ids
+        if not hasattr(self, "staged"):
+            stage, self.staged = ids.stage_write, []
+            ids.stage_write = lambda *args: self.staged.append(len(args[2])) or stage(*args)
+        total = sum(self.staged)
+        self.staged.clear()
+        return total
 
     def environment(self, name):
         return os.environ.get(name)

@@ -46,6 +46,13 @@ def publishing(capture, shared, *pieces):
     return capture
 
 
+def collect(capture):
+    capture.end_step()
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return capture.take_unread().result()
+
+
 def piece(serial, buffer, end=4, op=ROW):
     """For the row after four tokens, in a step that has computed `end` of them."""
     return Piece(Job(NO_TOKENS, 0, 3, [Read(serial, 3, op, buffer)], serial=serial), 0, end)
@@ -69,14 +76,14 @@ def test_whole_rows_go_to_their_buffers_and_the_rest_into_parts(shared, logits, 
     pieces = [*map(piece, (1, 2, 3), buffers), piece(4, None, op=Chosen(pack([2])))]
     capture = publishing(GlobalLogprobsCapture(), shared, *pieces)
     capture.capture(logits[:4].bfloat16(), "1234")
-    result = capture.collect()
+    result = collect(capture)
     for row, buffer in enumerate(buffers):
         assert_row(shared.rows[buffer], logits[row].bfloat16())
     assert [(part.read_id, part.size) for part in result.parts] == [(1, 0), (2, 0), (3, 0), (4, 1)]
     expected = logits[3, :WIDTH].bfloat16().float().log_softmax(0)[2]
     assert_close(result.parts[3].values[0], expected.cpu())
     assert not result.failures
-    assert capture.collect().parts == []
+    assert collect(capture).parts == []
 
 
 def test_pinning_ends_with_the_memory_whose_address_the_next_may_take(logits):
@@ -123,7 +130,7 @@ def test_a_step_of_whole_rows_takes_as_many_operations_for_two_as_for_eight(shar
         capture = publishing(GlobalLogprobsCapture(), shared, *(piece(n, n) for n in range(size)))
         with Counting() as mode:
             capture.capture(logits[:size], [str(n) for n in range(size)][::order])
-            capture.collect()
+            collect(capture)
         counts.append(mode.count)
         assert_row(shared.rows[size - 1], logits[size - 1 if order == 1 else 0])
     assert counts[0] == counts[1]
@@ -132,7 +139,7 @@ def test_a_step_of_whole_rows_takes_as_many_operations_for_two_as_for_eight(shar
 def test_warm_ups_and_partial_prefills_publish_nothing(shared, logits):
     capture = publishing(GlobalLogprobsCapture(), shared, piece(2, 0, end=3), piece(3, 1))
     capture.capture(logits[:3], [None, "2", "3"])
-    assert [part.read_id for part in capture.collect().parts] == [3]
+    assert [part.read_id for part in collect(capture).parts] == [3]
     assert not shared.rows[0].any()
     assert_row(shared.rows[1], logits[2])
 
@@ -141,7 +148,7 @@ def test_rows_that_are_nan_or_never_seen_are_reported(shared, logits):
     capture = publishing(GlobalLogprobsCapture(), shared, *(piece(n, n) for n in range(4)))
     logits[0, 5], logits[1, 7] = torch.nan, torch.inf
     capture.capture(logits[:3], "012")
-    result = capture.collect()
+    result = collect(capture)
     assert [part.read_id for part in result.parts] == [2]
     assert result.failures == {0: "nan", 1: "nan", 3: "not captured"}
 
@@ -150,14 +157,14 @@ def test_a_rank_that_does_not_publish_stays_silent(logits):
     capture = GlobalLogprobsCapture()
     capture.begin_step(StepPlan({"1": piece(1, 0)}))
     capture.capture(logits[:1], "1")
-    assert capture.collect().parts == []
+    assert collect(capture).parts == []
 
 
 def test_without_shared_memory_rows_become_parts_and_gaps_are_impossible_tokens(logits):
     capture = publishing(GlobalLogprobsCapture(), None, piece(1, 0))
     capture.capture(logits[:1, :9], "1")
     expected = torch.cat([logits[0, :9].log_softmax(0).cpu(), torch.full((2,), -torch.inf)])
-    assert_close(capture.collect().parts[0].values, expected)
+    assert_close(collect(capture).parts[0].values, expected)
 
 
 def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
@@ -173,7 +180,7 @@ def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
     capture.update_state(BatchUpdate(3, [1], [(0, params("6"), [], [])], moves))
     capture.update_state(None)
     assert torch.equal(capture.apply(logits[:3].clone()), logits[:3])
-    capture.collect()
+    collect(capture)
     for row, buffer in enumerate([2, 3, 6]):
         assert_row(shared.rows[buffer], logits[row])
     assert not shared.rows[:2].any()
@@ -186,7 +193,7 @@ def test_runner_v2_rows_follow_the_index_mapping(shared, logits):
     assert all(capture.add_request(index, params(str(index))) for index in (1, 2, 5))
     assert not capture.add_request(2, params(None))
     capture.apply(logits[:3], SimpleNamespace(idx_mapping_np=np.array([5, 2, 1])))
-    capture.collect()
+    collect(capture)
     assert_row(shared.rows[5], logits[0])
     assert_row(shared.rows[1], logits[2])
     assert not shared.rows[2].any()

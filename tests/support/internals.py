@@ -31,6 +31,18 @@ def runner_of(lm):
     return engine_of(lm).runner
 
 
+@contextlib.contextmanager
+def overlapping(lm):
+    """Have an idle vLLM engine overlap its steps for a while, as it would on a GPU."""
+    engine = engine_of(lm)
+    before = engine.report.overlaps
+    assert engine.allow_overlap(True)
+    try:
+        yield
+    finally:
+        engine.allow_overlap(before)
+
+
 def on_workers(lm, method, *args):
     """Call a method on each of vLLM's workers, and return their results."""
     return engine_of(lm).on_workers(method, *args)

@@ -11,11 +11,11 @@ import pytest
 from genlm.backend import AsyncVirtualLM
 
 from ..support import assert_close, counted, save_adapter, tokens
+from ..support.ahead import run_overlapped_traffic
 from ..support.families import FAMILIES, save
 from ..support.grammars import assert_a_pass_for_each_choice
 from ..support.internals import audit, engine_of, on_workers
 from ..support.research import assert_takes_a_peft_model, exercise_research
-from ..support.traffic import run_traffic
 from ..support.updates import exercise_updates
 
 IN_CI = ("gemma3_text", "granitemoehybrid", "lfm2")
@@ -109,7 +109,7 @@ async def test_a_family_on_vllm(family, tmp_path, rng):
         await assert_forks_at_the_end_of_a_block(lm, oracle, rng)
         await assert_a_fork_after_a_long_run(lm, oracle, rng)
         await assert_a_pass_for_each_choice(lm, rng)
-        await run_traffic(lm, {None: oracle}, rng, rounds=6, size=14)
+        await run_overlapped_traffic(lm, {None: oracle}, rng, rounds=6, size=14)
         exercise_research(lm, oracle, rng)
         audit(lm)
         exercise_updates(lm, oracle, tmp_path, tmp_path / "updates", rng, singles=4)
@@ -125,5 +125,5 @@ async def test_a_hybrid_with_an_adapter_on_two_workers(tmp_path, rng, monkeypatc
     ) as lm:
         lm.add_new_lora(tmp_path / "a", "a")
         await assert_one_token_per_context(lm, oracles, rng)
-        await run_traffic(lm, oracles, rng, rounds=4, size=10)
+        await run_overlapped_traffic(lm, oracles, rng, rounds=4, size=10)
         assert_takes_a_peft_model(lm, oracles[None], rng)

@@ -19,6 +19,7 @@ from ..support import (
     save_tiny_model,
     tokens,
 )
+from ..support.ahead import run_overlapped_traffic
 from ..support.engines import start
 from ..support.grammars import assert_a_pass_for_each_choice
 from ..support.internals import audit, engine_of
@@ -57,7 +58,7 @@ async def test_a_compiled_model(tiny_model, tiny_oracle, tmp_path, rng):
     with start(tiny_model, {"enforce_eager": False}) as lm:
         assert engine_of(lm).launch.llm.vllm_config.compilation_config.mode > 0
         assert lm.token_exact_kv
-        await run_traffic(lm, {None: tiny_oracle}, rng, rounds=3, size=12)
+        await run_overlapped_traffic(lm, {None: tiny_oracle}, rng, rounds=3, size=12)
         new = Oracle(load_plain(save_tiny_model(tmp_path, seed=1)))
         lm.update_weights(tmp_path)
         await run_traffic(lm, {None: new}, rng, rounds=1, size=24)
@@ -91,7 +92,7 @@ async def test_experts_under_data_parallelism(tmp_path, rng, monkeypatch):
     opts = {"data_parallel_size": 2, "worker_cls": "tests.plugins.workers.RoutesBetweenEngines"}
     with start(folder, opts) as lm:
         assert lm.token_exact_kv
-        await run_traffic(lm, {None: Oracle(load_plain(folder))}, rng, rounds=3, size=12)
+        await run_overlapped_traffic(lm, {None: Oracle(load_plain(folder))}, rng, rounds=3, size=12)
         audit(lm)
 
 

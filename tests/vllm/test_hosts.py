@@ -93,11 +93,12 @@ async def exercise(lm, model, oracle, tmp_path, rng):
 @pytest.mark.slow
 @pytest.mark.runner_v2
 async def test_pipeline_parallel(second_host, tiny_model, tiny_oracle, tmp_path, rng):
-    opts = two_hosts(pipeline_parallel_size=2, max_num_seqs=16)
+    opts = two_hosts(pipeline_parallel_size=2, max_num_seqs=16, async_scheduling=True)
     with second_host(tiny_model, opts) as process:
         with AsyncVirtualLM(tiny_model, opts, shared_memory=False) as lm:
             assert lm.token_exact_kv
             await exercise(lm, tiny_model, tiny_oracle, tmp_path, rng)
+            assert not lm.stats.guesses
             children = psutil.Process(process.pid).children(recursive=True)
         assert process.wait(30) == 0
         wait_until(lambda: not alive(children), 10)
@@ -105,9 +106,10 @@ async def test_pipeline_parallel(second_host, tiny_model, tiny_oracle, tmp_path,
 
 @pytest.mark.slow
 async def test_a_remote_engine_and_its_death(second_host, tiny_model, tiny_oracle, tmp_path, rng):
-    opts = two_hosts(data_parallel_size=2)
+    opts = two_hosts(data_parallel_size=2, async_scheduling=True)
     with second_host(tiny_model, opts) as process, AsyncVirtualLM(tiny_model, opts) as lm:
         await exercise(lm, tiny_model, tiny_oracle, tmp_path, rng)
+        assert lm.stats.guesses
         children = psutil.Process(process.pid).children(recursive=True)
         engine = next(child for child in children if "EngineCor" in child.name())
         engine.suspend()  # as in a long step

@@ -6,6 +6,7 @@ from genlm.backend.llm._remote.shared_rows import SharedRows
 from genlm.backend.llm._seam.engine import HEADROOM, max_rows
 
 from ..support import WIDTH, assert_rows, counted, tokens
+from ..support.ahead import run_overlapped_traffic
 from ..support.engines import (
     alive,
     assert_answered_or_dead,
@@ -17,7 +18,6 @@ from ..support.engines import (
 )
 from ..support.internals import audit, engine_of, on_workers
 from ..support.sockets import listening_addresses
-from ..support.traffic import run_traffic
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,7 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
         engine, processes = engine_of(lm), engine_processes(lm)
         assert lm.token_exact_kv
         assert engine.on_workers("publishes") == [True, False]
-        await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
+        await run_overlapped_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
         audit(lm)
         assert len(engine.shared.rows) == room
         assert engine.shared.rows.any()
@@ -85,7 +85,7 @@ async def test_data_parallel_workers_that_cannot_see_our_memory(
             with counted(lm) as used:
                 assert_rows(await lm.batch_next_token_logprobs(contexts), contexts, tiny_oracle)
             assert (used.forward_steps, used.tokens_computed) == (2, 8)  # one step on each
-        await run_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
+        await run_overlapped_traffic(lm, {None: tiny_oracle}, rng, rounds=5, size=10)
         audit(lm)
         assert not engine_of(lm).shared.rows.any()
         assert not engine_of(lm).launch.llm.engine_core.reqs_in_flight

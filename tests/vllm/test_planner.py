@@ -13,8 +13,10 @@ from genlm.backend.llm._seam.jobs import Adapter, Job, Piece, Query, Read, make_
 from genlm.backend.llm._seam.ops import ROW, Generate
 from genlm.backend.llm._seam.reduce import Part
 from genlm.backend.llm._seam.tokens import unpack
+from genlm.backend.llm.vllm._core.guess import Claim, Guess
 from genlm.backend.llm.vllm._core.placement import Placement
-from genlm.backend.llm.vllm._core.planner import Limits, Planner, RecurrentPlanner
+from genlm.backend.llm.vllm._core.planner import Limits, Planner
+from genlm.backend.llm.vllm._core.recurrent import RecurrentPlanner
 from genlm.backend.llm.vllm._core.requests import Requests
 
 from ..support.stems import forgetting_after, python_calls, stems_of, tokens_of
@@ -57,12 +59,23 @@ class Machine:
         assert not any(unread.values())
         return steps
 
-    def step(self):
-        """Every read that it completes draws token 1. Those that end go to `answered`."""
-        pieces, fresh, copies = self.planner.plan(self.backlog)
-        assert pieces
-        self.take_in(pieces)
-        self.execute([p._replace(kv=p.kv.tables()) for p in pieces], fresh, copies)
+    def step(self, guesses=None):
+        """Every read that it completes draws token 1. Those that end go to `answered`.
+
+        `guesses` has the token that each will turn out to be.
+        """
+        pieces, fresh, copies = self.planner.plan(self.backlog, list(guesses or ()))
+        assert pieces or guesses is not None
+        placed = {guess: token for guess, token in (guesses or {}).items() if guess.placement}
+        jobs = [Job(g.job.tokens.appended(t), g.job.adapter_id, 0, []) for g, t in placed.items()]
+        computed = pieces + [
+            Piece(job, job.length - 1, job.length, guess.placement)
+            for job, guess in zip(jobs, placed, strict=True)
+        ]
+        self.take_in(computed)
+        self.execute([p._replace(kv=p.kv.tables()) for p in computed], fresh, copies)
+        for guess, token in placed.items():
+            self.planner.resolve(guess, token)
         parts = []
         self.backlog.advance(pieces)
         for piece in pieces:
@@ -184,6 +197,74 @@ def test_every_token_sees_its_own_prefix(groups, waves, blocks, block_size, max_
         machine.run(*jobs)
         if wave[0][0] == 9:
             machine.planner.discard(Job(tokens_of(known[-1]), jobs[-1][0], 0, []))
+
+
+@pytest.mark.parametrize("groups", [PLAIN, [False, False], HYBRID, RECURRENT])
+@pytest.mark.parametrize("block_size", [1, 3, 8])
+@pytest.mark.parametrize("blocks", [8, 24, 400])
+def test_guesses_see_their_own_prefix_and_spoil_no_other(groups, block_size, blocks):
+    """They fork, repeat each other, and are adopted late, after evictions, or never."""
+    rng, attention, states = random.Random(blocks), groups.count(False), groups.count(True)
+    machine = Machine(blocks * attention + 6 * states, block_size, 6, 12, groups)
+    planner, longest = machine.planner, min(blocks * block_size - 1, 20)
+    known, sources, open_guesses, adopted = [[1]], [], [], 0
+    for _ in range(300):
+        for guess in [guess for guess in open_guesses if rng.random() < 0.6]:
+            open_guesses.remove(guess)
+            known.append(unpack(guess.tokens.packed()).tolist())
+            if rng.random() < 0.2:
+                planner.abandon(guess)
+            elif placement := planner.adopt(guess):
+                sources.append((Job(guess.tokens, guess.job.adapter_id, 0, []), placement))
+                adopted += 1
+        for _ in range(0 if machine.backlog else rng.choice([0, 0, 1, 3])):
+            ids = rng.choice(known[-6:])
+            ids = [*ids[: rng.choice([2, longest - 3, longest - 3])], *[rng.choice([1, 257])] * 2]
+            ids = ids[: len(ids) - rng.randint(0, 2)]
+            machine.backlog.add([Job(tokens_of(ids), rng.choice([0, 0, 1]), len(ids) - 1, [])])
+        guesses = {
+            Guess(job, 0, placement, rng.choice(list(Claim))): rng.choice([1, 257])
+            for job, placement in rng.choices(sources[-5:], k=4 * bool(sources))
+            if job.length < longest
+        }
+        pieces, _ = machine.step(guesses)
+        sources += [(job, placement) for job, _, end, placement in pieces if end == job.length]
+        open_guesses += [guess for guess in guesses if guess.placement]
+    assert adopted > 30
+
+
+@pytest.mark.parametrize("groups", [PLAIN, HYBRID])
+def test_a_hoped_for_guess_costs_other_contexts_nothing(groups):
+    def tokens_computed(claim):
+        machine = Machine(12 + 12 * any(groups), groups=groups)
+        contexts, total = [[n] for n in range(3)], 0
+        for step in range(6):
+            machine.backlog.add([Job(tokens_of(ids), 0, len(ids) - 1, []) for ids in contexts])
+            pieces, _ = machine.step()
+            total += sum(piece.end - piece.start for piece in pieces)
+            if claim is not None:
+                machine.step({Guess(p.job, 0, p.kv, claim): 99 for p in pieces})
+            contexts = [[*ids, step] for ids in contexts]
+        return total, machine.tokens_for(*[[*ids[:4], 7] for ids in contexts])
+
+    assert tokens_computed(Claim.HOPED) == tokens_computed(None)
+
+
+def test_only_a_likely_guess_evicts_and_only_a_due_one_takes_a_jobs_seat():
+    for claim in Claim:
+        machine = Machine(blocks=2)
+        machine.extend([2])
+        machine.backlog.add([Job(tokens_of([1] * 4), 0, 3, [])])
+        (piece,), _ = machine.step()
+        machine.step({(guess := Guess(piece.job, 0, piece.kv, claim)): 1})
+        assert (guess.placement is not None) == (claim >= Claim.LIKELY)
+
+        machine = Machine(max_seqs=1)
+        machine.backlog.add([Job(tokens_of([1]), 0, 0, [])])
+        (piece,), _ = machine.step()
+        machine.backlog.add([Job(tokens_of([2] * 30), 0, 29, [], steps=99)])
+        pieces, _ = machine.step({(guess := Guess(piece.job, 0, piece.kv, claim)): 1})
+        assert (guess.placement is not None) == (not pieces) == (claim is Claim.DUE)
 
 
 @pytest.mark.parametrize("groups", [PLAIN, HYBRID, RECURRENT])

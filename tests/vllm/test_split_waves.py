@@ -21,8 +21,9 @@ from ..support import (
     save_adapter,
     tokens,
 )
+from ..support.ahead import run_overlapped_traffic, run_smc
 from ..support.engines import BLOCK_BYTES, once_the_engine_is_busy, start
-from ..support.internals import audit, engine_of, on_workers
+from ..support.internals import audit, engine_of, on_workers, overlapping
 from ..support.traffic import run_traffic
 
 CRAMPED = {
@@ -132,6 +133,57 @@ def test_mixed_traffic_under_eviction(engine, seed):
     lm, oracle = engine
     asyncio.run(run_traffic(lm, {None: oracle}, random.Random(seed), rounds=5, size=14))
     audit(lm)
+
+
+@pytest.mark.equivalence
+async def test_overlapped_traffic_under_eviction_and_cancellation(engines, rng):
+    lm, oracle, _ = engines["by token"]
+    await run_overlapped_traffic(lm, {None: oracle}, rng, rounds=4, size=14, cancel=0.4)
+    assert not engine_of(engines["by block"][0]).allow_overlap(True)
+
+
+@pytest.mark.filterwarnings("ignore::genlm.backend.llm.KVCacheWarning")
+@pytest.mark.parametrize(("size", "length"), [(5, 60), (14, 29), (40, 5)])
+async def test_running_ahead_of_more_than_fits(engines, rng, size, length):
+    lm, oracle, _ = engines["by token"]
+    with overlapping(lm):
+        await asyncio.gather(*[run_smc(lm, oracle, rng, size, 6, length) for _ in range(2)])
+        audit(lm)
+
+
+@pytest.mark.parametrize(("count", "length"), [(20, 3), (5, 70)], ids=["seats", "KV"])
+@pytest.mark.filterwarnings("ignore::genlm.backend.llm.KVCacheWarning")
+async def test_overlap_adds_no_work_to_generations_that_take_turns(engines, rng, count, length):
+    lm, _, _ = engines["by token"]
+    prompts, runs = [[n, *tokens(rng, length)] for n in range(count)], []
+    for mode in contextlib.nullcontext(), overlapping(lm):
+        lm.clear_cache()
+        with mode, counted(lm) as used:
+            batch = await lm.batch_generate(prompts, 30, stop_ids=[], allowed=range(WIDTH), seed=0)
+        runs.append(([made.token_ids for made in batch], used.tokens_computed))
+    (plain, before), (overlapped, after) = runs
+    assert plain == overlapped
+    assert after <= 1.1 * before
+
+
+async def test_the_longest_context_gets_no_guess_past_it(engines, rng):
+    lm, oracle, _ = engines["by token"]
+    with overlapping(lm), counted(lm) as used:
+        await run_smc(lm, oracle, rng, 1, 3, lm.max_context_length - 2)
+    assert used.guesses == 2
+
+
+async def test_a_short_call_passes_overlapped_rollouts(engines, rng):
+    lm, _, folder = engines["by token"]
+    rollouts = lm.batch_generate([[n] for n in range(60)], 200, stop_ids=[], allowed=range(WIDTH))
+    (folder / "delay").write_text(str(fairness.PASS_SECONDS))
+    try:
+        with overlapping(lm):
+            async with fairness.under_way(lm, rollouts):
+                passes = [await fairness.passes_for_a_short_call(lm, rng) for _ in range(3)]
+    finally:
+        (folder / "delay").unlink()
+    assert max(passes) <= 3 + 1
 
 
 async def test_forks_of_the_longest_context(engine, rng):

@@ -12,6 +12,7 @@ from genlm.backend import AsyncVirtualLM
 from genlm.backend.llm import EngineDeadError, EngineStartError, ReferenceVirtualLM
 
 from ..support import TOLERANCE, assert_close, nan, tokens
+from ..support.ahead import run_smc
 from ..support.engines import (
     assert_answered_or_dead,
     engine_processes,
@@ -122,6 +123,22 @@ async def test_a_faulty_fast_path_is_caught_at_start_up(
         for context in ([*parent, 1], [*parent, 2]):
             row = await lm.next_token_logprobs(context)
             assert_close(row, tiny_oracle.row(context), TOLERANCE if dtype == "float32" else 0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("worker", "reason"),
+    [("LosesFedTokens", "computed ahead disagreed"), ("RefusesFedTokens", "no tokens on the")],
+)
+async def test_faulty_overlap_is_caught_at_start_up(
+    tiny_model, tiny_oracle, rng, leaves_nothing, worker, reason
+):
+    opts = {"worker_cls": f"tests.plugins.workers.{worker}", "async_scheduling": True}
+    with pytest.warns(UserWarning, match=f"steps do not overlap.*{reason}"):
+        lm = start(tiny_model, opts)
+    with lm:
+        await run_smc(lm, tiny_oracle, rng, 3, 4)
+        assert lm.token_exact_kv and not lm.stats.guesses
 
 
 @pytest.mark.parametrize(

@@ -155,6 +155,7 @@ class VllmEngine(Engine):
 
     def allow_overlap(self, is_allowed: bool) -> bool:
         """Let an idle engine overlap its steps, or stop that. Returns whether it now does."""
+        self.reports()  # the step that gives these also reads what cancelled calls have left
         for rank in self._ranks:
             self.call(functools.partial(self._send, rank, Message(overlaps=is_allowed)))
         self.report = self.reports()[0]

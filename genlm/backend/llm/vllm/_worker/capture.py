@@ -131,8 +131,8 @@ class GlobalLogprobsCapture:
                 self._unread.reductions.append(Reduction(rows, picks, self._shared is not None))
 
     def end_step(self) -> None:
-        missed = self._pieces.keys() - self._captured
-        self._unread.missed += filter(None, (self._pieces[i].job.serial for i in missed))
+        missed = (self._pieces[i].job for i in self._pieces.keys() - self._captured)
+        self._unread.missed += [job.serial for job in missed if job.reads]
         self.hidden = None
 
     def drawn_tokens(self, read_ids: Iterable[int]) -> torch.Tensor | None:
