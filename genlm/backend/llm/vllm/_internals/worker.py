@@ -1,6 +1,7 @@
 """For the workers: the model runner, V1 or V2, and what it takes and returns in a step."""
 
 import contextlib
+import copy
 import importlib
 import os
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT, AsyncModelRunnerOutput, ModelRunnerOutput
 
 from .._messages import KEY, StepPlan, StepResult
 
@@ -95,7 +96,7 @@ def wait_for_output(output: Output | None) -> ModelRunnerOutput:
     """The runner's output for a step, once that has ended. None gives an empty one."""
     if isinstance(output, AsyncModelRunnerOutput):
         return output.get_output()
-    return output or ModelRunnerOutput(req_ids=[], req_id_to_index={})
+    return output or copy.copy(EMPTY_MODEL_RUNNER_OUTPUT)
 
 
 def attach_result(output: ModelRunnerOutput, result: StepResult) -> ModelRunnerOutput:
