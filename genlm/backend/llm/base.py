@@ -326,7 +326,7 @@ class AsyncLM:
         so_far: TokenIds = (),
         logit_bias: Mapping[int, float] | None = None,
     ) -> AsyncIterator[StreamStep]:
-        """`generate`, a token at a time, for `async for`. A token is computed when it is read."""
+        """`generate`, a token at a time, for `async for`. A token is drawn when it is read."""
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, [so_far])
         front = self._front

@@ -87,7 +87,7 @@ def _text_end(
 
 
 class Stream:
-    """A generation that makes one draw at a time, so that nothing runs ahead of its reader."""
+    """A generation that makes one draw at a time, so that none is made ahead of its reader."""
 
     def __init__(
         self,
