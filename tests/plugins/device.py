@@ -1,10 +1,15 @@
 """A worker extension that makes a CPU count the waits which an accelerator would have."""
 
 import contextlib
+import gc
+from types import SimpleNamespace
 from typing import ClassVar
 from unittest.mock import patch
 
 import torch
+
+from genlm.backend.llm.vllm._core.scheduler import _JobScheduler
+from genlm.backend.llm.vllm._messages import KEY, Message, encode
 
 from .workers import Inspector
 
@@ -41,6 +46,13 @@ class OnDevice(torch.Tensor):
         return result.as_subclass(torch.Tensor) if is_download else result
 
 
+def all_objects():
+    gc.unfreeze()  # vLLM hides what it made at start-up from the collector
+    objects = gc.get_objects()
+    gc.freeze()
+    return objects
+
+
 class Watcher(Inspector):
     def start_watching(self, is_fast):
         model, self.patches = self.get_model(), contextlib.ExitStack()
@@ -60,6 +72,20 @@ class Watcher(Inspector):
             patch.object(torch, "Event", Event),
         ):
             self.patches.enter_context(each)
+
+    def clear_cache_in_passes(self, numbers):
+        """Deliver that message while these passes run, as vLLM may with several workers."""
+        (scheduler,) = [each for each in all_objects() if issubclass(type(each), _JobScheduler)]
+        params = SimpleNamespace(extra_args={KEY: encode(Message(clear_kv=True))})
+        request = SimpleNamespace(request_id="early", client_index=0, sampling_params=params)
+        forward = self.get_model().forward
+
+        def launch(*args, **kwargs):
+            if Stream.launched + 1 in numbers:
+                scheduler.add_request(request)
+            return forward(*args, **kwargs)
+
+        self.patches.enter_context(patch.object(self.get_model(), "forward", launch))
 
     def kept_steps(self):
         return len(self._genlm_capture._kept)

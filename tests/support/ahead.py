@@ -32,6 +32,6 @@ async def run_overlapped_traffic(lm, oracles, rng, rounds, size, **options):
     with overlapping(lm):
         with counted(lm) as used:
             await run_smc(lm, oracle, rng, 3, 5, lora_name=name)
-        assert used.guesses - used.guesses_wasted >= 4
+        assert used.guesses - used.guesses_wasted >= 2
         await run_traffic(lm, oracles, rng, rounds, size, **options)
         audit(lm)

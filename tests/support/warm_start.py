@@ -1,7 +1,7 @@
 """Starts the tests' vLLM engines from a process that has already imported vLLM.
 
 Imports are most of an engine's start. So the engine core is forked from multiprocessing's fork
-server instead of being spawned. It is the same engine otherwise, and its workers are still spawned.
+server instead of being spawned, and forks its workers. It is the same engine otherwise.
 The tests that run a script in a new process cover the way that users' engines start.
 """
 
@@ -30,9 +30,8 @@ def install():
     spawn_process, make_config = context.SpawnProcess._Popen, launch.make_config
 
     def start(process):
-        return (
-            _fork_from_server(process) if "EngineCore" in process.name else spawn_process(process)
-        )
+        is_vllms = "EngineCore" in process.name or "Coordinator" in process.name
+        return _fork_from_server(process) if is_vllms else spawn_process(process)
 
     def make_config_here(*args):
         with inspecting_models_here():
@@ -58,9 +57,10 @@ class _Environment:
 # As text, since the child can't import the tests yet. Without the pipe that it closes, the server
 # ends when pytest does, and the engine follows its parent.
 _ADOPT = """
-import os
+import os, sys
 from multiprocessing import forkserver
 os.environ.clear()
-os.environ.update(environment | {parent: str(os.getppid())})
+os.environ.update(environment | {parent: str(os.getppid()), "VLLM_WORKER_MULTIPROC_METHOD": "fork"})
+os.register_at_fork(after_in_child=lambda: sys.modules["__mp_main__"]._set_up())
 os.close(forkserver._forkserver._forkserver_alive_fd)
 """

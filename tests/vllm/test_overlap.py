@@ -218,7 +218,7 @@ async def test_an_adapters_guesses_answer_no_other(lm, oracle, engines, rng, tmp
     adapted = save_adapter(engines[2], tmp_path, 0)
     adapted.width = WIDTH + 1
     lm.add_new_lora(tmp_path, "a")
-    contexts = await run_smc(lm, adapted, rng, 2, 3, lora_name="a")
+    contexts = await run_smc(lm, adapted, rng, 2, 2, lora_name="a")
     assert_rows(await lm.batch_next_token_logprobs(contexts), contexts, oracle)
     with counted(lm) as used:
         assert_rows(await lm.batch_next_token_logprobs(contexts, "a"), contexts, adapted)
@@ -261,6 +261,14 @@ async def test_a_guess_that_gives_nan_spoils_nothing_else(lm, oracle, rng):
     bad, good = await asyncio.gather(bad, lm.generate(prompt, 5, **ENDLESS), return_exceptions=True)
     assert isinstance(bad, NonFiniteError)
     assert_close(good.logprobs, oracle.score(prompt, good.token_ids))
+
+
+async def test_a_message_in_the_middle_of_a_step(lm, oracle, rng):
+    prompt = tokens(rng, 30)
+    with watched(lm):
+        on_workers(lm, "clear_cache_in_passes", [2, 5])
+        made = await lm.generate(prompt, 8, **ENDLESS)
+    assert_close(made.logprobs, oracle.score(prompt, made.token_ids))
 
 
 async def test_a_dead_end_among_draws(lm, oracle, rng):

@@ -178,7 +178,8 @@ class Reduction:
 def drawn_tokens(draws: Iterable[Draws], read_ids: Iterable[int]) -> torch.Tensor | None:
     """The last token that each of these reads draws, or -1, as floats that stay on the device.
 
-    A read that is not among the `draws` gets some other's. The result is None if there are none.
+    A read that is not among the `draws` gets the first token, which only makes a useless guess.
+    The result is None if there are no draws.
     """
     places: dict[int, int] = {}
     tables, end = [], 0

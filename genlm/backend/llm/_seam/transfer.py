@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 ACCELERATORS = "cuda", "xpu"  # the devices with memory of their own
 
+_MOST_PINNED = 32 << 20  # bytes of one upload, since torch never gives pinned memory back
 _MPS_LOCK = threading.RLock()
 
 
@@ -20,9 +22,10 @@ def exclusive(device: torch.device | None) -> contextlib.AbstractContextManager[
 
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(array)
-    if device.type in ACCELERATORS:  # a copy from pageable memory may wait for earlier kernels
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+    if device.type in ACCELERATORS and array.nbytes <= _MOST_PINNED:
+        tensor = tensor.pin_memory()  # a copy from pageable memory may wait for earlier kernels
+    # MPS would read the source after it is freed; the others stage it before returning.
+    return tensor.to(device, non_blocking=device.type != "mps")
 
 
 def start_download(tensor: torch.Tensor) -> torch.Tensor:
@@ -33,6 +36,14 @@ def start_download(tensor: torch.Tensor) -> torch.Tensor:
 def wait_for(device: torch.device) -> None:
     if device.type not in ("cpu", "mps"):
         torch.accelerator.current_stream(device).synchronize()
+
+
+def mark_stream(device: torch.device) -> torch.Event:
+    """An event that follows all the work that the current device has been given so far."""
+    # A CUDA event spins by default, which can hold up the other ranks' calls to the driver.
+    event: Any = torch.cuda.Event(blocking=True) if device.type == "cuda" else torch.Event()
+    event.record()
+    return event
 
 
 def select_rows(matrix: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:

@@ -162,7 +162,7 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
     args = {"model": model_name, **defaults, **opts}
     args |= options_for_model(args, opts, on_cpu, by_token=why_by_block is None)
     config = caller.engine_config(args)
-    # Where vLLM would overlap its steps, we overlap ours. That takes the core's plain loop.
+    # Where vLLM would overlap its steps, our worker does so instead. vLLM's own way stays off.
     overlaps = bool(config.scheduler_config.async_scheduling or opts.get("async_scheduling"))
     config.scheduler_config.async_scheduling = False
     ours = {"why_by_block": why_by_block, "overlaps": overlaps}

@@ -220,7 +220,7 @@ class VllmEngine(Engine):
     def unload_adapter(self, adapter_id: int) -> None:
         self._adapter_ids.discard(adapter_id)
         for rank in self._ranks:
-            self._send(rank, Message())  # after any message, no guess follows an earlier answer
+            self._send(rank, Message())  # it cancels any postponed guess under this adapter
         self._spawn(self.launch.llm.call_all_workers("genlm_remove_adapter", (adapter_id,)))
 
     def _release(self) -> None:

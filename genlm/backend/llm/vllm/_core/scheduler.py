@@ -53,6 +53,7 @@ class _JobScheduler(core.SchedulerMixin):
         # Of an overlapped step, for the next: its jobs, and the reads that will then need a mask.
         self._unread: dict[int, Job] = {}
         self._unmasked: list[int] = []
+        self._early_requests: list[core.Request] = []  # that have come during a step
         self._unacknowledged: set[str] = set()  # the ids of the requests that carried messages
         self._counts: SharedCounts | None = None
         self._layout = KvLayout(self._genlm_stock)
@@ -65,6 +66,10 @@ class _JobScheduler(core.SchedulerMixin):
         )
 
     def add_request(self, request: core.Request) -> None:
+        if self._mode.ahead is not None and self._steps_in_flight:
+            # From 0.34 that happens with several workers. The step's guesses must be known first.
+            self._early_requests.append(request)
+            return
         request_id, self._client, payload = core.open_request(request)
         message = decode_message(payload)
         self._rank, self._logs_steps = message.rank, message.logs_steps
@@ -159,6 +164,9 @@ class _JobScheduler(core.SchedulerMixin):
             self._unacknowledged = set()
         else:
             core.clear_outputs(outputs)
+        early, self._early_requests = self._early_requests, []
+        for request in early:
+            self.add_request(request)
         return outputs
 
     @property

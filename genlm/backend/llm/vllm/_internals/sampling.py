@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import SamplerOutput
 
-from ..._seam.transfer import upload
+from ..._seam.transfer import mark_stream, upload
 from .._messages import FedToken, NextToken
 from .._replacing import replaced
 
@@ -50,7 +50,7 @@ class _V1(Sampling):
         runner._prepare_input_ids = self._prepare_and_write
         runner._to_list = lambda sampled: [[0] for _ in range(len(sampled))]
         # With this, the runner refills its pinned buffers only once the device has read them.
-        runner.prepare_inputs_event = torch.Event()
+        runner.prepare_inputs_event = mark_stream(runner.device)
 
         def sample(logits: torch.Tensor, _: object) -> SamplerOutput:
             assert only_processor is not None
@@ -72,7 +72,7 @@ class _V1(Sampling):
     def _prepare_and_write(
         self, step: SchedulerOutput, requests: int, total: int, ends: NDArray[np.integer]
     ) -> None:
-        """Upload a step's ids, and then put the fed ones in. `ends` has those of the requests."""
+        """Upload a step's ids, and then put the fed ones in. Request i's end at `ends[i]`."""
         self._prepare_ids(step, requests, total, ends)
         if self._fed is not None:
             (places, tokens), self._fed, runner = self._fed, None, self._runner
@@ -85,6 +85,9 @@ class _V2(Sampling):
     def __init__(self, runner: Any, only_processor: Any | None) -> None:
         self._states, self._device = runner.req_states, runner.device
         self._add_requests, runner.add_requests = runner.add_requests, self._add_and_write
+        self._prepare_attention = runner.model_state.prepare_attn
+        runner.model_state.prepare_attn = self._prepare_in_turn
+        self._prepared = mark_stream(self._device)
         self._writes: list[tuple[Sequence[FedToken], torch.Tensor]] = []
         # Users' processors, and models with a state of their own, may read earlier tokens.
         is_usual = type(runner.model_state).__module__.startswith("vllm.v1.worker.")
@@ -104,6 +107,16 @@ class _V2(Sampling):
 
     def feed(self, places: Sequence[FedToken], tokens: torch.Tensor) -> None:
         self._writes.append((places, tokens))
+
+    def _prepare_in_turn(self, *args: object, **kwargs: object) -> object:
+        """Build a step's attention metadata, once the device has read the last step's.
+
+        FlashInfer has just one pinned buffer for that, which vLLM guards only from 0.35.
+        """
+        self._prepared.synchronize()
+        metadata = self._prepare_attention(*args, **kwargs)
+        self._prepared = mark_stream(self._device)
+        return metadata
 
     def _add_and_write(self, step: SchedulerOutput) -> None:
         """Add a step's new requests. Only then do those have rows, to which tokens can go."""

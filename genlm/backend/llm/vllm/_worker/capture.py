@@ -136,7 +136,7 @@ class GlobalLogprobsCapture:
         self.hidden = None
 
     def drawn_tokens(self, read_ids: Iterable[int]) -> torch.Tensor | None:
-        """On the device: tokens of the unread draws, or if there are none, of the last read."""
+        """These draws' tokens, on the device. They are unread, or came with the last result."""
         return drawn_tokens(self._unread.draws or self._last_draws, read_ids)
 
     def take_unread(self) -> Unread:

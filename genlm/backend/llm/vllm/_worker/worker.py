@@ -14,7 +14,7 @@ from ..._remote.shared_rows import SharedRows
 from ..._remote.tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
 from ..._seam.jobs import Job, Piece
 from ..._seam.reduce import Indices, in_chunks
-from ..._seam.transfer import start_download, upload
+from ..._seam.transfer import mark_stream, start_download, upload
 from .._internals import worker as internals
 from .._internals.adapters import leave_out_wide_head, merging_folder_adapter, spare_lora_slot
 from .._internals.common import on_cpu
@@ -44,8 +44,9 @@ class _CaptureWorker:
         self._genlm_stock: Worker = super()
         self._genlm_capture: GlobalLogprobsCapture | None = None  # only where logits are
         self._genlm_blocks: KvBlocks | None = None  # once the engine has started
-        self._genlm_output: internals.Output | None = None  # of an overlapped step, until the next
-        self._genlm_step_end: torch.Event | None = None  # of the last such step
+        # Of the last overlapped step: the runner's output until that is read, and the step's end.
+        self._genlm_output: internals.Output | None = None
+        self._genlm_step_end: torch.Event | None = None
         self._genlm_inbox = TensorInbox()
         self._genlm_reloader = Reloader(self)
         internals.skip_installed_logits_processors()
@@ -111,7 +112,9 @@ class _CaptureWorker:
         return self._genlm_reloader.describe()
 
     def genlm_reload_weights(self) -> tuple[str | None, bool]:
-        self._genlm_wait(_mark_stream())  # a guess may still be reading the old weights
+        self._genlm_wait(
+            mark_stream(self._genlm_runner.device)
+        )  # a guess may still be reading the old weights
         return self._genlm_reloader.reload(self._genlm_inbox.take(WEIGHTS))
 
     def execute_model(self, scheduler_output: internals.SchedulerOutput) -> object:
@@ -134,7 +137,7 @@ class _CaptureWorker:
             return self._genlm_stock.sample_tokens(grammar_output)
         capture.masks = masks
         output = self._genlm_capture_logits(capture)
-        self._genlm_wait(_mark_stream())
+        self._genlm_wait(mark_stream(self._genlm_runner.device))
         result = capture.take_unread().result()
         return internals.attach_result(internals.wait_for_output(output), result)
 
@@ -143,27 +146,27 @@ class _CaptureWorker:
     ) -> object:
         """Launch a step, and then wait only for the answers that were started before it.
 
-        So two forward passes at most are under way, which is what the runners' buffers allow.
+        So at most two forward passes are under way. Runner V2 has host buffers for no more.
         """
         capture, output, tokens, fed = self._genlm_capture, None, None, None
         assert capture is not None
-        is_late = _has_passed(self._genlm_step_end) if overlap.answered else None
+        is_late = self._genlm_is_idle() if overlap.answered else None
         if overlap.fed_tokens:
             tokens = self._genlm_tokens(capture, overlap)
             self._genlm_sampling.feed(overlap.fed_tokens, tokens)
             fed = start_download(tokens)
-        earlier, mark = capture.take_unread(), _mark_stream()
+        earlier, mark = capture.take_unread(), mark_stream(self._genlm_runner.device)
         if plan.pieces:
             self._genlm_launch(step, plan)
             output = self._genlm_capture_logits(capture)
-            self._genlm_step_end = _mark_stream()
+            self._genlm_step_end = mark_stream(self._genlm_runner.device)
         self._genlm_wait(mark)
         self._genlm_output, result = output, earlier.result()
         result.fed_tokens, result.is_late = [] if fed is None else fed.tolist(), is_late
         return internals.attach_result(internals.wait_for_output(None), result)
 
     def _genlm_tokens(self, capture: GlobalLogprobsCapture, overlap: Overlap) -> torch.Tensor:
-        """The ids of a step's guesses, on the device. One that the model can't read is changed."""
+        """The ids of a step's guesses, on the device, clamped to those that the model can read."""
         drawn = capture.drawn_tokens(read_id for _, _, read_id in overlap.fed_tokens)
         if drawn is None:  # only one rank draws
             count, device = len(overlap.fed_tokens), self._genlm_runner.device
@@ -187,6 +190,15 @@ class _CaptureWorker:
         capture.end_step()
         return output
 
+    def _genlm_is_idle(self) -> bool:
+        """Whether the last overlapped step has ended, as far as it is of use to know."""
+        if self.vllm_config.parallel_config.data_parallel_size > 1:
+            return False  # with experts, a step that only answers would run a dummy pass
+        end = self._genlm_step_end
+        return (
+            end is not None and hasattr(end, "query") and end.query()
+        )  # 0.32's CPU event has none
+
     def _genlm_wait(self, mark: torch.Event) -> None:
         mark.synchronize()
         # That output's copies use another stream, and reading it raises any fault of its step.
@@ -209,17 +221,6 @@ class _CaptureWorker:
                 self._genlm_adapters.manager.activate(tuple(ids))
             picked = hidden[upload(rows, hidden.device)]
             capture.publish(self._genlm_runner.compute_logits(picked), chunk, picked.detach)
-
-
-def _mark_stream() -> torch.Event:
-    """An event that follows all the work that the device has been given so far."""
-    event = torch.Event()
-    event.record()
-    return event
-
-
-def _has_passed(mark: torch.Event | None) -> bool:
-    return mark is not None and hasattr(mark, "query") and mark.query()  # a CPU's can't be asked
 
 
 def _inner_rows(batch: Sequence[Piece | None]) -> Iterator[tuple[Job, int, Indices]]:
