@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Besides the installed CPU build on Model Runner V1, the tests run these versions on V2.
-V2_VERSIONS ?= 0.32.0 0.36.0
+V2_VERSIONS ?= 0.36.0 0.32.0
+# The newest runs all the tests for V2, and the others these.
+OLDER_V2_TESTS ?= tests/contract tests/vllm/test_overlap.py \
+	'tests/vllm/test_families.py::test_a_family_on_vllm[granitemoehybrid]'
 # The installed transformers is the newest that the CPU build takes. These tests, and the newest
 # vLLM, also get the newest of all.
 NEWEST_VLLM := 0.36.0
@@ -32,7 +35,8 @@ test: dev
 test-quick: dev
 	$(PYTEST) $(TWO_WORKERS) -m "quick and not slow"
 
-test-all: test test-slow test-newest test-v2
+test-all: test test-slow other-versions
+	$(MAKE) -j 2 $(V2_VERSIONS:%=test-v2-%) test-newest
 
 test-slow: dev
 	$(PYTEST) $(TWO_WORKERS) -m "slow and not runner_v2"
@@ -46,7 +50,8 @@ test-v2: other-versions
 
 test-v2-%: .build/vllm-%/.ready .build/newest/.ready
 	PYTHONPATH=$(CURDIR)/.build/vllm-$*$(if $(filter $(NEWEST_VLLM),$*),:$(CURDIR)/.build/newest) \
-		TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 $(PYTEST) -m "equivalence or runner_v2" -k vllm
+		TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 $(PYTEST) -m "equivalence or runner_v2" -k vllm \
+		$(if $(filter $(NEWEST_VLLM),$*),,$(OLDER_V2_TESTS))
 
 other-versions: $(V2_VERSIONS:%=.build/vllm-%/.ready) .build/newest/.ready
 

@@ -51,7 +51,7 @@ async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng,
 
         calls = [lm.next_token_logprobs(tokens(rng, 300)) for _ in range(3000)]
         calls = await once_the_engine_is_busy(lm, calls)
-        [process for process in processes if "Worker" in process.name()][-1].kill()
+        [process for process in processes if process.parent() in processes][-1].kill()  # a worker
         await assert_answered_or_dead(calls)
     assert not alive(processes)
     assert not any(file.exists() for file in files)
