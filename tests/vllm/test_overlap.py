@@ -203,6 +203,15 @@ async def test_whole_rows_and_equal_greedy_draws_waste_nothing(lm, rng):
     assert used.guesses == 5
 
 
+async def test_many_draws_from_few_rows_are_not_guessed(lm, rng):
+    contexts = [tokens(rng, 9), tokens(rng, 9)] * 20
+    with counted(lm) as used:
+        await lm.batch_generate(contexts, 4, allowed=[7], stop_ids=[])
+        for length in 4, 5, 6:
+            await lm.batch_sample_next([ids + [7] * length for ids in contexts], allowed=[7])
+    assert (used.forward_steps, used.tokens_computed, used.guesses) == (7, 2 * (9 + 6), 0)
+
+
 async def test_unasked_rows_are_dropped_after_some_steps(lm, oracle, rng):
     (context,) = await draw_step(lm, oracle, rng, [tokens(rng, 5)])
     with counted(lm) as used:

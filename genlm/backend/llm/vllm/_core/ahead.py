@@ -4,6 +4,7 @@ A generation's next job is answered in just the same way as a caller's next quer
 and resampling need no code here: they only decide which of the rows are asked for.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
@@ -20,6 +21,8 @@ from .planner import Planner
 from .uptake import Uptake, draws
 
 _KEPT_STEPS = 8  # how many later steps a step's rows may wait for their queries
+_CHEAP_GUESSES = 32  # a step of this many tokens takes an accelerator hardly longer than one of one
+_GUESSES_PER_ROW = 4  # the most that a lane may have on average, beyond those
 
 
 class _GuessedRow(msgspec.Struct, gc=False):
@@ -45,13 +48,16 @@ class RunAhead:
     Args:
         max_length: Of a context.
         max_rows: How many rows may stay on the device while a later step runs.
+        seats: How many sequences a step may hold.
     """
 
-    def __init__(self, backlog: Backlog, planner: Planner, max_length: int, max_rows: int) -> None:
+    def __init__(
+        self, backlog: Backlog, planner: Planner, max_length: int, max_rows: int, seats: int
+    ) -> None:
         self._uptake = Uptake()
         self.number = 0  # of the last step that ran the model
         self._backlog, self._planner = backlog, planner
-        self._max_length, self._max_rows = max_length, max_rows
+        self._max_length, self._max_rows, self._seats = max_length, max_rows, seats
         self._rows: dict[Key, _GuessedRow] = {}
         self._kept: list[_KeptStep] = []  # oldest first
         self._newest_job = 0  # the serial of the last that was looked up in `_rows`
@@ -174,6 +180,7 @@ class RunAhead:
         self._kept, self._sources, self._postponed = [], [], []
 
     def _guesses_after(self, sources: Iterable[tuple[Job, Placement]]) -> Iterator[Guess]:
+        by_lane: defaultdict[int, list[Guess]] = defaultdict(list)
         for job, placement in sources:
             if job.isolated or job.tokens.length >= self._max_length:
                 continue
@@ -181,7 +188,19 @@ class RunAhead:
                 if (goes_on := self._backlog.goes_on(read)) is not None:
                     claim = Claim.DUE if goes_on else self._uptake.claim(job)
                     if claim is not None:
-                        yield Guess(job, read.id, placement, claim)
+                        by_lane[job.lane].append(Guess(job, read.id, placement, claim))
+        for guesses in by_lane.values():
+            if not self._is_crowded(guesses):
+                yield from guesses
+
+    def _is_crowded(self, guesses: Sequence[Guess]) -> bool:
+        """Whether a lane draws so often from each row that it should wait for its tokens.
+
+        Such draws are mostly equal, or candidates of which few are kept. As jobs they then take far
+        fewer seats than as guesses. Guessing only some would cost the rest a further step.
+        """
+        count, rows = len(guesses), len({guess.job for guess in guesses})
+        return count > max(_CHEAP_GUESSES, _GUESSES_PER_ROW * rows) or rows < self._seats < count
 
     def _drop(self, step: _KeptStep) -> None:
         for key in step.keys:

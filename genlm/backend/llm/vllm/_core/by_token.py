@@ -51,7 +51,7 @@ class ByToken(Mode):
             self.ahead.forget()
         self.ahead = None
         if is_allowed and self._is_one_stage:
-            limits = self._max_length, max_rows(self._width)
+            limits = self._max_length, max_rows(self._width), self._stock.max_sequences
             self.ahead = RunAhead(self._backlog, self._planner, *limits)
 
     def schedule(self, *args: object, **kwargs: object) -> tuple[core.SchedulerOutput, StepPlan]:
