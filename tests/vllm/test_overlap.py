@@ -212,6 +212,24 @@ async def test_many_draws_from_few_rows_are_not_guessed(lm, rng):
     assert (used.forward_steps, used.tokens_computed, used.guesses) == (7, 2 * (9 + 6), 0)
 
 
+async def test_draws_that_are_passed_over_are_evicted_before_other_contexts(lm, rng):
+    lm.clear_cache()
+    other, context = tokens(rng, 9), tokens(rng, 9)
+    lm.cache_kv(other)
+    for _ in range(12):
+        drawn = await lm.batch_sample_next([context] * 30, allowed=range(WIDTH), temperature=99)
+        context = [*context, drawn[0].token_id]
+    with counted(lm) as used:
+        await lm.next_token_logprobs([*other, 1])
+    assert used.tokens_computed == 1
+
+
+async def test_the_log_counts_what_guessed_rows_reuse(lm, rng, caplog):
+    with caplog.at_level(logging.DEBUG, "genlm.backend"), counted(lm) as used:
+        await lm.generate(tokens(rng, 7), 4, **ENDLESS)
+    assert sum(map(int, re.findall(r"(\d+) reused", caplog.text))) == used.tokens_reused > 0
+
+
 async def test_unasked_rows_are_dropped_after_some_steps(lm, oracle, rng):
     (context,) = await draw_step(lm, oracle, rng, [tokens(rng, 5)])
     with counted(lm) as used:

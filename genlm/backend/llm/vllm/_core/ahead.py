@@ -88,12 +88,14 @@ class RunAhead:
             return answered
         self._newest_job = jobs[-1].serial
         pieces: list[Piece] = []
+        chosen_from: set[Job] = set()
         for job in jobs:
             end = job.first + 1
             row = self._rows.get((job.adapter_id, job.tokens.prefix(end)))
             if row is None or job.isolated:
                 continue
             if row.guess is not None:
+                chosen_from.add(row.guess.job)
                 row.placement, row.guess = self._planner.adopt(row.guess), None
                 row.step.unasked -= 1
             pieces.append(Piece(job, job.first, end))
@@ -101,6 +103,9 @@ class RunAhead:
             if row.placement is not None and end == job.tokens.length:
                 self._sources.append((job, row.placement))
         self._backlog.skip(pieces)
+        for step in self._kept:
+            if step.unasked and step.number in answered:
+                self._demote_siblings(step, chosen_from)
         return answered
 
     def guesses(self) -> list[Guess]:
@@ -201,6 +206,12 @@ class RunAhead:
         """
         count, rows = len(guesses), len({guess.job for guess in guesses})
         return count > max(_CHEAP_GUESSES, _GUESSES_PER_ROW * rows) or rows < self._seats < count
+
+    def _demote_siblings(self, step: _KeptStep, chosen_from: Collection[Job]) -> None:
+        """Keep the draws that a caller has passed over from evicting other contexts."""
+        for key in step.keys:
+            if (row := self._rows.get(key)) and row.guess and row.guess.job in chosen_from:
+                self._planner.demote(row.guess)
 
     def _drop(self, step: _KeptStep) -> None:
         for key in step.keys:

@@ -140,7 +140,12 @@ class Planner:
         if placement.last is not None:
             placement.last.guessed = guess.tokens.tip[-TOKEN_BYTES:]
         if guess.claim is Claim.HOPED:
-            for holder in guess.loose:
+            self.demote(guess)
+
+    def demote(self, guess: Guess) -> None:
+        """Put what a guess has taken next in line for eviction. Call it between steps."""
+        for holder in guess.loose:
+            if holder.ids:
                 self._pool.evict_first(holder)
 
     def adopt(self, guess: Guess) -> Placement | None:
