@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import copy
+import logging
+import re
 
 import pytest
 import torch

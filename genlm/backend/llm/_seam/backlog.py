@@ -74,6 +74,7 @@ class Backlog:
         self._serials = itertools.count(1)
         self._order = FairOrder()
         self._open: dict[int, _Open] = {}  # by read id
+        self._reused_by_last_step = 0  # the total in `work`. Between steps, `skip` adds to that.
 
     def __len__(self) -> int:
         return len(self._jobs)
@@ -262,6 +263,9 @@ class Backlog:
         work.tokens_computed += computed
         work.tokens_reused += reused
         work.tokens_evicted += evicted
+        if contexts:
+            reused = work.tokens_reused - self._reused_by_last_step
+            self._reused_by_last_step = work.tokens_reused
         return StepCounts(work.forward_steps, contexts, waiting, computed, reused, evicted)
 
     def masks(self, read_ids: Iterable[int]) -> dict[int, bytes]:
