@@ -166,7 +166,7 @@ def test_the_check_fails_on_a_fault_that_starting_up_does_not_reach(
 
     monkeypatch.setattr(PackedStrategy, "_pack", misplace_late_steps)
     assert main(arguments) == 1
-    assert capsys.readouterr().out.count("  WRONG") == 2 * 4  # it is tried again on other text
+    assert capsys.readouterr().out.count("  WRONG") == 2 * 5  # it is tried again on other text
     assert main(["check", "./nowhere"]) == 2
 
 

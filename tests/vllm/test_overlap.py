@@ -226,6 +226,22 @@ async def test_draws_that_are_passed_over_are_evicted_before_other_contexts(lm, 
     assert used.tokens_computed == 1
 
 
+async def test_a_template_with_forced_text_after_each_choice_takes_no_further_steps(lm, rng):
+    grammar, steps = Grammar.regex("([0-9] and then ){6}"), []
+    for _ in range(2):  # the first shows what the grammar is like
+        with counted(lm) as used:
+            await lm.batch_generate([tokens(rng, 5)] * 4, 99, grammar=grammar, stop_ids=0)
+        steps.append(used.forward_steps)
+    assert steps[0] <= 7 + 2 and steps[1] == 7
+
+
+async def test_cache_kv_computes_a_guessed_context_again(lm, oracle, rng):
+    (context,) = await draw_step(lm, oracle, rng, [tokens(rng, 5)])
+    with counted(lm) as used:
+        lm.cache_kv(context)
+    assert used.tokens_computed == 1
+
+
 async def test_the_log_counts_what_guessed_rows_reuse(lm, rng, caplog):
     with caplog.at_level(logging.DEBUG, "genlm.backend"), counted(lm) as used:
         await lm.generate(tokens(rng, 7), 4, **ENDLESS)

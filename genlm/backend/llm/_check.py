@@ -93,6 +93,8 @@ def _check_rows(
     draws = lm.batch_sample_next_sync([forks[0]] * _PARTICLES, temperature=2.0, seed=0)
     backtrack_row = lm.next_token_logprobs_sync(backtrack)
     scores = lm.score_sync(backtrack, tail)
+    made = prompt + lm.generate_sync(prompt, _TAIL, stop_ids=[], allowed=set(ids), seed=0).token_ids
+    made_row = lm.next_token_logprobs_sync(made)  # where steps overlap, it was computed ahead
 
     expected = recomputed(*forks, *(backtrack + tail[:n] for n in range(_TAIL)))
     (alone,) = recomputed(forks[0])
@@ -103,6 +105,7 @@ def _check_rows(
         "forks": max(map(distance, fork_rows, expected[:2])),
         "backtracks": distance(backtrack_row, expected[2]),
         "scores": distance(scores, torch.stack(expected[2:])[range(_TAIL), tail]),
+        "generation": distance(made_row, *recomputed(made)),
         "draws": distance(
             torch.tensor([drawn.model_logprob for drawn in draws]),
             expected[0][[drawn.token_id or 0 for drawn in draws]],

@@ -48,6 +48,7 @@ class Compilation:
 
     is_broken = False  # a limit was reached, which may have left the lexer unusable
     debt = 0.0  # how slow it has been of late, in seconds; the engine keeps this
+    draws = forced_runs = 0  # its draws so far, and how many of them led to forced tokens; likewise
     footprint: Footprint  # the engine sets this too
 
     def __init__(self, index: Index, lark: str, limits: llguidance.LLParserLimits) -> None:

@@ -110,7 +110,7 @@ class Backlog:
     def goes_on(self, read: Read) -> bool | None:
         """Whether the engine itself goes on from the token that a running read is about to give.
 
-        False if that is up to the caller. None if it gives no token that anyone could go on from.
+        False if that is up to the caller. None if no step of one token is likely to follow.
         """
         if read.id not in self._open:
             return None

@@ -64,8 +64,13 @@ class Guided:
 
     @property
     def goes_on(self) -> bool | None:
-        """Whether another step is due after the planned one. None if the text ends with that."""
-        if self._ending is not UNFINISHED:
+        """Whether a step of one token is due after the planned one, or else is up to the caller.
+
+        None if the text ends, or if forced tokens will probably follow and need a step anyway.
+        """
+        if self._ending is not UNFINISHED or self.matcher is None:
+            return None
+        if 2 * self.matcher.compilation.forced_runs > self.matcher.compilation.draws + 1:
             return None
         return self._rest is not None and self._rest.max_tokens > 1 and not self.op.is_streamed
 
@@ -82,12 +87,16 @@ class Guided:
         """Set `step`, which takes all the tokens that are forced from here. It may have none."""
         if self.step is not None:
             return
+        follows_draw = bool(self.made)
         while self.error is None and (token := self._next_forced()) is not None:
             self._forced += self._append(token)
             for _ in self.catch_up():
                 pass
         if self.error is None:
             self.step = GuidedStep.of(self._rest or self.op, self._forced, self._rest is not None)
+            if follows_draw and self.matcher is not None:
+                self.matcher.compilation.draws += 1
+                self.matcher.compilation.forced_runs += bool(self._forced)
             self._forced = b""
 
     def next_job(self) -> Job:

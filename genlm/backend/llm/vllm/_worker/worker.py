@@ -112,9 +112,8 @@ class _CaptureWorker:
         return self._genlm_reloader.describe()
 
     def genlm_reload_weights(self) -> tuple[str | None, bool]:
-        self._genlm_wait(
-            mark_stream(self._genlm_runner.device)
-        )  # a guess may still be reading the old weights
+        # A guess may still be reading the old weights.
+        self._genlm_wait(mark_stream(self._genlm_runner.device))
         return self._genlm_reloader.reload(self._genlm_inbox.take(WEIGHTS))
 
     def execute_model(self, scheduler_output: internals.SchedulerOutput) -> object:
@@ -194,10 +193,8 @@ class _CaptureWorker:
         """Whether the last overlapped step has ended, as far as it is of use to know."""
         if self.vllm_config.parallel_config.data_parallel_size > 1:
             return False  # with experts, a step that only answers would run a dummy pass
-        end = self._genlm_step_end
-        return (
-            end is not None and hasattr(end, "query") and end.query()
-        )  # 0.32's CPU event has none
+        end = self._genlm_step_end  # 0.32's stand-in for a CPU has no `query`
+        return end is not None and hasattr(end, "query") and end.query()
 
     def _genlm_wait(self, mark: torch.Event) -> None:
         mark.synchronize()
