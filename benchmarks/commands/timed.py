@@ -31,10 +31,7 @@ ROWS = {
     "`batch_generate`": ("ours", GENERATION),
     "Masked draws": ("ours", Traffic("draws")),
     "The same, resampled": ("ours", Traffic("draws", resamples=True)),
-    "Masked draws, with 5 ms of the caller's own work": (
-        "ours",
-        Traffic("draws", own_seconds=5e-3),
-    ),
+    "Masked draws; the caller works half a step": ("ours", Traffic("draws", own_steps=0.5)),
     "Masked draws, all rejected": ("ours", Traffic("draws", rejects=True)),
     "Whole rows": ("ours", Traffic("rows")),
     "No overlap: `batch_generate`": ("serial", GENERATION),
@@ -51,7 +48,7 @@ def add_arguments(parser):
     parser.add_argument("--ms", type=float, default=10, help="the device's time for a step")
     parser.add_argument("--sizes", nargs="*", type=int, default=[1, 32, 192])
     parser.add_argument("--rollouts", nargs="*", type=int, default=[1, 32])
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--repeats", type=int, default=5)
     parser.set_defaults(backend="vllm", dtype="float32")
 

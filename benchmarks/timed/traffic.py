@@ -1,5 +1,6 @@
 """What is timed on the simulated device. All of it is at temperature 1."""
 
+import os
 import time
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from ..populations import RESAMPLED_EVERY
 from ..workloads import whole
+from . import MILLISECONDS
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Traffic:
     length: int = 288
     resamples: bool = False
     rejects: bool = False  # it goes on with another token than the one drawn
-    own_seconds: float = 0  # of work between two steps
+    own_steps: float = 0  # how long it works between two calls, in steps of the device
     size: int = 1
     vocabulary: int = 0
     steps: int = 0
@@ -49,7 +51,9 @@ class Traffic:
             contexts = [[*ids, token] for ids, token in zip(contexts, tokens, strict=True)]
             if self.resamples and step % RESAMPLED_EVERY == 0:
                 contexts = [contexts[i] for i in rng.integers(self.size, size=self.size)]
-            busy_until = time.perf_counter() + self.own_seconds
+            busy_until = (
+                time.perf_counter() + self.own_steps * float(os.environ[MILLISECONDS]) / 1000
+            )
             while time.perf_counter() < busy_until:
                 pass
         return [answer]

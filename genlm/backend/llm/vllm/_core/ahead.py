@@ -92,7 +92,7 @@ class RunAhead:
         for job in jobs:
             end = job.first + 1
             row = self._rows.get((job.adapter_id, job.tokens.prefix(end)))
-            if row is None or job.isolated or job.favoured:  # the last wants KV, and no row
+            if row is None or job.isolated or (not draws(job) and job.favoured):  # that wants KV
                 continue
             if row.guess is not None:
                 chosen_from.add(row.guess.job)

@@ -33,6 +33,8 @@ from .by_block import ByBlock
 from .by_token import ByToken
 from .mode import Mode
 
+_SENDING_SECONDS = 1e-4  # for the core's output thread to take the GIL, and send a reply
+
 
 class _JobScheduler(core.SchedulerMixin):
     """Its public methods override those of vLLM's scheduler, and the engine core calls them."""
@@ -104,6 +106,8 @@ class _JobScheduler(core.SchedulerMixin):
             if not (self._steps_in_flight or self._is_overlapping):
                 self._backlog.wait_for_grammars()
             _add_to_reply(self._next_reply, self._backlog.collect())
+        if self._mode.ahead is not None and self._mode.ahead.has_postponed:
+            time.sleep(_SENDING_SECONDS)
         began = time.perf_counter()
         step, plan = self._mode.schedule(*args, **kwargs)
         jobs, pieces = {}, []
@@ -140,6 +144,8 @@ class _JobScheduler(core.SchedulerMixin):
         _add_to_reply(reply, ended)
         if (ahead := self._mode.ahead) is not None:
             ahead.take_result(result)
+            if ahead.has_postponed:
+                core.go_on_at_once(step)
             ahead.note_answers(jobs.values(), result.parts, {read_id for read_id, _ in ended})
         nan_jobs = {jobs[serial] for serial, why in result.failures.items() if why == "nan"}
         for job in nan_jobs:

@@ -249,6 +249,11 @@ def why_steps_are_unusable() -> str | None:
     return f"SchedulerOutput has no {unknown.pop()}" if unknown else None
 
 
+def go_on_at_once(step: SchedulerOutput) -> None:
+    """Keep the core from sleeping for a millisecond after a step that has computed nothing."""
+    step.total_num_scheduled_tokens = step.total_num_scheduled_tokens or 1
+
+
 def attach_plan(step: SchedulerOutput, plan: StepPlan) -> None:
     vars(step)[KEY] = plan  # a step reaches the workers pickled, with all its attributes
 
