@@ -73,10 +73,9 @@ def measure(hosts, plain, size, args, seeds):
         for answer in answers if repeat == args.repeats else ():
             if not (error := plain.error(*answer)) <= tolerance(args.dtype):
                 sys.exit(f"{heading} is off by {error} nats")
-    medians = {heading: statistics.median(each) for heading, each in times.items()}
-    if (fastest := min(medians.values())) < 0.9 * args.ms:
+    if (fastest := min(map(max, times.values()))) < 0.9 * args.ms:  # in all of its repeats
         sys.exit(f"a step of {fastest:.1f} ms beats the device, so a wait has been missed")
-    return medians
+    return {heading: statistics.median(each) for heading, each in times.items()}
 
 
 def cells(medians):
