@@ -21,7 +21,7 @@ from .planner import Planner
 from .uptake import Uptake, draws
 
 _KEPT_STEPS = 8  # how many later steps a step's rows may wait for their queries
-_CHEAP_GUESSES = 32  # a step of this many tokens takes an accelerator hardly longer than one of one
+_CHEAP_GUESSES = 32  # an accelerator computes this many tokens about as fast as one
 _GUESSES_PER_ROW = 4  # the most that a lane may have on average, beyond those
 
 
@@ -43,10 +43,12 @@ class _KeptStep:
 
 
 class RunAhead:
-    """For each step, call `answer`, `guesses` and `launched`. Call `take_result` when it returns.
+    """Makes an engine's guesses, and knows which of their rows the workers hold.
+
+    For each step, call `answer`, `guesses` and `launched`. Call `take_result` when it returns.
 
     Args:
-        max_length: Of a context.
+        max_length: The most tokens that a context may have.
         max_rows: How many rows may stay on the device while a later step runs.
         seats: How many sequences a step may hold.
     """
@@ -92,7 +94,8 @@ class RunAhead:
         for job in jobs:
             end = job.first + 1
             row = self._rows.get((job.adapter_id, job.tokens.prefix(end)))
-            if row is None or job.isolated or (not draws(job) and job.favoured):  # that wants KV
+            # `cache_kv` wants the KV state itself, which a guess may have lost.
+            if row is None or job.isolated or (not draws(job) and job.favoured):
                 continue
             if row.guess is not None:
                 chosen_from.add(row.guess.job)

@@ -183,9 +183,10 @@ class _JobScheduler(core.SchedulerMixin):
     def _complete_overlap(
         self, overlap: Overlap, pieces: Collection[Piece], jobs: dict[int, Job]
     ) -> dict[int, Job]:
-        """Make it ready for the workers. Takes the step's own jobs, and returns those it answers.
+        """Add its masks to an overlap, and return the jobs that the step's result will be about.
 
-        The last row of each piece waits for the next step. Any rows before it can't.
+        `pieces` and `jobs` are the step's own. Each piece's last row is reduced in the next step,
+        and any earlier rows in this one.
         """
         answered, self._unread = self._unread, jobs
         draws = self._unmasked + self._guided_draws(
