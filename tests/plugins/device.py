@@ -11,8 +11,6 @@ import torch
 from genlm.backend.llm.vllm._core.scheduler import _JobScheduler
 from genlm.backend.llm.vllm._messages import KEY, Message, encode
 
-from .workers import Inspector
-
 _READS = "numpy tolist item cpu __array__ __bool__ __int__ __float__ __index__"
 BLOCKING = {getattr(torch.Tensor, name) for name in _READS.split()}
 
@@ -53,7 +51,7 @@ def all_objects():
     return objects
 
 
-class Watcher(Inspector):
+class Watcher:
     def start_watching(self, is_fast):
         model, self.patches = self.get_model(), contextlib.ExitStack()
         forward, compute_logits = model.forward, model.compute_logits
@@ -86,6 +84,16 @@ class Watcher(Inspector):
             return forward(*args, **kwargs)
 
         self.patches.enter_context(patch.object(self.get_model(), "forward", launch))
+
+    def staged_tokens(self):
+        """From now on, count the tokens that Runner V2 stages. Returns how many since last time."""
+        ids = self.model_runner.req_states.all_token_ids
+        if not hasattr(self, "staged"):
+            stage, self.staged = ids.stage_write, []
+            ids.stage_write = lambda *args: self.staged.append(len(args[2])) or stage(*args)
+        total = sum(self.staged)
+        self.staged.clear()
+        return total
 
     def kept_steps(self):
         return len(self._genlm_capture._kept)

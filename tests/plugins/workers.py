@@ -157,16 +157,6 @@ class Inspector:
             for group in groups
         ]
 
-    def staged_tokens(self):
-        """From now on, count the tokens that Runner V2 stages. Returns how many since last time."""
-        ids = self.model_runner.req_states.all_token_ids
-        if not hasattr(self, "staged"):
-            stage, self.staged = ids.stage_write, []
-            ids.stage_write = lambda *args: self.staged.append(len(args[2])) or stage(*args)
-        total = sum(self.staged)
-        self.staged.clear()
-        return total
-
     def environment(self, name):
         return os.environ.get(name)
 
