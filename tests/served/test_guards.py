@@ -34,9 +34,10 @@ from genlm.backend.llm._seam.ops import (
     Warm,
 )
 from genlm.backend.llm._seam.tokens import pack
-from genlm.backend.llm._served import connecting, liveness, protocol
+from genlm.backend.llm._served import connecting, protocol
 from genlm.backend.llm._served import server as server_module
 from genlm.backend.llm._served.protocol import Drop, Request, Submit, WireQuery, encode
+from genlm.backend.llm._served.session import ServerSocket
 
 from ..support import assert_close
 from ..support.engines import wait_until
@@ -267,7 +268,7 @@ def test_the_work_of_a_client_that_dies_or_drops_it_ends(server, lm):
 def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(
     server, lm, oracle, monkeypatch
 ):
-    monkeypatch.setattr(liveness, "TICK_SECONDS", 0.1)
+    monkeypatch.setattr(ServerSocket, "tick_seconds", 0.1)
     with raw_client(server, max_queue=1) as raw:
         rows = [WireQuery(n, 0, 0, pack([n % 50]), Top(500)) for n in range(8000)]
         raw.send(encode(Submit([*rows, WireQuery(-1, 1, 0, pack([1]), ENDLESS)])))
@@ -279,7 +280,7 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(
 
 @on_mock
 def test_an_idle_client_may_be_silent(server, monkeypatch):
-    monkeypatch.setattr(liveness, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(ServerSocket, "tick_seconds", 0.01)
     with raw_client(server) as raw:
         time.sleep(0.5)
         raw.send(encode(Request(1, "stats")))

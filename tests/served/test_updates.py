@@ -20,8 +20,9 @@ from genlm.backend import RemoteLM, load_model_by_name
 from genlm.backend.llm import remote
 from genlm.backend.llm._seam.ops import ROW
 from genlm.backend.llm._seam.tokens import pack
-from genlm.backend.llm._served import liveness, outgoing, owners, protocol, tokenizer_files
+from genlm.backend.llm._served import outgoing, owners, protocol, tokenizer_files
 from genlm.backend.llm._served.protocol import LEAST_WEIGHT, Submit, WireQuery, encode
+from genlm.backend.llm._served.session import ServerSocket
 
 from ..support import (
     TOLERANCE,
@@ -129,7 +130,7 @@ def test_a_client_that_stalls_inside_a_call_holds_up_only_the_update_and_is_drop
     server, connect, tiny_oracle, other, monkeypatch
 ):
     worker, trainer = connect(), connect()
-    monkeypatch.setattr(liveness, "TICK_SECONDS", 0.1)
+    monkeypatch.setattr(ServerSocket, "tick_seconds", 0.1)
     with raw_client(server) as raw, ThreadPoolExecutor(1) as thread:
         raw.send(encode(Submit([WireQuery(1, 0, 0, pack([1]), ROW)], has_more=True)))
         raw.recv(10)

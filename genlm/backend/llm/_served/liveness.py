@@ -24,6 +24,7 @@ class Listening(Connection):
     Ticks are counted, not seconds, so that a pause of our own process is not held against the peer.
     """
 
+    tick_seconds = TICK_SECONDS
     silent_ticks = 0
 
     def data_received(self, data: bytes) -> None:
@@ -34,7 +35,7 @@ class Listening(Connection):
         beat: asyncio.Task[None] | None = None
         try:
             while True:
-                await asyncio.sleep(TICK_SECONDS)
+                await asyncio.sleep(self.tick_seconds)
                 if beat is None or beat.done():  # it waits while the peer is not reading
                     beat = asyncio.create_task(self._beat())
                 self.silent_ticks += 1
