@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 
 QUICK_BACKENDS = {"custom", "mock"}
-QUICK_FOLDERS = {"front", "grammars", "remote", "seam"}
+QUICK_FOLDERS = {"calls", "grammars", "reduce", "transport"}
 COSTLY_FIXTURES = {"engines", "prompted", "wheel"}
 
 

@@ -5,8 +5,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import AsyncTransformer, MockAsyncLM
+from genlm.backend.llm._calls.contexts import ContextPacker
 from genlm.backend.llm._checkpoints.special_tokens import placeholder_ids
-from genlm.backend.llm._front.contexts import ContextPacker
 
 from .support import assert_close, load, make_tokenizer, save_tiny_model
 from .support.gguf_writer import write_gguf

@@ -7,12 +7,12 @@ import time
 import numpy as np
 import torch
 
-from genlm.backend.llm._remote.shared_rows import SharedRows
-from genlm.backend.llm._seam.jobs import Job, Piece, Read
-from genlm.backend.llm._seam.ops import ROW, Analyze, Draw, Score, Top
-from genlm.backend.llm._seam.tokens import NO_TOKENS, pack
-from genlm.backend.llm._seam.transfer import wait_for
+from genlm.backend.llm._reduce.ops import ROW, Analyze, Draw, Score, Top
+from genlm.backend.llm._reduce.transfer import wait_for
+from genlm.backend.llm._schedule.jobs import Job, Piece, Read
+from genlm.backend.llm._tokens import NO_TOKENS, pack
 from genlm.backend.llm.vllm._messages import StepPlan
+from genlm.backend.llm.vllm._shared_rows import SharedRows
 from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
 
 from ..report import environment

@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import replace
 
 from genlm.backend import load_model_by_name
-from genlm.backend.llm._front.call import Call
-from genlm.backend.llm._front.dispatcher import Dispatcher
+from genlm.backend.llm._schedule.call import Call
+from genlm.backend.llm._schedule.queue import CallQueue
 from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture, Unread
 
 from ..models import WEIGHTLESS, Plain, located, options
@@ -79,7 +79,7 @@ def main(args):
         for name in ("admit", "poll", "receive"):
             label = "Caller | Merging queries and handing out answers"
             # By the thread's clock, since a caller that wakes may run before `receive` returns.
-            time_calls(Dispatcher, name, label, time.thread_time)
+            time_calls(CallQueue, name, label, time.thread_time)
         for name in args.workloads:
             runs = [
                 replace(PROFILED[name], vocabulary=vocabulary, seed=n)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .llm import AsyncLM
-from .llm._front.blocking import blocking
-from .llm._seam.ops import ScoreWithMass
+from .llm._calls.blocking import blocking
+from .llm._reduce.ops import ScoreWithMass
 
 __all__ = ["Word", "word_surprisals", "word_surprisals_sync"]
 

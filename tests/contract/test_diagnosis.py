@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from genlm.backend.llm import KVCacheWarning, MockAsyncLM, Stats
-from genlm.backend.llm._front import cached_answers
+from genlm.backend.llm._schedule import cached_answers
 
 from ..support import assert_close, counted, load, tokens
 from ..support.backends import OPTIONS

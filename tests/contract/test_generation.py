@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from genlm.backend.llm import AsyncLM, CustomLM, SampledToken
-from genlm.backend.llm._seam.draw import draw
-from genlm.backend.llm._seam.ops import Draw
+from genlm.backend.llm._reduce.draw import draw
+from genlm.backend.llm._reduce.ops import Draw
 
 from ..support import (
     WIDTH,

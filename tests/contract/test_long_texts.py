@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genlm.backend.llm import MockAsyncLM
-from genlm.backend.llm._front import dispatcher
-from genlm.backend.llm._seam.engine import HEADROOM
+from genlm.backend.llm._schedule import queue as queue
+from genlm.backend.llm._schedule.engine import SPARE_PLACES
 
 from ..support import MockOracle, assert_close, counted, tokens
 from ..support.backends import with_kv
@@ -80,10 +80,10 @@ def test_bad_strides(narrow):
 
 
 def test_the_engine_holds_few_windows_at_a_time(narrow, rng, monkeypatch):
-    monkeypatch.setattr(dispatcher, "_WINDOW_TOKENS", 80)
+    monkeypatch.setattr(queue, "_WINDOW_TOKENS", 80)
     engine, sizes = engine_of(narrow), []
     submit = engine.submit
     monkeypatch.setattr(engine, "submit", lambda jobs: (sizes.append(len(jobs)), submit(jobs)))
     assert len(narrow.score_sync([1], tokens(rng, 1000), stride=1)) == 1000
-    assert sum(sizes) == 993 and max(sizes) <= 10 + HEADROOM
+    assert sum(sizes) == 993 and max(sizes) <= 10 + SPARE_PLACES
     audit(narrow)

@@ -19,7 +19,7 @@ pytestmark = with_kv
 
 @pytest.mark.equivalence
 async def test_each_smc_step_is_one_forward_step_and_one_token_per_context(lm, oracle, rng):
-    population = [tokens(rng, 122)] * 12  # crosses the end of a block and of a stem
+    population = [tokens(rng, 122)] * 12  # crosses the end of a block and of a prefix
     await asyncio.gather(*map(lm.next_token_logprobs, population))
     for step in range(1, 11):
         if step % 3 == 0:

@@ -15,8 +15,8 @@ from genlm.backend import Grammar
 from genlm.backend.llm import MockAsyncLM
 from genlm.backend.llm._grammars.matcher import Matcher
 from genlm.backend.llm._grammars.turns import Turns
-from genlm.backend.llm._seam import aside, known
-from genlm.backend.llm._seam.workers import Worker
+from genlm.backend.llm._schedule.grammars import aside, known
+from genlm.backend.llm._schedule.grammars.workers import Worker
 
 from ..support import make_tokenizer
 from ..support.engines import wait_until

@@ -8,10 +8,10 @@ import pytest
 
 from genlm.backend import Grammar, RemoteLM
 from genlm.backend.llm._grammars import trial
-from genlm.backend.llm._remote.blobs import BlobLedger, BlobStore
-from genlm.backend.llm._seam.jobs import Read
-from genlm.backend.llm._seam.ops import Generate
+from genlm.backend.llm._reduce.ops import Generate
+from genlm.backend.llm._schedule.jobs import Read
 from genlm.backend.llm._served import trials
+from genlm.backend.llm._wire.blobs import BlobLedger, BlobStore
 
 from ..support.engines import wait_until
 from ..support.internals import audit

@@ -10,7 +10,7 @@ import pytest
 
 from genlm.backend import Grammar, RemoteLM
 from genlm.backend.llm import MockAsyncLM
-from genlm.backend.llm._front import verdicts
+from genlm.backend.llm._calls import verdicts
 from genlm.backend.llm.grammar import _made
 
 from ..support import make_tokenizer

@@ -13,7 +13,7 @@ from genlm.backend import Grammar
 from genlm.backend.llm import MockAsyncLM
 from genlm.backend.llm._grammars import matcher
 from genlm.backend.llm._grammars.matcher import Matcher
-from genlm.backend.llm._seam import aside, known
+from genlm.backend.llm._schedule.grammars import aside, known
 
 from ..support import counted, make_tokenizer
 from ..support.internals import audit

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from genlm.backend.llm._seam import reduce, transfer
+from genlm.backend.llm._reduce import reduce, transfer
 from genlm.backend.llm.hf._device import on_device
 
 from ..support import counted, tokens

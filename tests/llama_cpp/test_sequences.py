@@ -7,7 +7,7 @@ import time
 import pytest
 
 from genlm.backend.llm import BackendError
-from genlm.backend.llm._seam.tokens import pack
+from genlm.backend.llm._tokens import pack
 from genlm.backend.llm.llama_cpp import _planner
 from genlm.backend.llm.llama_cpp._sequences import SequenceMatch
 

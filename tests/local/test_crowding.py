@@ -13,12 +13,12 @@ import torch
 
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import CustomLM, MockAsyncLM
-from genlm.backend.llm._seam.engine import HEADROOM, MAX_QUERIES
+from genlm.backend.llm._schedule.engine import MAX_QUERIES, SPARE_PLACES
 
 from ..support import WIDTH, Oracle, assert_rows, load_plain, tokens
 from ..support import gguf_files as gguf
 from ..support.fairness import end_of_wave
-from ..support.internals import audit, dispatcher_of, runner_of
+from ..support.internals import audit, queue_of, runner_of
 from ..support.models import build, serve, tokenizer
 
 EXPERTS = {"num_local_experts": 4, "sliding_window": 8}
@@ -200,7 +200,7 @@ def distinct(count, first=0):
 
 
 def in_engine(lm):
-    return len(dispatcher_of(lm)._running)
+    return len(queue_of(lm)._running)
 
 
 @pytest.mark.parametrize("length", [10, 100])
@@ -211,11 +211,11 @@ async def test_short_calls_pass_rollouts_that_fill_the_engine(length, with_them)
             calls = [lm.batch_generate(distinct(MAX_QUERIES + 50), length, stop_ids=[])]
             if not with_them:
                 await engine.start(calls.pop())
-                await start_rollouts(engine, lm, distinct(2 * HEADROOM, 1), length, apart=True)
+                await start_rollouts(engine, lm, distinct(2 * SPARE_PLACES, 1), length, apart=True)
                 await engine.step()
             tasks = await engine.start(*calls, *map(lm.next_token_logprobs, distinct(40, 2)))
             await engine.passes_until(tasks[-40:-39], 3)
-            assert MAX_QUERIES <= in_engine(lm) <= MAX_QUERIES + HEADROOM
+            assert MAX_QUERIES <= in_engine(lm) <= MAX_QUERIES + SPARE_PLACES
             await engine.passes_until(tasks[-40:], 3)
 
 
@@ -224,16 +224,16 @@ async def test_long_calls_and_batches_leave_headroom_for_a_short_call():
         async with Stepper(lm) as engine:
             await engine.start(lm.batch_generate(distinct(MAX_QUERIES), 100, stop_ids=[]))
             await engine.step()
-            for n in range(2 * HEADROOM):
+            for n in range(2 * SPARE_PLACES):
                 await engine.start(lm.score([n], [n] * 3000))
                 await engine.start(lm.batch_sample_next(distinct(40, 100 + n)))
             await engine.step()
             await engine.passes_until(await engine.start(lm.next_token_logprobs([3])), 3)
-            assert in_engine(lm) <= MAX_QUERIES + HEADROOM
+            assert in_engine(lm) <= MAX_QUERIES + SPARE_PLACES
 
 
 def test_the_mock_takes_a_long_score_in_several_passes():
     with MockAsyncLM(tokenizer()) as lm:
-        scores = lm.score_sync([1], [2] * (MAX_QUERIES + HEADROOM + 1))
+        scores = lm.score_sync([1], [2] * (MAX_QUERIES + SPARE_PLACES + 1))
         assert lm.stats.forward_steps == 2
         assert scores[-1] == pytest.approx(lm._get_logprobs([1] + [2] * (len(scores) - 1))[2])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from genlm.backend.llm._seam import reduce
+from genlm.backend.llm._reduce import reduce
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
 from ..support.internals import runner_of

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from genlm.backend.llm._local.kv.packed import PackedStrategy
 from genlm.backend.llm._local.kv.tree import KVTree
 from genlm.backend.llm._local.network import visibility
-from genlm.backend.llm._seam.backlog import Backlog
-from genlm.backend.llm._seam.engine import ModelInfo
-from genlm.backend.llm._seam.jobs import Adapter, Query, make_job, merge_jobs
-from genlm.backend.llm._seam.ops import ROW, Score, Warm
-from genlm.backend.llm._seam.tokens import pack, unpack
+from genlm.backend.llm._reduce.ops import ROW, Score, Warm
+from genlm.backend.llm._schedule.backlog import Backlog
+from genlm.backend.llm._schedule.engine import ModelInfo
+from genlm.backend.llm._schedule.jobs import Adapter, Query, make_job, merge_jobs
+from genlm.backend.llm._tokens import pack, unpack
 
-from ..support.stems import python_calls, tokens_of
+from ..support.prefixes import python_calls, tokens_of
 
 
 class Recorder:
@@ -61,7 +61,7 @@ def query(context, adapter_id=0, op=ROW):
 
 
 def answer(path, queries, step_size=1000):
-    jobs = merge_jobs(make_job(i, query, lane=i % 2) for i, query in enumerate(queries))
+    jobs = merge_jobs(make_job(i, query, caller=i % 2) for i, query in enumerate(queries))
     backlog, unread = Backlog(), sum(job.length - job.first for job in jobs)
     backlog.add(jobs)
     while backlog:

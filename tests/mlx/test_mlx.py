@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from genlm.backend.llm import AsyncMlxLM
 from genlm.backend.llm._local import runner
-from genlm.backend.llm._seam import reduce
+from genlm.backend.llm._reduce import reduce
 
 from ..support import (
     Oracle,

@@ -19,8 +19,7 @@ from websockets.sync.client import connect
 
 from genlm.backend import RemoteLM
 from genlm.backend.llm import EngineDeadError, EngineStartError
-from genlm.backend.llm._remote.stems import StemChanges
-from genlm.backend.llm._seam.ops import (
+from genlm.backend.llm._reduce.ops import (
     ROW,
     Analyze,
     Chosen,
@@ -33,11 +32,12 @@ from genlm.backend.llm._seam.ops import (
     Top,
     Warm,
 )
-from genlm.backend.llm._seam.tokens import pack
 from genlm.backend.llm._served import connecting, protocol
 from genlm.backend.llm._served import server as server_module
 from genlm.backend.llm._served.protocol import Drop, Request, Submit, WireQuery, encode
 from genlm.backend.llm._served.session import ServerSocket
+from genlm.backend.llm._tokens import pack
+from genlm.backend.llm._wire.prefixes import PrefixChanges
 
 from ..support import assert_close
 from ..support.engines import wait_until
@@ -154,7 +154,7 @@ def test_the_limit_on_connections(server, monkeypatch):
         (lambda: b"\x00" * (protocol.MAX_MESSAGE + 1), "exceeds limit"),
         (lambda: Submit([WireQuery(1, 0, 0, pack([1]), ENDLESS)] * 2), "in use"),
         (lambda: Submit([WireQuery(1, 0, 0, b"", GuidedStep.of(ENDLESS, b"", True))]), "malformed"),
-        (lambda: Submit(stems=StemChanges([(1, 0, pack([500] * 128))])), "out of range"),
+        (lambda: Submit(prefixes=PrefixChanges([(1, 0, pack([500] * 128))])), "out of range"),
         (lambda: Submit([WireQuery(n, 0, 0, pack([1]), ENDLESS) for n in range(9000)]), "512 MiB"),
     ],
 )
@@ -217,7 +217,7 @@ QUERIES = st.tuples(
     mostly(st.just(0), st.integers(1, 2)),
     st.booleans(),
 )
-STEMS = StemChanges([(n + 1, n, pack([n] * 128)) for n in range(3)])
+PREFIXES = PrefixChanges([(n + 1, n, pack([n] * 128)) for n in range(3)])
 
 
 @pytest.mark.parametrize("backend", ["mock", "hf", "vllm"])
@@ -228,7 +228,7 @@ def test_no_message_harms_the_engine_or_another_client(server, lm, oracle):
     @given(st.lists(QUERIES, min_size=1, max_size=6), st.tuples(*BLOBS), st.data())
     def send(queries, blobs, data):
         wires = [WireQuery(n, *query) for n, query in enumerate(queries)]
-        message = bytearray(encode(Submit(wires, STEMS, dict(enumerate(blobs)), {1: "nobody"})))
+        message = bytearray(encode(Submit(wires, PREFIXES, dict(enumerate(blobs)), {1: "nobody"})))
         is_mangled = data.draw(st.integers(0, 4)) == 0
         for _ in range(3 * is_mangled):
             message[data.draw(st.integers(0, 150))] = data.draw(st.integers(0, 255))

@@ -90,7 +90,7 @@ async def test_only_answers_travel(connect, rng):
     assert len(sizes) == 1 and sizes[0] < 96 * 16 + 30
     with wrapped(engine, "encode", lambda message: sizes.append(len(message)) or message):
         await client.sample_next([*prompt, 1])
-    assert sizes[1] < 4 * (201 - 128) + 150  # the stem is not sent again
+    assert sizes[1] < 4 * (201 - 128) + 150  # the prefix is not sent again
 
 
 async def in_one_batch(lm, contexts):

@@ -18,11 +18,11 @@ from websockets.exceptions import ConnectionClosed
 
 from genlm.backend import RemoteLM, load_model_by_name
 from genlm.backend.llm import remote
-from genlm.backend.llm._seam.ops import ROW
-from genlm.backend.llm._seam.tokens import pack
+from genlm.backend.llm._reduce.ops import ROW
 from genlm.backend.llm._served import outgoing, owners, protocol, tokenizer_files
 from genlm.backend.llm._served.protocol import LEAST_WEIGHT, Submit, WireQuery, encode
 from genlm.backend.llm._served.session import ServerSocket
+from genlm.backend.llm._tokens import pack
 
 from ..support import (
     TOLERANCE,

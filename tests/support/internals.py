@@ -14,8 +14,8 @@ def audit(lm):
         audit(lm.served)
 
 
-def dispatcher_of(lm):
-    return lm._front.batcher._dispatcher
+def queue_of(lm):
+    return lm._front.batcher._queue
 
 
 def draws_of(lm):

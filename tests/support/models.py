@@ -9,7 +9,7 @@ from genlm.backend.llm import AsyncTransformer
 from genlm.backend.llm.hf._prepack import PrepackedLinear
 
 from . import assert_close, assert_rows, make_tokenizer, tokens
-from .internals import dispatcher_of, runner_of
+from .internals import queue_of, runner_of
 
 tokenizer = functools.cache(make_tokenizer)
 DEVICE = "cpu"  # as --device says
@@ -56,9 +56,9 @@ def prepacked_layers(lm):
 def assert_keeps_its_copy(lm):
     """The backend's own steps must not look like changes to the model."""
     lm.next_token_logprobs_sync([1, 2])
-    before = running(lm), dispatcher_of(lm).epoch
+    before = running(lm), queue_of(lm).epoch
     lm.next_token_logprobs_sync([1, 2, 3])
-    assert (running(lm), dispatcher_of(lm).epoch) == before
+    assert (running(lm), queue_of(lm).epoch) == before
 
 
 def exercise(lm, oracle, rng, lora_name=None):

@@ -15,8 +15,8 @@ for n in range(1000):
     except KeyboardInterrupt:
         pass
 lm.next_token_logprobs_sync([1, 2, 3, 4])
-from tests.support.internals import dispatcher_of, engine_of
-engine_of(lm).call(dispatcher_of(lm).audit)
+from tests.support.internals import queue_of, engine_of
+engine_of(lm).call(queue_of(lm).audit)
 engine_of(lm).audit()
 print("whole")
 """

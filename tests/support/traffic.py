@@ -10,7 +10,7 @@ from genlm.backend import Grammar
 
 from . import WIDTH, assert_close, tokens
 from .internals import engine_of
-from .stems import forgetting_after, looking_up_short_contexts
+from .prefixes import forgetting_after, looking_up_short_contexts
 
 MOST_GENERATED = 4  # Triton's interpreter takes a good part of a second for each step
 # The characters that each place of `PATTERN` allows. Each is one token, and "$" is the end token.
@@ -263,7 +263,7 @@ async def run_traffic(lm, oracles, rng, rounds, size, longest=150, cancel=0.15):
     """Rounds of up to `size` calls at once: `rounds` of them, or until each call has been made.
 
     `oracles` maps each adapter name in play, or None, to its oracle. Some contexts outgrow their
-    stems, and the caller's side forgets stems all the time.
+    prefixes, and the caller's side forgets prefixes all the time.
     """
     with forgetting_after(6), looking_up_short_contexts():
         await _run_rounds(lm, oracles, rng, rounds, size, longest, cancel)

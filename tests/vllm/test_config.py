@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from genlm.backend.llm import AsyncVirtualLM, ReferenceVirtualLM
-from genlm.backend.llm._front.rounding import Precision
+from genlm.backend.llm._calls.rounding import Precision
 from genlm.backend.llm.vllm._caller import dtypes
 from genlm.backend.llm.vllm._caller.adapters import check_room
 from genlm.backend.llm.vllm._caller.config import (

@@ -2,8 +2,8 @@
 
 import pytest
 
-from genlm.backend.llm._remote.shared_rows import SharedRows
-from genlm.backend.llm._seam.engine import HEADROOM, max_rows
+from genlm.backend.llm._schedule.engine import SPARE_PLACES, max_rows
+from genlm.backend.llm.vllm._shared_rows import SharedRows
 
 from ..support import WIDTH, assert_rows, counted, tokens
 from ..support.ahead import run_overlapped_traffic
@@ -29,7 +29,7 @@ def two_numa_nodes(monkeypatch):
 async def test_tensor_parallel_and_a_workers_death(tiny_model, tiny_oracle, rng, monkeypatch):
     """Here shared memory has room for the rows in flight, but not for the row cache's too."""
     create = SharedRows.create
-    room = max_rows(WIDTH) + HEADROOM
+    room = max_rows(WIDTH) + SPARE_PLACES
     monkeypatch.setattr(SharedRows, "create", lambda n, w: create(n, w) if n <= room else None)
     opts = {
         "tensor_parallel_size": 2,

@@ -8,18 +8,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from genlm.backend.llm._seam.backlog import Backlog
-from genlm.backend.llm._seam.jobs import Adapter, Job, Piece, Query, Read, make_job
-from genlm.backend.llm._seam.ops import ROW, Generate
-from genlm.backend.llm._seam.reduce import Part
-from genlm.backend.llm._seam.tokens import unpack
+from genlm.backend.llm._reduce.ops import ROW, Generate
+from genlm.backend.llm._reduce.reduce import Part
+from genlm.backend.llm._schedule.backlog import Backlog
+from genlm.backend.llm._schedule.jobs import Adapter, Job, Piece, Query, Read, make_job
+from genlm.backend.llm._tokens import unpack
 from genlm.backend.llm.vllm._core.guess import Claim, Guess
 from genlm.backend.llm.vllm._core.placement import Placement
 from genlm.backend.llm.vllm._core.planner import Limits, Planner
 from genlm.backend.llm.vllm._core.recurrent import RecurrentPlanner
 from genlm.backend.llm.vllm._core.requests import Requests
 
-from ..support.stems import forgetting_after, python_calls, stems_of, tokens_of
+from ..support.prefixes import forgetting_after, prefixes_of, python_calls, tokens_of
 
 # For each group of layers, whether it is recurrent.
 PLAIN, HYBRID, RECURRENT = [False], [True, False, True], [True]
@@ -166,9 +166,9 @@ MOVES = st.tuples(
 
 
 @pytest.fixture(scope="module", autouse=True)
-def short_stems():
+def short_prefixes():
     """So that short contexts have anchors, some inside a block and some at its edge."""
-    with stems_of(6), forgetting_after(20):
+    with prefixes_of(6), forgetting_after(20):
         yield
 
 
@@ -291,7 +291,7 @@ def test_extensions_go_on_in_their_requests(groups):
 @pytest.mark.parametrize("groups", [PLAIN, HYBRID, RECURRENT])
 def test_the_calls_in_a_step_do_not_grow_with_length(groups):
     def calls_per_step(length):
-        """Over forks, the edges of blocks and the end of a stem."""
+        """Over forks, the edges of blocks and the end of a prefix."""
         machine, rng = Machine(9000, 16, 8, 1 << 20, groups), random.Random(0)
         contexts, counts = [tokens_of([1] * length)] * 8, []
 
@@ -311,7 +311,7 @@ def test_the_calls_in_a_step_do_not_grow_with_length(groups):
                 counts[-1] += python_calls(step)
         return counts[5:]
 
-    with stems_of(128), forgetting_after(10_000):
+    with prefixes_of(128), forgetting_after(10_000):
         assert calls_per_step(300) == calls_per_step(300 + 128 * 60)
 
 

@@ -24,7 +24,7 @@ from ..support import (
 )
 from ..support.backends import on_vllm
 from ..support.engines import alive, engine_processes, start
-from ..support.internals import dispatcher_of, engine_of
+from ..support.internals import engine_of, queue_of
 
 TEXT = "Sequential Monte Carlo keeps a population of candidates, and at each step " * 3
 
@@ -71,7 +71,7 @@ async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
         await lm.batch_next_token_logprobs([context[:n] for n in range(700, 900)])
         processes, mapping = engine_processes(lm), engine_of(lm).shared.path
         buffer = weakref.ref(engine_of(lm).shared.rows.base)
-        assert next(iter(dispatcher_of(lm).cache._rows.values())).base is buffer()
+        assert next(iter(queue_of(lm).cache._rows.values())).base is buffer()
     assert not alive(processes)
     assert buffer() is None
     assert not any(mapping in area.path for area in psutil.Process().memory_maps())

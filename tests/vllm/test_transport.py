@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from genlm.backend import Grammar
-from genlm.backend.llm._front.options import Options
-from genlm.backend.llm._seam.engine import HEADROOM, max_rows
+from genlm.backend.llm._calls.options import Options
+from genlm.backend.llm._schedule.engine import SPARE_PLACES, max_rows
 from genlm.backend.llm.vllm import _model
 from genlm.backend.llm.vllm._caller import engine as caller
 
@@ -28,7 +28,7 @@ async def test_the_bytes_of_a_step_do_not_grow_with_length(lm, oracle, rng):
             assert_rows(await lm.batch_next_token_logprobs(contexts), contexts.tolist(), oracle)
         return sum(sizes)
 
-    # Ids and positions take a few more bytes as they rise. The second stem would take 512.
+    # Ids and positions take a few more bytes as they rise. The second prefix would take 512.
     assert await bytes_of_a_step(260) - await bytes_of_a_step(132) < 6 * 20
 
 
@@ -56,7 +56,7 @@ async def test_rows_go_to_a_device_straight_from_their_buffers(
     monkeypatch.setattr(_model, "parse_options", lambda **_: Options(0, torch.device(device)))
     sources, from_numpy = [], torch.from_numpy
     with start(tiny_model) as lm:
-        buffers, in_flight = engine_of(lm).shared.rows, max_rows(WIDTH) + HEADROOM
+        buffers, in_flight = engine_of(lm).shared.rows, max_rows(WIDTH) + SPARE_PLACES
 
         def note(array):
             sources.append(np.shares_memory(array, buffers))

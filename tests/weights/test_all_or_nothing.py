@@ -11,8 +11,8 @@ import torch
 
 from genlm.backend import AsyncTransformer
 from genlm.backend.llm import EngineDeadError
+from genlm.backend.llm._calls import weight_updates as commit
 from genlm.backend.llm._checkpoints.weights import layout
-from genlm.backend.llm._front import weight_updates as commit
 
 from ..support import Oracle
 from ..support.internals import audit

@@ -12,7 +12,7 @@ from transformers import GenerationConfig, MixtralConfig, MixtralForCausalLM
 
 from genlm.backend import load_model_by_name
 from genlm.backend.llm import EngineDeadError
-from genlm.backend.llm._remote import tensor_pieces
+from genlm.backend.llm.vllm import _tensor_pieces as tensor_pieces
 from genlm.backend.llm.vllm._caller import weights as vllm_weights
 
 from ..support import (

@@ -10,10 +10,10 @@ from collections.abc import Callable
 
 import torch
 
-from ._front.rounding import Precision, distance, passes, rounding_limit
-from ._seam.jobs import Query
-from ._seam.ops import ROW
-from ._seam.tokens import Tokens
+from ._calls.rounding import Precision, distance, passes, rounding_limit
+from ._reduce.ops import ROW
+from ._schedule.jobs import Query
+from ._tokens import Tokens
 from .base import AsyncLM
 from .vllm._caller.dtypes import precision_of
 from .vllm._caller.engine import VllmEngine

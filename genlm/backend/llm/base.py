@@ -9,6 +9,15 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import torch
 
 from ..tokenization import decode_vocab
+from ._calls.adapters import AdapterRegistry
+from ._calls.blocking import blocking
+from ._calls.draws import Allowed, Bitmask, Bounds, Shaping
+from ._calls.front import Front
+from ._calls.generation import Stream
+from ._calls.options import Options
+from ._calls.queries import Pairs
+from ._calls.validation import TokenIds, check_int, pack_ids
+from ._calls.weight_updates import Write
 from ._checkpoints.adapter_sources import AdapterSource, read_adapter
 from ._checkpoints.special_tokens import (
     end_ids,
@@ -17,17 +26,8 @@ from ._checkpoints.special_tokens import (
     with_tokenizers_placeholders,
 )
 from ._checkpoints.weights.pairs import WeightSource
-from ._front.adapters import AdapterRegistry
-from ._front.blocking import blocking
-from ._front.draws import Allowed, Bitmask, Bounds, Shaping
-from ._front.front import Front
-from ._front.generation import Stream
-from ._front.options import Options
-from ._front.queries import Pairs
-from ._front.validation import TokenIds, check_int, pack_ids
-from ._front.weight_updates import Write
-from ._seam.engine import Engine, ModelInfo
-from ._seam.ops import ROW, Chosen, Top, Warm
+from ._reduce.ops import ROW, Chosen, Top, Warm
+from ._schedule.engine import Engine, ModelInfo
 from .grammar import Grammar
 from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ._calls.options import parse_options
+from ._calls.validation import check_int, pack_id_set
 from ._checkpoints import special_tokens
 from ._checkpoints.positions import UNLIMITED
-from ._front.options import parse_options
-from ._front.validation import check_int, pack_id_set
 from ._local.engine import ThreadEngine
 from ._local.function_runner import FunctionRunner
-from ._seam.engine import HEADROOM, ModelInfo, max_rows
-from ._seam.reduce import Indices
-from ._seam.tokens import unpack
+from ._reduce.reduce import Indices
+from ._schedule.engine import SPARE_PLACES, ModelInfo, max_rows
+from ._tokens import unpack
 from .base import AsyncLM
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ class _CustomRunner(FunctionRunner[CustomLM]):
 
     def __init__(self, model: CustomLM, info: ModelInfo) -> None:
         super().__init__(model, info)
-        self.step_tokens = max_rows(info.num_embeddings) + HEADROOM
+        self.step_tokens = max_rows(info.num_embeddings) + SPARE_PLACES
         self._loop = asyncio.new_event_loop()
         self._task: asyncio.Future[object] | None = None
 

@@ -10,16 +10,16 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ._calls.options import parse_options
 from ._checkpoints.load_options import take_load_options, without_dtype
 from ._checkpoints.locating import load_tokenizer
 from ._checkpoints.positions import UNLIMITED
 from ._checkpoints.special_tokens import end_ids
-from ._front.options import parse_options
 from ._local.engine import ThreadEngine
 from ._local.function_runner import FunctionRunner
-from ._seam.engine import HEADROOM, MAX_QUERIES, ModelInfo
-from ._seam.reduce import Indices
-from ._seam.tokens import pack
+from ._reduce.reduce import Indices
+from ._schedule.engine import MAX_QUERIES, SPARE_PLACES, ModelInfo
+from ._tokens import pack
 from .base import AsyncLM
 from .remote import accepts_address
 
@@ -89,7 +89,7 @@ class MockAsyncLM(AsyncLM):
 
 
 class _MockRunner(FunctionRunner[MockAsyncLM]):
-    step_tokens = MAX_QUERIES + HEADROOM
+    step_tokens = MAX_QUERIES + SPARE_PLACES
     users_method = "_get_logprobs"
 
     def _compute(

@@ -12,12 +12,12 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar, cast
 
+from ._calls.options import Options, parse_options
 from ._checkpoints.load_options import take_load_options
 from ._checkpoints.locating import load_tokenizer
 from ._checkpoints.special_tokens import end_ids, note_end_ids
 from ._checkpoints.weights.pairs import WeightSource
-from ._front.options import Options, parse_options
-from ._seam.engine import ModelInfo
+from ._schedule.engine import ModelInfo
 from ._served.address import Address, is_address
 from ._served.engine import RemoteEngine
 from ._served.load_options import check_options, context_limit

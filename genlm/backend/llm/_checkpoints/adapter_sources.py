@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._seam.engine import SavedAdapter
+from .._schedule.engine import SavedAdapter
 from .adapter_config import AdapterError, read_config
 from .adapter_files import PEFT_PREFIX, read_tensors
 from .weights.names import is_adapter_weight, is_unused, unwrapped

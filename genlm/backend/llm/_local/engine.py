@@ -11,11 +11,8 @@ from contextlib import AbstractContextManager
 
 import torch
 
-from .._seam.backlog import USUAL_STEP_TOKENS, Backlog
-from .._seam.engine import Engine, ModelInfo, Outcome, SavedAdapter
-from .._seam.jobs import Job, Piece
-from .._seam.ops import Rows
-from .._seam.reduce import (
+from .._reduce.ops import Rows
+from .._reduce.reduce import (
     Reduction,
     find_picks,
     gather_parts,
@@ -24,8 +21,11 @@ from .._seam.reduce import (
     put_masks,
     with_dead_ends,
 )
-from .._seam.transfer import exclusive
-from .._seam.work import Work
+from .._reduce.transfer import exclusive
+from .._schedule.backlog import USUAL_STEP_TOKENS, Backlog
+from .._schedule.engine import Engine, ModelInfo, Outcome, SavedAdapter
+from .._schedule.jobs import Job, Piece
+from .._schedule.work import Work
 from ..errors import BackendError, NonFiniteError
 
 Chunks = Iterator[tuple[torch.Tensor, list[Piece]]]  # logits, with a row per position of the pieces
@@ -113,7 +113,7 @@ class ThreadEngine(Engine):
         # After an error, the jobs of the step are split in halves that no longer share steps.
         self._halves: dict[Job, int] = {}
         self._half_ids = itertools.count()
-        self._served: dict[int, int] = {}  # by lane: the last step that it had a job in
+        self._served: dict[int, int] = {}  # by caller: the last step that it had a job in
         self.thread = threading.Thread(target=self._serve, name="genlm-engine", daemon=True)
         self.thread.start()
         try:
@@ -223,11 +223,11 @@ class ThreadEngine(Engine):
     def _choose_jobs(self) -> list[Job]:
         """Pick the job that must be in the next step, and return all that can run with it.
 
-        The backlog may name that job. Otherwise it comes from the lane that has waited longest.
+        The backlog may name that job. Otherwise it comes from the caller that has waited longest.
         """
         jobs = self._backlog.in_fair_order(self.runner.cost, self.runner.step_tokens)
-        self._served = {job.lane: self._served.get(job.lane, 0) for job in jobs}
-        leader = self._backlog.leader or min(jobs, key=lambda job: self._served[job.lane])
+        self._served = {job.caller: self._served.get(job.caller, 0) for job in jobs}
+        leader = self._backlog.leader or min(jobs, key=lambda job: self._served[job.caller])
         if self.runner.first_job_shapes_step(leader):
             jobs.insert(0, jobs.pop(jobs.index(leader)))
         kinds = {job: (self.runner.kind(job), self._halves.get(job)) for job in jobs}
@@ -266,7 +266,7 @@ class ThreadEngine(Engine):
         if self._logs_steps:
             self._log_step(counts.describe(time.perf_counter() - began))
         for piece in pieces:
-            self._served[piece.job.lane] = counts.number
+            self._served[piece.job.caller] = counts.number
         for job in nan_jobs:
             self.runner.discard(job)
         return outcomes + [(i, self._non_finite()) for i in self._backlog.after_nan(nan_jobs)]

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import torch
 
-from .._front.front import Front
-from .._seam.transfer import exclusive
+from .._calls.front import Front
+from .._reduce.transfer import exclusive
 from .engine import ThreadEngine
 from .network import Network
 from .runner import LocalRunner

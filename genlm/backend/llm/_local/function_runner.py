@@ -8,10 +8,10 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from .._seam.engine import ModelInfo
-from .._seam.jobs import Job, Piece
-from .._seam.reduce import Indices, in_chunks
-from .._seam.tokens import unpack
+from .._reduce.reduce import Indices, in_chunks
+from .._schedule.engine import ModelInfo
+from .._schedule.jobs import Job, Piece
+from .._tokens import unpack
 from ..errors import ModelClosedError
 from .engine import Chunks, Runner
 

@@ -7,8 +7,8 @@ from typing import Generic
 import numpy as np
 
 from .._checkpoints.adapter_files import Factors, Matrix
-from .._seam.jobs import BASE_MODEL
-from .._seam.reduce import Indices
+from .._reduce.reduce import Indices
+from .._schedule.jobs import BASE_MODEL
 
 
 class Adapters(Generic[Matrix]):

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._seam.engine import ModelInfo
-from .._seam.reduce import Indices
+from .._reduce.reduce import Indices
+from .._schedule.engine import ModelInfo
 from .lora import Adapters
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .._seam.backlog import Backlog
-from .._seam.jobs import BASE_MODEL, Job, Piece
-from .._seam.tokens import Tokens
+from .._schedule.backlog import Backlog
+from .._schedule.jobs import BASE_MODEL, Job, Piece
+from .._tokens import Tokens
 from .kv.hybrid import HybridStrategy
 from .kv.packed import PackedStrategy
 from .kv.snapshot import SnapshotStrategy

@@ -5,11 +5,8 @@ import math
 import numpy as np
 from msgspec.structs import replace
 
-from .._front.draws import MAX_BIAS, MAX_STOP_BYTES, MAX_STOP_STRINGS
-from .._remote.blobs import BlobChanges, BlobStore
-from .._remote.stems import NO_STEM, StemChanges
-from .._seam.engine import ModelInfo
-from .._seam.ops import (
+from .._calls.draws import MAX_BIAS, MAX_STOP_BYTES, MAX_STOP_STRINGS
+from .._reduce.ops import (
     ROW,
     Analyze,
     CallersOp,
@@ -22,11 +19,14 @@ from .._seam.ops import (
     ScoreWithMass,
     Top,
 )
-from .._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, unpack
+from .._schedule.engine import ModelInfo
+from .._tokens import PREFIX_UNIT, TOKEN_BYTES, Tokens, unpack
+from .._wire.blobs import BlobChanges, BlobStore
+from .._wire.prefixes import NO_PREFIX, PrefixChanges
 from .protocol import WireQuery
 
-_UNIT_BYTES = STEM_UNIT * TOKEN_BYTES
-_MAX_KEPT_BYTES = 1 << 30  # of one client's stems and blobs; ours keep far fewer
+_UNIT_BYTES = PREFIX_UNIT * TOKEN_BYTES
+_MAX_KEPT_BYTES = 1 << 30  # of one client's prefixes and blobs; ours keep far fewer
 _ENTRY_BYTES = 256  # what each of those counts for, besides its content
 
 
@@ -35,48 +35,52 @@ class ProtocolError(Exception):
 
 
 class Intake:
-    """Keeps one client's stems and blobs, and turns its queries into ones that are safe to run."""
+    """Keeps one client's prefixes and blobs, and turns its queries into ones that are safe to run."""
 
     def __init__(self, width: int, info: ModelInfo) -> None:
         self._width, self._info = width, info
         self._readable = min(width, info.num_embeddings)
-        self._stems = {NO_STEM: b""}
+        self._prefixes = {NO_PREFIX: b""}
         self._blobs = BlobStore()
         self._kept_bytes = 0
         self._sound_bias: bytes | None = None  # the last one, which the next query likely has too
 
-    def keep(self, stems: StemChanges, blobs: BlobChanges) -> None:
+    def keep(self, prefixes: PrefixChanges, blobs: BlobChanges) -> None:
         """Take in what comes with some queries. Call `forget` after those."""
         for blob_id, blob in blobs.items():
             self._replace(self._blobs, blob_id, blob)
-        for stem_id, base_id, added in stems.new:
-            if stem_id in self._stems or base_id not in self._stems or len(added) % _UNIT_BYTES:
-                raise ProtocolError("a stem is malformed")
+        for prefix_id, base_id, added in prefixes.new:
+            if (
+                prefix_id in self._prefixes
+                or base_id not in self._prefixes
+                or len(added) % _UNIT_BYTES
+            ):
+                raise ProtocolError("a prefix is malformed")
             if not _are_ids(added, self._readable):
-                raise ProtocolError("a stem has a token id that is out of range")
-            self._replace(self._stems, stem_id, self._stems[base_id] + added)
+                raise ProtocolError("a prefix has a token id that is out of range")
+            self._replace(self._prefixes, prefix_id, self._prefixes[base_id] + added)
 
-    def forget(self, stems: StemChanges) -> None:
-        for stem_id in stems.forgotten:
-            if stem_id != NO_STEM:
-                self._replace(self._stems, stem_id, None)
+    def forget(self, prefixes: PrefixChanges) -> None:
+        for prefix_id in prefixes.forgotten:
+            if prefix_id != NO_PREFIX:
+                self._replace(self._prefixes, prefix_id, None)
 
-    def has_sound_tips(self, queries: list[WireQuery]) -> bool:
+    def has_sound_suffixes(self, queries: list[WireQuery]) -> bool:
         """Whether all ids are in range. One call for a wave costs little more than for a query."""
-        return _are_ids(b"".join([query.tip for query in queries]), self._readable) and not any(
-            len(query.tip) % TOKEN_BYTES for query in queries
+        return _are_ids(b"".join([query.suffix for query in queries]), self._readable) and not any(
+            len(query.suffix) % TOKEN_BYTES for query in queries
         )
 
-    def check(self, query: WireQuery, has_sound_tip: bool) -> tuple[Tokens, CallersOp]:
+    def check(self, query: WireQuery, has_sound_suffix: bool) -> tuple[Tokens, CallersOp]:
         """A query's context and its whole op, or else `ValueError`. Grammars are not checked."""
-        stem, tip, op = self._stems.get(query.stem_id), query.tip, query.op
-        if stem is None or len(tip) > _UNIT_BYTES or (stem and not tip):
+        prefix, suffix, op = self._prefixes.get(query.prefix_id), query.suffix, query.op
+        if prefix is None or len(suffix) > _UNIT_BYTES or (prefix and not suffix):
             raise ValueError("the context is malformed")
-        if not has_sound_tip:
-            self._check_ids(tip, "the context", self._readable)
-        length = (len(stem) + len(tip)) // TOKEN_BYTES
+        if not has_sound_suffix:
+            self._check_ids(suffix, "the context", self._readable)
+        length = (len(prefix) + len(suffix)) // TOKEN_BYTES
         if type(op) is Row:
-            op = ROW  # the dispatcher knows it by identity
+            op = ROW  # the queue knows it by identity
         elif isinstance(op, Drawing):
             op = self._check_drawing(query, op, length)
         else:
@@ -89,7 +93,7 @@ class Intake:
             raise ValueError(f"the context has more than {self._info.max_context_length} tokens")
         if max(op.span, 1) > length + self._info.allows_empty_context:
             raise ValueError("the context is empty")
-        return Tokens(stem, tip, length), op
+        return Tokens(prefix, suffix, length), op
 
     def _replace(self, kept: dict[int, bytes], key: int, value: bytes | None) -> None:
         if (old := kept.pop(key, None)) is not None:

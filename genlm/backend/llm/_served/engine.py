@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 from websockets.exceptions import ConnectionClosed
 
-from .._front.dispatcher import Dispatcher
-from .._seam.engine import Engine, ModelInfo, Outcome, Waiter
-from .._seam.jobs import Job
-from .._seam.work import Work
+from .._schedule.engine import Engine, ModelInfo, Outcome, Waiter
+from .._schedule.jobs import Job
+from .._schedule.queue import CallQueue
+from .._schedule.work import Work
 from ..errors import EngineStartError
 from .address import Address
 from .connecting import ClientSocket, greet, open_socket, why_closed
@@ -115,7 +115,7 @@ class RemoteEngine(Engine):
     def submit(self, jobs: list[Job]) -> None:
         """Queue jobs. `_serve`, which this runs in, then sends as many as it may."""
         # A later call that took one of these rows could get its others from newer weights.
-        self._dispatcher.stop_sharing_rows()
+        self._queue.stop_sharing_rows()
         if refused := self.outgoing.add(jobs):
             self._loop.call_soon(self._serve, refused)
 
@@ -133,8 +133,8 @@ class RemoteEngine(Engine):
             self._released_pins.append(adapter_id)
 
     @property
-    def _dispatcher(self) -> Dispatcher:
-        return cast(Dispatcher, self.client)
+    def _queue(self) -> CallQueue:
+        return cast(CallQueue, self.client)
 
     def _release(self) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -179,7 +179,7 @@ class RemoteEngine(Engine):
             answers = decode_answers(await socket.recv(decode=False))
             self.shortages = answers.shortages
             if answers.update_waits and self._is_mid_call:
-                self._dispatcher.defer_waves()
+                self._queue.defer_waves()
             for line in answers.step_lines:
                 self._log_step(line)
             outcomes: list[Outcome] = []
@@ -236,14 +236,14 @@ class RemoteEngine(Engine):
         messages = list(self.outgoing.messages())
         if not (messages or self._is_mid_call):
             return
-        has_more = self.outgoing.has_held or self._dispatcher.has_queued
+        has_more = self.outgoing.has_held or self._queue.has_queued
         if not (messages or has_more):  # the rest of the call has been cancelled
             messages.append(Submit())
         for message in messages:
             message.logs_steps = self._logs_steps
             self._is_mid_call = has_more or message is not messages[-1]
             self._send(message)
-        if not has_more and self._dispatcher.admit_deferred():
+        if not has_more and self._queue.admit_deferred():
             self._loop.call_soon(self._serve)
 
     def _send_request(self, waiter: Waiter[bytes], action: Action, **arguments: Any) -> None:

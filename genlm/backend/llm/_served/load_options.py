@@ -8,9 +8,9 @@ import json
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from .._calls.options import warn_ignored
+from .._calls.validation import check_int
 from .._checkpoints.load_options import dtype_name
-from .._front.options import warn_ignored
-from .._front.validation import check_int
 
 _GROUPS = "engine_opts", "hf_opts", "hub_opts", "mlx_opts"
 _DTYPES = "dtype", "torch_dtype"

@@ -3,15 +3,15 @@
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 
-from .._remote.blobs import BlobLedger
-from .._remote.stems import StemLedger
-from .._seam.engine import ModelInfo, Outcome
-from .._seam.jobs import Job, Read
-from .._seam.ops import Drawing, Generate, ScoreWithMass
+from .._reduce.ops import Drawing, Generate, ScoreWithMass
+from .._schedule.engine import ModelInfo, Outcome
+from .._schedule.jobs import Job, Read
+from .._wire.blobs import BlobLedger
+from .._wire.prefixes import PrefixLedger
 from .protocol import MAX_MESSAGE, MAX_OPEN, MAX_QUERY, Submit, WireQuery, too_heavy, weight
 
 _MESSAGE_BYTES = 8 << 20  # a message is ended once it may have this many
-_QUERY_BYTES = 1 << 10  # more than a query has besides its stem and the bytes of its op
+_QUERY_BYTES = 1 << 10  # more than a query has besides its prefix and the bytes of its op
 
 
 class Outgoing:
@@ -20,7 +20,7 @@ class Outgoing:
     def __init__(self, width: int, info: ModelInfo) -> None:
         self.pins: dict[int, str] = {}  # those that the server has not been told of
         self._width, self._info = width, info
-        self._stems, self._blobs = StemLedger(), BlobLedger()
+        self._prefixes, self._blobs = PrefixLedger(), BlobLedger()
         self._held: deque[tuple[Job, int]] = deque()  # with its weight, as in `_sent`
         self._sent: dict[int, tuple[Read, int]] = {}  # by id
         self._sent_weight = 0
@@ -37,12 +37,12 @@ class Outgoing:
         refused: list[Outcome] = []
         for job in jobs:
             for read in job.reads:
-                tokens = job.tokens.prefix(read.end)
+                tokens = job.tokens.truncated(read.end)
                 size = weight(read.op, tokens.length, self._width, self._info)
                 if size > MAX_QUERY:
                     refused.append((read.id, too_heavy(size)))
                     continue
-                own = Job(tokens, job.adapter_id, read.position, [read], job.lane, job.isolated)
+                own = Job(tokens, job.adapter_id, read.position, [read], job.caller, job.isolated)
                 if size > _MESSAGE_BYTES and _new_bytes(own, set()) > MAX_MESSAGE - _MESSAGE_BYTES:
                     refused.append((read.id, ValueError("this query is too large for a message")))
                 else:
@@ -78,7 +78,7 @@ class Outgoing:
             yield self._message(jobs)
 
     def _message(self, jobs: list[Job]) -> Submit:
-        message = Submit(stems=self._stems.take_stems(jobs))
+        message = Submit(prefixes=self._prefixes.take_prefixes(jobs))
         for job in jobs:
             (read,), pin = job.reads, job.adapter_id
             if isinstance(read.op, Drawing | ScoreWithMass):
@@ -86,15 +86,15 @@ class Outgoing:
             if pin in self.pins:
                 message.pins[pin] = self.pins.pop(pin)
             blob_ids = read.mask_id, read.bias_id, read.grammar_id
-            where = read.id, job.lane, job.stem_id, job.tokens.tip
+            where = read.id, job.caller, job.prefix_id, job.tokens.suffix
             message.queries.append(WireQuery(*where, read.op, *blob_ids, pin, job.isolated))  # type: ignore[arg-type]
         return message
 
 
 def _new_bytes(job: Job, seen: set[bytes]) -> int:
-    """The most that a job adds to a message. `seen` has the stems and blobs that are in it."""
+    """The most that a job adds to a message. `seen` has the prefixes and blobs that are in it."""
     op = job.reads[0].op
-    size, shared = _QUERY_BYTES, [job.tokens.stem]
+    size, shared = _QUERY_BYTES, [job.tokens.prefix]
     if isinstance(op, Drawing):
         shared += op.mask or b"", op.bias or b""
         if isinstance(op, Generate):

@@ -7,7 +7,7 @@ this runs on the server's event loop.
 import asyncio
 from collections import Counter
 
-from .._front.adapters import AdapterRegistry
+from .._calls.adapters import AdapterRegistry
 from .protocol import KEEP_SECONDS, SHARED
 
 _MAX_ABSENT = 64  # owners whose adapters are kept; those that left first are dropped early

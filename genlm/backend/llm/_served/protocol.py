@@ -10,10 +10,7 @@ from typing import Literal
 import msgspec
 
 from .. import errors
-from .._remote.blobs import BlobChanges
-from .._remote.stems import StemChanges
-from .._seam.engine import ModelInfo
-from .._seam.ops import (
+from .._reduce.ops import (
     Analyze,
     CallersOp,
     Chosen,
@@ -25,6 +22,9 @@ from .._seam.ops import (
     ScoreWithMass,
     Top,
 )
+from .._schedule.engine import ModelInfo
+from .._wire.blobs import BlobChanges
+from .._wire.prefixes import PrefixChanges
 
 # Raise this with any change to these messages or to the ops.
 PROTOCOL = 4
@@ -82,9 +82,9 @@ class Hello(msgspec.Struct):
 
 class WireQuery(msgspec.Struct, array_like=True, gc=False):
     id: int
-    lane: int  # the client's. It stays one lane on the server, however many messages it takes.
-    stem_id: int
-    tip: bytes
+    caller: int  # the client's. It stays one caller on the server, however many messages it takes.
+    prefix_id: int
+    suffix: bytes
     op: CallersOp
     mask_id: int | None = None
     bias_id: int | None = None
@@ -101,7 +101,7 @@ class Submit(msgspec.Struct, tag=True, gc=False):
     """
 
     queries: list[WireQuery] = []
-    stems: StemChanges = msgspec.field(default_factory=StemChanges)
+    prefixes: PrefixChanges = msgspec.field(default_factory=PrefixChanges)
     blobs: BlobChanges = {}
     pins: dict[int, str] = {}  # new ones
     released_pins: list[int] = []  # these queries may still use them

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 from websockets.asyncio.server import ServerConnection
 
-from .._front.call import Call
-from .._seam.jobs import Adapter, Query
-from .._seam.ops import Answer, Generate
+from .._reduce.ops import Answer, Generate
+from .._schedule.call import Call
+from .._schedule.jobs import Adapter, Query
 from ..base import AsyncLM
 from ..errors import BackendError
 from .checks import Intake, ProtocolError
@@ -43,7 +43,7 @@ _STALLED_TICKS = 15  # for a client with open queries or unread answers, or that
 _IDLE_TICKS = 1800  # for any other, which costs little and may be in a debugger
 _REPLY_BYTES = 2 << 20  # a message is ended once it has this many
 _MAX_PINS = 1 << 18
-_MAX_LANES = 8  # a client's further lanes share one, since lanes share the engine equally
+_MAX_CALLERS = 8  # a client's further callers share one, since callers share the engine equally
 _MAX_STEP_LINES = 8192  # that wait for the next answers
 _DROPPED = BackendError("the query was dropped")
 _WHOSE_ADAPTERS = (
@@ -77,7 +77,7 @@ class _Reply:
 
 
 class Session:
-    """Runs a client's queries through the model's one dispatcher, each as a call of its own."""
+    """Runs a client's queries through the model's one queue, each as a call of its own."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Session:
         self._has_more = False  # as its last `Submit` said
         self._must_ask_to_finish = False
         self._calls: dict[int, Call] = {}
-        self._lanes: collections.Counter[Hashable] = collections.Counter()  # their open calls
+        self._callers: collections.Counter[Hashable] = collections.Counter()  # their open calls
         self._ended: collections.deque[tuple[int, Answer | Exception]] = collections.deque()
         self._has_ended = asyncio.Event()
         self._is_woken = False
@@ -260,15 +260,15 @@ class Session:
 
     def _submit(self, message: Submit) -> None:
         intake = self._intake
-        intake.keep(message.stems, message.blobs)
+        intake.keep(message.prefixes, message.blobs)
         self._pin(message.pins)
         if message.queries:
             listeners = self._lm._engine.on_step
             (listeners.add if message.logs_steps else listeners.discard)(self._step_lines.append)
-        has_sound_tips = intake.has_sound_tips(message.queries)
+        has_sound_suffixes = intake.has_sound_suffixes(message.queries)
         for wire in message.queries:
             try:
-                tokens, op = intake.check(wire, has_sound_tips)
+                tokens, op = intake.check(wire, has_sound_suffixes)
                 its_weight = weight(op, tokens.length, self._front.width, self._info)
                 if its_weight > MAX_QUERY:
                     raise too_heavy(its_weight)
@@ -284,7 +284,7 @@ class Session:
         self._has_more = message.has_more
         self.start_queries()
         self.queries += len(message.queries)
-        intake.forget(message.stems)
+        intake.forget(message.prefixes)
         for pin in filter(None, message.released_pins):
             self._pins.pop(pin, None)
 
@@ -296,21 +296,21 @@ class Session:
             self._cache_hits += call.cache_hits
             reply.succeed(None)
             return None
-        key: Hashable = id(self), wire.lane
-        if key not in self._lanes and len(self._lanes) >= _MAX_LANES:
+        key: Hashable = id(self), wire.caller
+        if key not in self._callers and len(self._callers) >= _MAX_CALLERS:
             key = id(self)
-        call.waiter, call.isolated, call.lane_key = reply, wire.isolated, key
+        call.waiter, call.isolated, call.caller_key = reply, wire.isolated, key
         self._calls[wire.id] = call
-        self._lanes[key] += 1
+        self._callers[key] += 1
         return call
 
     def _forget_call(self, query_id: int) -> None:
         if (call := self._calls.pop(query_id, None)) is not None:
             self._front.batcher.abandon(call)
             self._cache_hits += call.cache_hits
-            self._lanes[call.lane_key] -= 1
-            if not self._lanes[call.lane_key]:
-                del self._lanes[call.lane_key]
+            self._callers[call.caller_key] -= 1
+            if not self._callers[call.caller_key]:
+                del self._callers[call.caller_key]
 
     def _pin(self, names: dict[int, str]) -> None:
         if len(self._pins) + len(names) > _MAX_PINS or 0 in names:

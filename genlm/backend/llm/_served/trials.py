@@ -8,7 +8,7 @@ from typing import Generic, TypeVar, cast
 
 from .._grammars.trial import Trial
 from .._grammars.turns import Turn, Turns
-from .._seam.recent import Recent
+from .._recent import Recent
 from .gate import UpdateGate
 
 Q = TypeVar("Q")

@@ -7,9 +7,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
+from .._calls.adapters import AdapterRegistry
 from .._checkpoints.adapter_sources import read_adapter
 from .._checkpoints.weights.pairs import WeightSource
-from .._front.adapters import AdapterRegistry
 from ..base import AsyncLM
 from .disk import writing_temporary
 from .gate import UpdateGate

@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Mapping
 import torch
 from torch import nn
 
+from .._calls.front import Front
 from .._checkpoints.adapter_sources import applies_lora, disabled_lora_weights, shares_lora
-from .._front.front import Front
 from .._local.code_watch import CodeWatch
 from .._local.follower import Follower
 from .._local.network import Network
-from .._seam.transfer import exclusive
+from .._reduce.transfer import exclusive
 from ..errors import BackendError
 from ._module_copy import copy_modules, logits_if_patched, settle
 from ._module_watch import ModuleWatch

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from .._local.network import Branch, shared_length, visibility
-from .._seam.reduce import Indices
-from .._seam.transfer import upload
+from .._reduce.reduce import Indices
+from .._reduce.transfer import upload
 
 # Costs, in scores of one query against one key: reading a key, and one more attention call.
 _READ_COST = 8

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import torch
 from torch import nn
 
+from .._calls.options import without_retired
+from .._calls.weight_updates import Write
 from .._checkpoints.load_options import take_load_options
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
 from .._checkpoints.weights.pairs import WeightSource
-from .._front.options import without_retired
-from .._front.weight_updates import Write
 from .._local.engine import Runner, ThreadEngine
 from .._local.follower import Follower
 from .._local.runner import parse_local_options

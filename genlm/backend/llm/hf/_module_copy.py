@@ -15,7 +15,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from transformers import PreTrainedConfig
 
 from .._local.network import PROBE_ERRORS, SAMPLE_TOKENS
-from .._seam.transfer import exclusive
+from .._reduce.transfer import exclusive
 from ._traits import find_language_model, has_global_hooks, has_patched_class, is_known_code
 
 # peft's record of what it has merged into the weights, which stay shared.

@@ -20,9 +20,9 @@ from .._checkpoints.layer_names import LayerNames
 from .._checkpoints.special_tokens import end_ids, placeholder_ids
 from .._local.lora import Adapters
 from .._local.network import PROBE_ERRORS, CodeTraits, Network, Packed, UnsupportedModelError
-from .._seam.engine import ModelInfo
-from .._seam.reduce import Indices
-from .._seam.transfer import upload
+from .._reduce.reduce import Indices
+from .._reduce.transfer import upload
+from .._schedule.engine import ModelInfo
 from . import _traits
 from ._attention import IMPLEMENTATION, Pool, PooledAttention, RecurrentCache, current_attention
 from ._device import without_cudnn_attention

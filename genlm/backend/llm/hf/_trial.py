@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from .._local.network import PROBE_ERRORS, SAMPLE_TOKENS
-from .._seam.transfer import exclusive
+from .._reduce.transfer import exclusive
 from ._weight_watch import unwatched, version_of
 
 

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from .._calls.options import without_retired
 from .._checkpoints.gguf.files import find_gguf, shard_names
 from .._checkpoints.load_options import nest, take_load_options
 from .._checkpoints.locating import load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state, require_module
-from .._front.options import without_retired
 from .._local.engine import ThreadEngine
 from ..base import AsyncLM
 from ..remote import accepts_address

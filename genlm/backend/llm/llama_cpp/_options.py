@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._front.options import Options, parse_options
-from .._front.validation import check_int
+from .._calls.options import Options, parse_options
+from .._calls.validation import check_int
 
 MAX_CELLS = 1 << 24
 MAX_SEQUENCES = 256  # llama.cpp's LLAMA_MAX_SEQ

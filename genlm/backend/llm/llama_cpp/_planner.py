@@ -1,7 +1,7 @@
 """Chooses the jobs of a step, the sequence that each extends, and what to evict for them."""
 
-from .._seam.jobs import Job, Piece
-from .._seam.snapshots import MIN_SAVING, SnapshotPoints
+from .._schedule.jobs import Job, Piece
+from .._schedule.snapshots import MIN_SAVING, SnapshotPoints
 from ._context import Context
 from ._sequences import Sequence, SequenceMatch, Sequences
 

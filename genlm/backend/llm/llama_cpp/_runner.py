@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from .._local.engine import Chunks, Runner
-from .._seam.engine import ModelInfo, SavedAdapter
-from .._seam.jobs import Job, Piece
-from .._seam.ops import Hidden
-from .._seam.reduce import Indices, in_chunks
-from .._seam.tokens import unpack
-from .._seam.transfer import select_rows
+from .._reduce.ops import Hidden
+from .._reduce.reduce import Indices, in_chunks
+from .._reduce.transfer import select_rows
+from .._schedule.engine import ModelInfo, SavedAdapter
+from .._schedule.jobs import Job, Piece
+from .._tokens import unpack
 from ._context import Context
 from ._loaded_model import LoadedModel
 from ._options import LlamaCppOptions

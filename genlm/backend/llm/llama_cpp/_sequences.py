@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._seam.reduce import Indices
-from .._seam.snapshots import Key, PrefixMap
-from .._seam.tokens import TOKEN_BYTES, Tokens, common_length
+from .._reduce.reduce import Indices
+from .._schedule.snapshots import Key, PrefixMap
+from .._tokens import TOKEN_BYTES, Tokens, common_length
 from ._context import Context
 
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
+from .._calls.options import without_retired
+from .._calls.weight_updates import Write
 from .._checkpoints.load_options import nest, take_load_options, without_dtype
 from .._checkpoints.process_state import preserved_state, require_module
 from .._checkpoints.special_tokens import end_ids
 from .._checkpoints.weights.pairs import WeightSource
-from .._front.options import without_retired
-from .._front.weight_updates import Write
 from .._local.engine import Runner, ThreadEngine
 from .._local.follower import Follower
 from .._local.runner import parse_local_options

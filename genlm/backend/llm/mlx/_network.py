@@ -22,8 +22,8 @@ from .._local.network import (
     plain_attributes,
 )
 from .._local.patches import Calls, own_callables
-from .._seam.engine import ModelInfo
-from .._seam.reduce import Indices
+from .._reduce.reduce import Indices
+from .._schedule.engine import ModelInfo
 from ._config import Config
 from ._layers import Layers, to_torch, torch_dtype
 from ._mending.classes import classes_of, is_library_class

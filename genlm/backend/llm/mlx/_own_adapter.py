@@ -18,7 +18,7 @@ from .._checkpoints.adapter_files import (
     why_parameter_differs,
 )
 from .._checkpoints.adapter_sources import read_adapter
-from .._seam.engine import SavedAdapter
+from .._schedule.engine import SavedAdapter
 from ._layers import Layers
 from ._mending.classes import extend
 from ._module_copy import copy_modules, intercept

@@ -15,11 +15,11 @@ from mlx import nn
 from mlx.utils import tree_flatten
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
+from .._calls.weight_updates import Write
 from .._checkpoints.weights.folder import Folder, Settings
 from .._checkpoints.weights.layout import Layout, check_shape, check_values, empty_model
 from .._checkpoints.weights.names import is_unused
 from .._checkpoints.weights.pairs import WeightSource
-from .._front.weight_updates import Write
 from ._config import restated
 from ._layouts import Arrays, rearranged
 from ._module_copy import copy_modules

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from .._grammars.vocabulary import TokenizerFacts
-from .._remote.blobs import BlobChanges
-from .._remote.stems import StemChanges
-from .._seam.jobs import Job, Piece
-from .._seam.reduce import Part
-from .._seam.work import Work
+from .._reduce.reduce import Part
+from .._schedule.jobs import Job, Piece
+from .._schedule.work import Work
+from .._wire.blobs import BlobChanges
+from .._wire.prefixes import PrefixChanges
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -34,7 +34,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     """From the caller to an engine core."""
 
     jobs: list[Job] = []
-    stems: StemChanges = msgspec.field(default_factory=StemChanges)
+    prefixes: PrefixChanges = msgspec.field(default_factory=PrefixChanges)
     blobs: BlobChanges = {}
     vocab: list[bytes] = []  # sent once, with the first job that has a stop string or a grammar
     tokenizer_facts: TokenizerFacts | None = None  # sent once, with the first that has a grammar

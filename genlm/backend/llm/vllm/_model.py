@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from .._calls.options import parse_options
+from .._calls.weight_updates import Write
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
 from .._checkpoints.weights.pairs import WeightSource
-from .._front.options import parse_options
-from .._front.weight_updates import Write
-from .._seam.engine import Engine
+from .._schedule.engine import Engine
 from ..base import AsyncLM
 from ..errors import EngineStartError
 from ..remote import accepts_address

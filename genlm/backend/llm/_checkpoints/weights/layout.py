@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..._seam.transfer import exclusive
+from ..._reduce.transfer import exclusive
 from ..layer_names import is_for_other_media
 from .folder import Folder, Settings
 from .names import Target, WeightNames, is_adapter_weight, unwrapped

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from ..._seam.transfer import exclusive
+from ..._reduce.transfer import exclusive
 
 Pairs = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 WeightSource = str | os.PathLike[str] | Pairs

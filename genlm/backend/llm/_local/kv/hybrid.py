@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 import numpy as np
 import torch
 
-from ..._seam.jobs import Job, Piece
-from ..._seam.reduce import Indices
+from ..._reduce.reduce import Indices
+from ..._schedule.jobs import Job, Piece
 from ..engine import Chunks
 from ..network import Branch, Network, Packed
 from .slots import PooledStrategy, SlotPool, measure_slot

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..._seam.jobs import Job, Piece
-from ..._seam.reduce import Indices
-from ..._seam.tokens import unpack
+from ..._reduce.reduce import Indices
+from ..._schedule.jobs import Job, Piece
+from ..._tokens import unpack
 from ..engine import Chunks
 from ..network import Branch, Network, Packed
 from .slots import PooledStrategy, SlotPool, measure_slot

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..._seam.jobs import Job
+from ..._schedule.jobs import Job
 from ..network import Branch, Network, Packed
 from .strategy import Strategy
 from .tree import KVTree

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Iterator
 
 import torch
 
-from ..._seam.jobs import Job, Piece
-from ..._seam.reduce import Indices
-from ..._seam.snapshots import MIN_SAVING, SnapshotPoints
+from ..._reduce.reduce import Indices
+from ..._schedule.jobs import Job, Piece
+from ..._schedule.snapshots import MIN_SAVING, SnapshotPoints
 from ..engine import Chunks
 from ..network import Network
 from .states import State, StateStore, join_states, split_cache
@@ -38,11 +38,11 @@ class SnapshotStrategy(Strategy):
         yield from zip(logits, chunks, strict=True)
         for (job, _, end, _), state in zip(batch, split_cache(self._network, cache), strict=True):
             favoured = job.favoured and end >= job.first
-            self._store.put((job.adapter_id, job.tokens.prefix(end)), state, favoured)
+            self._store.put((job.adapter_id, job.tokens.truncated(end)), state, favoured)
             self.peak_bytes = max(self.peak_bytes, self._bytes_kept())
 
     def cached(self, job: Job) -> int:
-        return self._store.longest(job.adapter_id, job.tokens.prefix(job.first))[0]
+        return self._store.longest(job.adapter_id, job.tokens.truncated(job.first))[0]
 
     def take_evicted(self) -> int:
         evicted, self._store.evicted = self._store.evicted, 0
@@ -79,7 +79,7 @@ class SnapshotStrategy(Strategy):
     ) -> Piece[State | None] | None:
         known, limit = self._known(job), self.stable_end(job)
         latest = job.first if known is None else known
-        start, state = self._store.longest(job.adapter_id, job.tokens.prefix(latest))
+        start, state = self._store.longest(job.adapter_id, job.tokens.truncated(latest))
         lost = start < job.progress.done  # its last step's snapshot was too large, or was evicted
         if self._one_by_one:
             if state is not None and limit - start <= MIN_SAVING and not lost:

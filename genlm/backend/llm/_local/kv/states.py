@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from ..._seam.snapshots import Key, PrefixMap
-from ..._seam.tokens import Tokens
+from ..._schedule.snapshots import Key, PrefixMap
+from ..._tokens import Tokens
 from ..network import ArrayLike, Network, UnsupportedModelError
 
 
@@ -83,7 +83,7 @@ class StateStore:
     def longest(self, adapter_id: int, tokens: Tokens) -> tuple[int, State | None]:
         """The length of the longest stored prefix of `tokens`, and the state after it."""
         for length, state in self._states.prefixes(adapter_id, tokens):
-            self._by_use.move_to_end((adapter_id, tokens.prefix(length)))
+            self._by_use.move_to_end((adapter_id, tokens.truncated(length)))
             return length, state
         return 0, None
 
@@ -110,7 +110,7 @@ class StateStore:
     def discard(self, adapter_id: int, tokens: Tokens) -> None:
         """Forget the states after the prefixes of `tokens`."""
         for length, _ in list(self._states.prefixes(adapter_id, tokens)):
-            self._remove((adapter_id, tokens.prefix(length)))
+            self._remove((adapter_id, tokens.truncated(length)))
 
     def drop(self, adapter_id: int) -> None:
         for key in [key for key in self._by_use if key[0] == adapter_id]:

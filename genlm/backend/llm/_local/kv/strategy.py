@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._seam.jobs import Job, Piece
-from ..._seam.reduce import Indices, in_chunks
-from ..._seam.tokens import unpack
+from ..._reduce.reduce import Indices, in_chunks
+from ..._schedule.jobs import Job, Piece
+from ..._tokens import unpack
 from ..engine import Chunks
 from ..network import Network
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._seam.reduce import Indices
-from ..._seam.tokens import TOKEN_BYTES, common_length
+from ..._reduce.reduce import Indices
+from ..._tokens import TOKEN_BYTES, common_length
 
 _NO_SLOTS: Indices = np.empty(0, dtype=np.int64)
 

@@ -10,7 +10,7 @@ import torch
 
 from ..._checkpoints.adapter_config import AdapterError, Verdict, check_peft_config
 from ..._checkpoints.adapter_files import pair_matrices, sort_weights
-from ..._seam.engine import SavedAdapter
+from ..._schedule.engine import SavedAdapter
 from .versions import installed_release
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..._front.validation import check_int
+from ..._calls.validation import check_int
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig

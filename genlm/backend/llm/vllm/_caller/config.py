@@ -7,9 +7,9 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..._calls.options import warn_ignored
+from ..._calls.validation import check_int, check_number
 from ..._checkpoints.load_options import nest, take_load_options
-from ..._front.options import warn_ignored
-from ..._front.validation import check_int, check_number
 from ...errors import EngineStartError
 from .._messages import KEY
 from .._mixins import PACKAGE, mixed_name

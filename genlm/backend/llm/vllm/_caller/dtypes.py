@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..._calls.rounding import Precision
 from ..._checkpoints.load_options import dtype_name
 from ..._checkpoints.precision import use_float32_on_cpu
-from ..._front.rounding import Precision
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig

@@ -14,21 +14,29 @@ from numpy.typing import NDArray
 
 from ..._checkpoints.positions import context_limit
 from ..._checkpoints.special_tokens import end_ids, placeholder_ids
-from ..._remote.blobs import BlobLedger
-from ..._remote.routing import Router
-from ..._remote.shared_counts import SharedCounts
-from ..._remote.shared_rows import SharedRows
-from ..._remote.stems import StemLedger
-from ..._remote.tensor_pieces import cut_into_messages
-from ..._seam.engine import HEADROOM, Engine, ModelInfo, Outcome, SavedAdapter, Waiter, max_rows
-from ..._seam.jobs import Job, Read
-from ..._seam.ops import Answer, Draw, Generate, Row, ScoreWithMass
-from ..._seam.work import Work
+from ..._reduce.ops import Answer, Draw, Generate, Row, ScoreWithMass
+from ..._schedule.engine import (
+    SPARE_PLACES,
+    Engine,
+    ModelInfo,
+    Outcome,
+    SavedAdapter,
+    Waiter,
+    max_rows,
+)
+from ..._schedule.jobs import Job, Read
+from ..._schedule.work import Work
+from ..._wire.blobs import BlobLedger
+from ..._wire.prefixes import PrefixLedger
 from ...errors import BackendError
 from .._messages import Failure, Message, Report, decode_reply, encode
+from .._shared_counts import SharedCounts
+from .._shared_rows import SharedRows
+from .._tensor_pieces import cut_into_messages
 from .adapters import check_room, check_verdicts, prepare_adapter
 from .launch import Launch
 from .links import Note
+from .routing import Router
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -50,7 +58,7 @@ class VllmEngine(Engine):
         self._ranks = range(config.parallel_config.data_parallel_size)
         self._router = Router(len(self._ranks))
         self._blobs = [BlobLedger() for _ in self._ranks]
-        self._stems = [StemLedger() for _ in self._ranks]
+        self._prefixes = [PrefixLedger() for _ in self._ranks]
         self._counts = [SharedCounts(self._counts_path(rank), create=True) for rank in self._ranks]
         self._uncounted = np.zeros(1, np.int64)  # the work of starting up
         self._has_started = False
@@ -188,7 +196,7 @@ class VllmEngine(Engine):
     def submit(self, jobs: list[Job]) -> None:
         was_idle, generates = not self._sent, False
         for rank, share in self._router.assign(jobs).items():
-            message = Message(share, self._stems[rank].take_stems(share))
+            message = Message(share, self._prefixes[rank].take_prefixes(share))
             by_type: dict[type, list[Read]] = defaultdict(list)
             for job in share:
                 for read in job.reads:
@@ -240,7 +248,7 @@ class VllmEngine(Engine):
             message.vocab = [bytes(token) for token in self.vocab]
 
     def _create_buffers(self, cached_rows: int | None, device: torch.device | None) -> None:
-        in_flight = max_rows(self._width) + HEADROOM
+        in_flight = max_rows(self._width) + SPARE_PLACES
         # Each choice has the buffers to add for lending, and how many may be lent at once.
         if device is not None:  # a slow caller must not hold those that the next step needs
             spares = (cached_rows or 0) + in_flight, cached_rows or 0

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..._front.batcher import Batcher
-from ..._front.options import Options
-from ..._front.rounding import (
+from ..._calls.batcher import Batcher
+from ..._calls.options import Options
+from ..._calls.rounding import (
     NOISE_MARGIN,
     Precision,
     distance,
@@ -21,10 +21,10 @@ from ..._front.rounding import (
     passes,
     rounding_limit,
 )
-from ..._front.row_cache import default_capacity
-from ..._seam.jobs import Query
-from ..._seam.ops import ROW, Draw, Generate, Op, Score
-from ..._seam.tokens import Tokens, pack
+from ..._reduce.ops import ROW, Draw, Generate, Op, Score
+from ..._schedule.jobs import Query
+from ..._schedule.row_cache import default_capacity
+from ..._tokens import Tokens, pack
 from ...errors import BackendError, EngineDeadError, EngineStartError, NonFiniteError
 from .._messages import KEY
 from .dtypes import precision_of

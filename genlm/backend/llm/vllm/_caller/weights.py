@@ -5,12 +5,12 @@ import functools
 import re
 from collections.abc import Iterator
 
+from ..._calls.weight_updates import NothingWrittenError, Write
 from ..._checkpoints.layer_names import is_for_other_media
 from ..._checkpoints.weights.folder import Settings
 from ..._checkpoints.weights.layout import Layout, NewWeights, empty_model
 from ..._checkpoints.weights.pairs import Tensors, WeightSource
-from ..._front.weight_updates import NothingWrittenError, Write
-from ..._remote.tensor_pieces import WEIGHTS
+from .._tensor_pieces import WEIGHTS
 from .engine import VllmEngine
 
 _BATCH_BYTES = 256 << 20  # a worker holds this much, and the rest of a decoder layer, at once

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import msgspec
 
-from ..._seam.backlog import Backlog
-from ..._seam.jobs import Job, Piece, Read
-from ..._seam.ops import Drawing
-from ..._seam.reduce import Part
-from ..._seam.snapshots import Key
+from ..._reduce.ops import Drawing
+from ..._reduce.reduce import Part
+from ..._schedule.backlog import Backlog
+from ..._schedule.jobs import Job, Piece, Read
+from ..._schedule.snapshots import Key
 from .._messages import StepResult
 from .guess import Claim, Guess
 from .placement import Placement
@@ -22,7 +22,7 @@ from .uptake import Uptake, draws
 
 _KEPT_STEPS = 8  # how many later steps a step's rows may wait for their queries
 _CHEAP_GUESSES = 32  # an accelerator computes this many tokens about as fast as one
-_GUESSES_PER_ROW = 4  # the most that a lane may have on average, beyond those
+_GUESSES_PER_ROW = 4  # the most that a caller may have on average, beyond those
 
 
 class _GuessedRow(msgspec.Struct, gc=False):
@@ -93,7 +93,7 @@ class RunAhead:
         chosen_from: set[Job] = set()
         for job in jobs:
             end = job.first + 1
-            row = self._rows.get((job.adapter_id, job.tokens.prefix(end)))
+            row = self._rows.get((job.adapter_id, job.tokens.truncated(end)))
             # `cache_kv` wants the KV state itself, which a guess may have lost.
             if row is None or job.isolated or (not draws(job) and job.favoured):
                 continue
@@ -188,7 +188,7 @@ class RunAhead:
         self._kept, self._sources, self._postponed = [], [], []
 
     def _guesses_after(self, sources: Iterable[tuple[Job, Placement]]) -> Iterator[Guess]:
-        by_lane: defaultdict[int, list[Guess]] = defaultdict(list)
+        by_caller: defaultdict[int, list[Guess]] = defaultdict(list)
         for job, placement in sources:
             if job.isolated or job.tokens.length >= self._max_length:
                 continue
@@ -196,13 +196,13 @@ class RunAhead:
                 if (goes_on := self._backlog.goes_on(read)) is not None:
                     claim = Claim.DUE if goes_on else self._uptake.claim(job)
                     if claim is not None:
-                        by_lane[job.lane].append(Guess(job, read.id, placement, claim))
-        for guesses in by_lane.values():
+                        by_caller[job.caller].append(Guess(job, read.id, placement, claim))
+        for guesses in by_caller.values():
             if not self._is_crowded(guesses):
                 yield from guesses
 
     def _is_crowded(self, guesses: Sequence[Guess]) -> bool:
-        """Whether a lane draws so often from each row that it should wait for its tokens.
+        """Whether a caller draws so often from each row that it should wait for its tokens.
 
         Such draws are mostly equal, or candidates of which few are kept. As jobs they then take far
         fewer seats than as guesses. Guessing only some would cost the rest a further step.

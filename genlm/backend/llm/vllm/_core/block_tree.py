@@ -1,6 +1,6 @@
 """Token-exact KV reuse: a prefix tree over vLLM's KV blocks. Knows nothing else of vLLM.
 
-A search starts from the *anchor* of a sequence's stem, so it reads only the tip.
+A search starts from the *anchor* of a sequence's prefix, so it reads only the suffix.
 
 Within one step:
 
@@ -19,8 +19,8 @@ from enum import Enum, auto
 
 import msgspec
 
-from ..._seam.recent import Recent
-from ..._seam.tokens import STEM_UNIT, TOKEN_BYTES, Tokens, common_length
+from ..._recent import Recent
+from ..._tokens import PREFIX_UNIT, TOKEN_BYTES, Tokens, common_length
 from .block_pool import BlockPool, Holder, Tables
 
 _WORTH_WAITING = 8  # a fork waits a step for its source rather than recompute this many tokens
@@ -123,7 +123,7 @@ class BlockTree:
 
     def clear(self) -> None:
         self._roots: dict[Hashable, Anchor] = {}
-        self._anchors: Recent[Anchor] = Recent()  # by owner and stem: the last block within that
+        self._anchors: Recent[Anchor] = Recent()  # by owner and prefix: the last block within that
 
     def blocks(self) -> Iterator[Holder]:
         return (block for root in self._roots.values() for block in root.block.descendants())
@@ -203,7 +203,7 @@ class BlockTree:
         if len(block.tokens) != filled * TOKEN_BYTES or not block.ids:
             return False
         self.pin(block)
-        self._append(block, block.tokens + tokens.tip[-TOKEN_BYTES:])
+        self._append(block, block.tokens + tokens.suffix[-TOKEN_BYTES:])
         return True
 
     def has_slot_after(self, last: Block, length: int) -> bool:
@@ -256,24 +256,24 @@ class BlockTree:
             for block in reversed([first, *first.descendants()]):
                 self._pool.free(block)
 
-    def anchor(self, owner: Hashable, stem: bytes) -> Anchor:
-        """The last block that lies within a stem, as far as the tree has the stem."""
+    def anchor(self, owner: Hashable, prefix: bytes) -> Anchor:
+        """The last block that lies within a prefix, as far as the tree has the prefix."""
         size = self._bytes
-        if len(stem) < size:
+        if len(prefix) < size:
             return self._root(owner)
-        stored = self._anchors.get((owner, stem))
-        anchor = stored or self._anchors.get((owner, stem[: -STEM_UNIT * TOKEN_BYTES]))
+        stored = self._anchors.get((owner, prefix))
+        anchor = stored or self._anchors.get((owner, prefix[: -PREFIX_UNIT * TOKEN_BYTES]))
         if anchor is None or not anchor.block.ids:
             anchor = self._root(owner)
         block = anchor.block
         at = block.depth * size
-        while at + size <= len(stem) and (child := block.children.get(stem[at : at + size])):
+        while at + size <= len(prefix) and (child := block.children.get(prefix[at : at + size])):
             block = child
             at += size
         if block is not anchor.block:
             anchor = Anchor(block, anchor.tables_to(block))
         if block.depth and anchor is not stored:
-            self._anchors.put((owner, stem), anchor, len(stem))
+            self._anchors.put((owner, prefix), anchor, len(prefix))
         return anchor
 
     def _root(self, owner: Hashable) -> Anchor:
@@ -284,7 +284,7 @@ class BlockTree:
 
     def _walk(self, owner: Hashable, tokens: Tokens) -> tuple[Anchor, Block, int, bytes]:
         """A sequence's anchor, its last block that matches whole, that one's end, and the rest."""
-        anchor = self.anchor(owner, tokens.stem)
+        anchor = self.anchor(owner, tokens.prefix)
         node, at, size = anchor.block, 0, self._bytes
         start = node.depth * self._size
         rest = tokens.slice(start, tokens.length)

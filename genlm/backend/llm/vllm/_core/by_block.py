@@ -3,9 +3,9 @@
 import itertools
 from typing import NamedTuple
 
-from ..._seam.backlog import Backlog
-from ..._seam.jobs import BASE_MODEL, Job, Piece
-from ..._seam.tokens import unpack
+from ..._schedule.backlog import Backlog
+from ..._schedule.jobs import BASE_MODEL, Job, Piece
+from ..._tokens import unpack
 from .._internals import core
 from .._messages import StepPlan
 from .mode import Mode

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ..._seam.backlog import Backlog
-from ..._seam.engine import max_rows
-from ..._seam.jobs import BASE_MODEL, Job, Piece
-from ..._seam.tokens import NO_TOKENS, pack_one
+from ..._schedule.backlog import Backlog
+from ..._schedule.engine import max_rows
+from ..._schedule.jobs import BASE_MODEL, Job, Piece
+from ..._tokens import NO_TOKENS, pack_one
 from .._internals import core
 from .._internals.common import on_cpu
 from .._internals.kv_layout import KvLayout
@@ -129,6 +129,6 @@ class ByToken(Mode):
                 core.extend_request(step, request.id, start, request.added, request.new_blocks)
             else:
                 job, tables = guess.job, placement.tables()
-                tokens = b"".join((job.tokens.stem, job.tokens.tip, _PLACEHOLDER))
+                tokens = b"".join((job.tokens.prefix, job.tokens.suffix, _PLACEHOLDER))
                 core.add_request(step, request.id, tokens, start, tables, job.adapter_id)
         return step, plan

@@ -4,8 +4,8 @@ from enum import IntEnum
 
 import msgspec
 
-from ..._seam.jobs import Job
-from ..._seam.tokens import NO_TOKENS, Tokens
+from ..._schedule.jobs import Job
+from ..._tokens import NO_TOKENS, Tokens
 from .block_pool import Holder
 from .placement import Placement
 

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 
-from ..._seam.backlog import Backlog
-from ..._seam.jobs import Job
+from ..._schedule.backlog import Backlog
+from ..._schedule.jobs import Job
 from .._internals import core
 from .._messages import StepPlan
 from .ahead import RunAhead

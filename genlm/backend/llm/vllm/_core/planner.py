@@ -7,10 +7,10 @@ preempted, and nothing stays occupied between a caller's queries.
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..._seam.backlog import Backlog
-from ..._seam.jobs import Job, Piece, Progress
-from ..._seam.snapshots import Key
-from ..._seam.tokens import TOKEN_BYTES
+from ..._schedule.backlog import Backlog
+from ..._schedule.jobs import Job, Piece, Progress
+from ..._schedule.snapshots import Key
+from ..._tokens import TOKEN_BYTES
 from .block_pool import BlockPool, Copies, Holder
 from .block_tree import BlockTree, Case
 from .guess import Claim, Guess
@@ -50,7 +50,7 @@ def _stand_in(job: Job) -> Job:
     """What a generation's next job will be to the order of work."""
     progress = Progress(job.progress.age)
     progress.cost = 1
-    return Job(job.tokens, job.adapter_id, 0, [], job.lane, steps=job.steps, progress=progress)
+    return Job(job.tokens, job.adapter_id, 0, [], job.caller, steps=job.steps, progress=progress)
 
 
 class Planner:
@@ -108,7 +108,7 @@ class Planner:
                 continue
             owner, tokens = owner_of(job), job.tokens
             is_one_row = job.first == tokens.length - 1
-            parent = self._ended.get((owner, tokens.prefix(job.first))) if is_one_row else None
+            parent = self._ended.get((owner, tokens.truncated(job.first))) if is_one_row else None
             piece = (parent and self._extend(job, parent)) or self._place(job, room.tokens)
             if piece is None:
                 waiting.add(job)
@@ -138,7 +138,7 @@ class Planner:
         assert placement is not None
         guess.tokens, placement.parent = guess.job.tokens.appended(token), None
         if placement.last is not None:
-            placement.last.guessed = guess.tokens.tip[-TOKEN_BYTES:]
+            placement.last.guessed = guess.tokens.suffix[-TOKEN_BYTES:]
         if guess.claim is Claim.HOPED:
             self.demote(guess)
 
@@ -154,7 +154,7 @@ class Planner:
         assert placement is not None
         if (block := placement.last) is not None:
             assert guess.source.last is not None
-            token = tokens.tip[-TOKEN_BYTES:]
+            token = tokens.suffix[-TOKEN_BYTES:]
             last = self._tree.adopt(guess.source.last, tokens.length - 1, block, token)
             if last is not block:
                 placement = Placement(self._recurrent, placement.anchor, last) if last else None
@@ -222,7 +222,7 @@ class Planner:
         if last is not None:
             last = tree.reserve(last, job.tokens.length)
             if not is_in_place:
-                anchor = tree.anchor(job.adapter_id, job.tokens.stem)
+                anchor = tree.anchor(job.adapter_id, job.tokens.prefix)
                 self._add_loose(guess, last)
         guess.placement = Placement(self._recurrent, anchor, last, (), source)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..._seam.backlog import Backlog
-from ..._seam.jobs import Job, Piece
-from ..._seam.snapshots import Key, PrefixMap, SnapshotPoints
-from ..._seam.tokens import NO_TOKENS
+from ..._schedule.backlog import Backlog
+from ..._schedule.jobs import Job, Piece
+from ..._schedule.snapshots import Key, PrefixMap, SnapshotPoints
+from ..._tokens import NO_TOKENS
 from .block_pool import Copies, Holder
 from .guess import Guess
 from .placement import Placement
@@ -75,7 +75,9 @@ class RecurrentPlanner(Planner):
         return None  # `_place` must find its state. Its request can still continue.
 
     def _resume(self, job: Job, latest: int) -> tuple[int, _Snapshot | None]:
-        return next(self._snapshots.prefixes(owner_of(job), job.tokens.prefix(latest)), (0, None))
+        return next(
+            self._snapshots.prefixes(owner_of(job), job.tokens.truncated(latest)), (0, None)
+        )
 
     def _place(self, job: Job, max_tokens: int) -> Piece[Placement] | None:
         owner, tree = owner_of(job), self._tree
@@ -92,7 +94,7 @@ class RecurrentPlanner(Planner):
         if not self._pool.make_room(needed):
             return None
         last = tree.place(match, start, end)[1] if match else None
-        snapshot = self._take_snapshot((owner, job.tokens.prefix(end)), source)
+        snapshot = self._take_snapshot((owner, job.tokens.truncated(end)), source)
         self._taken.append(snapshot)
         anchor = match.anchor if match else None
         return Piece(job, start, end, Placement(self._recurrent, anchor, last, snapshot.ids))

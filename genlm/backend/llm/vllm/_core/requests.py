@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ..._seam.jobs import Piece
+from ..._schedule.jobs import Piece
 from .block_pool import Tables
 from .placement import Placement
 

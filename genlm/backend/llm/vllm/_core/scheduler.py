@@ -7,14 +7,13 @@ from collections.abc import Collection, Iterable
 
 import msgspec
 
-from ..._remote.blobs import BlobChanges, BlobStore
-from ..._remote.shared_counts import SharedCounts
-from ..._remote.stems import StemStore
-from ..._seam.backlog import Backlog, Ended
-from ..._seam.jobs import Job, Piece
-from ..._seam.reduce import find_picks, guided_draws
-from ..._seam.tokens import NO_TOKENS
-from ..._seam.work import StepCounts
+from ..._reduce.reduce import find_picks, guided_draws
+from ..._schedule.backlog import Backlog, Ended
+from ..._schedule.jobs import Job, Piece
+from ..._schedule.work import StepCounts
+from ..._tokens import NO_TOKENS
+from ..._wire.blobs import BlobChanges, BlobStore
+from ..._wire.prefixes import PrefixStore
 from .._internals import core
 from .._internals.kv_layout import KvLayout
 from .._messages import (
@@ -29,6 +28,7 @@ from .._messages import (
     encode,
 )
 from .._mixins import mix
+from .._shared_counts import SharedCounts
 from .by_block import ByBlock
 from .by_token import ByToken
 from .mode import Mode
@@ -42,7 +42,7 @@ class _JobScheduler(core.SchedulerMixin):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._backlog = Backlog()
-        self._stems = StemStore()
+        self._prefixes = PrefixStore()
         self._client = self._rank = 0
         self._blobs = BlobStore()
         self._blob_changes: BlobChanges = {}  # not yet passed on to the workers
@@ -91,7 +91,7 @@ class _JobScheduler(core.SchedulerMixin):
             self._mode.allow_overlap(message.overlaps)
         if message.report_id is not None:
             self._next_reply.report_ids.append(message.report_id)
-        self._stems.restore_stems(message.jobs, message.stems)
+        self._prefixes.restore_prefixes(message.jobs, message.prefixes)
         self._restore_grammars(message.jobs)
         if self._mode.ahead is not None:
             self._mode.ahead.take_jobs(message.jobs)

@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Iterable
 
-from ..._seam.jobs import Job, Progress
-from ..._seam.ops import Drawing
-from ..._seam.snapshots import Key
+from ..._reduce.ops import Drawing
+from ..._schedule.jobs import Job, Progress
+from ..._schedule.snapshots import Key
 from .guess import Claim
 
 _PROVEN = 3  # the streak, or the credit, that earns a guess
@@ -22,7 +22,7 @@ def draws(job: Job) -> bool:
 class Uptake:
     """Expects each context that a call has drawn from, with its token, whether guessed or not.
 
-    A lane whose contexts are all expected lengthens its streak, and adds to the credit of the
+    A caller whose contexts are all expected lengthens its streak, and adds to the credit of the
     traffic as a whole. One other context ends the streak, since it takes a step of its own anyway.
     """
 
@@ -41,22 +41,22 @@ class Uptake:
 
     def rate(self, jobs: Iterable[Job]) -> None:
         """Give the jobs of a message their streaks, before they go to the backlog."""
-        lanes: dict[int, Progress] = {}
+        callers: dict[int, Progress] = {}
         drawing = set()
         for job in jobs:
-            key = job.adapter_id, job.tokens.prefix(job.first + 1)
+            key = job.adapter_id, job.tokens.truncated(job.first + 1)
             if draws(job):
-                drawing.add(job.lane)
+                drawing.add(job.caller)
                 streak = self._expected.pop(key, -1) + 1  # to draw from it again is to reject
             else:
                 streak = self._expected.get(key, -1) + 1
-            if (lane := lanes.get(job.lane)) is None:
-                lane = lanes[job.lane] = Progress(streak=streak)
-            elif streak < lane.streak:
-                lane.streak = streak
-            job.progress = lane
-        for lane_id, lane in lanes.items():
-            change = 1 if lane.streak else -_MISS * (lane_id in drawing)
+            if (caller := callers.get(job.caller)) is None:
+                caller = callers[job.caller] = Progress(streak=streak)
+            elif streak < caller.streak:
+                caller.streak = streak
+            job.progress = caller
+        for caller_id, caller in callers.items():
+            change = 1 if caller.streak else -_MISS * (caller_id in drawing)
             self._credit = min(max(self._credit + change, 0), _MAX_CREDIT)
 
     def claim(self, job: Job) -> Claim | None:

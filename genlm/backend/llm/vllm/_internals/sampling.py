@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import SamplerOutput
 
-from ..._seam.transfer import mark_stream, upload
+from ..._reduce.transfer import mark_stream, upload
 from .._messages import FedToken, NextToken
 from .._replacing import replaced
 

@@ -9,11 +9,8 @@ import msgspec
 import numpy as np
 import torch
 
-from ..._remote.blobs import BlobStore
-from ..._remote.shared_rows import SharedRows
-from ..._seam.jobs import Piece
-from ..._seam.ops import Rows
-from ..._seam.reduce import (
+from ..._reduce.ops import Rows
+from ..._reduce.reduce import (
     Draws,
     ReadPick,
     Reduction,
@@ -24,8 +21,11 @@ from ..._seam.reduce import (
     normalise,
     put_masks,
 )
-from ..._seam.transfer import select_rows
+from ..._reduce.transfer import select_rows
+from ..._schedule.jobs import Piece
+from ..._wire.blobs import BlobStore
 from .._messages import Failure, StepPlan, StepResult
+from .._shared_rows import SharedRows
 
 _row = operator.attrgetter("row")
 

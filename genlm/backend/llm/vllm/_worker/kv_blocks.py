@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..._seam.transfer import upload
+from ..._reduce.transfer import upload
 from .._internals.worker import ModelRunner, SchedulerOutput, has_block_copies, take_block_copies
 
 _TEMPORARY_BYTES = 1 << 27

@@ -10,11 +10,9 @@ import numpy as np
 import torch
 
 from ..._checkpoints.adapter_config import Verdict
-from ..._remote.shared_rows import SharedRows
-from ..._remote.tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
-from ..._seam.jobs import Job, Piece
-from ..._seam.reduce import Indices, in_chunks
-from ..._seam.transfer import mark_stream, start_download, upload
+from ..._reduce.reduce import Indices, in_chunks
+from ..._reduce.transfer import mark_stream, start_download, upload
+from ..._schedule.jobs import Job, Piece
 from .._internals import worker as internals
 from .._internals.adapters import leave_out_wide_head, merging_folder_adapter, spare_lora_slot
 from .._internals.common import on_cpu
@@ -23,6 +21,8 @@ from .._internals.loading import explaining_missing_kernels, flatten_rotary_inpu
 from .._internals.sampling import take_over_sampling
 from .._messages import Overlap, StepMasks, StepPlan
 from .._mixins import mix
+from .._shared_rows import SharedRows
+from .._tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
 from .adapters import WorkerAdapters
 from .capture import GlobalLogprobsCapture
 from .kv_blocks import KvBlocks

@@ -1,0 +1,284 @@
+"""Collects calls from any loop or thread, and passes them to the engine's thread in waves."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import NoReturn, TypeVar
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from .._reduce.ops import ROW
+from .._schedule.call import Call, Loop, Store, wake
+from .._schedule.engine import Engine, Waiter
+from .._schedule.jobs import Query
+from .._schedule.queue import CallQueue, row_key
+from ..errors import BackendError, KVCacheWarning, QueryResetError
+from .blocking import blocking, is_blocking
+from .freshness import Freshness
+
+T = TypeVar("T")
+
+# An event loop's calls are sent as one wave once their number has been the same for this many
+# iterations of the loop. Tasks that wake together arrive a few iterations apart if some await more.
+_QUIET_ROUNDS = 3
+_MAX_ROUNDS = 32
+_BAR_SECONDS = 0.1
+
+
+class Batcher:
+    """Answers queries from the row cache, and posts the rest to its `CallQueue`.
+
+    It runs on the callers' threads, and takes no lock.
+    """
+
+    def __init__(self, engine: Engine, width: int, cache_size: int) -> None:
+        self.refusal: str | None = None  # if set, why new calls must fail
+        self._engine = engine
+        self._queue = engine.client = CallQueue(engine, width, cache_size)
+        self._has_warned = False
+        self._epochs = itertools.count(1)
+        # Each list belongs to its loop's thread, so a stalled loop holds up nobody else.
+        self._staged: dict[Loop, list[Call]] = {}
+        self.freshness = Freshness(self.outdate_rows)
+        engine.post(self.freshness.claim_thread)
+
+    @property
+    def rows_served(self) -> int:
+        return self._queue.rows_served
+
+    @property
+    def cache_hits(self) -> int:
+        return self._queue.cache_hits
+
+    async def ask(
+        self, queries: Sequence[Query[T]], progress: str | None = None, isolated: bool = False
+    ) -> list[T]:
+        """One result for each query.
+
+        `progress` labels a progress bar. `isolated` queries share no KV, which suits a reference.
+        """
+        call = self._cached_call(queries, None)
+        call.isolated = isolated
+        if progress is None:
+            await self._wait(call, None)
+        else:
+            with tqdm(total=len(queries), desc=progress) as bar:
+                await self._wait(call, bar)
+                bar.update(len(queries) - bar.n)
+        return call.results
+
+    ask_sync = blocking(ask)
+
+    async def ask_into(self, queries: Sequence[Query[object]], store: Store) -> None:
+        """Give `store` each answer as it is. It may keep an answer, but must not write to it."""
+        await self._wait(self._cached_call(queries, store), None)
+
+    def clear_rows(self) -> None:
+        """Empty the row cache. Rows that are being computed now will not be cached either."""
+        self._engine.post(self._queue.cache.clear)
+        self._queue.epoch = self.freshness.epoch = next(self._epochs)
+
+    def outdate_rows(self) -> None:
+        """`clear_rows`, and have calls that are not yet under way give back what they took."""
+        self.clear_rows()
+        self.freshness.valid_from = self._queue.epoch
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Answer every call made so far, and hold back later ones until the block ends."""
+        earlier = [call for call in self._engine.waiters.copy() if isinstance(call, Call)]
+
+        def pause(drained: Waiter[None]) -> None:
+            self._note_arrival(earlier)
+            self._queue.pause(earlier, drained)
+            self.clear_rows()
+
+        try:
+            self._engine.block(pause)
+            yield
+        finally:
+            self._engine.post(self._queue.resume)
+
+    def reset(self) -> None:
+        """Fail the calls that have a query which has not yet gone to the engine."""
+        for call in self._engine.waiters.copy():
+            if isinstance(call, Call) and call.unsent:
+                self.abandon(call)
+                call.fail(QueryResetError("the query was reset"))
+
+    def close(self) -> None:
+        self._engine.close()
+        self.freshness.catch_up = None
+        self._queue.cache.clear()
+
+    def audit(self) -> None:
+        """Assert that finished calls have left nothing behind. No call may be pending."""
+        self._engine.call(self._queue.audit)
+        self._engine.audit()
+        assert not self._engine.waiters
+
+    def new_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+        """A call for `start`. It has what the row cache can give it, if that needs no check."""
+        call = self._empty_call(queries, store)
+        if not self.freshness.needs_checks:
+            self._fill_from_cache(call)
+        return call
+
+    def start(self, calls: list[Call]) -> None:
+        """Send calls that have their own waiters as one wave. `abandon` each when it is done."""
+        if calls and self.freshness.needs_checks:
+            calls = self._answer_from_cache(calls) if self._check_or_fail(calls) else []
+        if calls:
+            self._engine.waiters.update(calls)
+            self._engine.check_alive()
+            if (reason := self.refusal) is None:
+                self._send(calls)
+            else:
+                wake((call, BackendError(reason)) for call in calls)
+
+    def abandon(self, call: Call) -> None:
+        """Forget a call, and withdraw it if it has not ended."""
+        if not call.ended and self._engine.failure is None:
+            call.ended = True
+            self._engine.post(functools.partial(self._queue.withdraw, call))
+        self._engine.waiters.discard(call)
+
+    def _empty_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+        self._engine.check_alive()
+        call = Call(queries, store, self._queue.epoch)
+        self.freshness.note(call)
+        return call
+
+    def _cached_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+        """A call that has what the row cache can give it. The model has yet to be checked."""
+        call = self._empty_call(queries, store)
+        if is_blocking.get():  # it can share its check with no other
+            self.freshness.check_for([call])
+            call.epoch = self._queue.epoch
+        self._fill_from_cache(call)
+        return call
+
+    def _fill_from_cache(self, call: Call) -> None:
+        for index, query in enumerate(call.queries):
+            if index not in call.missing:
+                continue
+            if query.op is ROW:
+                self._queue.fill_from_cache(call, index, row_key(call, query))
+            elif not query.op.span:
+                call.fill(index, np.empty(0, dtype=np.float32))
+        call.unsent = len(call.missing)
+
+    def _answer_from_cache(self, calls: list[Call]) -> list[Call]:
+        """End the calls that the row cache answers, and return the others."""
+        for call in calls:
+            call.epoch = self._queue.epoch
+            self._fill_from_cache(call)
+            call.ended |= not call.missing
+        wake((call, None) for call in calls if not call.missing)
+        return [call for call in calls if call.missing]
+
+    def _check_or_fail(self, calls: list[Call]) -> bool:
+        """Check the model for these calls. If that raises, they get the error."""
+        try:
+            self.freshness.check_for(calls)
+        except Exception as error:  # noqa: BLE001 - raised again in the callers
+            wake((call, error) for call in calls)
+            return False
+        except BaseException:
+            wake((call, BackendError("the call was interrupted")) for call in calls)
+            raise
+        return True
+
+    def _give_back_outdated(self, call: Call) -> None:
+        if call.epoch < self.freshness.valid_from:
+            call.restart(self._queue.epoch)
+
+    async def _wait(self, call: Call, bar: "tqdm[NoReturn] | None") -> None:
+        if not call.missing:
+            if is_blocking.get():
+                return
+            # A loop over cached rows must not starve other tasks. They then share one check.
+            await asyncio.sleep(0)
+            self.freshness.check_for([call])
+            self._give_back_outdated(call)
+            if not call.missing:
+                return
+        waiter: Waiter[None] | asyncio.Future[None]
+        waiter = Waiter() if is_blocking.get() else asyncio.get_running_loop().create_future()
+        call.waiter = waiter
+        try:
+            self._engine.waiters.add(call)
+            self._engine.check_may_wait()
+            if (reason := self.refusal) is not None:  # after the `add`, so that no call slips by
+                raise BackendError(reason)
+            if isinstance(waiter, Waiter):
+                self._send([call])
+                while bar is not None and not waiter.has_ended(_BAR_SECONDS):
+                    _show_progress(call, bar)
+                waiter.wait()
+            else:
+                self._stage(call, waiter.get_loop())
+                while bar is not None and not waiter.done():
+                    await asyncio.wait([waiter], timeout=_BAR_SECONDS)
+                    _show_progress(call, bar)
+                await waiter
+        finally:
+            self.abandon(call)
+        if self._engine.shortages and not self._has_warned:
+            self._warn_of_shortage()
+
+    def _warn_of_shortage(self) -> None:
+        """Warn on a caller's thread, where the caller's filters may turn that into an error."""
+        self._has_warned = True
+        warnings.warn(
+            "the contexts in use do not fit in the KV cache, so they are evicted and computed "
+            f"again; raise {self._engine.info.kv_option}, or use fewer contexts at a time",
+            KVCacheWarning,
+            stacklevel=1,
+        )
+
+    def _stage(self, call: Call, loop: Loop) -> None:
+        """Add a call to its loop's next wave."""
+        staged = self._staged.get(loop)
+        if staged is None:
+            staged = []
+            loop.call_soon(self._send_when_quiet, loop, staged, [])
+            self._staged[loop] = staged
+        staged.append(call)
+
+    def _send_when_quiet(self, loop: Loop, staged: list[Call], counts: list[int]) -> None:
+        self._staged.pop(loop, None)  # first, so that an interrupt here strands no later call
+        counts.append(len(staged))
+        quiet = len(counts) >= _QUIET_ROUNDS and counts[-_QUIET_ROUNDS] == counts[-1]
+        if not quiet and len(counts) < _MAX_ROUNDS:
+            loop.call_soon(self._send_when_quiet, loop, staged, counts)
+            self._staged[loop] = staged
+            return
+        self._send(staged)
+        for other in self._staged.copy():
+            if other.is_closed():
+                self._engine.waiters.difference_update(self._staged.pop(other, ()))
+
+    def _send(self, calls: list[Call]) -> None:
+        if self._check_or_fail(calls):
+            self._engine.post(functools.partial(self._admit, calls, time.monotonic()))
+
+    def _admit(self, calls: list[Call], made_at: float) -> None:
+        self._note_arrival(calls)
+        self._queue.admit(calls, made_at)
+
+    def _note_arrival(self, calls: list[Call]) -> None:
+        """A call may arrive twice on the engine's thread: for a pause, and with its wave."""
+        for call in calls:
+            if not call.has_arrived:
+                call.has_arrived = True
+                self._give_back_outdated(call)
+
+
+def _show_progress(call: Call, bar: "tqdm[NoReturn]") -> None:
+    bar.update(len(call.queries) - len(call.missing) - bar.n)

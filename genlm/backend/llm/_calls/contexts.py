@@ -1,0 +1,187 @@
+"""Packs callers' contexts. A prefix that is in use is only compared, and not packed again."""
+
+from array import array
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._recent import Recent
+from .._tokens import PREFIX_UNIT, TOKEN_BYTES, Tokens, outline, pack_one, prefix_length, unpack
+from .validation import TokenIds, pack_counted
+
+_NAME = "the context"
+_SHORT = 512  # tokens; to pack a lone context of up to this many is faster than to look it up
+_SAMPLED = (
+    8  # how many of a list's ids are taken from all over its prefix, and from the prefix's end
+)
+_POINTER_BYTES, _INT_BYTES = 8, 32
+_INT32 = np.dtype(np.int32)
+_INT = frozenset([int])
+_INTEGER_TENSORS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
+
+class _Array(NamedTuple):
+    """A prefix, and its bytes in the dtype in which a caller gave it."""
+
+    prefix: bytes
+    given: bytes
+
+
+class _List(NamedTuple):
+    """A prefix, and the int objects that a caller's lists have for it."""
+
+    prefix: bytes
+    sample: list[int]  # the key has their addresses, which nothing else may take
+    # All of them, followed by the last suffix that was compared. None until the prefix comes again.
+    given: list[int] | None
+
+
+class ContextPacker:
+    """Gives equal prefixes the same `bytes` object. Used from every caller's thread.
+
+    A sample of a context finds the prefix that it may have. All of its tokens are then compared with
+    that prefix's, so a caller is free to change or reuse its lists and arrays.
+    """
+
+    def __init__(self, limit: int, placeholders: Collection[int] = ()) -> None:
+        self._limit = limit  # ids lie below this
+        self._placeholders = [pack_one(token) for token in placeholders if 0 <= token < limit]
+        self._prefixes: Recent[bytes] = Recent()  # by themselves
+        self._arrays: Recent[_Array] = Recent()  # by a sample, as are the lists
+        self._lists: Recent[_List] = Recent()
+
+    def pack(self, ids: TokenIds, length: int) -> Tokens:
+        """Pack what `count_ids` has accepted."""
+        if length <= _SHORT:
+            return Tokens.of(self.pack_part(ids))
+        tokens = self.pack_in_batch(ids, length)
+        self.check_suffixes([tokens])
+        return tokens
+
+    def pack_in_batch(self, ids: TokenIds, length: int) -> Tokens:
+        """`pack`, but the result must still pass `check_suffixes`."""
+        cut = prefix_length(length)
+        if type(ids) is not list:
+            ids = _as_list_or_integer_array(ids)
+        if isinstance(ids, list):
+            prefix = self._prefix_of_list(ids, cut) if cut else b""
+            suffix = self._pack_suffix(ids[cut:])
+        else:
+            prefix = self._prefix_of_array(ids[:cut]) if cut else b""
+            suffix = (
+                ids[cut:].tobytes()
+                if ids.dtype is _INT32
+                else self._pack_suffix(ids[cut:].tolist())
+            )
+        if len(prefix) + len(suffix) != length * TOKEN_BYTES:
+            raise ValueError("the context changed its length while it was being read")
+        return Tokens(prefix, suffix, length)
+
+    def check_suffixes(self, contexts: Iterable[Tokens]) -> None:
+        """Raise if an id is out of range. One call for a whole batch costs little more than one."""
+        suffixes = b"".join([tokens.suffix for tokens in contexts])
+        if suffixes and np.frombuffer(suffixes, np.uint32).max() >= self._limit:
+            pack_counted(unpack(suffixes), _NAME, self._limit)  # raises, and names the id
+        self._refuse_placeholders(suffixes, _NAME)
+
+    def pack_part(self, ids: TokenIds, name: str = _NAME) -> bytes:
+        """Check and pack ids that the model will read, without looking for a prefix."""
+        packed = pack_counted(ids, name, self._limit)
+        self._refuse_placeholders(packed, name)
+        return packed
+
+    def _refuse_placeholders(self, packed: bytes, name: str) -> None:
+        for needle in self._placeholders:
+            # The search for bytes is quick, but may match across two ids.
+            if needle in packed and (token := unpack(needle)[0]) in unpack(packed):
+                raise ValueError(
+                    f"{name} holds the token {token}, which stands for an image, a video or a "
+                    "sound, and only text can be read; leave those out of the prompt. If a sampler "
+                    "drew that token, keep it from doing so with allowed or logit_bias"
+                )
+
+    def _pack_suffix(self, ids: list[int]) -> bytes:
+        if _INT.issuperset(map(type, ids)):
+            try:
+                return array("I", ids).tobytes()
+            except OverflowError:
+                pass  # the check below names the id
+        return pack_counted(ids, _NAME, self._limit)
+
+    def _prefix_of_array(self, ids: NDArray[np.integer]) -> bytes:
+        given = ids.tobytes()
+        key = ids.dtype, len(given), outline(given)
+        seen = self._arrays.get(key)
+        if seen is not None and seen.given == given:
+            return seen.prefix
+        prefix = self._shared(self.pack_part(ids))
+        given = prefix if given == prefix else given
+        self._arrays.put(
+            key, _Array(prefix, given), len(prefix) + (given is not prefix) * len(given)
+        )
+        return prefix
+
+    def _prefix_of_list(self, ids: list[int], cut: int) -> bytes:
+        """Lists compare fast only where they hold the same objects, so those are what is kept."""
+        sample = _sample(ids, cut)
+        key = cut, *map(id, sample)
+        seen = self._lists.get(key)
+        if seen is not None and seen.given is not None and _starts_alike(ids, seen.given, cut):
+            return seen.prefix
+        prefix, known = self._shorter_prefix(ids, cut - PREFIX_UNIT)
+        added = ids[len(known) : cut]
+        prefix = self._shared(prefix + self.pack_part(added))
+        is_in_use = known or (seen is not None and seen.prefix == prefix)
+        if is_in_use and _cannot_change(added):
+            size = len(prefix) + _POINTER_BYTES * cut + _INT_BYTES * len(added)
+            self._lists.put(key, _List(prefix, sample, known + added), size)
+        else:
+            self._lists.put(key, _List(prefix, sample, None), len(prefix))
+        return prefix
+
+    def _shorter_prefix(self, ids: list[int], cut: int) -> tuple[bytes, list[int]]:
+        """The prefix that a context has just outgrown, and its ids. Both are empty if it is new."""
+        seen = self._lists.get((cut, *map(id, _sample(ids, cut))))
+        if seen is not None and seen.given is not None and _starts_alike(ids, seen.given, cut):
+            return seen.prefix, seen.given[:cut]
+        return b"", []
+
+    def _shared(self, prefix: bytes) -> bytes:
+        """The one object for these tokens."""
+        kept = self._prefixes.get(prefix)
+        if kept is None:
+            self._prefixes.put(prefix, kept := prefix, len(prefix))
+        return kept
+
+
+def _as_list_or_integer_array(ids: TokenIds) -> list[int] | NDArray[np.integer]:
+    if type(ids) is np.ndarray and ids.dtype.kind in "iu":
+        return ids
+    if isinstance(ids, torch.Tensor) and ids.dtype in _INTEGER_TENSORS:
+        return ids.cpu().numpy()
+    return ids.tolist() if isinstance(ids, np.ndarray | torch.Tensor) else list(ids)
+
+
+def _sample(ids: list[int], cut: int) -> list[int]:
+    return ids[: cut : cut // _SAMPLED + 1] + ids[max(cut - _SAMPLED, 0) : cut]
+
+
+def _starts_alike(ids: list[int], ours: list[int], length: int) -> bool:
+    """Whether two lists agree in their first `length` items. This changes the rest of `ours`.
+
+    Giving both the same rest is faster than slicing them, which touches each item. If another
+    thread changes the rest meanwhile, the lists merely differ.
+    """
+    ours[length:] = ids[length:]
+    try:
+        return ours == ids
+    except (ValueError, RuntimeError):  # an item is an array, which packing will refuse
+        return False
+
+
+def _cannot_change(ids: list[int]) -> bool:
+    """False if an id is a tensor, which could take another value and still equal itself."""
+    return all(issubclass(kind, int | np.integer) for kind in set(map(type, ids)))

@@ -1,0 +1,75 @@
+"""The options that every backend takes."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from .._schedule.engine import ModelInfo
+from .validation import check_int
+
+T = TypeVar("T")
+
+_RETIRED = {
+    "batch_size": "queries that wait together are batched automatically",
+    "timeout": "a batch never waits for more queries",
+    "cache_opts": "cached rows are always kept on the CPU",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    cache_size: int | None
+    device: torch.device | None  # of results; None for the CPU
+    max_context_length: int | None = None
+
+    def limit(self, info: ModelInfo) -> ModelInfo:
+        """An engine's description of its model, within `max_context_length`."""
+        wanted, own = self.max_context_length or info.max_context_length, info.max_context_length
+        if wanted > own:
+            warnings.warn(
+                f"max_context_length is cut from {wanted} to {own}, which is the most that this "
+                "model takes on this backend, with this KV cache",
+                stacklevel=1,
+            )
+        return info._replace(max_context_length=min(wanted, own))
+
+
+def warn_ignored(name: str, reason: str) -> None:
+    warnings.warn(f"the option {name!r} is ignored: {reason}", stacklevel=4)
+
+
+def without_retired(options: Mapping[str, T]) -> dict[str, T]:
+    """The options, for a check before loading. The constructor then warns of the retired ones."""
+    return {name: value for name, value in options.items() if name not in _RETIRED}
+
+
+def parse_options(
+    cache_size: int | None = None,
+    device: str | torch.device | None = None,
+    max_context_length: int | None = None,
+    **others: object,
+) -> Options:
+    """Check the common options. Call it before loading anything large."""
+    for name in others:
+        if name not in _RETIRED:
+            raise TypeError(
+                f"unknown option {name!r}; dtype, revision and trust_remote_code are for loading "
+                "by name, and a library's own arguments go inside hf_opts for backend='hf', "
+                "engine_opts for 'vllm' and mlx_opts for 'mlx'"
+            )
+        warn_ignored(name, _RETIRED[name])
+    if cache_size is not None:
+        cache_size = check_int(cache_size, "cache_size", 0)
+    if max_context_length is not None:
+        max_context_length = check_int(max_context_length, "max_context_length", 1)
+    if device is None:
+        return Options(cache_size, None, max_context_length)
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError) as error:  # varies with the torch build
+        raise ValueError(f"rows cannot be placed on device {device!r}: {error}") from error
+    device = torch.device(device)
+    return Options(cache_size, None if device.type == "cpu" else device, max_context_length)

@@ -1,0 +1,126 @@
+"""Turns callers' contexts into queries, or says what is wrong with them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from .._reduce.ops import Op
+from .._schedule.engine import ModelInfo
+from .._schedule.jobs import Query
+from .._tokens import TOKEN_BYTES
+from .adapters import AdapterRegistry
+from .contexts import ContextPacker
+from .validation import MAX_BATCH_SIZE, TokenIds, check_batch, check_int, count_ids
+
+T = TypeVar("T")
+
+Pairs = Iterable[tuple[TokenIds, TokenIds]]
+
+MAX_BATCH_TOKENS = 1 << 28  # far above real use, so that an endless generator is refused
+
+
+class QueryBuilder:
+    """Makes queries that are within one model's limits. Used from every caller's thread."""
+
+    def __init__(self, width: int, info: ModelInfo, adapters: AdapterRegistry) -> None:
+        self._adapters = adapters
+        self._readable = min(width, info.num_embeddings)  # the ids that may stand in a context
+        self._placeholders = info.placeholder_ids
+        self.forget_prefixes()
+        self._max_length = info.max_context_length
+        self._allow_empty = info.allows_empty_context
+
+    def query(self, token_ids: TokenIds, lora_name: str | None, op: Op[T]) -> Query[T]:
+        tokens = self._packer.pack(token_ids, self._length(token_ids))
+        return Query(tokens, self._adapters.find(lora_name), op)
+
+    def batch(
+        self, token_ids_list: Iterable[TokenIds], lora_name: str | None, op: Op[T]
+    ) -> list[Query[T]]:
+        adapter = self._adapters.find(lora_name)
+        contexts = check_batch(token_ids_list, "the batch")
+        pack = self._packer.pack_in_batch
+        queries = _collect(Query(pack(ids, self._length(ids)), adapter, op) for ids in contexts)
+        self._packer.check_suffixes([query.tokens for query in queries])
+        return queries
+
+    def pairs(
+        self,
+        pairs: Pairs,
+        lora_name: str | None,
+        make_op: Callable[[bytes], Op[T]],
+        stride: int | None,
+    ) -> list[list[Query[T]]]:
+        """For each (context, continuation), a query for each window that scores some of it.
+
+        `make_op` gets the tokens of the continuation that a window scores.
+        """
+        adapter, limit = self._adapters.find(lora_name), self._max_length
+        if stride is not None:
+            stride = check_int(stride, "stride", 1, limit)
+        batch: list[list[Query[T]]] = []
+        size = windows = 0
+        for context, continuation in map(_pair, check_batch(pairs, "pairs")):
+            head = self._packer.pack(context, self._length(context, may_be_long=bool(stride)))
+            length = head.length + count_ids(continuation, "the continuation") - 1
+            if length > limit and not stride:
+                name = "the context of the continuation's last token"
+                raise self._too_long(length, name, "; for a longer text, give a stride")
+            targets = self._packer.pack_part(continuation, "the continuation")
+            tokens = head.extended(targets[:-TOKEN_BYTES])
+            _check_size(size := size + tokens.length)
+            if length <= limit or not stride or not targets:
+                batch.append([Query(tokens, adapter, make_op(targets))])
+                continue
+            # The first window that predicts any of the continuation, and those after it.
+            skipped = max(0, -((limit - head.length) // stride))
+            starts = range(skipped * stride, length - limit + stride, stride)
+            if (windows := windows + len(starts)) > MAX_BATCH_SIZE:
+                raise ValueError(f"that is more than {MAX_BATCH_SIZE:,} windows; raise the stride")
+            batch.append([])
+            done = 0
+            for start in starts:
+                window = range(start, min(start + limit, length))
+                end = (window.stop - head.length + 1) * TOKEN_BYTES
+                batch[-1].append(Query(tokens, adapter, make_op(targets[done:end]), window))
+                done = end
+        return batch
+
+    def forget_prefixes(self) -> None:
+        self._packer = ContextPacker(self._readable, self._placeholders)
+
+    def _length(self, ids: TokenIds, may_be_long: bool = False) -> int:
+        length = count_ids(ids, "the context")
+        if length > self._max_length and not may_be_long:
+            raise self._too_long(length, "the context")
+        if not length and not self._allow_empty:
+            raise ValueError(
+                "the context is empty; give at least one token, such as the BOS token "
+                "(lm.tokenizer.bos_token_id), which is never added for you"
+            )
+        return length
+
+    def _too_long(self, length: int, name: str, remedy: str = "") -> ValueError:
+        return ValueError(
+            f"{name} has {length} tokens, more than max_context_length ({self._max_length}), "
+            "which comes from that option, the model's max_position_embeddings or vLLM's "
+            f"max_model_len{remedy}"
+        )
+
+
+def _collect(queries: Iterable[Query[T]]) -> list[Query[T]]:
+    batch, size = [], 0
+    for query in queries:
+        batch.append(query)
+        _check_size(size := size + query.tokens.length)
+    return batch
+
+
+def _check_size(tokens: int) -> None:
+    if tokens > MAX_BATCH_TOKENS:
+        raise ValueError(f"the batch has more than {MAX_BATCH_TOKENS:,} tokens; split it")
+
+
+def _pair(item: object) -> tuple[TokenIds, TokenIds]:
+    if not isinstance(item, Sequence) or len(item) != 2:
+        raise TypeError("each item of pairs must be a (context, continuation) pair")
+    return item[0], item[1]

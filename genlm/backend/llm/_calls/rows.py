@@ -1,0 +1,62 @@
+"""Gets whole rows from the engine to where the caller wants them, with one copy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from .._reduce.ops import Answer
+from .._reduce.transfer import exclusive, wait_for
+from .._schedule.jobs import Query
+from .batcher import Batcher
+from .warm_memory import WarmMemory
+
+
+class RowFetcher:
+    """The tensors that it returns are the caller's own. `device` is None for the CPU."""
+
+    def __init__(self, batcher: Batcher, width: int, device: torch.device | None) -> None:
+        self.memory = WarmMemory()
+        self._batcher = batcher
+        self._width = width
+        self._device = device
+
+    async def row(self, query: Query[torch.Tensor]) -> torch.Tensor:
+        if self._device is not None:
+            return upload_rows(await self._uncopied([query]), (self._width,), self._device)
+        rows: dict[int, Answer] = {}
+
+        def store(index: int, row: Answer) -> None:
+            rows[index] = self.memory.copy(row)
+
+        await self._batcher.ask_into([query], store)
+        return torch.from_numpy(rows.pop(0))
+
+    async def matrix(self, queries: Sequence[Query[torch.Tensor]]) -> torch.Tensor:
+        shape = len(queries), self._width
+        if self._device is not None:
+            return upload_rows(await self._uncopied(queries), shape, self._device)
+        matrix = self.memory.take(*shape)
+        await self._batcher.ask_into(queries, matrix.__setitem__)
+        return torch.from_numpy(matrix)
+
+    async def _uncopied(self, queries: Sequence[Query[torch.Tensor]]) -> list[Answer]:
+        rows: dict[int, Answer] = {}
+        await self._batcher.ask_into(queries, rows.__setitem__)
+        return [rows.pop(i) for i in range(len(queries))]
+
+
+def upload_rows(
+    rows: Sequence[Answer], shape: tuple[int, ...], device: torch.device
+) -> torch.Tensor:
+    """Copy rows to a device from where they lie, which for vLLM's is pinned shared memory."""
+    with exclusive(device):
+        result = torch.empty(shape, dtype=torch.float32, device=device)
+        try:
+            for target, row in zip(result.view(-1, shape[-1]), rows, strict=True):
+                source = torch.from_numpy(row if row.flags.writeable else np.array(row))
+                target.copy_(source, non_blocking=device.type == "cuda")
+        finally:
+            if device.type == "cuda":
+                wait_for(device)  # a row's buffer is used again as soon as the row is dropped
+    return result

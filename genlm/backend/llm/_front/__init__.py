@@ -1,1 +1,0 @@
-"""What every backend does before a query reaches its engine."""

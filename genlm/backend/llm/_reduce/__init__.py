@@ -1,0 +1,1 @@
+"""Turns logits into answers, on the device that holds them."""

@@ -1,0 +1,479 @@
+"""Ops: the things that a query can ask of next-token rows, such as a score or a draw.
+
+An op's `compute` runs beside the logits and gives a flat float32 array, the *answer*. Its `decode`
+runs in the caller's process and turns that into the result. Since every answer is such an array,
+one transport serves all ops. Token ids are exact in float32 below 2**24.
+"""
+
+import bisect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Generic, NamedTuple, Self, TypeVar
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .._tokens import TOKEN_BYTES, unpack
+from ..results import Analysis, SampledToken, TopLogprobs
+from .draw import draw, mask_bias
+from .transfer import select_rows, upload
+
+T = TypeVar("T", covariant=True)
+OpType = TypeVar("OpType", covariant=True)
+Answer = NDArray[np.float32]
+Integers = NDArray[np.integer]
+
+NO_DRAW = np.array([-1, -np.inf, -np.inf, -np.inf], np.float32)  # the answer at a dead end
+
+_CELLS_AT_ONCE = 1 << 23  # bounds the temporaries of an op over many rows
+
+
+class Rows(NamedTuple):
+    """The model's output for some positions, still on its device."""
+
+    logprobs: torch.Tensor  # [positions, width]
+    hidden: Callable[[], torch.Tensor]  # [positions, hidden size], fetched only if an op asks
+    dead: torch.Tensor | None = None  # [positions, 1]: where no token has any probability
+
+
+class Pick(msgspec.Struct, Generic[OpType], gc=False):
+    """The consecutive rows that one op reads from a `Rows`."""
+
+    op: OpType
+    row: int  # the first of them
+    offset: int  # how many of the op's positions came before, in earlier chunks
+    size: int
+
+
+class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True, gc=False):
+    """A question about the rows at `span` consecutive positions, whose result is a `T`."""
+
+    @property
+    def span(self) -> int:
+        return 1
+
+    @property
+    def steps(self) -> int:
+        """The most engine steps that its answer takes once the context has been computed."""
+        return 1
+
+    @property
+    def generates(self) -> bool:
+        """Whether it is, or is part of, a generation."""
+        return False
+
+    @property
+    def kind(self) -> Hashable:
+        """Ops of one kind are computed together."""
+        return type(self)
+
+    def values_per_row(self, rows: Rows) -> int:
+        raise NotImplementedError
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        """The values of all these picks, end to end.
+
+        The number of tensor operations must not grow with the number of picks.
+        """
+        raise NotImplementedError
+
+    def decode(self, answer: Answer) -> T:
+        """The caller's result. It shares no memory with `answer`."""
+        raise NotImplementedError
+
+    def follow(self, answer: Answer, vocab: Sequence[bytes]) -> tuple[int, Self] | None:
+        """The token to append and the op to apply after it, or None if this op is the last.
+
+        This is how the engine generates by itself. The caller gets all the answers joined.
+        """
+        return None
+
+    def rows_read(self, answer: Answer) -> int:
+        """How many rows went into a whole answer, for `Stats.rows_served`."""
+        return self.span
+
+
+class _TensorOp(Op[torch.Tensor], frozen=True):
+    def decode(self, answer: Answer) -> torch.Tensor:
+        return _floats(answer)
+
+
+class Row(_TensorOp, frozen=True):
+    """The whole row."""
+
+    def values_per_row(self, rows: Rows) -> int:
+        return rows.logprobs.shape[1]
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        values = select_rows(rows.logprobs, [pick.row for pick in picks]).flatten()
+        is_small_part = values.is_cpu and 2 * len(picks) < len(rows.logprobs)
+        return values.clone() if is_small_part else values  # a view would keep all rows in memory
+
+
+class Score(_TensorOp, frozen=True):
+    """The logprob of `targets[i]` in the i-th row."""
+
+    targets: bytes
+
+    @property
+    def span(self) -> int:
+        return len(self.targets) // TOKEN_BYTES
+
+    def values_per_row(self, rows: Rows) -> int:
+        return 1
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        width = rows.logprobs.shape[1]
+        cells = [
+            np.arange(p.row, p.row + p.size) * width
+            + unpack(p.op.targets)[p.offset : p.offset + p.size]
+            for p in picks
+        ]
+        return _take(rows.logprobs, cells)
+
+
+class ScoreWithMass(Score, frozen=True):
+    """For each row: the target's logprob, and the log of the total probability of `mask`."""
+
+    mask: bytes | None  # as for a draw
+
+    @property
+    def kind(self) -> Hashable:
+        return ScoreWithMass, self.mask
+
+    def values_per_row(self, rows: Rows) -> int:
+        return 2
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        logprobs = rows.logprobs
+        bias = mask_bias([picks[0].op.mask], logprobs.shape[1], logprobs.device)
+        indices = np.concatenate([np.arange(pick.row, pick.row + pick.size) for pick in picks])
+        distinct, places = np.unique(indices, return_inverse=True)
+        size, masses = (
+            max(1, _CELLS_AT_ONCE // logprobs.shape[1]),
+            logprobs.new_empty(len(distinct)),
+        )
+        for start in range(0, len(distinct), size):
+            some = select_rows(logprobs, distinct[start : start + size].tolist())
+            torch.logsumexp(some + bias, 1, out=masses[start : start + size])
+        columns = super().compute(rows, picks), select_rows(masses, places.tolist())
+        return torch.stack(columns, dim=1).flatten()
+
+    def decode(self, answer: Answer) -> torch.Tensor:
+        return _floats(answer).view(self.span, 2)
+
+
+class Analyze(Op[Analysis], frozen=True):
+    """For each row: the target's logprob, the entropy, the target's rank, and the top `k`."""
+
+    targets: bytes
+    k: int
+
+    @property
+    def span(self) -> int:
+        return len(self.targets) // TOKEN_BYTES
+
+    @property
+    def kind(self) -> Hashable:
+        return Analyze, _size_class(self.k)
+
+    def values_per_row(self, rows: Rows) -> int:
+        return 3 + 2 * self.k
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        indices = np.concatenate([np.arange(pick.row, pick.row + pick.size) for pick in picks])
+        targets = np.concatenate(
+            [unpack(p.op.targets)[p.offset : p.offset + p.size] for p in picks]
+        )
+        ks = np.repeat([pick.op.k for pick in picks], [pick.size for pick in picks])
+        table = torch.cat(
+            [
+                _analyse(rows.logprobs, indices, targets),
+                _top_pairs(rows.logprobs, indices, ks.max()),
+            ],
+            dim=1,
+        )
+        return _take_leading(table, 3 + 2 * ks)
+
+    def decode(self, answer: Answer) -> Analysis:
+        table = answer.reshape(self.span, 3 + 2 * self.k)
+        return Analysis(
+            logprobs=_floats(table[:, 0]),
+            entropy=_floats(table[:, 1]),
+            rank=_ints(table[:, 2]),
+            top_ids=_ints(table[:, 3::2]),
+            top_logprobs=_floats(table[:, 4::2]),
+        )
+
+
+class Hidden(_TensorOp, frozen=True):
+    """The last layer's hidden state."""
+
+    def values_per_row(self, rows: Rows) -> int:
+        return rows.hidden().shape[1]
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        return select_rows(rows.hidden(), [pick.row for pick in picks]).float().flatten()
+
+
+class Chosen(_TensorOp, frozen=True):
+    """The logprobs of `ids`."""
+
+    ids: bytes
+
+    def values_per_row(self, rows: Rows) -> int:
+        return len(self.ids) // TOKEN_BYTES
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        width = rows.logprobs.shape[1]
+        return _take(
+            rows.logprobs, [unpack(p.op.ids).astype(np.int64) + p.row * width for p in picks]
+        )
+
+
+class Top(Op[TopLogprobs], frozen=True):
+    """The `k` likeliest tokens, as pairs of an id and its logprob."""
+
+    k: int
+
+    @property
+    def kind(self) -> Hashable:
+        return Top, _size_class(self.k)
+
+    def values_per_row(self, rows: Rows) -> int:
+        return 2 * self.k
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        ks = np.array([pick.op.k for pick in picks])
+        pairs = _top_pairs(rows.logprobs, np.array([pick.row for pick in picks]), ks.max())
+        return _take_leading(pairs, 2 * ks)
+
+    def decode(self, answer: Answer) -> TopLogprobs:
+        return TopLogprobs(_ints(answer[0::2]), _floats(answer[1::2]))
+
+
+class Drawing(Op[T], frozen=True):
+    """Draws a token. The answer is the four values that `draw` returns for it."""
+
+    mask: bytes | None  # token t is allowed if bit t % 8 of byte t // 8 is set
+    seed: tuple[int, int, int] | None  # the caller's seed, the step, and the item of its batch
+    temperature: float
+    top_k: int  # 0 for all
+    top_p: float
+    min_p: float
+    bias: bytes | None  # int32 ids, and then a float32 for each
+
+    def values_per_row(self, rows: Rows) -> int:
+        return 4
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        indices = [pick.row for pick in picks]
+        table = draw(rows.logprobs, indices, [pick.op for pick in picks])
+        if rows.dead is not None:
+            nothing = upload(NO_DRAW, table.device)
+            table = torch.where(select_rows(rows.dead, indices), nothing, table)
+        return table.flatten()
+
+
+class Draw(Drawing[SampledToken], frozen=True):
+    """One draw."""
+
+    def decode(self, answer: Answer) -> SampledToken:
+        token, *logs = answer.tolist()
+        return SampledToken(None if token < 0 else int(token), *logs)
+
+
+class Generate(Drawing[Answer], frozen=True):
+    """Draws and appends tokens until a stop or `max_tokens`. The result is [tokens, 4].
+
+    One more row follows: under a grammar its `Ending`, and else `NO_DRAW` at a dead end.
+    """
+
+    max_tokens: int
+    stop_ids: bytes  # sorted
+    stop_strings: tuple[bytes, ...]
+    tail: bytes = b""  # the last generated bytes, in which a stop string may have begun
+    so_far: int = 0  # how many of the context's last tokens count as generated
+    grammar: bytes = b""  # its source. The engine then runs a `Guided` in place of this op.
+    is_streamed: bool = False  # under a grammar: it ends at its first draw
+
+    @property
+    def span(self) -> int:
+        return 1 if self.max_tokens or self.grammar else 0  # the engine must check `so_far`
+
+    @property
+    def steps(self) -> int:
+        return 1 if self.is_streamed else self.max_tokens
+
+    @property
+    def generates(self) -> bool:
+        return True
+
+    def decode(self, answer: Answer) -> Answer:
+        return answer.reshape(-1, 4).copy()
+
+    def follow(self, answer: Answer, vocab: Sequence[bytes]) -> tuple[int, Self] | None:
+        token = int(answer[0])
+        rest = None if token < 0 else self.after(token, vocab)
+        return None if rest is None else (token, rest)
+
+    def after(self, token: int, vocab: Sequence[bytes]) -> Self | None:
+        """What is left of the generation after a token, or None if that ends it.
+
+        Under a grammar, only its `Guided` can tell whether a stop ends it.
+        """
+        if self.max_tokens == 1 or (self.stop_ids and not self.grammar and self.is_stop_id(token)):
+            return None
+        tail = b""
+        if self.stop_strings and not self.grammar:
+            tail = self.tail + vocab[token]
+            if any(stop in tail for stop in self.stop_strings):
+                return None
+            tail = tail[-max(map(len, self.stop_strings)) :]
+        seed = self.seed and (self.seed[0], self.seed[1] + 1, self.seed[2])
+        return msgspec.structs.replace(
+            self, max_tokens=self.max_tokens - 1, seed=seed, tail=tail, so_far=self.so_far + 1
+        )
+
+    def rows_read(self, answer: Answer) -> int:
+        return len(answer) // 4 - bool(self.grammar)
+
+    def is_stop_id(self, token: int) -> bool:
+        ids = memoryview(self.stop_ids).cast("i")
+        index = bisect.bisect_left(ids, token)
+        return index < len(ids) and ids[index] == token
+
+    def first_step(self) -> Self:
+        """The same, up to its first draw."""
+        if self.grammar:
+            return msgspec.structs.replace(self, is_streamed=True)
+        return msgspec.structs.replace(self, max_tokens=1, stop_ids=b"", stop_strings=(), tail=b"")
+
+
+class GuidedStep(Drawing[Answer], frozen=True):
+    """One step under a grammar: it scores the `forced` tokens, and then it may draw one.
+
+    Each row gives the four values of a draw. The mask is put in while the model runs.
+    """
+
+    forced: bytes
+    draws: bool
+
+    @classmethod
+    def of(cls, op: Generate, forced: bytes, draws: bool) -> Self:
+        settings = op.seed, op.temperature, op.top_k, op.top_p, op.min_p, op.bias
+        return cls(None, *settings, forced, draws)
+
+    @property
+    def span(self) -> int:
+        return len(self.forced) // TOKEN_BYTES + self.draws
+
+    @property
+    def generates(self) -> bool:
+        return True
+
+    def draws_in(self, pick: Pick[object]) -> bool:
+        return self.draws and pick.offset + pick.size == self.span
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        draws: list[Pick[Self]] = []
+        ids: list[int] = []
+        forced_rows: list[int] = []
+        is_drawn: list[bool] = []  # for each row of the answer
+        for pick in picks:
+            forced = memoryview(pick.op.forced).cast("i")[pick.offset : pick.offset + pick.size]
+            ids += forced
+            forced_rows += range(pick.row, pick.row + len(forced))
+            is_drawn += [False] * len(forced)
+            if len(forced) < pick.size:
+                draws.append(Pick(pick.op, pick.row + len(forced), 0, 1))
+                is_drawn.append(True)
+        if not ids:
+            return super().compute(rows, draws)
+        known = np.zeros((len(ids), 3), np.float32)
+        known[:, 0] = ids
+        scores = _take(rows.logprobs, [np.array(forced_rows) * rows.logprobs.shape[1] + ids])
+        table = torch.cat([upload(known, scores.device), scores[:, None]], dim=1)
+        if draws:
+            table = torch.cat([table, super().compute(rows, draws).view(-1, 4)])
+            table = select_rows(table, np.argsort(is_drawn, kind="stable").argsort().tolist())
+        return table.flatten()
+
+
+class Warm(Op[None], frozen=True):
+    """Has an empty answer. It makes the engine compute a context's KV, and evict that last."""
+
+    def values_per_row(self, rows: Rows) -> int:
+        return 0
+
+    @classmethod
+    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+        return rows.logprobs.new_empty(0)
+
+    def decode(self, answer: Answer) -> None:
+        return None
+
+
+# The ops that a query may have, and all ops, as unions that msgspec can decode.
+CallersOp = Row | Score | ScoreWithMass | Analyze | Hidden | Chosen | Top | Draw | Generate | Warm
+AnyOp = CallersOp | GuidedStep
+ROW = Row()
+
+
+def _floats(values: Answer) -> torch.Tensor:
+    return torch.from_numpy(values.copy())
+
+
+def _ints(values: Answer) -> torch.Tensor:
+    return torch.from_numpy(values.astype(np.int64, order="C"))
+
+
+def _size_class(k: int) -> int:
+    """Groups similar values of `k`, since each op of a group costs as much as its largest."""
+    return (k // 16).bit_length()
+
+
+def _analyse(logprobs: torch.Tensor, rows: Integers, targets: Integers) -> torch.Tensor:
+    """For each target: its logprob, its row's entropy, and how many tokens are likelier."""
+    size = max(1, _CELLS_AT_ONCE // logprobs.shape[1])  # many targets may ask about one row
+    # Made first: small results left between the chunks keep a CPU's allocator from reusing those.
+    table = logprobs.new_empty(len(rows), 3)
+    for start in range(0, len(rows), size):
+        some = select_rows(logprobs, rows[start : start + size].tolist())
+        ids = upload(targets[start : start + size, None].astype(np.int64), logprobs.device)
+        chosen = some.gather(1, ids)
+        scratch = some.exp().mul_(some)
+        entropy = -scratch.nansum(1, keepdim=True)  # an impossible token gives 0 * -inf
+        rank = torch.gt(some, chosen, out=scratch).sum(1, keepdim=True)
+        torch.cat([chosen, entropy, rank], dim=1, out=table[start : start + size])
+    return table
+
+
+def _top_pairs(logprobs: torch.Tensor, rows: Integers, k: int) -> torch.Tensor:
+    """[rows, 2 k]: the id and the logprob of each of the likeliest tokens, best first."""
+    distinct, places = np.unique(rows, return_inverse=True)
+    best = select_rows(logprobs, distinct.tolist()).topk(int(k))
+    pairs = torch.stack([best.indices.float(), best.values], dim=2).flatten(1)
+    return select_rows(pairs, places.tolist())
+
+
+def _take_leading(table: torch.Tensor, counts: Integers) -> torch.Tensor:
+    """The first `counts[i]` values of each row, end to end."""
+    if counts.min() == table.shape[1]:
+        return table.flatten()
+    return _take(table, [np.flatnonzero(np.arange(table.shape[1]) < counts[:, None])])
+
+
+def _take(source: torch.Tensor, cells: Sequence[Integers]) -> torch.Tensor:
+    return source.flatten().index_select(0, upload(np.concatenate(cells), source.device))

@@ -1,1 +1,0 @@
-"""The parts of an engine in another process that need no vLLM."""

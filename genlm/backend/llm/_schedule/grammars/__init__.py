@@ -1,0 +1,1 @@
+"""Generation under grammars, inside an engine."""

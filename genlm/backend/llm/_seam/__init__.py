@@ -1,1 +1,0 @@
-"""The interface between the shared front end and an engine. Any process may import it."""
