@@ -270,13 +270,11 @@ async def test_failed_batch_strands_nobody():
 
 async def test_weights_are_copied_and_cleanup_lets_calls_finish():
     trie = AsyncTokenCharacterTrie(CountingTrie())
-    trie.start()
     ws = WS.copy()
     task = asyncio.create_task(trie.weight_sum(ws))
     await asyncio.sleep(0)
     ws[:] = 0
     await trie.cleanup()
-    trie.shutdown()
     np.testing.assert_array_equal([task.result(), await trie.weight_sum(WS)], [SUMS, SUMS])
 
 

@@ -1,7 +1,6 @@
 """Options, and what becomes of the user's model."""
 
 import gc
-import warnings
 import weakref
 
 import pytest
@@ -78,17 +77,10 @@ def test_hub_options_reach_the_tokenizer(tiny_model, monkeypatch):
     assert seen == hf_opts
 
 
-def test_retired_options_warn_once_each(tiny_model):
-    for load in (
-        lambda: AsyncTransformer.from_name(tiny_model, batch_size=5, timeout=0.5),
-        lambda: AsyncTransformer(build(), tokenizer(), 5, 0.5),
-    ):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            with load() as lm:
-                assert (lm.batch_size, lm.timeout) == (5, 0.5)
-                lm.batch_size = lm.timeout = 1
-        assert sum("is ignored" in str(warning.message) for warning in caught) == 2
+@pytest.mark.parametrize("name", ["batch_size", "timeout", "cache_opts"])
+def test_an_unknown_option_is_refused_before_loading(tmp_path, name):
+    with pytest.raises(TypeError, match=f"unknown option '{name}'"):
+        AsyncTransformer.from_name(tmp_path / "nowhere", **{name: 1})
 
 
 def test_the_users_model_is_untouched_even_during_a_pass(tiny_model, tmp_path, rng):

@@ -1,7 +1,6 @@
 import importlib
 import json
 import sys
-import warnings
 from unittest import mock
 
 import mlx.core as mx
@@ -179,14 +178,11 @@ def test_the_users_model_is_untouched(tiny_model, tiny_oracle, tmp_path, rng):
     assert_close(MlxOracle(model).row(context), tiny_oracle.row(context))
 
 
-def test_loading_warns_once_per_old_option_and_draws_no_random_number(tiny_model):
+def test_loading_draws_no_random_number(tiny_model):
     mx.random.seed(1)
     expected = mx.random.uniform().item()
     mx.random.seed(1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        AsyncMlxLM.from_name(tiny_model, cache_size=10, timeout=0.1, cache_opts={}).cleanup()
-    assert sum("is ignored" in str(warning.message) for warning in caught) == 2
+    AsyncMlxLM.from_name(tiny_model, cache_size=10).cleanup()
     assert mx.random.uniform().item() == expected
 
 

@@ -283,6 +283,7 @@ def test_an_option_that_may_ask_for_another_model_must_be_the_servers(lm):
             ((), {"revision": "step1"}, "'revision' may ask for another model"),
             ((), {"revision": "main"}, "'revision' may ask for another model"),
             ((), {"gguf_file": "q4.gguf"}, "'gguf_file'"),
+            ((), {"batch_size": 5}, "'batch_size'.*leave it out"),
             ((), {"engine_opts": {"quantization": "fp8"}}, "'quantization' in engine_opts"),
             (({"load_in_8bit": True},), {}, "'bitsandbytes_opts'"),
             ((None, {"torch_dtype": torch.bfloat16}), {}, "not in bfloat16"),

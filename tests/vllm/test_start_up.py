@@ -57,11 +57,16 @@ def test_inexact_options_are_refused(tiny_model, leaves_nothing, engine_opts, me
         start(tiny_model, engine_opts)
 
 
-def test_old_options_warn_and_an_unknown_model_is_named(tmp_path, leaves_nothing):
-    removed = {"disable_log_requests": True, "disable_async_output_proc": True}
-    with pytest.warns(UserWarning) as caught, pytest.raises(EngineStartError, match="nowhere"):
-        start(str(tmp_path / "nowhere"), removed, batch_size=5, timeout=1, cache_opts={})
-    assert sum("is ignored" in str(warning.message) for warning in caught) == 5
+def test_an_unknown_model_is_named(tmp_path, leaves_nothing):
+    with pytest.raises(EngineStartError, match="nowhere"):
+        start(str(tmp_path / "nowhere"))
+
+
+def test_an_unknown_option_is_named(tiny_model, leaves_nothing):
+    with pytest.raises(TypeError, match="unknown option 'batch_size'"):
+        start(tiny_model, batch_size=5)
+    with pytest.raises(TypeError, match="unexpected keyword argument 'disable_log_requests'"):
+        start(tiny_model, {"disable_log_requests": True})
 
 
 def test_without_vllm_the_error_says_what_to_install(tiny_model, monkeypatch):

@@ -74,12 +74,6 @@ class AsyncTokenCharacterTrie:
         """Let the calls queued on this loop finish. The trie remains usable."""
         await asyncio.sleep(0)
 
-    def start(self) -> None:
-        """Do nothing, for compatibility: there is no worker to start."""
-
-    def shutdown(self) -> None:
-        """Do nothing, for compatibility: there is no worker to stop."""
-
     async def _submit(self, ws: Weights, reduce: _BatchReduction) -> NDArray[np.floating]:
         request = _Request(snapshot(as_row(ws, len(self.trie.idx_to_leaf)), self.trie.device))
         key = (threading.get_ident(), reduce)

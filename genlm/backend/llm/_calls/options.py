@@ -1,22 +1,12 @@
 """The options that every backend takes."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 
 from .._schedule.engine import ModelInfo
 from .validation import check_int
-
-T = TypeVar("T")
-
-_RETIRED = {
-    "batch_size": "queries that wait together are batched automatically",
-    "timeout": "a batch never waits for more queries",
-    "cache_opts": "cached rows are always kept on the CPU",
-}
 
 
 @dataclass(frozen=True)
@@ -37,15 +27,6 @@ class Options:
         return info._replace(max_context_length=min(wanted, own))
 
 
-def warn_ignored(name: str, reason: str) -> None:
-    warnings.warn(f"the option {name!r} is ignored: {reason}", stacklevel=4)
-
-
-def without_retired(options: Mapping[str, T]) -> dict[str, T]:
-    """The options, for a check before loading. The constructor then warns of the retired ones."""
-    return {name: value for name, value in options.items() if name not in _RETIRED}
-
-
 def parse_options(
     cache_size: int | None = None,
     device: str | torch.device | None = None,
@@ -53,14 +34,12 @@ def parse_options(
     **others: object,
 ) -> Options:
     """Check the common options. Call it before loading anything large."""
-    for name in others:
-        if name not in _RETIRED:
-            raise TypeError(
-                f"unknown option {name!r}; dtype, revision and trust_remote_code are for loading "
-                "by name, and a library's own arguments go inside hf_opts for backend='hf', "
-                "engine_opts for 'vllm' and mlx_opts for 'mlx'"
-            )
-        warn_ignored(name, _RETIRED[name])
+    if others:
+        raise TypeError(
+            f"unknown option {next(iter(others))!r}; dtype, revision and trust_remote_code are for "
+            "loading by name, and a library's own arguments go inside hf_opts for backend='hf', "
+            "engine_opts for 'vllm' and mlx_opts for 'mlx'"
+        )
     if cache_size is not None:
         cache_size = check_int(cache_size, "cache_size", 0)
     if max_context_length is not None:

@@ -5,10 +5,10 @@ genlm-control and llamppl pass on whatever they would load the model with.
 
 import hashlib
 import json
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from .._calls.options import warn_ignored
 from .._calls.validation import check_int
 from .._checkpoints.load_options import dtype_name
 
@@ -18,13 +18,12 @@ _DTYPES = "dtype", "torch_dtype"
 _LENGTHS = {"max_context_length": 0, "n_ctx": 0, "max_model_len": 1}
 # These say where a model's files are kept, where it runs or how fast, and change no answer.
 _HARMLESS = {
-    *("batch_size", "cache_opts", "cache_size", "kv_cache_bytes", "prefill_step_size", "timeout"),
+    *("cache_size", "kv_cache_bytes", "prefill_step_size"),
     *("prepack_weights", "join_timeout", "shared_memory", "token_exact_kv"),
     *("n_gpu_layers", "n_seq_max", "n_threads"),
     *("cache_dir", "download_dir", "hf_token", "local_files_only", "token", "trust_remote_code"),
     *("attn_implementation", "device_map", "low_cpu_mem_usage", "max_memory", "offload_folder"),
-    *("async_scheduling", "block_size", "cpu_offload_gb", "enforce_eager", "swap_space"),
-    *("disable_async_output_proc", "disable_log_requests", "disable_log_stats"),
+    *("async_scheduling", "block_size", "cpu_offload_gb", "enforce_eager", "disable_log_stats"),
     *("enable_chunked_prefill", "enable_prefix_caching", "enable_lora"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens", "max_num_seqs"),
     *("max_cpu_loras", "max_lora_rank", "max_loras"),
@@ -68,7 +67,8 @@ def check_options(options: Mapping[str, Any], served_dtype: str, served: Collect
                 "was not started with that value; leave it out, or give it to `serve` in --opts"
             )
     for name in ignored:
-        warn_ignored(name, "a served model has the options that its server was started with")
+        reason = "a served model has the options that its server was started with"
+        warnings.warn(f"the option {name!r} is ignored: {reason}", stacklevel=3)
 
 
 def _flat(options: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:

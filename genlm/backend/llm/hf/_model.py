@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import torch
 from torch import nn
 
-from .._calls.options import without_retired
 from .._calls.weight_updates import Write
 from .._checkpoints.load_options import take_load_options
 from .._checkpoints.locating import check_model, load_tokenizer, locate
@@ -53,8 +52,6 @@ class AsyncTransformer(_LocalLM):
         hf_model: A causal language model, already on its device. It may be wrapped, as by peft,
             `torch.compile` or `DataParallel`.
         hf_tokenizer: Its tokenizer.
-        batch_size: Ignored, with a warning.
-        timeout: Ignored, with a warning.
         prepack_weights: On an x86 CPU, keep a second copy of a float32 model's linear layers in a
             faster layout, if that takes at most 2 GiB.
         **options: `kv_cache_bytes` bounds the KV state that is kept, and `prefill_step_size` the
@@ -69,17 +66,11 @@ class AsyncTransformer(_LocalLM):
         self,
         hf_model: nn.Module,
         hf_tokenizer: PreTrainedTokenizerBase,
-        batch_size: int | None = None,
-        timeout: float | None = None,
         *,
         prepack_weights: bool = True,
         **options: Any,
     ) -> None:
-        retired = {"batch_size": batch_size, "timeout": timeout}
-        options |= {name: value for name, value in retired.items() if value is not None}
         parsed = parse_local_options(**options)
-        self.batch_size = 20 if batch_size is None else batch_size
-        self.timeout = 0.02 if timeout is None else timeout
         self._prepack_weights = prepack_weights
         super().__init__(hf_model, hf_tokenizer, parsed)
 
@@ -114,7 +105,7 @@ class AsyncTransformer(_LocalLM):
             **options: Those of `load_model_by_name`, and of the constructor.
         """
         prepack_weights, common = options.pop("prepack_weights", True), take_load_options(options)
-        parse_local_options(**without_retired(options))  # to fail before anything is loaded
+        parse_local_options(**options)  # to fail before anything is loaded
         given, name = parse_hf_opts(hf_opts, common), locate(model_id)
         with preserved_state():
             from transformers import BitsAndBytesConfig

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from .._calls.options import without_retired
 from .._checkpoints.gguf.files import find_gguf, shard_names
 from .._checkpoints.load_options import nest, take_load_options
 from .._checkpoints.locating import load_tokenizer, locate
@@ -86,7 +85,7 @@ class AsyncLlamaCppLM(AsyncLM):
             **options: Those of `load_model_by_name`, and of the constructor.
         """
         common = take_load_options(options)
-        parse_llama_cpp_options(**without_retired(options))  # to fail before any download
+        parse_llama_cpp_options(**options)  # to fail before any download
         require_module("llama_cpp", _NOT_INSTALLED)
         name = os.fspath(model_name)
         dtype, trust = common.pop("dtype", "auto"), common.pop("trust_remote_code", None)

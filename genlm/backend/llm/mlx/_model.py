@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
-from .._calls.options import without_retired
 from .._calls.weight_updates import Write
 from .._checkpoints.load_options import nest, take_load_options, without_dtype
 from .._checkpoints.process_state import preserved_state, require_module
@@ -36,12 +35,9 @@ class AsyncMlxLM(_LocalLM):
     Args:
         mlx_lm_model: A model from `mlx_lm.load`.
         tokenizer: Its tokenizer, from mlx-lm or from transformers.
-        timeout: Ignored, with a warning.
-        prefill_step_size: The most tokens in one step.
-        cache_size: The most rows to cache, as for every backend.
-        cache_opts: Ignored, with a warning.
-        **options: `kv_cache_bytes` bounds the KV state that is kept. `device` is the torch device
-            where rows are returned, as for every backend.
+        **options: `kv_cache_bytes` bounds the KV state that is kept, and `prefill_step_size` the
+            tokens in one step. `cache_size` and `device`, which is the torch device where rows are
+            returned, are as for every backend.
 
     Attributes:
         model: The mlx-lm model, until `cleanup()`.
@@ -54,19 +50,8 @@ class AsyncMlxLM(_LocalLM):
         self,
         mlx_lm_model: nn.Module,
         tokenizer: TokenizerWrapper | PreTrainedTokenizerBase,
-        timeout: float | None = None,
-        prefill_step_size: int | None = None,
-        cache_size: int | None = None,
-        cache_opts: Mapping[str, object] | None = None,
         **options: Any,
     ) -> None:
-        named = {
-            "timeout": timeout,
-            "prefill_step_size": prefill_step_size,
-            "cache_size": cache_size,
-            "cache_opts": cache_opts,
-        }
-        options |= {name: value for name, value in named.items() if value is not None}
         parsed = parse_local_options(**options)
         self._end_ids = end_ids(tokenizer)
         self._config: dict[str, Any] = {}  # `_as_saved`, with the user's overrides
@@ -99,7 +84,7 @@ class AsyncMlxLM(_LocalLM):
             **options: Those of `load_model_by_name`, and of the constructor.
         """
         common = take_load_options(options)
-        parse_local_options(**without_retired(options))  # to fail before anything is loaded
+        parse_local_options(**options)  # to fail before anything is loaded
         _require_mlx_lm()
         # Building a model draws from MLX's generator, of which each thread has its own.
         with preserved_state(), ThreadPoolExecutor(1) as thread:

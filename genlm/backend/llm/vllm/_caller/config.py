@@ -7,7 +7,6 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..._calls.options import warn_ignored
 from ..._calls.validation import check_int, check_number
 from ..._checkpoints.load_options import nest, take_load_options
 from ...errors import EngineStartError
@@ -27,7 +26,6 @@ JOIN_SECONDS = 600.0  # how long hosts wait for each other, by default
 
 _LENGTH = "max_context_length"  # ours, which travels among vLLM's options
 _LEAST_MODEL_LENGTH = 1024  # under a lower limit too, so that the start-up check has room
-_REMOVED_FROM_VLLM = ("disable_log_requests", "disable_async_output_proc")
 
 _INEXACT = {
     "speculative_config": "speculative decoding does not run logits processors once per row",
@@ -52,10 +50,6 @@ def check_engine_opts(
     opts = nest(take_load_options(common), "engine_opts", engine_opts)
     if (length := common.get(_LENGTH)) is not None:
         opts[_LENGTH] = check_int(length, _LENGTH, 1)
-    for name in _REMOVED_FROM_VLLM:
-        if name in opts:
-            del opts[name]
-            warn_ignored(name, "vLLM no longer has it")
     for name, reason in _INEXACT.items():
         if opts.get(name):
             raise ValueError(f"{name} cannot be used with exact rows: {reason}")
