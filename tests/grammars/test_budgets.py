@@ -15,7 +15,7 @@ from genlm.backend.llm import CustomLM
 from genlm.backend.llm._grammars.cursor import Cursor
 from genlm.backend.llm._grammars.matcher import Matcher, MatcherError
 from genlm.backend.llm._grammars.named_tokens import NamedTokens
-from genlm.backend.llm._grammars.vocabulary import TokenizerFacts, index_vocabulary
+from genlm.backend.llm._grammars.vocabulary import Index, TokenizerFacts
 
 from ..support import make_tokenizer
 from ..support.matchers import ids_in, source_of
@@ -25,7 +25,7 @@ THINK = b"</t>"
 SINGLES = [bytes([byte]) for byte in sorted(set("ab: 1</t>é日".encode()))]
 LONGER = [t.encode() for t in ["aa", "ab", "ba", "aab", "bab", ": a", " b", "1a", "é", "日", "b日"]]
 VOCAB = [THINK, *SINGLES, *LONGER, b"a\xe6", b"\x97\xa5", b"\xa5a", b"\xa9\xe6", b"</", b"t>"]
-INDEX = index_vocabulary(VOCAB, TokenizerFacts([0], len(VOCAB), None))
+INDEX = Index(VOCAB, TokenizerFacts([0], len(VOCAB), None))
 TOKENS = NamedTokens({"</t>": 0}, ["</t>"])
 UNTILS = [None, None, "b", "aa", "aba", "aab", "日", "a日", "</t>", "</t>", "a</t>b"]
 CLOSED = {"required": ["a"], "additionalProperties": False}

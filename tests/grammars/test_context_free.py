@@ -176,7 +176,8 @@ def test_a_clash_leaves_names_in_long_lexemes():
     """A name that is read a character at a time makes a mask ten times as slow."""
     whole = lexing.in_lexemes(Grammar.lark(SQL)._language.root)
     lexemes = [each.parts[0] for each in walk(whole) if isinstance(each, Lexeme)]
-    assert any(Automata().holds(each, "customer_name") for each in lexemes)
+    name = "customer_name"
+    assert any(len(name) in Automata().ends(each, name) for each in lexemes)
 
 
 def test_keywords_in_any_case_do_not_clash_with_a_name_by_their_look_alikes():

@@ -4,14 +4,12 @@ import llguidance
 
 from genlm.backend.llm._grammars import cursor, matcher
 from genlm.backend.llm._grammars.matcher import Matcher
-from genlm.backend.llm._grammars.vocabulary import TokenizerFacts, index_vocabulary
+from genlm.backend.llm._grammars.vocabulary import Index, TokenizerFacts
 
 from ..support.matchers import ids_in, source_of
 
 SPECIAL = 256
-INDEX = index_vocabulary(
-    [*(bytes([i]) for i in range(256)), b"<s>"], TokenizerFacts([SPECIAL], 257, None)
-)
+INDEX = Index([*(bytes([i]) for i in range(256)), b"<s>"], TokenizerFacts([SPECIAL], 257, None))
 
 
 def test_a_replay_needs_no_more_fuel_than_the_generation_did(monkeypatch):

@@ -50,7 +50,7 @@ def test_random_patterns_as_masks_and_as_judges(seeds=range(250)):
         ]:
             exact += is_exact
             for each in TEXTS:
-                is_match, is_held = bool(oracle(each)), automata.holds(texts, each)
+                is_match, is_held = bool(oracle(each)), len(each) in automata.ends(texts, each)
                 assert judge(each) == is_match, (text, each)
                 assert is_held == is_match if is_exact else is_held >= is_match, (text, each)
     assert len(seeds) < exact < 2 * len(seeds)

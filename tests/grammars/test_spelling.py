@@ -11,7 +11,7 @@ from genlm.backend import Grammar
 from genlm.backend.llm import MockAsyncLM
 from genlm.backend.llm._grammars.matcher import Matcher
 from genlm.backend.llm._grammars.probing import NOTE
-from genlm.backend.llm._grammars.vocabulary import TokenizerFacts, index_vocabulary
+from genlm.backend.llm._grammars.vocabulary import Index, TokenizerFacts
 
 from ..support import GPT2, SMOLLM, make_tokenizer, pinned
 from ..support.matchers import ids_in, index_of, mistral, source_of, tekken
@@ -131,7 +131,7 @@ def test_a_run_in_json_stops_only_where_a_token_may_reach_past_it():
 
 def test_no_text_is_lost_to_a_spelling_that_leads_nowhere():
     vocab = [b"a", b"ab", b"bc", b"x"]  # the longest first token leaves "c", which none spells
-    index = index_vocabulary(vocab, TokenizerFacts([], len(vocab), None))
+    index = Index(vocab, TokenizerFacts([], len(vocab), None))
     at = Matcher(index, source_of('start: "xabc"'))
     assert at.forced == 3 and at.take(3)
     assert at.forced is None and 0 in ids_in(at.mask(), index) and at.take(0)

@@ -7,7 +7,7 @@ import mistral_common
 import numpy as np
 from transformers import MistralCommonBackend
 
-from genlm.backend.llm._grammars.vocabulary import TokenizerFacts, index_vocabulary
+from genlm.backend.llm._grammars.vocabulary import Index, TokenizerFacts
 from genlm.backend.tokenization import decode_vocab
 
 
@@ -22,7 +22,7 @@ def tekken(folder):
 
 def index_of(tokenizer):
     vocab, _ = decode_vocab(tokenizer)
-    return index_vocabulary(vocab, TokenizerFacts.of(tokenizer, vocab, len(vocab)))
+    return Index(vocab, TokenizerFacts.of(tokenizer, vocab, len(vocab)))
 
 
 def source_of(lark):

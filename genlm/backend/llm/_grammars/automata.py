@@ -77,9 +77,6 @@ class Automata:
         if state.is_nullable:
             yield len(text)
 
-    def holds(self, expr: Expr, text: str) -> bool:
-        return len(text) in self.ends(expr, text)
-
     def is_empty(self, expr: Expr, max_states: int = 500) -> bool:
         """Whether it surely holds no text. After `max_states`, the answer is no."""
         seen, stack = {expr}, [expr]

@@ -303,6 +303,13 @@ def annotated(item: Expr, note: str) -> Expr:
     return NOTHING if item is NOTHING else _make(Annotated, (item,), note, is_nullable=False)
 
 
+def link(name: str, body: Expr | None = None) -> Rule:
+    """A rule that keeps an expression shallow, or lets it refer to itself."""
+    rule = Rule(name, body)
+    rule.is_link = True
+    return rule
+
+
 def with_parts(expr: Expr, parts: Iterable[Expr]) -> Expr:
     """An expression of the same kind, made of other parts."""
     if (parts := tuple(parts)) == expr.parts:

@@ -77,16 +77,8 @@ def _marked(root: Expr) -> tuple[str, Expr]:
 def _holding_budgets(root: Expr) -> set[Expr]:
     """The expressions that have a budget, or a part with one. Only `+` and `|` make those."""
     holders: set[Expr] = set()
-    seen: set[Expr] = set()
-    left = [root]
-    while left:
-        expr = left[-1]
-        parts = expr.parts if isinstance(expr, ex.Seq | ex.Alt) and not expr.is_regular else ()
-        if new := [part for part in parts if part not in seen]:
-            left += new
-            continue
-        seen.add(left.pop())
-        if isinstance(expr, ex.Budgeted) or not holders.isdisjoint(parts):
+    for expr in ex.walk(root):
+        if isinstance(expr, ex.Budgeted) or not holders.isdisjoint(expr.parts):
             holders.add(expr)
     return holders
 

@@ -14,7 +14,6 @@ _NAME = r"[A-Za-z0-9_-]++"
 _HEAD = rf"({_NAME})\s*+::="
 _CHARACTER = re.compile(r"(?s)\\(?:x\w\w|u\w{4}|U\w{8}|.)|.")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
-_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def parse_gbnf(text: str) -> Expr:
@@ -33,7 +32,7 @@ class _Parser:
         scanner = self._scanner
         if scanner.sees(r"%|[?!]?\w++\s*+:(?!:)"):
             raise scanner.error("this looks like Lark, which Grammar.lark takes")
-        while not scanner.is_at_end:
+        while not scanner.sees(r"\Z"):
             name = scanner.expect(_HEAD, "a rule, such as 'name ::= ...'")[1]
             rule = self._rule(name)
             if self._undefined.pop(name, None) is None:
@@ -61,14 +60,9 @@ class _Parser:
         while not scanner.sees(rf"[|)]|\Z|{_HEAD}"):
             item = self._atom()
             while sign := scanner.take(r"[*+?]|\{\s*(\d{1,10})\s*(?:(,)\s*(\d{1,10})?\s*)?\}"):
-                item = ex.repeat(item, *(_REPEATS.get(sign[0]) or self._bounds(*sign.groups())))
+                item = ex.repeat(item, *scanner.bounds(sign))
             items.append(item)
         return ex.seq(*items)
-
-    def _bounds(self, least: str, comma: str | None, most: str | None) -> tuple[int, int | None]:
-        if most and int(most) < int(least):
-            raise self._scanner.error(f"the repeat {{{least},{most}}} ends before it starts")
-        return int(least), int(most) if most else None if comma else int(least)
 
     def _atom(self) -> Expr:
         scanner = self._scanner

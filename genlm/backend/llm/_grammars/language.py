@@ -16,7 +16,7 @@ from .named_tokens import NamedTokens, with_tokens
 from .time_limit import time_limit
 from .trial import check_source
 from .verdict import Verdict
-from .vocabulary import Index, TokenizerFacts, index_vocabulary
+from .vocabulary import Index, TokenizerFacts
 from .writing import as_lark
 
 _BYTE_TOKENS = 256
@@ -113,4 +113,4 @@ def _tokens_at(text: bytes, start: int, names: list[bytes]) -> Iterator[tuple[in
 def _byte_index(*names: bytes) -> Index:
     vocab = [*(bytes([byte]) for byte in range(_BYTE_TOKENS)), *names]
     special_ids = list(range(_BYTE_TOKENS, len(vocab)))
-    return index_vocabulary(vocab, TokenizerFacts(special_ids, len(vocab), None))
+    return Index(vocab, TokenizerFacts(special_ids, len(vocab), None))

@@ -8,12 +8,12 @@ import llguidance
 from . import probing
 from .budgets.cursor import BudgetCursor
 from .budgets.header import read_header
-from .cursor import NO_TOKEN_FITS, Compilation, Cursor, MatcherError, special_at_start, tidy
+from .cursor import Compilation, Cursor, MatcherError, special_at_start
 from .limits import LIMITS
 from .spelling import CONTEXT, Spelling
 from .vocabulary import SPECIAL, Index
 
-__all__ = ["NO_TOKEN_FITS", "Compilation", "Matcher", "MatcherError", "tidy"]
+__all__ = ["Compilation", "Matcher", "MatcherError"]
 
 _LIMITS = llguidance.LLParserLimits(**LIMITS)  # type: ignore[arg-type]
 _NO_FORCING = re.compile(r'^%llguidance\s*\{[^}]*"no_forcing"\s*:\s*true', re.MULTILINE)

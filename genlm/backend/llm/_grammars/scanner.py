@@ -4,6 +4,8 @@ import re
 
 from .time_limit import check_time
 
+_SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+
 
 class Scanner:
     """A position in a text. Before each piece, whatever matches `gap` is skipped."""
@@ -13,14 +15,10 @@ class Scanner:
         self.position = 0
         self._gap, self._kind = gap, kind
 
-    @property
-    def is_at_end(self) -> bool:
-        self._skip()
-        return self.position == len(self.text)
-
     def sees(self, pattern: str) -> re.Match[str] | None:
         check_time()
-        self._skip()
+        if gap := self._gap.match(self.text, self.position):
+            self.position = gap.end()
         return re.compile(pattern).match(self.text, self.position)
 
     def take(self, pattern: str) -> re.Match[str] | None:
@@ -34,10 +32,16 @@ class Scanner:
         found = self.text[self.position : self.position + 30].partition("\n")[0]
         raise self.error(f"expected {what}, not {repr(found) if found else 'the end of the line'}")
 
+    def bounds(self, repeat: re.Match[str]) -> tuple[int, int | None]:
+        """Those of a repeat, which is a sign or has groups for the least, a comma and the most."""
+        if repeat[0] in _SIGNS:
+            return _SIGNS[repeat[0]]
+        least = int(repeat[1] or 0)
+        most = int(repeat[3]) if repeat[3] else None if repeat[2] else least
+        if most is not None and most < least:
+            raise self.error(f"the repeat {repeat[0]} ends before it starts")
+        return least, most
+
     def error(self, problem: str, position: int | None = None) -> ValueError:
         line = self.text.count("\n", 0, self.position if position is None else position) + 1
         return ValueError(f"line {line} of the {self._kind} grammar: {problem}")
-
-    def _skip(self) -> None:
-        if gap := self._gap.match(self.text, self.position):
-            self.position = gap.end()

@@ -51,7 +51,7 @@ def special_ids(
 
 
 class Index:
-    """A vocabulary, as the matchers of all grammars share it.
+    """A vocabulary, as the matchers of all grammars share it. Making one takes up to a second.
 
     llguidance is also given *virtual* tokens, which only a matcher can feed it. Their ids are past
     the bytes of a mask that hold the model's tokens.

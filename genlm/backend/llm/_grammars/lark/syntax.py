@@ -16,9 +16,10 @@ _NAME = r"[A-Za-z_](?:\w|-(?!>))*+"
 _STRING = r'"((?:[^"\\\n]|\\.)*+)"(i?)'
 _REGEX = r"(?s)/((?:[^/\\]|\\.)++)/([imslux]*+)"
 _COUNT = r"\d{1,10}+"
+_SIGN_OR_RANGE = rf"[*+?]|~ *({_COUNT})(?: *(\.\.) *({_COUNT}))?"
+_BRACES = rf"\{{ *({_COUNT})? *(?:(,) *({_COUNT})? *)?\}}"
 _ESCAPE = re.compile(r"\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)")
 _ESCAPES = dict(zip('nrtfb"\\/', '\n\r\t\f\b"\\/', strict=True))
-_REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 _REFUSALS = {
     "temperature": "a rule's temperature would be ignored; give it to the call instead",
     "stop": "a rule's stop would have to take tokens back; use suffix or lazy instead",
@@ -156,25 +157,10 @@ class Parser:
         position, items = scanner.position, []
         while not scanner.sees(r"[|&)\]},\n]|->|%if\b|\Z"):
             item = self._atom()
-            if (bounds := self._bounds()) is not None:
-                item = Node("repeat", position, bounds, (item,))
+            if repeat := scanner.take(_SIGN_OR_RANGE) or scanner.take(_BRACES):
+                item = Node("repeat", position, scanner.bounds(repeat), (item,))
             items.append(item)
         return items[0] if len(items) == 1 else Node("sequence", position, None, tuple(items))
-
-    def _bounds(self) -> tuple[int, int | None] | None:
-        scanner = self.scanner
-        if match := scanner.take("[*+?]"):
-            return _REPEATS[match[0]]
-        match = scanner.take(rf"~ *({_COUNT})(?: *(\.\.) *({_COUNT}))?") or scanner.take(
-            rf"\{{ *({_COUNT})? *(?:(,) *({_COUNT})? *)?\}}"
-        )
-        if not match:
-            return None
-        least = int(match[1] or 0)
-        most = int(match[3]) if match[3] else None if match[2] else least
-        if most is not None and most < least:
-            raise scanner.error(f"the repeat {match[0]} ends before it starts")
-        return least, most
 
     def _atom(self) -> Node:
         scanner = self.scanner

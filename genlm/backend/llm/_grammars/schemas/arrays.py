@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from .. import expressions as ex
 from ..expressions import Expr
-from .rules import link
 from .schema import Schema, counts, stated
 from .unevaluated import item_schemas
 
@@ -49,7 +48,7 @@ def arrays(masks: Masks, schemas: Sequence[Schema], place: str) -> Expr:
         for index in reversed(range(length)):
             end = ex.EMPTY if index + 1 >= least else ex.NOTHING
             item = masks.value(_of_item(schemas, index))
-            content = link(place, ex.seq(item, ex.alt(end, ex.seq(layout.comma, content))))
+            content = ex.link(place, ex.seq(item, ex.alt(end, ex.seq(layout.comma, content))))
     return layout.bracketed("[]", content, may_be_empty=not least)
 
 
@@ -70,5 +69,5 @@ def _distinct(masks: Masks, values: Sequence[Expr], least: int, most: int, place
             unused = [n for n in range(len(values)) if not used >> n & 1 and count < most]
             content = ex.alt(*(ex.seq(values[n], after[used | 1 << n]) for n in unused))
             end = ex.EMPTY if count >= least else ex.NOTHING
-            after[used] = link(place, ex.alt(end, ex.seq(masks.layout.comma, content)))
+            after[used] = ex.link(place, ex.alt(end, ex.seq(masks.layout.comma, content)))
     return content

@@ -8,7 +8,6 @@ from .. import expressions as ex
 from ..expressions import Expr
 from . import arrays, numbers, objects
 from .layout import Layout
-from .rules import link
 from .schema import Schema, stated
 from .shapes import Shape, Shapes, flattened
 from .strings import Strings
@@ -58,7 +57,7 @@ class Masks:
             shapes = self._shapes.of(schemas)
             place = schemas[0].place if schemas else "#"
             if any(each.values is None and each.kinds & {"array", "object"} for each in shapes):
-                rule = self._values[schemas] = link(place)
+                rule = self._values[schemas] = ex.link(place)
                 self._unfinished.append((rule, shapes))
             else:
                 self._values[schemas] = self._of_shapes(shapes, place)

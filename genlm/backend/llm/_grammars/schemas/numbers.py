@@ -12,7 +12,6 @@ from .. import expressions as ex
 from ..automata import Automata
 from ..expressions import Expr
 from ..time_limit import check_time
-from .rules import link
 from .schema import Schema, stated
 from .values import Number
 
@@ -342,7 +341,7 @@ def _multiples_among(texts: Expr, step: Fraction) -> Expr | None:
     divisor, automata = int(step * 10**places), Automata()
     # A state is what may follow, the remainder in units of the last place, and the places read.
     start: tuple[Expr, int, int | None] = texts, 0, None
-    rules, unfinished = {start: link("multiple")}, [start]
+    rules, unfinished = {start: ex.link("multiple")}, [start]
     while unfinished:
         check_time()
         state = rest, remainder, read = unfinished.pop()
@@ -359,7 +358,7 @@ def _multiples_among(texts: Expr, step: Fraction) -> Expr | None:
                 if to not in rules:
                     if len(rules) == _MAX_STATES:
                         return None
-                    rules[to] = link("multiple")
+                    rules[to] = ex.link("multiple")
                     unfinished.append(to)
                 options.append(ex.seq(ex.lexeme(ex.literal(char)), rules[to]))
         rules[state].body = ex.alt(*options)

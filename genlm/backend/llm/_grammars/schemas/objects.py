@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 from .. import expressions as ex
 from ..expressions import Expr
 from ..patterns import Pattern
-from .rules import link
 from .schema import NONE, Schema, counts, stated
 from .shapes import Shape
 from .unevaluated import property_schemas
@@ -92,7 +91,7 @@ class Objects:
                 rest = ex.alt(end, ex.seq(layout.comma, later[min(count + 1, top)]))
                 taken = ex.NOTHING if count == most else ex.seq(own, rest)
                 body = taken if member.is_required else ex.alt(taken, later[count])
-                onward[count] = link(self._place, body)
+                onward[count] = ex.link(self._place, body)
             may_end &= not member.is_required
         return onward[0]
 
@@ -110,7 +109,7 @@ class Objects:
                 key = masks.layout.strings(keys, without=list(self._shape.names))
                 options.append(ex.seq(key, masks.layout.colon, masks.value(value_schemas)))
         member = ex.alt(*options)
-        return member if member is ex.NOTHING else link(self._place, member)
+        return member if member is ex.NOTHING else ex.link(self._place, member)
 
     def _classes(self, keys: Expr) -> list[tuple[Expr, list[Schema]]]:
         """Sets of keys, each with the schemas of its values."""
