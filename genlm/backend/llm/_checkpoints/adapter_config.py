@@ -1,9 +1,6 @@
 """Refuses the adapters whose settings a backend would silently ignore."""
 
-import json
 from collections.abc import Collection
-from pathlib import Path
-from typing import Any
 
 # Settings that every backend applies, or that the saved tensors already reflect.
 _UNDERSTOOD = {
@@ -28,14 +25,6 @@ class AdapterError(ValueError):
             f"this adapter can't be applied exactly: {reason}. If it was made for this model, "
             "merge it into the weights and load the merged model"
         )
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    file = path / "adapter_config.json"
-    try:
-        return dict(json.loads(file.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"could not read {str(file)!r}: {error}") from error
 
 
 def check_peft_config(config: dict[str, object], applied: Collection[str] = ()) -> None:

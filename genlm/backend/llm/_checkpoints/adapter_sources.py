@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from .._schedule.engine import SavedAdapter
-from .adapter_config import AdapterError, read_config
+from .adapter_config import AdapterError
 from .adapter_files import PEFT_PREFIX, read_tensors
+from .locating import read_json
 from .weights.names import is_adapter_weight, is_unused, unwrapped
 from .weights.pairs import copy_pairs
 
@@ -25,12 +26,12 @@ def read_adapter(source: AdapterSource) -> SavedAdapter:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"an adapter is a folder or a PeftModel, not a {type(source).__name__}")
     path = Path(source).expanduser()
-    if not (path / "adapter_config.json").is_file():
+    if not (config := path / "adapter_config.json").is_file():
         raise ValueError(
             f"no LoRA adapter at {str(path)!r}: give the folder with adapter_config.json that "
             "peft's save_pretrained or huggingface_hub.snapshot_download made"
         )
-    return SavedAdapter(read_config(path), read_tensors(path))
+    return SavedAdapter(read_json(config), read_tensors(path))
 
 
 def applies_lora_weight(model: nn.Module, weight: torch.Tensor) -> bool:

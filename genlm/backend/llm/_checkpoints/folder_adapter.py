@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from .adapter_config import AdapterError, check_peft_config, read_config
+from .adapter_config import AdapterError, check_peft_config
 from .adapter_files import (
     PEFT_PREFIX,
     pair_matrices,
@@ -14,6 +14,7 @@ from .adapter_files import (
     why_parameter_differs,
 )
 from .layer_names import LayerNames
+from .locating import read_json
 
 Pairs = Iterable[tuple[str, torch.Tensor]]
 
@@ -28,7 +29,7 @@ class FolderAdapter:
     """
 
     def __init__(self, folder: Path, family: str, has_tied_head: bool) -> None:
-        config = read_config(folder)
+        config = read_json(folder / "adapter_config.json")
         check_peft_config(config)
         matrices, self._parameters = sort_weights(read_tensors(folder))
         self._factors = pair_matrices(config, matrices)
@@ -38,10 +39,8 @@ class FolderAdapter:
             for key in matrices
             if key.endswith(".lora_embedding_A")
         }
-        self._is_conv1d = family in (
-            "gpt2",
-            "jais",
-        )  # peft's `fan_in_fan_out` is for its last layer
+        # peft's `fan_in_fan_out` can't tell, as it is for its last layer.
+        self._is_conv1d = family in ("gpt2", "jais")
         if has_tied_head and (self._embeddings or any("lm_head" in n for n in self._factors)):
             raise AdapterError("it adapts the embedding or the output layer, and the two are tied")
         self._names = LayerNames(self._factors), LayerNames(self._parameters)

@@ -38,6 +38,14 @@ def locate(name: str | os.PathLike[str]) -> str:
     return given
 
 
+def read_json(file: Path) -> dict[str, Any]:
+    """A config or an index. Raises `ValueError` if it can't be read."""
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"could not read {str(file)!r}: {error}") from error
+
+
 def load_tokenizer(name: str | os.PathLike[str], **options: Any) -> PreTrainedTokenizerBase:
     """A model's tokenizer. `options` are for `AutoTokenizer.from_pretrained`."""
     from transformers import AutoTokenizer
@@ -135,7 +143,7 @@ def _is_not_a_language_model(config: dict[str, Any]) -> bool:
 
 def _refuse_learned_prompt(folder: Path) -> None:
     file = folder / "adapter_config.json"
-    if file.is_file() and "num_virtual_tokens" in (config := json.loads(file.read_bytes())):
+    if file.is_file() and "num_virtual_tokens" in (config := read_json(file)):
         raise ValueError(
             f"{str(folder)!r} holds a {config.get('peft_type')} adapter, which is a learned prompt "
             "and not LoRA: load it with peft's AutoPeftModelForCausalLM.from_pretrained, and pass "

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from .locating import read_json
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -108,12 +109,7 @@ def read_beside(
     if not name:
         return {}
     path = Path(name, file) if Path(name).is_dir() else _from_hub(tokenizer, file, may_download)
-    if path is None or not path.is_file():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"could not read {str(path)!r}: {error}") from error
+    return read_json(path) if path and path.is_file() else {}
 
 
 def _from_hub(tokenizer: PreTrainedTokenizerBase, file: str, may_download: bool) -> Path | None:

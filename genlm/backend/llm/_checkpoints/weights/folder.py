@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import json
 import os
 import pickle
 import re
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import positions
+from ..locating import read_json
 from .pairs import Tensors
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ class Folder:
             if single.is_file():
                 return [single]
             if (self.path / index).is_file():
-                names = set(self._read_json(index).get("weight_map", {}).values())
+                names = set(read_json(self.path / index).get("weight_map", {}).values())
                 return [self.path / name for name in sorted(names)]
         if files := sorted(self.path.glob("model*.safetensors")):
             return files
@@ -128,12 +128,6 @@ class Folder:
             return dict(PreTrainedConfig.get_config_dict(self.path)[0])
         except (OSError, TypeError) as error:
             raise ValueError(f"could not read the config of {self.name}: {error}") from error
-
-    def _read_json(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads((self.path / name).read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise ValueError(f"could not read {str(self.path / name)!r}: {error}") from error
 
 
 def _map_tensors(file: Path) -> Tensors:
