@@ -28,6 +28,7 @@ class ArrayLike(Protocol):
 
 
 Array = TypeVar("Array", bound=ArrayLike)
+Pool = dict[int, list[Array]]  # by layer: keys and values, each [slots, key heads, size]
 
 
 class UnsupportedModelError(ValueError):
@@ -151,7 +152,7 @@ class Network(ABC, Generic[Array]):
     logits_dtype: torch.dtype | None = None  # if `reference` returns a wider one
     why_only_whole_passes: str | None = None
 
-    _pool: Any  # a list or a dict, by layer
+    _pool: Pool[Array]
 
     # Set while the model is being called for a chunk of rows.
     _trunk_output: object = None
@@ -198,16 +199,16 @@ class Network(ABC, Generic[Array]):
         """
         raise UnsupportedModelError("its recurrent state can't be kept apart from its KV")
 
-    @abstractmethod
-    def pool_bytes(self) -> int: ...
+    def pool_bytes(self) -> int:
+        return sum(array.nbytes for layer in self._pool.values() for array in layer)
 
-    @abstractmethod
-    def release_pool(self) -> None: ...
+    def release_pool(self) -> None:
+        self._pool.clear()
 
     @contextlib.contextmanager
     def spare_pool(self) -> Iterator[None]:
         """Use an empty pool, and leave the KV that is kept as it is."""
-        kept, self._pool = self._pool, type(self._pool)()
+        kept, self._pool = self._pool, {}
         try:
             yield
         finally:

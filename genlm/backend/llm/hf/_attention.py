@@ -8,7 +8,7 @@ from torch._C._nn import scaled_dot_product_attention  # its public name may be 
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, PreTrainedConfig
 from transformers.masking_utils import causal_mask_function
 
-from .._local.network import Packed, UnsupportedModelError
+from .._local.network import Packed, Pool, UnsupportedModelError
 from ._groups import Masked, Prompts, Window, as_index, make_groups
 
 IMPLEMENTATION = "genlm_packed"
@@ -23,13 +23,11 @@ _HARMLESS = frozenset(
 _ATTENTION_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 _RECURRENT_LAYERS = {"LinearAttentionLayer", "LinearAttentionAndFullAttentionLayer"}
 
-Pool = list[tuple[torch.Tensor, torch.Tensor]]  # per attention call: [slots, key heads, size]
-
 
 class PooledAttention:
     """The attention of one step. Layers are told apart by the order in which they attend."""
 
-    def __init__(self, packed: Packed, pool: Pool) -> None:
+    def __init__(self, packed: Packed, pool: Pool[torch.Tensor]) -> None:
         self.calls = 0
         self._packed = packed
         self._pool = pool
@@ -73,13 +71,13 @@ class PooledAttention:
                 parts.append(_unfused(q, k, v, group, scale, softcap, sinks))
         return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 
-    def _layer(self, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _layer(self, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
         pool, index, size = self._pool, self.calls, self._packed.pool_size
         self.calls += 1
         if index == len(pool):
-            pool.append((key[:0], value[:0]))
+            pool[index] = [key[:0], value[:0]]
         if pool[index][0].shape[0] < size:
-            pool[index] = (_grown(pool[index][0], size), _grown(pool[index][1], size))
+            pool[index] = [_grown(old, size) for old in pool[index]]
         return pool[index]
 
 

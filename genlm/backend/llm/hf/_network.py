@@ -24,7 +24,7 @@ from .._reduce.reduce import Indices
 from .._reduce.transfer import upload
 from .._schedule.engine import ModelInfo
 from . import _traits
-from ._attention import IMPLEMENTATION, Pool, PooledAttention, RecurrentCache, current_attention
+from ._attention import IMPLEMENTATION, PooledAttention, RecurrentCache, current_attention
 from ._device import without_cudnn_attention
 from ._module_copy import ModuleCopy, sample_logits
 from ._position_trace import trace_positions
@@ -45,7 +45,7 @@ class TorchNetwork(Network[torch.Tensor]):
         self._device = _device_of(self._embeddings)
         self._prepack_weights = prepack_weights
         self._prepacked: list[PrepackedLinear] = []
-        self._pool: Pool = []
+        self._pool = {}
         self.adapters = Adapters()
         config = self._inner.config.get_text_config(decoder=True)
         self._read_traits(config, configs)
@@ -122,12 +122,6 @@ class TorchNetwork(Network[torch.Tensor]):
             state = RecurrentCache(self._inner.config)
         inputs = {self._cache_name: state, "use_cache": True}
         return self._run_on_pool(packed, contexts, rows, inputs), state
-
-    def pool_bytes(self) -> int:
-        return sum(keys.nbytes + values.nbytes for keys, values in self._pool)
-
-    def release_pool(self) -> None:
-        self._pool.clear()
 
     def read_custom_code(self) -> CodeTraits:
         def forward(*shape: int) -> torch.Tensor:

@@ -30,7 +30,7 @@ from ._mending.classes import classes_of, is_library_class
 from ._mending.model import mend
 from ._mending.rope import ROPE_NAMES, Rope
 from ._module_copy import intercept
-from ._pool import PackedStep, Pool, PoolCache, rotate
+from ._pool import PackedStep, PoolCache, rotate
 
 
 class MlxNetwork(Network[mx.array]):
@@ -45,7 +45,7 @@ class MlxNetwork(Network[mx.array]):
     ) -> None:
         """`originals_logits` and `config` are from `logits_if_patched` and `find_config`."""
         self._model = module_copy
-        self._pool: Pool = {}
+        self._pool = {}
         self.adapters = Adapters()
         copys_logits = None if originals_logits is None else _sample_logits(module_copy)
         mend(module_copy, config, keep_edits=True)
@@ -87,12 +87,6 @@ class MlxNetwork(Network[mx.array]):
             raise UnsupportedModelError("it keeps no keys and values")
         mx.eval(list(self._pool.values()))
         return logits
-
-    def pool_bytes(self) -> int:
-        return sum(array.nbytes for layer in self._pool.values() for array in layer)
-
-    def release_pool(self) -> None:
-        self._pool.clear()
 
     def join(self, arrays: list[mx.array]) -> mx.array:
         return mx.concatenate(arrays)

@@ -6,9 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .._local.network import Packed, UnsupportedModelError, visibility
-
-Pool = dict[int, list[mx.array]]  # by layer: keys and values, [slots, key heads, size]
+from .._local.network import Packed, Pool, UnsupportedModelError, visibility
 
 
 class PackedStep:
@@ -39,7 +37,9 @@ class PackedStep:
 class PoolCache:
     """One layer's view of the pool during a step."""
 
-    def __init__(self, pool: Pool, layer: int, window: int | None, step: PackedStep) -> None:
+    def __init__(
+        self, pool: Pool[mx.array], layer: int, window: int | None, step: PackedStep
+    ) -> None:
         self.offset = self._step = step
         self._pool = pool
         self._layer = layer

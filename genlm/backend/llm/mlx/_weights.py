@@ -21,11 +21,11 @@ from .._checkpoints.weights.layout import Layout, check_shape, check_values, emp
 from .._checkpoints.weights.names import is_unused
 from .._checkpoints.weights.pairs import WeightSource
 from ._config import restated
+from ._layers import torch_dtype
 from ._layouts import Arrays, rearranged
 from ._module_copy import copy_modules
 
 _HEADS = ("lm_head.weight", "embed_out.weight")
-_TORCH_DTYPES = ((mx.float16, torch.float16), (mx.bfloat16, torch.bfloat16))
 
 
 def prepare_update(
@@ -145,8 +145,7 @@ def _settings_of(model: nn.Module) -> Settings:
 
 
 def _dtype(own: Arrays) -> torch.dtype:
-    largest = max(own.values(), key=lambda array: array.size).dtype
-    return next((theirs for ours, theirs in _TORCH_DTYPES if ours == largest), torch.float32)
+    return torch_dtype(max(own.values(), key=lambda array: array.size))
 
 
 def _to_mlx(tensor: torch.Tensor) -> mx.array:
