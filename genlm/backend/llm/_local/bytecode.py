@@ -28,7 +28,7 @@ class Names(NamedTuple):
 def names_in(code: types.CodeType) -> Names:
     """The names that a function reads, with the functions that it defines."""
     names = Names(set(), set(), set())
-    for each in _with_inner(code):
+    for each in with_inner(code):
         # A string may be given to `getattr`.
         names.attributes.update(text for text in each.co_consts if isinstance(text, str))
         steps = _steps(each)
@@ -55,7 +55,7 @@ def returns_nothing(code: types.CodeType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def may_change_arguments(code: types.CodeType) -> bool:
     """False only if a function writes to nothing but `self`, globals and free variables."""
-    for each in _with_inner(code):
+    for each in with_inner(code):
         keywords = (item for item in each.co_consts if isinstance(item, tuple))
         if any("inplace" in names or "out" in names for names in keywords):
             return True
@@ -92,8 +92,9 @@ def _is_outside(step: dis.Instruction, function: types.CodeType) -> bool:
     return is_free or step.opname == "LOAD_GLOBAL"
 
 
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    """A function's code, and that of the functions that it defines."""
     yield code
     for each in code.co_consts:
         if isinstance(each, types.CodeType):
-            yield from _with_inner(each)
+            yield from with_inner(each)

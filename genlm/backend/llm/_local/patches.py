@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .bytecode import with_inner
+
 # Functions in these modules are read for the names that they call. Others are taken whole.
 _READ = (
     *("transformers.models.", "transformers.activations", "transformers.masking_utils"),
@@ -109,7 +111,7 @@ class Calls:
         That is a method of `owner` or of a tensor, a global, or an attribute of a module that the
         function uses.
         """
-        names = _names(function.__code__)
+        names = [name for code in with_inner(function.__code__) for name in code.co_names]
         for kind in owner.__mro__ if owner else ():
             yield from ((value, owner) for value in self._look_up(kind, vars(kind), names))
         # A patch to a tensor's method adds it to this class, which has inherited it.
@@ -144,11 +146,6 @@ def is_library(module: str) -> bool:
 def own_callables(module: object) -> list[object]:
     """The functions that are set on one torch or MLX module, and not on its class."""
     return [value for value in vars(module).values() if callable(value)]
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
 
 
 def _enclosed(function: types.FunctionType) -> Iterator[object]:

@@ -1,6 +1,5 @@
 """A GGUF file that llama.cpp has loaded: its weights, vocabulary and metadata."""
 
-import ctypes
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -67,7 +66,11 @@ class LoadedModel:
         )
         self.handle = model = self._model.pointer
         self.close = self._model.close
-        if not self._is_causal():
+        if (
+            llama_cpp.llama_model_has_encoder(model)
+            or llama_cpp.llama_model_is_diffusion(model)
+            or settings.get("attention.causal") is False
+        ):
             self.close()
             raise ValueError(
                 f"{str(path)!r} is a {self.architecture} model that does not predict the next "
@@ -100,19 +103,6 @@ class LoadedModel:
     def end_ids(self) -> list[int]:
         """The tokens that end a generation."""
         return self.tokenizer.end_ids
-
-    def _is_causal(self) -> bool:
-        return not (
-            llama_cpp.llama_model_has_encoder(self.handle)
-            or llama_cpp.llama_model_is_diffusion(self.handle)
-            or self._metadata(f"{self.architecture}.attention.causal") == "false"
-        )
-
-    def _metadata(self, key: str) -> str:
-        """A short value as text, which is empty if the file lacks it."""
-        buffer = ctypes.create_string_buffer(256)
-        llama_cpp.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
-        return buffer.value.decode(errors="replace")
 
 
 def _all_files(path: Path, entries: Mapping[str, Entry]) -> list[Path]:

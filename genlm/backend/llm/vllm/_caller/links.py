@@ -6,7 +6,7 @@ JSON.
 """
 
 import contextlib
-import selectors
+import multiprocessing.connection
 import socket
 import threading
 import time
@@ -57,9 +57,7 @@ class Link:
 
     def has_ended(self) -> bool:
         """For a link on which nothing is due."""
-        with selectors.DefaultSelector() as selector:
-            selector.register(self._socket, selectors.EVENT_READ)
-            return bool(selector.select(0))
+        return bool(multiprocessing.connection.wait([self._socket], 0))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
