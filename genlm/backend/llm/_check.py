@@ -82,17 +82,14 @@ def _check_rows(
         queries = [Query(Tokens.from_ids(context), None, ROW) for context in contexts]
         return lm._front.batcher.ask_sync(queries, isolated=True)
 
-    forks, backtrack, tail = (
-        [[*prompt, token] for token in ids[:2]],
-        prompt[:-_TAIL],
-        prompt[-_TAIL:],
-    )
+    forks = [[*prompt, token] for token in ids[:2]]
+    backtrack, tail = prompt[:-_TAIL], prompt[-_TAIL:]
     lm.cache_kv(prompt)
     fork_rows = lm.batch_next_token_logprobs_sync(forks)
-    lm._front.batcher.clear_rows()  # or the draws would not come from the engine
-    draws = lm.batch_sample_next_sync([forks[0]] * _PARTICLES, temperature=2.0, seed=0)
     backtrack_row = lm.next_token_logprobs_sync(backtrack)
     scores = lm.score_sync(backtrack, tail)
+    # No row of this context is cached, so the draws come from the engine.
+    draws = lm.batch_sample_next_sync([backtrack + tail[:1]] * _PARTICLES, temperature=2.0, seed=0)
     made = prompt + lm.generate_sync(prompt, _TAIL, stop_ids=[], allowed=set(ids), seed=0).token_ids
     made_row = lm.next_token_logprobs_sync(made)  # where steps overlap, it was computed ahead
 
@@ -108,7 +105,7 @@ def _check_rows(
         "generation": distance(made_row, *recomputed(made)),
         "draws": distance(
             torch.tensor([drawn.model_logprob for drawn in draws]),
-            expected[0][[drawn.token_id or 0 for drawn in draws]],
+            expected[3][[drawn.token_id or 0 for drawn in draws]],
         ),
     }
     say(f"mean error against recomputation, in nats, after {len(prompt)} tokens:")

@@ -224,13 +224,11 @@ class Probe:
             for i, first, end in trial
         }
         for job, start, rows in _run(strategy, list(expected), 4 * self._length):
-            self._compare(rows, expected[job][start : start + len(rows)])
-
-    def _compare(self, logits: torch.Tensor, expected: torch.Tensor) -> None:
-        if not (error := _error(logits, expected)) <= self._tolerance:
-            raise UnsupportedModelError(
-                f"logits are off by {error:.2g}, where it rounds by {self._tolerance:.2g}"
-            )
+            error = _error(rows, expected[job][start : start + len(rows)])
+            if not error <= self._tolerance:
+                raise UnsupportedModelError(
+                    f"logits are off by {error:.2g}, where it rounds by {self._tolerance:.2g}"
+                )
 
 
 def _run(

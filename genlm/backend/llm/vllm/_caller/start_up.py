@@ -153,11 +153,7 @@ class _StartUpCheck:
         """Read an early row of a long sequence, as a score does."""
         sequence = self._tokens(min(_LONG, self._engine.info.max_context_length))
         head, rest = sequence[:_TAIL], [*sequence[_TAIL:], sequence[0]]
-        queries: list[Query[torch.Tensor]] = [
-            Query(Tokens.from_ids(head), None, ROW),
-            Query(Tokens.from_ids(sequence), None, Score(pack(rest))),
-        ]
-        inner, _ = self._batcher.ask_sync(queries)
+        inner, _ = self._ask([(head, ROW), (sequence, Score(pack(rest)))])
         alone, other = self._rows([head, self._with_other_tail(head)], isolated=True)
         error, contrast = distance(inner, alone), distance(other, alone)
         if error <= rounding_limit(alone, self._precision, contrast=contrast):
