@@ -53,4 +53,5 @@ nav:
       - API: api.md
   - Development:
       - How it works: how-it-works.md
+      - vLLM's internals: vllm-internals.md
       - Contributing: contributing.md
