@@ -7,23 +7,19 @@ import time
 import numpy as np
 import torch
 
-from genlm.backend.llm._reduce.ops import ROW, Analyze, Draw, Score, Top
+from genlm.backend.llm._batch import Step
+from genlm.backend.llm._reduce.ops import ROW, Analyze, Draw, Score, Top, floats
 from genlm.backend.llm._reduce.transfer import wait_for
-from genlm.backend.llm._schedule.jobs import Job, Piece, Read
-from genlm.backend.llm._tokens import NO_TOKENS, pack
-from genlm.backend.llm.vllm._messages import StepPlan
+from genlm.backend.llm._tokens import pack
+from genlm.backend.llm.vllm._messages import Reading, StepPlan
 from genlm.backend.llm.vllm._shared_rows import SharedRows
-from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
+from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture, read
 
 from ..report import environment
 
 
-def drawing(temperature=1.0, top_p=1.0, masked=False):
-    def make(rng, width):
-        mask = rng.bytes(-(-width // 8)) if masked else None
-        return Draw(mask, None, temperature, 0, top_p, 0, None)
-
-    return make
+def drawing(temperature=1.0, top_p=1.0):
+    return lambda rng, width: Draw(temperature, 0, top_p, 0, None)
 
 
 CASES = {
@@ -34,17 +30,17 @@ CASES = {
     "Entropy and rank": lambda rng, width: Analyze(pack([int(rng.integers(width))]), 0),
     "Greedy draws": drawing(temperature=0),
     "Draws": drawing(),
-    "Draws, each with its own bitmask": drawing(masked=True),
+    "Draws, each with its own bitmask": drawing(),
     "Draws with `top_p=0.9`": drawing(top_p=0.9),
 }
 
 
-def error(op, answer, row):
+def error(op, mask, answer, row):
     """How far an answer is from a float64 row."""
     match op:
         case Draw():
             token = int(answer[0])
-            allowed = op.mask is None or op.mask[token // 8] >> token % 8 & 1
+            allowed = mask is None or mask[token // 8] >> token % 8 & 1
             return abs(answer[3] - row[token]) if allowed else np.inf
         case Score() | Analyze():
             return abs(answer[0] - row[np.frombuffer(op.targets, np.int32)[0]])
@@ -65,18 +61,26 @@ def measure(label, count, width, device, repeats):
     seconds, errors = [], []
     for _ in range(repeats + 1):  # the first warms up
         ops = [CASES[label](rng, width) for _ in range(count)]
-        reads = [Read(i, 0, op, i if op is ROW else None) for i, op in enumerate(ops)]
-        pieces = {str(r.id): Piece(Job(NO_TOKENS, 0, 0, [r], serial=r.id), 0, 1) for r in reads}
+        masks = [rng.bytes(-(-width // 8)) if "bitmask" in label else None for _ in ops]
+        ids, seeds = list(range(count)), rng.integers(1 << 62, size=count).tolist()
+        step, requests = (
+            Step(ids, ops, masks, seeds, ids, [1] * count, [0] * count),
+            [*map(str, ids)],
+        )
+        plan = StepPlan(
+            last=Reading(0, step, requests), buffers={i: i for i in ids if ops[i] is ROW}
+        )
         logits = (3 * torch.randn(count, width, device=device)).bfloat16()
         wait_for(device)
         start = time.perf_counter()
-        capture.begin_step(StepPlan(pieces))
-        capture.capture(logits, list(pieces))
+        capture.begin_step(plan, {})
+        capture.capture(logits, requests)
         wait_for(device)
-        last = capture.take_unread().result().parts[-1]
+        last = read(capture.take_unread())[0].values[-1]
         seconds.append(time.perf_counter() - start)
-        answer = callers.rows[-1].copy() if ops[-1] is ROW else last.values
-        errors.append(error(ops[-1], answer, logits[-1].cpu().double().log_softmax(0).numpy()))
+        answer = callers.rows[-1].copy() if ops[-1] is ROW else floats(last)
+        row = logits[-1].cpu().double().log_softmax(0).numpy()
+        errors.append(error(ops[-1], masks[-1], answer, row))
     return statistics.median(seconds[1:]), np.max(errors)
 
 

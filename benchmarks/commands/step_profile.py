@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import replace
 
 from genlm.backend import load_model_by_name
-from genlm.backend.llm._schedule.call import Call
+from genlm.backend.llm._reduce.reduce import Reduction
 from genlm.backend.llm._schedule.queue import CallQueue
-from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture, Unread
+from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
 
 from ..models import WEIGHTLESS, Plain, located, options
 from ..populations import STOPWATCH, Population
@@ -57,7 +57,7 @@ class Timers:
         time_calls(
             runner, "_update_states", "Engine | The runner taking in requests, and KV copies"
         )
-        for owner, name in (GlobalLogprobsCapture, "publish"), (Unread, "result"):
+        for owner, name in (GlobalLogprobsCapture, "publish"), (Reduction, "answers"):
             time_calls(owner, name, "Engine | Log-softmax and reductions")
 
     def read_timers(self):
@@ -75,9 +75,8 @@ def main(args):
     with located(args.model) as path, load_model_by_name(path, "vllm", opts) as lm:
         vocabulary, engine, loop = Plain(path).vocabulary, lm._engine, asyncio.new_event_loop()
         engine.on_workers("start_timers")
-        time_calls(Call, "fill", "Caller | Copying each answer, so that its caller owns it")
         for name in ("admit", "poll", "receive"):
-            label = "Caller | Merging queries and handing out answers"
+            label = "Caller | Batching queries, and copying each answer to its caller"
             # By the thread's clock, since a caller that wakes may run before `receive` returns.
             time_calls(CallQueue, name, label, time.thread_time)
         for name in args.workloads:

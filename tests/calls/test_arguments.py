@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import BatchEncoding
 
-from genlm.backend.llm._calls import queries, validation
+from genlm.backend.llm._calls import batches, validation
 from genlm.backend.llm._calls.draws import DrawBuilder
 from genlm.backend.llm._schedule.engine import ModelInfo
 
@@ -188,7 +188,7 @@ def test_a_long_context_is_refused_unread(lm):
 
 def test_endless_input_is_refused(lm, monkeypatch):
     monkeypatch.setattr(validation, "MAX_BATCH_SIZE", 100)
-    monkeypatch.setattr(queries, "MAX_BATCH_TOKENS", 1000)
+    monkeypatch.setattr(batches, "MAX_BATCH_TOKENS", 1000)
     for call, message in (
         (lambda: lm.batch_next_token_logprobs_sync(itertools.repeat([1])), "100 items"),
         (lambda: lm.batch_score_sync(itertools.repeat(([1], [2]))), "100 items"),

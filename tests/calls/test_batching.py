@@ -17,13 +17,14 @@ from genlm.backend import load_model_by_name
 from genlm.backend.llm import MockAsyncLM, QueryResetError, _loading
 from genlm.backend.llm._reduce.ops import ROW, Score
 from genlm.backend.llm._schedule.engine import MAX_QUERIES, SPARE_PLACES, max_rows
-from genlm.backend.llm._schedule.jobs import Adapter, Query, make_job, merge_jobs
+from genlm.backend.llm._schedule.jobs import jobs_of
 from genlm.backend.llm._schedule.row_cache import RowCache
 from genlm.backend.llm._tokens import pack
 
 from ..support import WIDTH, assert_close, counted, make_tokenizer
+from ..support.batches import batch_of
 from ..support.internals import audit, engine_of
-from ..support.prefixes import prefixes_of, tokens_of
+from ..support.prefixes import prefixes_of
 
 POISON = 13
 
@@ -51,7 +52,7 @@ def gated():
         lm.gate.set()
 
 
-async def queue_behind_a_wave(lm, contexts):
+async def queue_behind_a_step(lm, contexts):
     running = asyncio.create_task(lm.next_token_logprobs([1]))
     await asyncio.to_thread(lm.entered.wait)
     waiting = [asyncio.create_task(lm.next_token_logprobs(context)) for context in contexts]
@@ -61,7 +62,7 @@ async def queue_behind_a_wave(lm, contexts):
 
 
 async def test_a_cancelled_query_is_never_computed_and_a_late_twin_joins(gated):
-    running, (doomed, twin, other) = await queue_behind_a_wave(gated, [[2], [1], [3]])
+    running, (doomed, twin, other) = await queue_behind_a_step(gated, [[2], [1], [3]])
     doomed.cancel(), running.cancel()
     await asyncio.sleep(0)
     gated.gate.set()
@@ -71,7 +72,7 @@ async def test_a_cancelled_query_is_never_computed_and_a_late_twin_joins(gated):
 
 
 async def test_reset_spares_what_the_engine_has_begun(gated):
-    running, (waiting,) = await queue_behind_a_wave(gated, [[2]])
+    running, (waiting,) = await queue_behind_a_step(gated, [[2]])
     gated.reset_async_queries()
     gated.gate.set()
     with pytest.raises(QueryResetError):
@@ -89,7 +90,7 @@ async def test_a_models_error_reaches_only_those_who_caused_it(gated):
     assert_close(outcomes[0].logsumexp(0), 0.0)
 
 
-async def test_overload_waits_in_bounded_waves_and_only_whole_rows_have_the_lower_limit(gated):
+async def test_overload_waits_in_bounded_batches_and_only_whole_rows_have_the_lower_limit(gated):
     gated.gate.set()
     contexts = [[20 + n // 400, 20 + n % 400] for n in range(MAX_QUERIES + 1)]
     rows = await gated.batch_next_token_logprobs(contexts[: 2 * max_rows(WIDTH) + 1])
@@ -118,7 +119,7 @@ async def test_a_short_call_passes_a_batch_that_fills_the_engine(gated):
 
 @pytest.mark.parametrize("abandoned", [True, False])
 async def test_a_pass_that_began_before_clear_cache_serves_no_later_call(gated, abandoned):
-    running, _ = await queue_behind_a_wave(gated, [])
+    running, _ = await queue_behind_a_step(gated, [])
     if abandoned:
         running.cancel()
     gated.clear_cache()
@@ -134,7 +135,7 @@ async def test_cached_rows_are_served_while_a_pass_runs(gated):
     gated.gate.set()
     row = await gated.next_token_logprobs([7])
     gated.gate.clear(), gated.entered.clear()
-    running, _ = await queue_behind_a_wave(gated, [])
+    running, _ = await queue_behind_a_step(gated, [])
     assert torch.equal(gated.next_token_logprobs_sync([7]), row)
     gated.gate.set()
     await running
@@ -182,12 +183,12 @@ def test_a_forgotten_model_stops_its_engine():
 def test_the_row_cache_is_a_bounded_lru(capacity, actions):
     cache, model = RowCache(capacity), OrderedDict()
     for step, (action, key) in enumerate(actions):
-        row = cache.get(key)
+        (row,) = cache.get([key])
         assert (None if row is None else row[0]) == model.get(key)
         if key in model:
             model.move_to_end(key)
         elif action == "p":
-            cache.put(key, np.full(2, step, dtype=np.float32))
+            cache.put([(key, np.full(2, step, dtype=np.float32))])
             model[key] = step
             if len(model) > capacity:
                 model.popitem(last=False)
@@ -212,27 +213,25 @@ def test_jobs_answer_every_query_and_compute_no_unwanted_row(unit, specs):
 def test_the_prefixes_of_a_long_sequence_make_one_job():
     ids = list(range(700))
     contexts = [ids[:n] for n in range(100, 701)] + [[*ids[:n], 0, 0] for n in (126, 128, 255)]
-    jobs = merge_jobs([make_job(i, Query(tokens_of(c), None, ROW)) for i, c in enumerate(contexts)])
+    jobs = jobs_of([batch_of(contexts, ROW)])
     assert sum(job.length - job.first for job in jobs) == len(contexts)
     assert max(len(job.reads) for job in jobs) > 500
 
 
 def check_merged_jobs(specs):
-    adapter = Adapter(1)
     queries = [
-        Query(
-            tokens_of(ids), adapter if adapted else None, Score(pack(ids[:span])) if span else ROW
-        )
-        for ids, adapted, span in specs
+        batch_of([ids], Score(pack(ids[:span])) if span else ROW, int(adapted), n)
+        for n, (ids, adapted, span) in enumerate(specs)
     ]
-    jobs = merge_jobs([make_job(*numbered) for numbered in enumerate(queries)])
+    jobs = jobs_of(queries)
     assert sorted(read.id for job in jobs for read in job.reads) == list(range(len(queries)))
     assert len({(job.adapter_id, job.tokens) for job in jobs}) == len(jobs)
     for job in jobs:
         wanted = set()
         for read in job.reads:
             query, stop = queries[read.id], read.position + read.op.span
-            assert (job.adapter_id, job.tokens.truncated(stop)) == (query.adapter_id, query.tokens)
+            assert [job.tokens.truncated(stop)] == query.contexts
+            assert (job.adapter_id, read.end) == (query.adapter_id, stop)
             wanted |= set(range(read.position, stop))
         assert wanted == set(range(job.first, job.length))
 

@@ -176,24 +176,24 @@ def test_the_wait_for_returning_callers_is_a_small_part_of_a_pass(monkeypatch):
     monkeypatch.setattr(pacing.time, "monotonic", lambda: now)
     pacer = pacing.Pacer()
     now = 0.06
-    pacer.step_ended(waves=1, calls=1)
+    pacer.step_ended(arrivals=1, calls=1)
     assert pacer.delay() == pytest.approx(0.06 / 8)
     pacer.arrived(1, made_at=now)
     assert pacer.delay() == 0  # a lone caller is back, so nobody is left to wait for
 
     now = 0.12
-    pacer.step_ended(waves=100, calls=100)
+    pacer.step_ended(arrivals=100, calls=100)
     while pacer.delay():
         now += 0.001
         pacer.arrived(1, made_at=now)
     assert now == pytest.approx(0.12 + 0.06 / 3, abs=0.0011)
 
 
-@pytest.mark.parametrize(("waves", "awaited"), [(1, 1), (2, 32), (14, 32), (32, 32)])
-def test_a_crowd_is_awaited_in_however_many_waves_it_comes_back(monkeypatch, waves, awaited):
+@pytest.mark.parametrize(("arrivals", "awaited"), [(1, 1), (2, 32), (14, 32), (32, 32)])
+def test_a_crowd_is_awaited_in_however_many_parts_it_comes_back(monkeypatch, arrivals, awaited):
     monkeypatch.setattr(pacing.time, "monotonic", lambda: 0.0)
     pacer = pacing.Pacer()
-    pacer.step_ended(waves, calls=32)
+    pacer.step_ended(arrivals, calls=32)
     for _ in range(awaited):
         assert pacer.delay()
         pacer.arrived(1, made_at=0.0)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from genlm.backend.llm import _recent as recent
 from genlm.backend.llm._recent import Recent
-from genlm.backend.llm._tokens import common_length, pack
+from genlm.backend.llm._tokens import common_length, each_appended, last_tokens, pack
 
 from ..support.prefixes import forgetting_after, prefixes_of, tokens_of
 
@@ -18,13 +18,13 @@ def test_tokens_behave_as_a_list_does(ids, more, start, end, unit):
     with prefixes_of(unit):
         tokens = tokens_of(ids)
         assert (tokens.packed(), tokens.length) == (pack(ids), len(ids))
-        assert not ids or (tokens.last == ids[-1] and 4 <= len(tokens.suffix) <= 4 * unit)
+        assert not ids or (
+            last_tokens([tokens]) == ids[-1:] and 4 <= len(tokens.suffix) <= 4 * unit
+        )
         assert tokens.slice(start, end) == pack(ids[start:end])
         assert {tokens.truncated(end)} == {tokens_of(ids[:end])}
         assert tokens.extended(pack(more)) == tokens_of(ids + more)
-        assert tokens.appended(end) == tokens_of([*ids, end])
-        for other in (more, ids[:end], ids + more, ids[:start] + more):
-            assert tokens.starts_with(tokens_of(other)) == (ids[: len(other)] == other)
+        assert [tokens.appended(end)] == each_appended([tokens], [end]) == [tokens_of([*ids, end])]
 
 
 @pytest.mark.parametrize("length", [5, 128, 129, 5000])

@@ -83,7 +83,12 @@ def test_the_engine_holds_few_windows_at_a_time(narrow, rng, monkeypatch):
     monkeypatch.setattr(queue, "_WINDOW_TOKENS", 80)
     engine, sizes = engine_of(narrow), []
     submit = engine.submit
-    monkeypatch.setattr(engine, "submit", lambda jobs: (sizes.append(len(jobs)), submit(jobs)))
+
+    def note(batches):
+        sizes.append(sum(len(batch.ids) for batch in batches))
+        submit(batches)
+
+    monkeypatch.setattr(engine, "submit", note)
     assert len(narrow.score_sync([1], tokens(rng, 1000), stride=1)) == 1000
     assert sum(sizes) == 993 and max(sizes) <= 10 + SPARE_PLACES
     audit(narrow)

@@ -50,7 +50,7 @@ def oracles(lm, adapters, tiny_oracle):
 
 
 @pytest.mark.equivalence
-async def test_adapters_mix_in_one_wave_and_share_nothing(lm, oracles, rng):
+async def test_adapters_mix_in_one_batch_and_share_nothing(lm, oracles, rng):
     context = tokens(rng, 40)
     for _ in range(2):
         rows = await asyncio.gather(*[lm.next_token_logprobs(context, name) for name in oracles])

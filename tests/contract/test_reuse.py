@@ -77,7 +77,7 @@ async def test_cached_prompts_followed_by_the_same_token(lm, oracle, rng):
     assert used.tokens_computed == 21
 
 
-async def test_nobody_waits_for_a_wave_to_fill(lm, oracle, rng):
+async def test_nobody_waits_for_a_batch_to_fill(lm, oracle, rng):
     """Each caller asks only once the one before has its answer, so waiting would never end."""
     await lm.batch_next_token_logprobs([tokens(rng, 3) for _ in range(32)])
     turn = asyncio.Lock()
@@ -99,7 +99,7 @@ async def test_a_caller_that_misses_a_pass_joins_the_others(lm, backend, rng):
 
     with counted(lm) as used:
         early = asyncio.gather(*[rollout() for _ in range(15)])
-        for _ in range(10):  # until the first wave has been sent
+        for _ in range(10):  # until the first call has been sent
             await asyncio.sleep(0)
         time.sleep(0.001)
         await asyncio.gather(early, rollout())

@@ -9,10 +9,10 @@ import pytest
 from genlm.backend import Grammar, RemoteLM
 from genlm.backend.llm._grammars import trial
 from genlm.backend.llm._reduce.ops import Generate
-from genlm.backend.llm._schedule.jobs import Read
 from genlm.backend.llm._served import trials
-from genlm.backend.llm._wire.blobs import BlobLedger, BlobStore
+from genlm.backend.llm._wire import NO_BLOB, Decoder, Encoder
 
+from ..support.batches import batch_of
 from ..support.engines import wait_until
 from ..support.internals import audit
 from ..support.serving import serving
@@ -95,15 +95,14 @@ def test_a_server_takes_the_largest_source_and_refuses_a_bad_one_alone(lm, monke
 
 
 def test_an_engine_is_told_to_drop_large_sources():
-    ledger, store = BlobLedger(), BlobStore()
+    encoder, decoder = Encoder(), Decoder()
     for n in [*range(9), 8, 7, *range(9)]:
-        source, changes = bytes([n]) * trial.MAX_SOURCE_BYTES, {}
-        read = Read(n, 0, Generate(None, None, 1, 0, 1, 0, None, 1, b"", (), grammar=source))
-        ledger.take_blobs(read, changes)
-        store.apply(changes)
-        assert store[read.grammar_id] == source and len(store) <= 5
-        ledger.release(read)
-    assert len(store) == 5
+        op = Generate(1, 0, 1, 0, None, 1, b"", (), grammar=bytes([n]) * trial.MAX_SOURCE_BYTES)
+        packet = encoder.encode([batch_of([[1]], op)])
+        decoder.keep(packet)
+        assert decoder.decode(*packet.batches).ops == [op]
+        decoder.forget(packet)
+        assert len(decoder.blobs.keys() - {NO_BLOB}) <= 5
 
 
 @on_mock

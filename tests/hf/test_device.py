@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from genlm.backend.llm._reduce import reduce, transfer
+from genlm.backend.llm._local import engine
+from genlm.backend.llm._reduce import transfer
+from genlm.backend.llm._schedule import steps
 from genlm.backend.llm.hf._device import on_device
 
 from ..support import counted, tokens
@@ -43,9 +45,9 @@ def calling_package():
 def test_a_pass_waits_for_the_device_once_and_avoids_cudnn(config, rng, monkeypatch, device):
     mode, prompt, waits = Waits(), tokens(rng, 30), []
     with serve(build("mistral", **config).to(device)) as lm:
-        monkeypatch.setattr(reduce, "LOGITS_PER_CHUNK", 10 * 512)
-        monkeypatch.setattr(reduce, "LOGITS_PER_ACCELERATOR_CHUNK", 10 * 512)
-        monkeypatch.setattr(reduce, "wait_for", lambda d: waits.append(transfer.wait_for(d)))
+        monkeypatch.setattr(steps, "LOGITS_PER_CHUNK", 10 * 512)
+        monkeypatch.setattr(steps, "LOGITS_PER_ACCELERATOR_CHUNK", 10 * 512)
+        monkeypatch.setattr(engine, "wait_for", lambda d: waits.append(transfer.wait_for(d)))
         engine_of(lm).call(mode.__enter__)
         with counted(lm) as used:
             lm.batch_score_sync([(prompt, tokens(rng, 25)) for _ in range(3)])

@@ -139,7 +139,7 @@ def test_a_model_that_is_not_causal_is_found_out_in_half_precision():
         serve(build("bert", is_decoder=False).bfloat16()).cleanup()
 
 
-def test_wide_waves_and_long_prefills_on_cached_keys(rng):
+def test_wide_batches_and_long_prefills_on_cached_keys(rng):
     model = build()
     prompt = tokens(rng, 20)
     contexts = [prompt + tokens(rng, 2) for _ in range(150)] + [prompt + tokens(rng, 200)]

@@ -17,7 +17,7 @@ from genlm.backend.llm._schedule.engine import MAX_QUERIES, SPARE_PLACES
 
 from ..support import WIDTH, Oracle, assert_rows, load_plain, tokens
 from ..support import gguf_files as gguf
-from ..support.fairness import end_of_wave
+from ..support.fairness import until_sent
 from ..support.internals import audit, queue_of, runner_of
 from ..support.models import build, serve, tokenizer
 
@@ -71,10 +71,10 @@ class Stepper:
         self._lm.clear_cache()
 
     async def start(self, *calls):
-        """Start calls as one wave."""
+        """Start calls together."""
         tasks = list(map(asyncio.ensure_future, calls))
         self._tasks += tasks
-        await end_of_wave()
+        await until_sent()
         return tasks
 
     async def step(self):
@@ -95,7 +95,7 @@ class Stepper:
         async with asyncio.timeout(60):
             while not (self._waiting.is_set() or all(task.done() for task in self._tasks)):
                 await asyncio.sleep(0.0005)
-        await end_of_wave()
+        await until_sent()
 
 
 @pytest.fixture(scope="module", params=CRAMPED)
@@ -219,7 +219,7 @@ async def test_short_calls_pass_rollouts_that_fill_the_engine(length, with_them)
             await engine.passes_until(tasks[-40:], 3)
 
 
-async def test_long_calls_and_batches_leave_headroom_for_a_short_call():
+async def test_long_calls_and_batches_leave_spare_places_for_a_short_call():
     with Flat(tokenizer()) as lm:
         async with Stepper(lm) as engine:
             await engine.start(lm.batch_generate(distinct(MAX_QUERIES), 100, stop_ids=[]))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from genlm.backend.llm._reduce import reduce
+from genlm.backend.llm._schedule import steps
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
 from ..support.internals import runner_of
@@ -56,8 +56,8 @@ def test_logits_are_made_only_where_asked_and_a_chunk_at_a_time(family, rng, mon
     model, context, tail = build(family), tokens(rng, 50), tokens(rng, 25)
     expected, rows = Oracle(model).score(context, tail), []
     with serve(model) as lm:
-        monkeypatch.setattr(reduce, "LOGITS_PER_CHUNK", 10 * 512)
-        monkeypatch.setattr(reduce, "LOGITS_PER_ACCELERATOR_CHUNK", 10 * 512)
+        monkeypatch.setattr(steps, "LOGITS_PER_CHUNK", 10 * 512)
+        monkeypatch.setattr(steps, "LOGITS_PER_ACCELERATOR_CHUNK", 10 * 512)
         lm.cache_kv([0] * 80)  # snapshots are checked the first time that a context is so long
         running(lm).lm_head.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))
         with counted(lm) as used:

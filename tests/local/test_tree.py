@@ -11,10 +11,11 @@ from genlm.backend.llm._local.network import visibility
 from genlm.backend.llm._reduce.ops import ROW, Score, Warm
 from genlm.backend.llm._schedule.backlog import Backlog
 from genlm.backend.llm._schedule.engine import ModelInfo
-from genlm.backend.llm._schedule.jobs import Adapter, Query, make_job, merge_jobs
+from genlm.backend.llm._schedule.jobs import merge_jobs
 from genlm.backend.llm._tokens import pack, unpack
 
-from ..support.prefixes import python_calls, tokens_of
+from ..support.batches import job_of
+from ..support.prefixes import python_calls
 
 
 class Recorder:
@@ -57,11 +58,13 @@ def padded(values):
 def query(context, adapter_id=0, op=ROW):
     if op == "score":
         op = Score(pack(context[len(context) // 2 :]))
-    return Query(tokens_of(context), Adapter(adapter_id), op)
+    return context, op, adapter_id
 
 
 def answer(path, queries, step_size=1000):
-    jobs = merge_jobs(make_job(i, query, caller=i % 2) for i, query in enumerate(queries))
+    jobs = merge_jobs(
+        [job_of(ids, op, i, adapter, i % 2) for i, (ids, op, adapter) in enumerate(queries)]
+    )
     backlog, unread = Backlog(), sum(job.length - job.first for job in jobs)
     backlog.add(jobs)
     while backlog:
@@ -94,15 +97,16 @@ def test_every_token_sees_exactly_its_ancestors(events, capacity, step_size):
         else:
             answer(path, event, step_size)
             if len(event) == 3:
-                path.discard(make_job(0, event[0]))
+                ids, op, adapter_id = event[0]
+                path.discard(job_of(ids, op, 0, adapter_id))
     path.audit()
     assert network.largest_pass <= step_size and path.peak_bytes <= capacity
 
 
 @given(st.lists(contexts, min_size=1, max_size=12))
-def test_a_wave_computes_each_distinct_prefix_once(wave):
-    work = answer(PackedStrategy(Recorder(), 1000), [query(context) for context in wave])
-    prefixes = {tuple(context[: n + 1]) for context in wave for n in range(len(context))}
+def test_a_batch_computes_each_distinct_prefix_once(batch):
+    work = answer(PackedStrategy(Recorder(), 1000), [query(context) for context in batch])
+    prefixes = {tuple(context[: n + 1]) for context in batch for n in range(len(context))}
     assert (work.forward_steps, work.tokens_computed) == (1, len(prefixes))
 
 

@@ -60,8 +60,8 @@ PATCHES = {
 @pytest.mark.parametrize("name", PATCHES)
 def test_a_patch_makes_no_row_depend_on_its_step(name, tiny_model, rng):
     model, prompt = mlx_lm.load(tiny_model)[0], tokens(rng, 200)
-    for waves in [[tokens(rng, 30) for _ in range(8)]], [[prompt], [[*prompt, 7]]]:
+    for batches in [[tokens(rng, 30) for _ in range(8)]], [[prompt], [[*prompt, 7]]]:
         with wrapped(llama.MLP, "__call__", PATCHES[name]), AsyncMlxLM(model, tokenizer()) as lm:
-            for contexts in waves:
+            for contexts in batches:
                 assert_plain(lm.batch_next_token_logprobs_sync(contexts), contexts, model)
             assert strategy_of(lm).name == "packed" or name != "position-wise"

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from genlm.backend.llm import AsyncMlxLM
 from genlm.backend.llm._local import runner
-from genlm.backend.llm._reduce import reduce
+from genlm.backend.llm._schedule import steps
 
 from ..support import (
     Oracle,
@@ -87,7 +87,7 @@ def test_a_tight_budget_is_kept_and_changes_no_row(name, rng):
 def test_a_score_in_several_chunks_is_one_pass(rng, monkeypatch):
     model, context, tail = build(), tokens(rng, 10), tokens(rng, 25)
     with serve(model) as lm, counted(lm) as used:
-        monkeypatch.setattr(reduce, "LOGITS_PER_CHUNK", 10 * 512)
+        monkeypatch.setattr(steps, "LOGITS_PER_CHUNK", 10 * 512)
         assert_close(lm.score_sync(context, tail), MlxOracle(model).score(context, tail))
     assert (used.forward_steps, used.tokens_computed) == (1, 34)
 

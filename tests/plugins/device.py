@@ -8,8 +8,11 @@ from unittest.mock import patch
 
 import torch
 
+from genlm.backend.llm._wire import encode
 from genlm.backend.llm.vllm._core.scheduler import _JobScheduler
-from genlm.backend.llm.vllm._messages import KEY, Message, encode
+from genlm.backend.llm.vllm._messages import KEY, Message
+
+from ..support.call_counts import CallCounter
 
 _READS = "numpy tolist item cpu __array__ __bool__ __int__ __float__ __index__"
 BLOCKING = {getattr(torch.Tensor, name) for name in _READS.split()}
@@ -94,6 +97,14 @@ class Watcher:
         total = sum(self.staged)
         self.staged.clear()
         return total
+
+    def count_calls(self, is_on):
+        """Start or stop counting our Python calls. The engine core runs on this thread too."""
+        self.counter = vars(self).get("counter") or CallCounter()
+        (self.counter.start if is_on else self.counter.stop)()
+
+    def take_calls(self):
+        return self.counter.take()
 
     def kept_steps(self):
         return len(self._genlm_capture._kept)

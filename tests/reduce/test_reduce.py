@@ -4,12 +4,22 @@ import numpy as np
 import pytest
 import torch
 
-from genlm.backend.llm._reduce.ops import ROW, Analyze, Chosen, Draw, Hidden, Rows, Score, Top
-from genlm.backend.llm._reduce.reduce import Reduction, find_picks, gather_parts
-from genlm.backend.llm._schedule.jobs import Piece, Query, make_job, merge_jobs
+from genlm.backend.llm._batch import Step
+from genlm.backend.llm._reduce.ops import (
+    ROW,
+    Analyze,
+    Chosen,
+    Draw,
+    Hidden,
+    Rows,
+    Score,
+    Top,
+    floats,
+)
+from genlm.backend.llm._reduce.reduce import Reduction
+from genlm.backend.llm._reduce.transfer import wait_for
 from genlm.backend.llm._tokens import pack
 
-from ..support.prefixes import tokens_of
 from ..support.probes import Counting
 
 WIDTH = 203
@@ -18,27 +28,29 @@ WIDTH = 203
 def every_kind(n):
     """Ops that differ in all their settings from one `n` to the next."""
     mask = np.packbits(np.random.default_rng(n).random(WIDTH) < 0.5, bitorder="little").tobytes()
-    return [
+    ops = [
         ROW,
         Score(pack([n % WIDTH])),
         Top(1 + n % 7),
         Chosen(pack([n % WIDTH] * (n % 4))),
         Analyze(pack([n % WIDTH]), n % 3),
         Hidden(),
-        Draw(mask, (n, 0, 0), 0.5 + n / 100, n % 9, 1 - n % 5 / 10, n % 3 / 10, None),
-        Draw(mask, None, 0, 0, 1, 0, None),
-        Draw(mask, (n, 0, 0), 1, 0, 1, 0, pack([n % 7]) + np.float32(n).tobytes()),
-        Draw(None, (n, 0, 0), 1, 0, 1, 0, None),
+        Draw(1, 0, 1, 0, None),
     ]
+    masked = [
+        Draw(0.5 + n / 100, n % 9, 1 - n % 5 / 10, n % 3 / 10, None),
+        Draw(0, 0, 1, 0, None),
+        Draw(1, 0, 1, 0, pack([n % 7]) + np.float32(n).tobytes()),
+    ]
+    return [(op, None, n) for op in ops] + [(op, mask, n) for op in masked]
 
 
-def reduce(logprobs, ops):
-    """Op `i` reads row `i`, or the last row if there are fewer."""
-    jobs = [make_job(i, Query(tokens_of([0]), None, op)) for i, op in enumerate(ops)]
-    pieces = [Piece(job, 0, 1) for job in merge_jobs(jobs[len(logprobs) - 1 :])]
-    pieces[:0] = [Piece(job, 0, 1) for job in jobs[: len(logprobs) - 1]]
-    parts, _ = gather_parts([Reduction(Rows(logprobs, logprobs.exp), find_picks(pieces))])
-    return [part.values for part in sorted(parts, key=lambda part: part.read_id)]
+def reduce(logprobs, queries):
+    """Each query is an op, a mask and a seed. Query `i` reads row `i`, or else the last row."""
+    entries = [(i, *query, min(i, len(logprobs) - 1), 1, 0) for i, query in enumerate(queries)]
+    reduction = Reduction(Rows(logprobs, logprobs.exp), Step(*zip(*entries, strict=True)))
+    wait_for(logprobs.device)
+    return list(map(floats, reduction.answers().values))
 
 
 def random_rows(count, device):
@@ -67,7 +79,7 @@ def test_tensor_operations_do_not_grow_with_the_number_of_queries(device):
 @pytest.mark.parametrize("make", [Top, lambda k: Analyze(pack([7]), k)], ids=["top", "analyze"])
 def test_a_large_k_costs_the_other_queries_nothing(make, device):
     logprobs, ks = random_rows(1, device), [1] * 100 + [WIDTH, 15, 16, 31, 32]
-    ops = list(map(make, ks))
+    ops = [(make(k), None, 0) for k in ks]
     with Counting() as mode:
         answers = reduce(logprobs, ops)
     assert mode.largest <= len(ks) * WIDTH
@@ -78,10 +90,10 @@ def test_a_large_k_costs_the_other_queries_nothing(make, device):
 def test_many_draws_from_one_row_take_bounded_memory():
     logprobs = torch.zeros(1, 50_000).log_softmax(-1)
     with Counting() as mode:
-        reduce(logprobs, [Draw(None, None, 1, 0, 1, 0, None)] * 200)
+        reduce(logprobs, [(Draw(1, 0, 1, 0, None), None, 0)] * 200)
     assert mode.largest < 1 << 23
 
 
 def test_one_whole_row_does_not_keep_all_the_rows_of_its_chunk():
-    row, *_ = reduce(random_rows(50, "cpu"), [ROW] + [Top(1)] * 49)
-    assert row.base.base.untyped_storage().nbytes() == 4 * WIDTH
+    row, *_ = reduce(random_rows(50, "cpu"), [(ROW, None, 0)] + [(Top(1), None, 0)] * 49)
+    assert row.base.base is None and row.base.nbytes == 4 * WIDTH

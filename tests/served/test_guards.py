@@ -10,7 +10,6 @@ import struct
 import time
 import urllib.request
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -34,18 +33,19 @@ from genlm.backend.llm._reduce.ops import (
 )
 from genlm.backend.llm._served import connecting, protocol
 from genlm.backend.llm._served import server as server_module
-from genlm.backend.llm._served.protocol import Drop, Request, Submit, WireQuery, encode
+from genlm.backend.llm._served.protocol import Drop, Request
 from genlm.backend.llm._served.session import ServerSocket
 from genlm.backend.llm._tokens import pack
-from genlm.backend.llm._wire.prefixes import PrefixChanges
+from genlm.backend.llm._wire import WireBatch, encode
 
 from ..support import assert_close
+from ..support.batches import submit, wire_query
 from ..support.engines import wait_until
 from ..support.internals import audit, engine_of
 from ..support.serving import raw_client, serving
 
 on_mock = pytest.mark.parametrize("backend", ["mock"])
-ENDLESS = Generate(None, None, 1, 0, 1, 0, None, 10**6, b"", ())
+ENDLESS = Generate(1, 0, 1, 0, None, 10**6, b"", ())
 
 
 @pytest.fixture
@@ -53,6 +53,11 @@ def server(lm):
     with serving(lm, allow_updates=False) as server:
         yield server
     audit(lm)
+
+
+def wire_batch(queries, ops):
+    zeros = [0] * queries
+    return WireBatch(list(range(queries)), zeros, [b""] * queries, [(ROW, {})] * ops, *[zeros] * 3)
 
 
 def why_closed(raw):
@@ -130,7 +135,7 @@ def test_updates_need_the_flag(server, tiny_model):
 @on_mock
 def test_another_protocol_is_named(server, monkeypatch):
     monkeypatch.setattr(connecting, "PROTOCOL", 77)
-    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 4"):
+    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 5"):
         RemoteLM(server.address)
 
 
@@ -152,16 +157,20 @@ def test_the_limit_on_connections(server, monkeypatch):
         (lambda: b"\xc1", "malformed"),
         (lambda: "text", "malformed"),
         (lambda: b"\x00" * (protocol.MAX_MESSAGE + 1), "exceeds limit"),
-        (lambda: Submit([WireQuery(1, 0, 0, pack([1]), ENDLESS)] * 2), "in use"),
-        (lambda: Submit([WireQuery(1, 0, 0, b"", GuidedStep.of(ENDLESS, b"", True))]), "malformed"),
-        (lambda: Submit(prefixes=PrefixChanges([(1, 0, pack([500] * 128))])), "out of range"),
-        (lambda: Submit([WireQuery(n, 0, 0, pack([1]), ENDLESS) for n in range(9000)]), "512 MiB"),
+        (lambda: submit([wire_query(1, [1], ENDLESS)] * 2), "in use"),
+        (lambda: submit([wire_query(1, [], GuidedStep.of(ENDLESS, b"", True))]), "malformed"),
+        (lambda: submit([wire_query(1, [1], ROW, 1)], [(1, 0, pack([500] * 128))]), "out of range"),
+        (lambda: submit([], [(1, 2, b"x")]), "malformed"),
+        (lambda: submit([wire_query(n, [1], ENDLESS) for n in range(9000)]), "512 MiB"),
+        (lambda: submit([wire_batch(200_000, 1)]), "512 MiB"),
+        (lambda: submit([wire_batch(0, 0)]), "malformed"),
+        (lambda: submit([wire_batch(1, 2)]), "malformed"),
     ],
 )
 def test_a_breach_of_the_protocol_ends_that_connection(server, make, reason):
     with raw_client(server) as raw:
         with contextlib.suppress(ConnectionClosed):
-            raw.send(message if isinstance(message := make(), str | bytes) else encode(message))
+            raw.send(make())
         assert reason in why_closed(raw)
     wait_until(lambda: not server.sessions, 5)
 
@@ -177,8 +186,6 @@ IDS = mostly(
 )
 K = mostly(st.integers(1, 500), WILD)
 DRAWING = [
-    mostly(st.none(), st.binary(max_size=3)),
-    st.none() | st.tuples(*[mostly(st.integers(0, 9), WILD)] * 3),
     mostly(st.floats(0, 2), st.floats()),
     mostly(st.integers(0, 499), WILD),
     *[mostly(st.floats(0.1, 1), st.floats())] * 2,
@@ -187,7 +194,7 @@ DRAWING = [
 OPS = st.one_of(
     st.sampled_from([ROW, Hidden(), Warm()]),
     st.builds(Score, IDS) | st.builds(Chosen, IDS),
-    st.builds(ScoreWithMass, IDS, DRAWING[0]),
+    st.builds(ScoreWithMass, IDS, DRAWING[-1]),
     st.builds(Analyze, IDS, K) | st.builds(Top, K),
     st.builds(Draw, *DRAWING),
     st.builds(
@@ -213,11 +220,20 @@ QUERIES = st.tuples(
     mostly(st.integers(0, 2), st.sampled_from([3, 9])),
     IDS,
     OPS,
-    *[st.sampled_from([None, None, None, n, n, (n + 1) % 4]) for n in range(3)],
+    *[st.sampled_from([0, 0, 0, 10 + n, 10 + n, 10 + (n + 1) % 4]) for n in range(3)],
+    mostly(st.integers(0, 9), WILD),
+    mostly(st.just(0), st.sampled_from([-1, 1, 2**64 - 1])),
     mostly(st.just(0), st.integers(1, 2)),
     st.booleans(),
 )
-PREFIXES = PrefixChanges([(n + 1, n, pack([n] * 128)) for n in range(3)])
+PREFIXES = [(n + 1, n, pack([n] * 128)) for n in range(3)]
+
+
+def as_sent(n, caller, prefix_id, suffix, op, mask_id, bias_id, grammar_id, seed, op_index, *rest):
+    blobs = {"mask": mask_id, "bias": bias_id, "grammar": grammar_id}
+    ops = [(op, {name: blobs[name] for name in op.blob_fields if blobs[name]})]
+    mask_ids = [mask_id if isinstance(op, Draw | Generate) else 0]
+    return WireBatch([n], [prefix_id], [suffix], ops, [op_index], mask_ids, [seed], *rest, caller)
 
 
 @pytest.mark.parametrize("backend", ["mock", "hf", "vllm"])
@@ -227,8 +243,9 @@ def test_no_message_harms_the_engine_or_another_client(server, lm, oracle):
     @settings(max_examples=250)
     @given(st.lists(QUERIES, min_size=1, max_size=6), st.tuples(*BLOBS), st.data())
     def send(queries, blobs, data):
-        wires = [WireQuery(n, *query) for n, query in enumerate(queries)]
-        message = bytearray(encode(Submit(wires, PREFIXES, dict(enumerate(blobs)), {1: "nobody"})))
+        wires = [as_sent(n, *query) for n, query in enumerate(queries)]
+        new = PREFIXES + [(n, 0, blob) for n, blob in enumerate(blobs, 10)]
+        message = bytearray(submit(wires, new, pins={1: "nobody"}))
         is_mangled = data.draw(st.integers(0, 4)) == 0
         for _ in range(3 * is_mangled):
             message[data.draw(st.integers(0, 150))] = data.draw(st.integers(0, 255))
@@ -238,9 +255,9 @@ def test_no_message_harms_the_engine_or_another_client(server, lm, oracle):
                 raw.send(encode(Request(-7, "stats")))
             left = {-7} if is_mangled else set(range(len(wires)))
             while left:
-                answers = protocol.decode_answers(raw.recv(30))
-                left -= {i for i, _ in answers.values + answers.errors}
-                assert {kind for _, (kind, _) in answers.errors} <= {"ValueError"}
+                answers = protocol.decode_reply(raw.recv(30)).answers
+                left -= {*answers.ids, *answers.errors}
+                assert set(map(type, answers.errors.values())) <= {ValueError}
                 outcomes["values"] += len(answers.values)
                 outcomes["errors"] += len(answers.errors)
 
@@ -258,7 +275,7 @@ def test_the_work_of_a_client_that_dies_or_drops_it_ends(server, lm):
     ):
         with raw_client(server) as raw:
             before = lm.stats.forward_steps
-            raw.send(encode(Submit([WireQuery(1, 0, 0, pack([1]), ENDLESS)])))
+            raw.send(submit([wire_query(1, [1], ENDLESS)]))
             wait_until(lambda before=before: lm.stats.forward_steps > before, 5)
             leave(raw)
             wait_until(lambda: not engine_of(lm).waiters, 5)
@@ -270,8 +287,8 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(
 ):
     monkeypatch.setattr(ServerSocket, "tick_seconds", 0.1)
     with raw_client(server, max_queue=1) as raw:
-        rows = [WireQuery(n, 0, 0, pack([n % 50]), Top(500)) for n in range(8000)]
-        raw.send(encode(Submit([*rows, WireQuery(-1, 1, 0, pack([1]), ENDLESS)])))
+        rows = [wire_query(n, [n % 50], Top(500)) for n in range(8000)]
+        raw.send(submit([*rows, wire_query(-1, [1], ENDLESS, caller=1)]))
         wait_until(lambda: server.sessions, 5)
         (stalled,) = server.sessions
         assert_close(lm.next_token_logprobs_sync([7, 7]), oracle.row([7, 7]))
@@ -284,7 +301,7 @@ def test_an_idle_client_may_be_silent(server, monkeypatch):
     with raw_client(server) as raw:
         time.sleep(0.5)
         raw.send(encode(Request(1, "stats")))
-        assert msgspec.msgpack.decode(raw.recv(5))[0][0][0] == 1
+        assert protocol.decode_reply(raw.recv(5)).answers.ids == [1]
 
 
 @on_mock

@@ -97,16 +97,16 @@ async def in_one_batch(lm, contexts):
     await lm.batch_sample_next(contexts)
 
 
-async def in_many_waves(lm, contexts):
+async def in_many_calls(lm, contexts):
     tasks = []
     for start in range(0, len(contexts), 100):
         tasks.append(asyncio.ensure_future(lm.batch_sample_next(contexts[start : start + 100])))
-        await fairness.end_of_wave()
+        await fairness.until_sent()
     await asyncio.gather(*tasks)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ask", [in_one_batch, in_many_waves])
+@pytest.mark.parametrize("ask", [in_one_batch, in_many_calls])
 async def test_a_short_call_passes_another_clients_50000(tiny_model, rng, ask):
     with AsyncTransformer.from_name(tiny_model, prefill_step_size=48) as lm, serving(lm) as server:
         forward = runner_of(lm).forward

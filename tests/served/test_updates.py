@@ -20,9 +20,8 @@ from genlm.backend import RemoteLM, load_model_by_name
 from genlm.backend.llm import remote
 from genlm.backend.llm._reduce.ops import ROW
 from genlm.backend.llm._served import outgoing, owners, protocol, tokenizer_files
-from genlm.backend.llm._served.protocol import LEAST_WEIGHT, Submit, WireQuery, encode
+from genlm.backend.llm._served.protocol import LEAST_WEIGHT
 from genlm.backend.llm._served.session import ServerSocket
-from genlm.backend.llm._tokens import pack
 
 from ..support import (
     TOLERANCE,
@@ -33,6 +32,7 @@ from ..support import (
     save_tiny_model,
     tokens,
 )
+from ..support.batches import submit, wire_query
 from ..support.engines import wait_until
 from ..support.internals import audit, engine_of
 from ..support.probes import wrapped
@@ -132,10 +132,10 @@ def test_a_client_that_stalls_inside_a_call_holds_up_only_the_update_and_is_drop
     worker, trainer = connect(), connect()
     monkeypatch.setattr(ServerSocket, "tick_seconds", 0.1)
     with raw_client(server) as raw, ThreadPoolExecutor(1) as thread:
-        raw.send(encode(Submit([WireQuery(1, 0, 0, pack([1]), ROW)], has_more=True)))
+        raw.send(submit([wire_query(1, [1], ROW)], has_more=True))
         raw.recv(10)
         update = thread.submit(trainer.update_weights, other.model.named_parameters())
-        assert protocol.decode_answers(raw.recv(10)).update_waits
+        assert protocol.decode_reply(raw.recv(10)).update_waits
         assert_close(worker.next_token_logprobs_sync([2]), tiny_oracle.row([2]))
         with pytest.raises(ConnectionClosed, match="stalled inside a call"):
             raw.recv(10)

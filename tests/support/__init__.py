@@ -1,5 +1,6 @@
 """Tiny models, and the plain forward pass that every fast path is checked against."""
 
+import copy
 import functools
 import random
 
@@ -148,7 +149,8 @@ def load(name, backend, options):
 
 class MockOracle(Oracle):
     def __init__(self, lm):
-        self.lm = lm
+        self.lm = copy.copy(lm)
+        self.lm._rng = copy.copy(lm._rng)  # the engine's thread reseeds the original at any moment
 
     def row(self, ids):
         return self.lm._get_logprobs(list(ids))

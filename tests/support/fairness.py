@@ -27,7 +27,7 @@ async def under_way(lm, *calls):
         await asyncio.wait(tasks)
 
 
-async def end_of_wave():
+async def until_sent():
     for _ in range(6):
         await asyncio.sleep(0)
 
@@ -56,7 +56,7 @@ async def a_short_call_passes_rollouts_that_came_one_by_one(lm, rng):
     tasks = []
     for n in range(60):  # more than a pass has tokens
         tasks.append(asyncio.ensure_future(lm.generate([n], 100, stop_ids=[])))
-        await end_of_wave()
+        await until_sent()
     async with under_way(lm, *tasks):
         await asyncio.sleep(2 * PASS_SECONDS)
         assert max([await passes_for_a_short_call(lm, rng) for _ in range(3)]) <= 3
@@ -74,7 +74,7 @@ async def a_call_that_needs_most_of_a_pass_interrupts_a_long_score(lm, rng):
     assert_close(scores, await lm.score(*pair))
 
 
-async def an_answer_does_not_wait_for_its_wave(lm, rng):
+async def an_answer_does_not_wait_for_the_calls_made_with_it(lm, rng):
     long, cut = [0, *tokens(rng, 300)], 10
     with counted(lm) as used:
         slow = asyncio.ensure_future(lm.score(long[:cut], long[cut:]))
@@ -110,7 +110,7 @@ CHECKS = [
     a_short_call_passes_many_long_prompts,
     a_short_call_passes_rollouts_that_came_one_by_one,
     a_call_that_needs_most_of_a_pass_interrupts_a_long_score,
-    an_answer_does_not_wait_for_its_wave,
+    an_answer_does_not_wait_for_the_calls_made_with_it,
     long_work_advances_under_a_stream_of_short_calls,
     abandoned_work_is_dropped,
 ]

@@ -19,7 +19,7 @@ def queue_of(lm):
 
 
 def draws_of(lm):
-    return lm._front._draws
+    return lm._front.draws
 
 
 def engine_of(lm):

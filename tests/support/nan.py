@@ -26,6 +26,7 @@ BAD = WIDTH  # one past the ids that `tokens` draws
 def save_model(path, broken=BAD, **config):
     model = load_plain(save_tiny_model(path, **config))
     model.get_input_embeddings().weight.data[broken] = torch.nan
+    model.get_output_embeddings().weight.data[broken] = 0  # so that greedy draws avoid it
     model.save_pretrained(path)
     make_tokenizer(WIDTH + 1).save_pretrained(path)
     return str(path)

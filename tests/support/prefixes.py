@@ -7,9 +7,9 @@ from unittest import mock
 
 from genlm.backend.llm import _recent as recent
 from genlm.backend.llm import _tokens as tokens
+from genlm.backend.llm import _wire as wire
 from genlm.backend.llm._calls import contexts
 from genlm.backend.llm._schedule import jobs
-from genlm.backend.llm._wire import prefixes as prefixes
 from genlm.backend.llm.vllm._core import block_tree
 
 tokens_of = tokens.Tokens.from_ids
@@ -19,7 +19,7 @@ tokens_of = tokens.Tokens.from_ids
 def prefixes_of(unit):
     """No model may be in use meanwhile."""
     with contextlib.ExitStack() as stack:
-        for module in (tokens, jobs, prefixes, contexts, block_tree):
+        for module in (tokens, jobs, wire, contexts, block_tree):
             stack.enter_context(mock.patch.object(module, "PREFIX_UNIT", unit))
         yield
 

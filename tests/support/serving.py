@@ -12,8 +12,9 @@ from websockets.sync.client import connect
 
 from genlm.backend import load_model_by_name
 from genlm.backend.llm._served.address import Address
-from genlm.backend.llm._served.protocol import PROTOCOL, Greeting, encode
+from genlm.backend.llm._served.protocol import PROTOCOL, Greeting
 from genlm.backend.llm._served.server import Listener, Server
+from genlm.backend.llm._wire import encode
 
 from .pages import ROOT
 

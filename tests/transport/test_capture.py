@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 import torch
 
-from genlm.backend.llm._reduce.ops import ROW, Chosen
+from genlm.backend.llm._batch import Step
+from genlm.backend.llm._reduce.ops import ROW, Chosen, floats
 from genlm.backend.llm._reduce.transfer import wait_for
-from genlm.backend.llm._schedule.jobs import Job, Piece, Read
-from genlm.backend.llm._tokens import NO_TOKENS, pack
+from genlm.backend.llm._tokens import pack
 from genlm.backend.llm.vllm import _shared_rows as shared_rows
-from genlm.backend.llm.vllm._messages import KEY, StepPlan
+from genlm.backend.llm.vllm._messages import KEY, Reading, StepPlan
 from genlm.backend.llm.vllm._shared_rows import SharedRows
-from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture
+from genlm.backend.llm.vllm._worker.capture import GlobalLogprobsCapture, read
 
 from ..support import assert_close
 from ..support.probes import Counting
@@ -39,23 +39,25 @@ def logits(device):
     return torch.randn(8, WIDTH + 5, generator=torch.Generator().manual_seed(0)).to(device)
 
 
-def publishing(capture, shared, *pieces):
-    """Each piece's request id is its serial."""
+def plan_of(buffers, ops=None):
+    """Query `i` reads the last row of the request `str(i)`. `buffers` and `ops` are by id."""
+    ops = dict.fromkeys(buffers, ROW) | (ops or {})
+    step = Step(*zip(*[(i, op, None, 0, 0, 1, 0) for i, op in ops.items()], strict=True))
+    return StepPlan(last=Reading(0, step, list(map(str, ops))), buffers=buffers)
+
+
+def publishing(capture, shared, buffers, ops=None):
     capture.start_publishing(WIDTH, shared)
-    capture.begin_step(StepPlan({str(t.job.serial): t for t in pieces}))
+    capture.begin_step(plan_of(buffers, ops), {})
     return capture
 
 
 def collect(capture):
+    """The answers, or None if there are none."""
     capture.end_step()
     if torch.accelerator.is_available():
         torch.accelerator.synchronize()
-    return capture.take_unread().result()
-
-
-def piece(serial, buffer, end=4, op=ROW):
-    """For the row after four tokens, in a step that has computed `end` of them."""
-    return Piece(Job(NO_TOKENS, 0, 3, [Read(serial, 3, op, buffer)], serial=serial), 0, end)
+    return read(capture.take_unread()).get(0)
 
 
 def params(request_id):
@@ -70,20 +72,20 @@ def assert_row(row, logits):
 
 @pytest.mark.parametrize("pinned", [False, True])
 @pytest.mark.parametrize("buffers", [(0, 1, 2), (5, 0, 7), (2, 1, 3)])
-def test_whole_rows_go_to_their_buffers_and_the_rest_into_parts(shared, logits, buffers, pinned):
+def test_whole_rows_go_to_their_buffers_and_the_rest_into_answers(shared, logits, buffers, pinned):
     if pinned:
         shared.pin(logits.device)
-    pieces = [*map(piece, (1, 2, 3), buffers), piece(4, None, op=Chosen(pack([2])))]
-    capture = publishing(GlobalLogprobsCapture(), shared, *pieces)
+    by_id = dict(enumerate(buffers, 1))
+    capture = publishing(GlobalLogprobsCapture(), shared, by_id, {4: Chosen(pack([2]))})
     capture.capture(logits[:4].bfloat16(), "1234")
     result = collect(capture)
     for row, buffer in enumerate(buffers):
         assert_row(shared.rows[buffer], logits[row].bfloat16())
-    assert [(part.read_id, part.size) for part in result.parts] == [(1, 0), (2, 0), (3, 0), (4, 1)]
+    assert (result.ids, list(map(len, result.values))) == ([1, 2, 3, 4], [0, 0, 0, 4])
     expected = logits[3, :WIDTH].bfloat16().float().log_softmax(0)[2]
-    assert_close(result.parts[3].values[0], expected.cpu())
-    assert not result.failures
-    assert collect(capture).parts == []
+    assert_close(floats(result.values[3])[0], expected.cpu())
+    assert not result.errors
+    assert collect(capture) is None
 
 
 def test_pinning_ends_with_the_memory_whose_address_the_next_may_take(logits):
@@ -127,7 +129,7 @@ def test_pinning_covers_all_slots_and_is_undone_while_they_are_still_mapped(gran
 def test_a_step_of_whole_rows_takes_as_many_operations_for_two_as_for_eight(shared, logits, order):
     counts = []
     for size in (2, 8):
-        capture = publishing(GlobalLogprobsCapture(), shared, *(piece(n, n) for n in range(size)))
+        capture = publishing(GlobalLogprobsCapture(), shared, {n: n for n in range(size)})
         with Counting() as mode:
             capture.capture(logits[:size], [str(n) for n in range(size)][::order])
             collect(capture)
@@ -137,34 +139,34 @@ def test_a_step_of_whole_rows_takes_as_many_operations_for_two_as_for_eight(shar
 
 
 def test_warm_ups_and_partial_prefills_publish_nothing(shared, logits):
-    capture = publishing(GlobalLogprobsCapture(), shared, piece(2, 0, end=3), piece(3, 1))
+    capture = publishing(GlobalLogprobsCapture(), shared, {3: 1})
     capture.capture(logits[:3], [None, "2", "3"])
-    assert [part.read_id for part in collect(capture).parts] == [3]
+    assert collect(capture).ids == [3]
     assert not shared.rows[0].any()
     assert_row(shared.rows[1], logits[2])
 
 
 def test_rows_that_are_nan_or_never_seen_are_reported(shared, logits):
-    capture = publishing(GlobalLogprobsCapture(), shared, *(piece(n, n) for n in range(4)))
+    capture = publishing(GlobalLogprobsCapture(), shared, {n: n for n in range(3)})
     logits[0, 5], logits[1, 7] = torch.nan, torch.inf
     capture.capture(logits[:3], "012")
-    result = collect(capture)
-    assert [part.read_id for part in result.parts] == [2]
-    assert result.failures == {0: "nan", 1: "nan", 3: "not captured"}
+    assert list(collect(capture).errors) == [0, 1]
+    publishing(capture, shared, {n: n for n in range(4)}).capture(logits[:3], "012")
+    assert collect(capture) is None
 
 
 def test_a_rank_that_does_not_publish_stays_silent(logits):
     capture = GlobalLogprobsCapture()
-    capture.begin_step(StepPlan({"1": piece(1, 0)}))
+    capture.begin_step(plan_of({1: 0}), {})
     capture.capture(logits[:1], "1")
-    assert collect(capture).parts == []
+    assert collect(capture) is None
 
 
-def test_without_shared_memory_rows_become_parts_and_gaps_are_impossible_tokens(logits):
-    capture = publishing(GlobalLogprobsCapture(), None, piece(1, 0))
+def test_without_shared_memory_rows_become_answers_and_gaps_are_impossible_tokens(logits):
+    capture = publishing(GlobalLogprobsCapture(), None, {1: 0})
     capture.capture(logits[:1, :9], "1")
     expected = torch.cat([logits[0, :9].log_softmax(0).cpu(), torch.full((2,), -torch.inf)])
-    assert_close(collect(capture).parts[0].values, expected)
+    assert_close(collect(capture).values[0], expected)
 
 
 def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
@@ -174,7 +176,7 @@ def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
 
     config = SimpleNamespace(model_config=SimpleNamespace(logits_processors=["ours", "theirs"]))
     capture = Capture(config, torch.device("cpu"), False)
-    publishing(capture, shared, *(piece(n, n) for n in range(8)))
+    publishing(capture, shared, {n: n for n in (2, 3, 6)})
     capture.update_state(BatchUpdate(4, [], [(n, params(str(n)), [], []) for n in range(4)], []))
     moves = [(3, 1, MoveDirectionality.UNIDIRECTIONAL), (0, 2, MoveDirectionality.SWAP)]
     capture.update_state(BatchUpdate(3, [1], [(0, params("6"), [], [])], moves))
@@ -189,7 +191,7 @@ def test_runner_v1_rows_follow_removals_additions_and_moves(shared, logits):
 def test_runner_v2_rows_follow_the_index_mapping(shared, logits):
     from genlm.backend.llm.vllm._worker.capture_v2 import Capture
 
-    capture = publishing(Capture(None, None), shared, *(piece(n, n) for n in (1, 2, 5)))
+    capture = publishing(Capture(None, None), shared, {1: 1, 5: 5})
     assert all(capture.add_request(index, params(str(index))) for index in (1, 2, 5))
     assert not capture.add_request(2, params(None))
     capture.apply(logits[:3], SimpleNamespace(idx_mapping_np=np.array([5, 2, 1])))

@@ -3,11 +3,10 @@
 import pytest
 
 from genlm.backend.llm._reduce.ops import ROW
-from genlm.backend.llm._schedule.jobs import Query, make_job
 from genlm.backend.llm.vllm._caller import routing
 from genlm.backend.llm.vllm._caller.routing import Router
 
-from ..support.prefixes import tokens_of
+from ..support.batches import batch_of
 
 
 @pytest.mark.parametrize("length", [50, 126, 127, 128, 5000])
@@ -16,13 +15,11 @@ def test_one_prompts_descendants_spread_out_and_then_stay(length, monkeypatch):
     router = Router(4)
 
     def engines_of(contexts):
-        jobs = [make_job(i, Query(tokens_of(ids), None, ROW)) for i, ids in enumerate(contexts)]
-        shares = router.assign(jobs)
-        for engine, share in shares.items():
-            for job in share:
-                assert router.engine_of(job.reads[0].id) == engine
-                router.release(job.reads[0].id)
-        return [next(e for e, share in shares.items() if job in share) for job in jobs]
+        shares = router.assign([batch_of(contexts, ROW)])
+        engines = {i: engine for engine, (share,) in shares.items() for i in share.ids}
+        assert engines == {i: router.engine_of(i) for i in range(len(contexts))}
+        router.release(engines)
+        return [engines[i] for i in range(len(contexts))]
 
     prompt = list(range(length))
     engines_of([prompt])

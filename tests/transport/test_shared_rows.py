@@ -26,15 +26,15 @@ def slots(count):
     st.integers(0, 9),
     st.lists(st.tuples(st.integers(0, IN_FLIGHT), st.integers(0, 5)), min_size=5),
 )
-def test_a_cached_row_never_changes_and_leaves_room_for_those_in_flight(capacity, waves):
+def test_a_cached_row_never_changes_and_leaves_room_for_those_in_flight(capacity, steps):
     shared, cache, keys = slots(IN_FLIGHT + capacity), RowCache(capacity), itertools.count()
-    for size, favourite in waves:
+    for size, favourite in steps:
         taken = shared.take(size)
         assert len(taken) == shared.taken == size
         for slot, key in zip(taken, keys, strict=False):
             shared.rows[slot] = key
-            cache.put(key, shared.lend(slot))
-        cache.get(favourite)
+            cache.put(zip([key], shared.lend([slot]), strict=True))
+        cache.get([favourite])
         assert all(row[0] == key for key, row in cache._rows.items())
     cache.clear()
     assert len(shared.take(IN_FLIGHT + capacity)) == IN_FLIGHT + capacity
@@ -43,7 +43,7 @@ def test_a_cached_row_never_changes_and_leaves_room_for_those_in_flight(capacity
 def test_scattered_slots_do_when_there_is_no_run_and_too_few_when_there_are_no_more():
     shared = slots(3)
     shared.take(3)
-    shared.release(0), shared.release(2)
+    shared.release([0, 2])
     assert shared.take(3) == [0, 2]
 
 

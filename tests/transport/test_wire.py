@@ -6,25 +6,26 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from genlm.backend.llm._reduce.ops import ROW
-from genlm.backend.llm._schedule.jobs import Query, make_job
-from genlm.backend.llm._wire.prefixes import PrefixLedger, PrefixStore
-from genlm.backend.llm.vllm._messages import Message, decode_message, encode
+from genlm.backend.llm._reduce.ops import ROW, Generate
+from genlm.backend.llm._wire import Decoder, Encoder, Packet, decoder, encode
 
-from ..support.prefixes import forgetting_after, prefixes_of, tokens_of
+from ..support.batches import batch_of
+from ..support.prefixes import forgetting_after, prefixes_of
 
 
 class Wire:
     def __init__(self):
-        self.ledger, self.store = PrefixLedger(), PrefixStore()
+        self.encoder, self.decoder = Encoder(), Decoder()
 
-    def send(self, contexts):
+    def send(self, contexts, op=ROW, masks=None):
         """Returns the size of the message."""
-        jobs = [make_job(i, Query(tokens_of(ids), None, ROW)) for i, ids in enumerate(contexts)]
-        payload = encode(Message(jobs, self.ledger.take_prefixes(jobs)))
-        message = decode_message(payload)
-        self.store.restore_prefixes(message.jobs, message.prefixes)
-        assert [job.tokens for job in message.jobs] == list(map(tokens_of, contexts))
+        sent = batch_of(contexts, op)
+        sent.masks, sent.adapter = masks or sent.masks, None
+        payload = encode(self.encoder.encode([sent]))
+        packet = decoder(Packet)(payload)
+        self.decoder.keep(packet)
+        assert list(map(self.decoder.decode, packet.batches)) == [sent]
+        self.decoder.forget(packet)
         return len(payload)
 
 
@@ -33,12 +34,12 @@ def test_contexts_arrive_whole_however_soon_prefixes_are_forgotten(seed, lookups
     rng, wire, known = random.Random(seed), Wire(), [[1]]
     with prefixes_of(2), forgetting_after(lookups):
         for _ in range(30):
-            wave = [
+            batch = [
                 rng.choice(known[-9:]) + [rng.randrange(2)] * rng.randrange(4) for _ in range(5)
             ]
-            wire.send(wave)
-            known += wave
-            assert len(wire.store._prefixes) <= 2 * (lookups + 2) + 1
+            wire.send(batch)
+            known += batch
+            assert len(wire.decoder.blobs) <= 2 * (lookups + 2 * len(batch)) + 1
 
 
 def test_the_bytes_of_a_step_do_not_grow_with_length():
@@ -49,3 +50,19 @@ def test_the_bytes_of_a_step_do_not_grow_with_length():
         return max(wire.send(ids[:, : length + step]) for step in range(1, 140))
 
     assert bytes_per_step(300) == bytes_per_step(300 + 200 * 128) < 8 * 600
+
+
+@given(st.integers(0, 2**32), st.integers(0, 12))
+def test_masks_biases_and_grammars_arrive_whole_and_are_sent_once_while_in_use(seed, lookups):
+    rng, wire = random.Random(seed), Wire()
+    blobs = [bytes([n]) * 1000 for n in range(6)]
+
+    def send(bias, grammar, *masks):
+        op = Generate(1.0, 0, 1.0, 0.0, bias, 5, b"", (), grammar=grammar or b"")
+        return wire.send([[1]] * len(masks), op, list(masks))
+
+    with forgetting_after(lookups):
+        for _ in range(30):
+            send(*rng.choices([*blobs, None], k=5))
+    send(*blobs)
+    assert send(*blobs) < 1000

@@ -66,7 +66,7 @@ async def assert_one_token_per_context(lm, oracles, rng):
 
 
 async def assert_a_fork_after_a_long_run(lm, oracle, rng):
-    """One request goes on past the end of a prefix. Its earlier states must have been kept whole."""
+    """One request goes on past 128 tokens. Its earlier states must have been kept whole."""
     ids = tokens(rng, 132)
     for length in range(126, 133):
         row = await lm.next_token_logprobs(ids[:length])

@@ -6,6 +6,7 @@ import copy
 import logging
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -14,6 +15,7 @@ from genlm.backend.llm import NonFiniteError
 
 from ..support import WIDTH, Oracle, assert_close, assert_rows, counted, nan, save_adapter, tokens
 from ..support.ahead import draw_step, run_smc
+from ..support.call_counts import CallCounter
 from ..support.engines import start
 from ..support.internals import audit, engine_of, on_workers
 from ..support.serving import serving
@@ -345,3 +347,59 @@ async def test_a_fork_stages_only_its_new_tokens(lm, oracle, rng):
     forks = [[*prompt, n, n] for n in range(3)]
     assert_rows(await lm.batch_next_token_logprobs(forks), forks, oracle)
     assert on_workers(lm, "staged_tokens") == [2 * len(forks)]
+
+
+@contextlib.contextmanager
+def python_calls(lm):
+    """Gives a function for the calls since it was last asked: here, and in the engine core."""
+    engine, on_ours, on_engines = engine_of(lm), CallCounter(), CallCounter()
+    on_workers(lm, "count_calls", True)
+    engine.call(on_engines.start)
+    on_ours.start()
+    try:
+        yield lambda: (on_ours.take() + on_engines.take(), *on_workers(lm, "take_calls"))
+    finally:
+        on_ours.stop()
+        engine.call(on_engines.stop)
+        on_workers(lm, "count_calls", False)
+
+
+@pytest.mark.parametrize("overlaps", [True, False])
+@pytest.mark.parametrize("call", ["rows", "draws", "seeded draws with a mask each", "generation"])
+async def test_the_python_calls_of_a_steady_step_do_not_grow_with_its_contexts(
+    lm, rng, call, overlaps
+):
+    """The contexts have no prefix in common, and stay within their blocks."""
+
+    async def step(contexts):
+        if call == "rows":
+            await lm.batch_next_token_logprobs(contexts)
+            return [[*ids, 5] for ids in contexts]
+        options = {"allowed": range(1, WIDTH)}
+        if "seeded" in call:
+            masks = [rng.sample(range(1, WIDTH), 9) for _ in contexts]
+            bits = [np.packbits(np.isin(np.arange(512), ids), bitorder="little") for ids in masks]
+            options = {"bitmask": np.array(bits).view(np.int32), "seed": rng.getrandbits(32)}
+        drawn = await lm.batch_sample_next(contexts, **options)
+        return [[*ids, each.token_id] for ids, each in zip(contexts, drawn, strict=True)]
+
+    async def calls_in_a_step(size):
+        contexts, counts = [[rng.randrange(1, WIDTH) for _ in range(130)] for _ in range(size)], []
+        with python_calls(lm) as take:
+            if call == "generation":
+                for length in 3, 19:
+                    lm.clear_cache()
+                    take()
+                    await lm.batch_generate(contexts, length, stop="never", **ENDLESS)
+                    counts.append(take())
+                return np.diff(counts, axis=0)[0] / 16
+            lm.clear_cache()
+            for _ in range(11):
+                contexts = await step(contexts)
+                counts.append(take())
+        return np.median(counts, axis=0)
+
+    engine_of(lm).allow_overlap(overlaps)
+    few, many = await calls_in_a_step(2), await calls_in_a_step(18)
+    assert few[1] > 50
+    assert max(many - few) < 12  # a call for each context would add 16; timing adds a few

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from genlm.backend.llm._reduce.ops import ROW, Generate
-from genlm.backend.llm._reduce.reduce import Part
+from genlm.backend.llm._batch import Answers
+from genlm.backend.llm._reduce.ops import Generate
 from genlm.backend.llm._schedule.backlog import Backlog
-from genlm.backend.llm._schedule.jobs import Adapter, Job, Piece, Query, Read, make_job
+from genlm.backend.llm._schedule.jobs import Job, Piece
+from genlm.backend.llm._schedule.steps import step_of
 from genlm.backend.llm._tokens import unpack
 from genlm.backend.llm.vllm._core.guess import Claim, Guess
 from genlm.backend.llm.vllm._core.placement import Placement
@@ -19,6 +20,7 @@ from genlm.backend.llm.vllm._core.planner import Limits, Planner
 from genlm.backend.llm.vllm._core.recurrent import RecurrentPlanner
 from genlm.backend.llm.vllm._core.requests import Requests
 
+from ..support.batches import job_of
 from ..support.prefixes import forgetting_after, prefixes_of, python_calls, tokens_of
 
 # For each group of layers, whether it is recurrent.
@@ -74,22 +76,19 @@ class Machine:
         ]
         self.take_in(computed)
         self.execute([p._replace(kv=p.kv.tables()) for p in computed], fresh, copies)
-        for guess, token in placed.items():
-            self.planner.resolve(guess, token)
-        parts = []
+        self.planner.resolve(list(placed), list(placed.values()))
         self.backlog.advance(pieces)
-        for piece in pieces:
-            if piece.end == (job := piece.job).length:
-                parts += [Part(job.serial, r.id, 0, 4, np.ones(4, np.float32)) for r in job.reads]
-        self.answered.update(read_id for read_id, _ in self.backlog.collect(parts))
+        step, jobs = step_of(pieces)
+        answers = Answers(step.ids, [np.ones(4, np.float32).tobytes()] * len(jobs))
+        self.answered.update(self.backlog.collect([(step, jobs, answers)]).ids)
         assert self.planner.lost_blocks() == 0
         return pieces, copies
 
     def generate(self, prompts, length, adapter):
-        """Add one wave, and return the ids of its reads."""
-        op, wave = Generate(None, None, 1, 0, 1, 0, None, length, b"", ()), next(self.ids)
-        queries = {next(self.ids): Query(tokens_of(ids), Adapter(adapter), op) for ids in prompts}
-        self.backlog.add(make_job(*numbered, wave) for numbered in queries.items())
+        """Add one batch, and return the ids of its queries."""
+        op, caller = Generate(1, 0, 1, 0, None, length, b"", ()), next(self.ids)
+        queries = {next(self.ids): ids for ids in prompts}
+        self.backlog.add(job_of(ids, op, i, adapter, caller) for i, ids in queries.items())
         return set(queries)
 
     def extend(self, *contexts):
@@ -100,21 +99,26 @@ class Machine:
 
     def take_in(self, pieces):
         """The runner holds each request's adapter, tokens, block tables and prompt length."""
-        requests, ended = self.requests.assign(pieces)
-        for request_id in ended:
+        for request_id in self.requests.assign([piece.kv for piece in pieces], False):
             del self.held[request_id]
-        for (job, start, end, placement), request in zip(pieces, requests, strict=True):
+        for job, start, end, placement in pieces:
             ids, tables = unpack(job.tokens.slice(0, end)).tolist(), placement.tables()
-            if request.added:
-                _, held_ids, held_tables, _ = self.held[request.id]
+            if placement.added:
+                _, held_ids, held_tables, _ = self.held[placement.request_id]
                 assert len(held_ids) == start
                 held_ids.append(ids[-1])
-                for table, blocks in zip(held_tables, request.new_blocks or (), strict=False):
+                gained = () if placement.last is placement.parent.last else placement.gained()
+                for table, blocks in zip(held_tables, gained, strict=False):
                     table += blocks
             else:
-                assert request.id not in self.held
-                self.held[request.id] = job.adapter_id, ids, [*map(list, tables)], end
-            assert self.held[request.id] == (job.adapter_id, ids, tables, end - request.added)
+                assert placement.request_id not in self.held
+                self.held[placement.request_id] = job.adapter_id, ids, [*map(list, tables)], end
+            assert self.held[placement.request_id] == (
+                job.adapter_id,
+                ids,
+                tables,
+                end - placement.added,
+            )
         assert len(self.held) == len(pieces)
 
     def execute(self, pieces, fresh, copies):
@@ -175,27 +179,27 @@ def short_prefixes():
 @pytest.mark.parametrize("groups", [PLAIN, [False, False], HYBRID, RECURRENT])
 @settings(max_examples=150)
 @given(
-    waves=st.lists(st.lists(MOVES, min_size=1, max_size=7), min_size=2, max_size=8),
+    batches=st.lists(st.lists(MOVES, min_size=1, max_size=7), min_size=2, max_size=8),
     blocks=st.integers(1, 14),
     block_size=st.sampled_from([1, 4, 12]),
     max_seqs=st.integers(1, 6),
     max_tokens=st.sampled_from([1, 3, 7, 100]),
 )
-def test_every_token_sees_its_own_prefix(groups, waves, blocks, block_size, max_seqs, max_tokens):
+def test_every_token_sees_its_own_prefix(groups, batches, blocks, block_size, max_seqs, max_tokens):
     """The pool is only just large enough for the longest context."""
     attention, states = groups.count(False), groups.count(True)
     pool = blocks * attention + (2 * states + attention if states else 0)
     machine, known = Machine(pool, block_size, max_seqs, max_tokens, groups), [[1]]
-    for wave in waves:
+    for batch in batches:
         jobs = []
-        for parent, cut, tail, adapter, inner in wave:
+        for parent, cut, tail, adapter, inner in batch:
             base = known[-1 - parent % len(known)]
             ids = (base[: max(1, len(base) - max(0, cut - 6))] + tail)[: blocks * block_size]
             known.append(ids)
             first = max(0, len(ids) - 1 - max(0, inner - 5) ** 2)
             jobs.append((adapter, ids, first, parent % 2, parent == 7))
         machine.run(*jobs)
-        if wave[0][0] == 9:
+        if batch[0][0] == 9:
             machine.planner.discard(Job(tokens_of(known[-1]), jobs[-1][0], 0, []))
 
 
@@ -213,8 +217,10 @@ def test_guesses_see_their_own_prefix_and_spoil_no_other(groups, block_size, blo
             open_guesses.remove(guess)
             known.append(unpack(guess.tokens.packed()).tolist())
             if rng.random() < 0.2:
-                planner.abandon(guess)
-            elif placement := planner.adopt(guess):
+                planner.abandon([guess])
+                continue
+            planner.adopt([guess])
+            if placement := guess.placement:
                 sources.append((Job(guess.tokens, guess.job.adapter_id, 0, []), placement))
                 adopted += 1
         for _ in range(0 if machine.backlog else rng.choice([0, 0, 1, 3])):
@@ -297,9 +303,9 @@ def test_the_calls_in_a_step_do_not_grow_with_length(groups):
 
         def step():
             pieces, _, _ = machine.planner.plan(machine.backlog)
-            requests, _ = machine.requests.assign(pieces)
-            for piece, request in zip(pieces, requests, strict=True):
-                assert request.added or piece.kv.tables()
+            machine.requests.assign([piece.kv for piece in pieces], False)
+            for piece in pieces:
+                assert piece.kv.added or piece.kv.tables()
             machine.backlog.advance(pieces)
 
         for n in range(140):
@@ -316,21 +322,19 @@ def test_the_calls_in_a_step_do_not_grow_with_length(groups):
 
 
 @pytest.mark.parametrize(
-    ("may_go_on", "buffer", "order", "added"),
-    [(True, 0, [1, 2], 1), (True, None, [2, 1], 1), (True, 0, [2, 1], 0), (False, 0, [1, 2], 0)],
+    ("may_go_on", "has_rows", "order", "added"),
+    [(True, 1, [1, 2], 1), (True, 0, [2, 1], 1), (True, 1, [2, 1], 0), (False, 1, [1, 2], 0)],
 )
-def test_requests_go_on_only_where_whole_rows_stay_in_order(may_go_on, buffer, order, added):
-    requests, reads = Requests(may_go_on, True), [Read(0, 0, ROW, buffer)]
-    places = {}
-    for end, ids in enumerate([[1, 2], order], 1):
+def test_requests_go_on_only_where_whole_rows_stay_in_order(may_go_on, has_rows, order, added):
+    requests, places = Requests(may_go_on, True), {}
+    for ids in [1, 2], order:
         places = {i: Placement(RECURRENT, None, None, (i,), places.get(i)) for i in ids}
-        jobs = {i: Job(tokens_of([i] * end), 0, end - 1, reads) for i in ids}
-        assigned, _ = requests.assign([Piece(jobs[i], end - 1, end, places[i]) for i in ids])
-    assert [request.added for request in assigned] == [added] * 2
+        requests.assign(list(places.values()), has_rows)
+    assert [placement.added for placement in places.values()] == [added] * 2
 
 
 @pytest.mark.parametrize("groups", [HYBRID, RECURRENT])
-def test_recurrent_layers_compute_each_shared_stretch_of_a_cold_wave_once(groups):
+def test_recurrent_layers_compute_each_shared_stretch_of_a_cold_batch_once(groups):
     machine, prompt = Machine(200, 64, max_tokens=64, groups=groups), list(range(200))
     questions = [[*prompt, *[n] * 20] for n in (1, 2)]
     answers = [[*question, *[n] * 5] for question in questions for n in (3, 4, 5)]

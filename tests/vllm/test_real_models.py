@@ -30,9 +30,9 @@ TEXT = "Sequential Monte Carlo keeps a population of candidates, and at each ste
 
 
 async def assert_agree_on_every_column(lm, name, prompt):
-    waves = [[prompt], [[*prompt, 262], [*prompt, 13]], [[*prompt, 13, 5], prompt[:20], [0]]]
-    rows = torch.cat([await lm.batch_next_token_logprobs(wave) for wave in waves])
-    contexts = [context for wave in waves for context in wave]
+    batches = [[prompt], [[*prompt, 262], [*prompt, 13]], [[*prompt, 13, 5], prompt[:20], [0]]]
+    rows = torch.cat([await lm.batch_next_token_logprobs(batch) for batch in batches])
+    contexts = [context for batch in batches for context in batch]
     assert_rows(rows, contexts, Oracle(load_plain(name), len(lm.byte_vocab)))
 
     reference = ReferenceVirtualLM.from_name(name)

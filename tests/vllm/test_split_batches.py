@@ -24,6 +24,7 @@ from ..support import (
 from ..support.ahead import run_overlapped_traffic, run_smc
 from ..support.engines import BLOCK_BYTES, once_the_engine_is_busy, start
 from ..support.internals import audit, engine_of, on_workers, overlapping
+from ..support.prefixes import forgetting_after
 from ..support.traffic import run_traffic
 
 CRAMPED = {
@@ -243,17 +244,19 @@ async def test_masks_are_sent_once_and_survive_turnover(engine, rng, monkeypatch
     monkeypatch.setattr(
         engine_of(lm),
         "_send",
-        lambda rank, message: sent.extend(message.blobs) or send(rank, message),
+        lambda rank, message: sent.extend(message.packet.new) or send(rank, message),
     )
     context = tokens(rng, 4)
     for _ in range(3):
         await asyncio.gather(*[lm.sample_next(context, [4, 5, 6]) for _ in range(4)])
     assert len(sent) == 1
-    for start_id in (0, 100, 200, 300, 400, 0):
-        ids = range(start_id, start_id + 100)
-        draws = await asyncio.gather(*[lm.sample_next(context, [i]) for i in ids])
-        assert [drawn.token_id for drawn in draws] == list(ids)
-    assert len(engine_of(lm)._blobs[0]._ids) <= 356
+    with forgetting_after(50):
+        for start_id in (0, 100, 200, 300, 400, 0):
+            ids = range(start_id, start_id + 100)
+            draws = await asyncio.gather(*[lm.sample_next(context, [i]) for i in ids])
+            assert [drawn.token_id for drawn in draws] == list(ids)
+    held = engine_of(lm)._encoders[0]._others
+    assert len(held._current) + len(held._previous) <= 356
 
 
 @pytest.mark.equivalence

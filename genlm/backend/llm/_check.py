@@ -12,8 +12,6 @@ import torch
 
 from ._calls.rounding import Precision, distance, passes, rounding_limit
 from ._reduce.ops import ROW
-from ._schedule.jobs import Query
-from ._tokens import Tokens
 from .base import AsyncLM
 from .vllm._caller.dtypes import precision_of
 from .vllm._caller.engine import VllmEngine
@@ -79,8 +77,9 @@ def _check_rows(
 ) -> bool:
     def recomputed(*contexts: list[int]) -> list[torch.Tensor]:
         lm.clear_cache()
-        queries = [Query(Tokens.from_ids(context), None, ROW) for context in contexts]
-        return lm._front.batcher.ask_sync(queries, isolated=True)
+        batch = lm._front.batches.many(contexts, None, ROW)
+        batch.isolated = True
+        return lm._front.batcher.ask_sync(batch)
 
     forks = [[*prompt, token] for token in ids[:2]]
     backtrack, tail = prompt[:-_TAIL], prompt[-_TAIL:]

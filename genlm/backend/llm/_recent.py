@@ -1,8 +1,9 @@
-"""A bounded map for what is known of the prefixes that are in use."""
+"""A bounded map for what is known of the prefixes and masks that are in use."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, TypeVar
 
+K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 _LOOKUPS = 1 << 13  # twice the queries that an engine holds
@@ -38,17 +39,31 @@ class Recent(Generic[V]):
             self.put(key, *entry)
         return entry[0]
 
+    def get_all(self, keys: Sequence[K]) -> dict[K, V]:
+        """The values of those keys that have one."""
+        self._lookups += len(keys)
+        if self._lookups > _LOOKUPS:
+            self._begin_period()
+        found = {key: entry[0] for key in keys if (entry := self._current.get(key))}
+        older = [(key, *entry) for key in keys if (entry := self._previous.pop(key, None))]
+        self.put_all(older)
+        return found | {key: value for key, value, _ in older}
+
     def put(self, key: Hashable, value: V, size: int) -> None:
         """Set an entry that holds about `size` bytes.
 
         `get` its key first, or an older value for it may later be passed to `on_forget`.
         """
-        if self._bytes + size > (self._period_bytes or _BYTES):
-            self._begin_period()
-        self._current[key] = value, size
-        self._bytes += size
+        self.put_all([(key, value, size)])
+
+    def put_all(self, entries: Iterable[tuple[Hashable, V, int]]) -> None:
+        for key, value, size in entries:
+            if self._bytes + size > (self._period_bytes or _BYTES):
+                self._begin_period()
+            self._current[key] = value, size
+            self._bytes += size
 
     def _begin_period(self) -> None:
         unused, self._previous, self._current = self._previous, self._current, {}
         self._lookups = self._bytes = 0
-        self._on_forget(value for value, _ in unused.values())
+        self._on_forget([value for value, _ in unused.values()])

@@ -1,7 +1,7 @@
 """Token sequences as `bytes` of native int32, which hash, compare and travel at memcpy speed."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -19,6 +19,10 @@ def pack(ids: Sequence[int]) -> bytes:
 
 def pack_one(token: int) -> bytes:
     return _TOKEN.pack(token)
+
+
+def pack_each(tokens: Iterable[int]) -> Iterator[bytes]:
+    return map(_TOKEN.pack, tokens)
 
 
 def unpack(tokens: bytes) -> NDArray[np.int32]:
@@ -47,12 +51,13 @@ def outline(packed: bytes) -> bytes:
     return packed[::_OUTLINE_STRIDE] + packed[-_OUTLINE_STRIDE:]
 
 
-class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Tokens(msgspec.Struct, frozen=True, cache_hash=True, gc=False):
     """A token sequence in two packed parts, so that a step need not touch all of a long one.
 
-    The *prefix* has a multiple of `PREFIX_UNIT` tokens, and the *suffix* the other 1 to `PREFIX_UNIT`. So a
-    context mostly has the prefix of its parent. If they hold the same `bytes` object, which keeps its
-    hash, then hashing and comparing them reads only the suffixes. Equal copies work too, more slowly.
+    The *prefix* has a multiple of `PREFIX_UNIT` tokens, and the *suffix* has the other 1 to
+    `PREFIX_UNIT`. So a context mostly has the prefix of its parent. If they hold the same `bytes`
+    object, which keeps its hash, then hashing and comparing them reads only the suffixes. Equal
+    copies work too, more slowly.
     """
 
     prefix: bytes
@@ -68,10 +73,6 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
     @staticmethod
     def from_ids(ids: Sequence[int]) -> "Tokens":
         return Tokens.of(pack(ids))
-
-    @property
-    def last(self) -> int:
-        return _TOKEN.unpack_from(self.suffix, -TOKEN_BYTES)[0]
 
     def packed(self) -> bytes:
         return self.prefix + self.suffix
@@ -91,13 +92,6 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
             return Tokens(self.prefix, self.suffix[:in_suffix], length)
         return Tokens.of(self.prefix[: length * TOKEN_BYTES])
 
-    def starts_with(self, other: "Tokens") -> bool:
-        if len(other.prefix) == len(self.prefix):
-            return self.suffix.startswith(other.suffix) and self.prefix == other.prefix
-        return self.prefix.startswith(other.suffix, len(other.prefix)) and self.prefix.startswith(
-            other.prefix
-        )
-
     def extended(self, packed: bytes) -> "Tokens":
         suffix = self.suffix + packed
         if len(suffix) > PREFIX_UNIT * TOKEN_BYTES:
@@ -109,3 +103,29 @@ class Tokens(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 NO_TOKENS = Tokens.of(b"")
+
+
+def each_appended(contexts: Iterable[Tokens], tokens: Iterable[int]) -> list[Tokens]:
+    """Each context with its token."""
+    full = PREFIX_UNIT * TOKEN_BYTES
+    return [
+        Tokens(context.prefix, context.suffix + token, context.length + 1)
+        if len(context.suffix) < full
+        else context.extended(token)
+        for context, token in zip(contexts, pack_each(tokens), strict=True)
+    ]
+
+
+def last_tokens(contexts: Iterable[Tokens]) -> list[int]:
+    return [_TOKEN.unpack_from(context.suffix, -TOKEN_BYTES)[0] for context in contexts]
+
+
+def in_order(adapter_ids: Sequence[int], contexts: Sequence[Tokens]) -> list[int]:
+    """The indices of contexts, sorted so that those which start alike are side by side."""
+    stride = _OUTLINE_STRIDE  # a sample of each prefix comes first, to spare comparing long ones
+    samples = {p: p[::stride] + p[-stride:] for p in {context.prefix for context in contexts}}
+    keys = [
+        (adapter_id, samples[context.prefix], context.prefix, context.suffix)
+        for adapter_id, context in zip(adapter_ids, contexts, strict=True)
+    ]
+    return sorted(range(len(keys)), key=keys.__getitem__)

@@ -10,12 +10,12 @@ import torch
 
 from ..tokenization import decode_vocab
 from ._calls.adapters import AdapterRegistry
+from ._calls.batches import Pairs
 from ._calls.blocking import blocking
 from ._calls.draws import Allowed, Bitmask, Bounds, Shaping
 from ._calls.front import Front
 from ._calls.generation import Stream
 from ._calls.options import Options
-from ._calls.queries import Pairs
 from ._calls.validation import TokenIds, check_int, pack_ids
 from ._calls.weight_updates import Write
 from ._checkpoints.adapter_sources import AdapterSource, read_adapter
@@ -68,14 +68,14 @@ class AsyncLM:
         self, token_ids: TokenIds, lora_name: str | None = None
     ) -> torch.Tensor:
         """The float32 logprob of every token after a context, of shape `[len(byte_vocab)]`."""
-        return await self._front.rows.row(self._front.queries.query(token_ids, lora_name, ROW))
+        return await self._front.rows.row(self._front.batches.one(token_ids, lora_name, ROW))
 
     async def batch_next_token_logprobs(
         self, token_ids_list: Iterable[TokenIds], lora_name: str | None = None
     ) -> torch.Tensor:
         """One row per context, in order, of shape `[contexts, len(byte_vocab)]`."""
-        queries = self._front.queries.batch(token_ids_list, lora_name, ROW)
-        return await self._front.rows.matrix(queries)
+        batch = self._front.batches.many(token_ids_list, lora_name, ROW)
+        return await self._front.rows.matrix(batch)
 
     async def score(
         self,
@@ -137,10 +137,10 @@ class AsyncLM:
         self, token_ids: TokenIds, k: int, lora_name: str | None = None
     ) -> TopLogprobs:
         """The `k` likeliest next tokens and their logprobs, best first."""
-        query = self._front.queries.query(
+        batch = self._front.batches.one(
             token_ids, lora_name, Top(check_int(k, "k", 1, self._front.width))
         )
-        (top,) = await self._front.batcher.ask([query])
+        (top,) = await self._front.batcher.ask(batch)
         return TopLogprobs(*map(self._front.to_device, top))
 
     async def batch_top_logprobs(
@@ -149,7 +149,7 @@ class AsyncLM:
         """`top_logprobs` for each context, as two tensors of shape `[contexts, k]`."""
         op = Top(check_int(k, "k", 1, self._front.width))
         tops = await self._front.batcher.ask(
-            self._front.queries.batch(token_ids_list, lora_name, op)
+            self._front.batches.many(token_ids_list, lora_name, op)
         )
         ids = self._front.stack([top.token_ids for top in tops], op.k, torch.int64)
         return TopLogprobs(ids, self._front.stack([top.logprobs for top in tops], op.k))
@@ -159,8 +159,8 @@ class AsyncLM:
     ) -> torch.Tensor:
         """The logprob of each candidate as the next token, in order. Candidates may repeat."""
         op = Chosen(pack_ids(candidates, "candidates", self._front.width))
-        query = self._front.queries.query(token_ids, lora_name, op)
-        return self._front.to_device((await self._front.batcher.ask([query]))[0])
+        batch = self._front.batches.one(token_ids, lora_name, op)
+        return self._front.to_device((await self._front.batcher.ask(batch))[0])
 
     async def hidden_state(self, token_ids: TokenIds, lora_name: str | None = None) -> torch.Tensor:
         """The last layer's state after the final norm, which the output head reads, in float32."""
@@ -202,9 +202,10 @@ class AsyncLM:
             logit_bias: A number to add to the logits of some ids, before the temperature. It shapes
                 only the draw, and `log_weight` corrects for it. `-inf` bans a token.
         """
-        context = self._front.queries.query(token_ids, lora_name, ROW)
+        context = self._front.batches.one(token_ids, lora_name, ROW)
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
-        return (await self._front.draw([context], allowed, bitmask, shaping, seed))[0]
+        draws = self._front.draws.draws(context, allowed, bitmask, shaping, seed)
+        return (await self._front.batcher.ask(draws))[0]
 
     async def batch_sample_next(
         self,
@@ -224,9 +225,10 @@ class AsyncLM:
 
         Item `i`'s draw depends on the seed and on `i`, so equal contexts draw independently.
         """
-        contexts = self._front.queries.batch(token_ids_list, lora_name, ROW)
+        contexts = self._front.batches.many(token_ids_list, lora_name, ROW)
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
-        return await self._front.draw(contexts, allowed, bitmask, shaping, seed, is_batch=True)
+        draws = self._front.draws.draws(contexts, allowed, bitmask, shaping, seed, is_batch=True)
+        return await self._front.batcher.ask(draws)
 
     async def generate(
         self,
@@ -273,10 +275,8 @@ class AsyncLM:
         """
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, [so_far])
-        queries, grammars = self._front.generation_queries(
-            [token_ids], lora_name, shaping, bounds, seed
-        )
-        return (await self._front.generate(queries, grammars))[0]
+        batch, grammars = self._front.generations([token_ids], lora_name, shaping, bounds, seed)
+        return (await self._front.generate(batch, grammars))[0]
 
     async def batch_generate(
         self,
@@ -303,10 +303,10 @@ class AsyncLM:
         """
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, so_far)
-        queries, grammars = self._front.generation_queries(
+        batch, grammars = self._front.generations(
             token_ids_list, lora_name, shaping, bounds, seed, is_batch=True
         )
-        return await self._front.generate(queries, grammars, progress)
+        return await self._front.generate(batch, grammars, progress)
 
     def stream(
         self,
@@ -330,8 +330,8 @@ class AsyncLM:
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, [so_far])
         front = self._front
-        (query,), _ = front.generation_queries([token_ids], lora_name, shaping, bounds, seed)
-        return Stream(self, front.batcher, front.judge, query, grammar, front.vocab)
+        batch, _ = front.generations([token_ids], lora_name, shaping, bounds, seed)
+        return Stream(self, front.batcher, front.judge, batch, grammar, front.vocab)
 
     def stream_sync(
         self, token_ids: TokenIds, max_tokens: int, **options: Any
@@ -396,7 +396,7 @@ class AsyncLM:
 
     def cache_kv(self, prompt_tokens: TokenIds, lora_name: str | None = None) -> None:
         """Compute a prompt's KV state now, blocking. KV is reused without this call too."""
-        self._front.batcher.ask_sync([self._front.queries.query(prompt_tokens, lora_name, Warm())])
+        self._front.batcher.ask_sync(self._front.batches.one(prompt_tokens, lora_name, Warm()))
 
     def clear_kv_cache(self) -> None:
         """Drop all KV state, and keep the cached rows."""

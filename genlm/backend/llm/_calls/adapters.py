@@ -4,8 +4,8 @@ import functools
 import itertools
 import weakref
 
+from .._batch import Adapter
 from .._schedule.engine import Engine, SavedAdapter
-from .._schedule.jobs import Adapter
 
 
 def check_name(name: object) -> str:

@@ -1,4 +1,4 @@
-"""Collects calls from any loop or thread, and passes them to the engine's thread in waves."""
+"""Collects calls from any loop or thread, and passes them to the engine's thread together."""
 
 import asyncio
 import contextlib
@@ -9,21 +9,20 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import NoReturn, TypeVar
 
-import numpy as np
 from tqdm.auto import tqdm
 
-from .._reduce.ops import ROW
+from .._batch import Batch
+from .._reduce.ops import Op
 from .._schedule.call import Call, Loop, Store, wake
-from .._schedule.engine import Engine, Waiter
-from .._schedule.jobs import Query
-from .._schedule.queue import CallQueue, row_key
+from .._schedule.engine import AnyBatch, Engine, Waiter
+from .._schedule.queue import CallQueue
 from ..errors import BackendError, KVCacheWarning, QueryResetError
 from .blocking import blocking, is_blocking
 from .freshness import Freshness
 
 T = TypeVar("T")
 
-# An event loop's calls are sent as one wave once their number has been the same for this many
+# An event loop's calls are sent together once their number has been the same for this many
 # iterations of the loop. Tasks that wake together arrive a few iterations apart if some await more.
 _QUIET_ROUNDS = 3
 _MAX_ROUNDS = 32
@@ -56,27 +55,27 @@ class Batcher:
         return self._queue.cache_hits
 
     async def ask(
-        self, queries: Sequence[Query[T]], progress: str | None = None, isolated: bool = False
+        self,
+        batch: Batch[Op[T]],
+        progress: str | None = None,
+        windows: Sequence[range | None] = (),
     ) -> list[T]:
-        """One result for each query.
-
-        `progress` labels a progress bar. `isolated` queries share no KV, which suits a reference.
-        """
-        call = self._cached_call(queries, None)
-        call.isolated = isolated
+        """One result for each query. `progress` labels a progress bar; see `Call` for `windows`."""
+        call = self._cached_call(batch, None)
+        call.windows = windows
         if progress is None:
             await self._wait(call, None)
         else:
-            with tqdm(total=len(queries), desc=progress) as bar:
+            with tqdm(total=len(batch.ops), desc=progress) as bar:
                 await self._wait(call, bar)
-                bar.update(len(queries) - bar.n)
-        return call.results
+                bar.update(len(batch.ops) - bar.n)
+        return [op.decode(answer) for op, answer in zip(batch.ops, call.answers, strict=True)]
 
     ask_sync = blocking(ask)
 
-    async def ask_into(self, queries: Sequence[Query[object]], store: Store) -> None:
+    async def ask_into(self, batch: AnyBatch, store: Store) -> None:
         """Give `store` each answer as it is. It may keep an answer, but must not write to it."""
-        await self._wait(self._cached_call(queries, store), None)
+        await self._wait(self._cached_call(batch, store), None)
 
     def clear_rows(self) -> None:
         """Empty the row cache. Rows that are being computed now will not be cached either."""
@@ -122,15 +121,15 @@ class Batcher:
         self._engine.audit()
         assert not self._engine.waiters
 
-    def new_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+    def new_call(self, batch: AnyBatch, store: Store | None) -> Call:
         """A call for `start`. It has what the row cache can give it, if that needs no check."""
-        call = self._empty_call(queries, store)
+        call = self._empty_call(batch, store)
         if not self.freshness.needs_checks:
             self._fill_from_cache(call)
         return call
 
     def start(self, calls: list[Call]) -> None:
-        """Send calls that have their own waiters as one wave. `abandon` each when it is done."""
+        """Send calls that have their own waiters, together. `abandon` each when it is done."""
         if calls and self.freshness.needs_checks:
             calls = self._answer_from_cache(calls) if self._check_or_fail(calls) else []
         if calls:
@@ -148,15 +147,15 @@ class Batcher:
             self._engine.post(functools.partial(self._queue.withdraw, call))
         self._engine.waiters.discard(call)
 
-    def _empty_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+    def _empty_call(self, batch: AnyBatch, store: Store | None) -> Call:
         self._engine.check_alive()
-        call = Call(queries, store, self._queue.epoch)
+        call = Call(batch, store, self._queue.epoch)
         self.freshness.note(call)
         return call
 
-    def _cached_call(self, queries: Sequence[Query[object]], store: Store | None) -> Call:
+    def _cached_call(self, batch: AnyBatch, store: Store | None) -> Call:
         """A call that has what the row cache can give it. The model has yet to be checked."""
-        call = self._empty_call(queries, store)
+        call = self._empty_call(batch, store)
         if is_blocking.get():  # it can share its check with no other
             self.freshness.check_for([call])
             call.epoch = self._queue.epoch
@@ -164,14 +163,7 @@ class Batcher:
         return call
 
     def _fill_from_cache(self, call: Call) -> None:
-        for index, query in enumerate(call.queries):
-            if index not in call.missing:
-                continue
-            if query.op is ROW:
-                self._queue.fill_from_cache(call, index, row_key(call, query))
-            elif not query.op.span:
-                call.fill(index, np.empty(0, dtype=np.float32))
-        call.unsent = len(call.missing)
+        call.unsent = self._queue.fill_from_cache(call, call.unsent)
 
     def _answer_from_cache(self, calls: list[Call]) -> list[Call]:
         """End the calls that the row cache answers, and return the others."""
@@ -243,7 +235,7 @@ class Batcher:
         )
 
     def _stage(self, call: Call, loop: Loop) -> None:
-        """Add a call to its loop's next wave."""
+        """Add a call to those that its loop will send together."""
         staged = self._staged.get(loop)
         if staged is None:
             staged = []
@@ -273,7 +265,7 @@ class Batcher:
         self._queue.admit(calls, made_at)
 
     def _note_arrival(self, calls: list[Call]) -> None:
-        """A call may arrive twice on the engine's thread: for a pause, and with its wave."""
+        """A call may arrive twice on the engine's thread: for a pause, and when it is sent."""
         for call in calls:
             if not call.has_arrived:
                 call.has_arrived = True
@@ -281,4 +273,4 @@ class Batcher:
 
 
 def _show_progress(call: Call, bar: "tqdm[NoReturn]") -> None:
-    bar.update(len(call.queries) - len(call.missing) - bar.n)
+    bar.update(len(call.answers) - call.missing - bar.n)

@@ -1,7 +1,6 @@
 """Packs callers' contexts. A prefix that is in use is only compared, and not packed again."""
 
-from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +9,12 @@ from numpy.typing import NDArray
 
 from .._recent import Recent
 from .._tokens import PREFIX_UNIT, TOKEN_BYTES, Tokens, outline, pack_one, prefix_length, unpack
-from .validation import TokenIds, pack_counted
+from .validation import TokenIds, pack_counted, pack_ids
 
 _NAME = "the context"
 _SHORT = 512  # tokens; to pack a lone context of up to this many is faster than to look it up
-_SAMPLED = (
-    8  # how many of a list's ids are taken from all over its prefix, and from the prefix's end
-)
+_SAMPLED = 8  # how many of a list's ids are taken from all over its prefix, and from that one's end
 _POINTER_BYTES, _INT_BYTES = 8, 32
-_INT32 = np.dtype(np.int32)
-_INT = frozenset([int])
 _INTEGER_TENSORS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 
 
@@ -42,8 +37,8 @@ class _List(NamedTuple):
 class ContextPacker:
     """Gives equal prefixes the same `bytes` object. Used from every caller's thread.
 
-    A sample of a context finds the prefix that it may have. All of its tokens are then compared with
-    that prefix's, so a caller is free to change or reuse its lists and arrays.
+    A sample of a context finds the prefix that it may have. All of its tokens are then compared
+    with that prefix's, so a caller is free to change or reuse its lists and arrays.
     """
 
     def __init__(self, limit: int, placeholders: Collection[int] = ()) -> None:
@@ -52,40 +47,36 @@ class ContextPacker:
         self._prefixes: Recent[bytes] = Recent()  # by themselves
         self._arrays: Recent[_Array] = Recent()  # by a sample, as are the lists
         self._lists: Recent[_List] = Recent()
+        self._last_list: _List | None = None
 
     def pack(self, ids: TokenIds, length: int) -> Tokens:
         """Pack what `count_ids` has accepted."""
         if length <= _SHORT:
             return Tokens.of(self.pack_part(ids))
-        tokens = self.pack_in_batch(ids, length)
-        self.check_suffixes([tokens])
-        return tokens
+        return self.pack_all([ids], [length])[0]
 
-    def pack_in_batch(self, ids: TokenIds, length: int) -> Tokens:
-        """`pack`, but the result must still pass `check_suffixes`."""
-        cut = prefix_length(length)
-        if type(ids) is not list:
-            ids = _as_list_or_integer_array(ids)
-        if isinstance(ids, list):
-            prefix = self._prefix_of_list(ids, cut) if cut else b""
-            suffix = self._pack_suffix(ids[cut:])
-        else:
-            prefix = self._prefix_of_array(ids[:cut]) if cut else b""
-            suffix = (
-                ids[cut:].tobytes()
-                if ids.dtype is _INT32
-                else self._pack_suffix(ids[cut:].tolist())
-            )
-        if len(prefix) + len(suffix) != length * TOKEN_BYTES:
-            raise ValueError("the context changed its length while it was being read")
-        return Tokens(prefix, suffix, length)
-
-    def check_suffixes(self, contexts: Iterable[Tokens]) -> None:
-        """Raise if an id is out of range. One call for a whole batch costs little more than one."""
-        suffixes = b"".join([tokens.suffix for tokens in contexts])
-        if suffixes and np.frombuffer(suffixes, np.uint32).max() >= self._limit:
-            pack_counted(unpack(suffixes), _NAME, self._limit)  # raises, and names the id
-        self._refuse_placeholders(suffixes, _NAME)
+    def pack_all(self, contexts: Sequence[TokenIds], lengths: Sequence[int]) -> list[Tokens]:
+        """`pack` for some contexts. Their suffixes are checked and packed all at once."""
+        prefixes, suffixes, ends = [], [], [0]
+        for ids, length in zip(contexts, lengths, strict=True):
+            cut = prefix_length(length)
+            if type(ids) is not list:
+                ids = _as_list_or_integer_array(ids)
+            if isinstance(ids, list):
+                prefix = self._prefix_of_list(ids, cut) if cut else b""
+                suffixes += ids[cut:]
+            else:
+                prefix = self._prefix_of_array(ids[:cut]) if cut else b""
+                suffixes += ids[cut:].tolist()
+            end = len(suffixes) * TOKEN_BYTES
+            if len(prefix) + end - ends[-1] != length * TOKEN_BYTES:
+                raise ValueError("the context changed its length while it was being read")
+            prefixes.append(prefix)
+            ends.append(end)
+        packed = pack_ids(suffixes, _NAME, self._limit)
+        self._refuse_placeholders(packed, _NAME)
+        parts = map(packed.__getitem__, map(slice, ends, ends[1:]))
+        return list(map(Tokens, prefixes, parts, lengths))
 
     def pack_part(self, ids: TokenIds, name: str = _NAME) -> bytes:
         """Check and pack ids that the model will read, without looking for a prefix."""
@@ -103,14 +94,6 @@ class ContextPacker:
                     "drew that token, keep it from doing so with allowed or logit_bias"
                 )
 
-    def _pack_suffix(self, ids: list[int]) -> bytes:
-        if _INT.issuperset(map(type, ids)):
-            try:
-                return array("I", ids).tobytes()
-            except OverflowError:
-                pass  # the check below names the id
-        return pack_counted(ids, _NAME, self._limit)
-
     def _prefix_of_array(self, ids: NDArray[np.integer]) -> bytes:
         given = ids.tobytes()
         key = ids.dtype, len(given), outline(given)
@@ -126,9 +109,18 @@ class ContextPacker:
 
     def _prefix_of_list(self, ids: list[int], cut: int) -> bytes:
         """Lists compare fast only where they hold the same objects, so those are what is kept."""
+        seen = self._last_list  # a context mostly has the prefix of the one before it
+        if (
+            seen is not None
+            and seen.given is not None
+            and len(seen.prefix) == cut * TOKEN_BYTES
+            and seen.sample[-1] is ids[cut - 1]
+            and _starts_alike(ids, seen.given, cut)
+        ):
+            return seen.prefix
         sample = _sample(ids, cut)
         key = cut, *map(id, sample)
-        seen = self._lists.get(key)
+        seen = self._last_list = self._lists.get(key)
         if seen is not None and seen.given is not None and _starts_alike(ids, seen.given, cut):
             return seen.prefix
         prefix, known = self._shorter_prefix(ids, cut - PREFIX_UNIT)

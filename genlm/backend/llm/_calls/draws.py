@@ -1,9 +1,11 @@
 """Turns callers' arguments for draws and generations into ops, or says what is wrong with them."""
 
 import functools
+import hashlib
 import itertools
 import math
 import numbers
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,15 +13,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._batch import Batch
 from .._grammars.named_tokens import NamedTokens
-from .._reduce.ops import Answer, Draw, Generate
-from .._schedule.engine import ModelInfo
-from .._schedule.jobs import Query
+from .._reduce.ops import Draw, Generate
+from .._schedule.engine import AnyBatch, ModelInfo
 from .._tokens import pack, unpack
 from ..grammar import Grammar
-from ..results import SampledToken
 from .mask_shapes import refuse_packed_mask
-from .so_far import continued, pack_each
+from .so_far import continued, pack_so_far
 from .validation import (
     BOOLS,
     TokenIds,
@@ -36,6 +37,7 @@ Allowed = Iterable[int] | NDArray[np.generic] | torch.Tensor
 Bitmask = NDArray[np.int32] | torch.Tensor
 
 _MAX_PADDING = 1024  # of a bitmask, in tokens past the model's own count
+_SEED_STRIDE = 1 << 40  # between the items of a batch
 MAX_BIAS = 1e30  # so that sums stay within float32
 MAX_STOP_STRINGS = 1024
 MAX_STOP_BYTES = 1 << 16
@@ -116,15 +118,19 @@ def _each_grammar(grammar: Any, count: int, is_batch: bool) -> list[Grammar | No
     return given
 
 
-def _seeds(seed: int | None, items: Iterable[int]) -> list[tuple[int, int, int] | None]:
+def _seeds(seed: int | None, count: int) -> list[int]:
+    """A number below 2**63 for each item of a batch, from which its draws count on."""
     if seed is None:
-        return [None for _ in items]
-    seed = check_int(seed, "seed") % 2**64
-    return [(seed, 0, item) for item in items]
+        first = int.from_bytes(os.urandom(8))  # which forked processes do not share
+    else:
+        given = (check_int(seed, "seed") % 2**64).to_bytes(8)
+        first = int.from_bytes(hashlib.blake2b(given, digest_size=8).digest())
+    first %= 2**62
+    return list(range(first, first + count * _SEED_STRIDE, _SEED_STRIDE))
 
 
 class DrawBuilder:
-    """Makes the queries for draws and generations, within one model's limits.
+    """Makes the batches for draws and generations, within one model's limits.
 
     A mask becomes bytes in which token `t` is bit `t % 8` of byte `t // 8`.
     """
@@ -145,49 +151,51 @@ class DrawBuilder:
 
     def draws(
         self,
-        contexts: Sequence[Query[object]],
-        masks: Sequence[bytes | None],
+        batch: AnyBatch,
+        allowed: object,
+        bitmask: object,
         shaping: Shaping,
         seed: int | None,
-    ) -> list[Query[SampledToken]]:
-        settings, seeds = self._check(shaping), _seeds(seed, range(len(contexts)))
-        return [
-            Query(context.tokens, context.adapter, Draw(mask, stream, *settings))
-            for context, mask, stream in zip(contexts, masks, seeds, strict=True)
-        ]
+        is_batch: bool = False,
+    ) -> Batch[Draw]:
+        """A draw after each of a batch's contexts."""
+        count = len(batch.contexts)
+        masks = self.masks(count, allowed, bitmask, is_batch)
+        ops = [Draw(*self._check(shaping))] * count
+        return Batch(batch.contexts, ops, masks, _seeds(seed, count), batch.adapter)
 
     def generations(
         self,
-        prompts: Sequence[Query[object]],
+        prompts: AnyBatch,
         shaping: Shaping,
         bounds: Bounds,
         seed: int | None,
         is_batch: bool = False,
         is_sample: bool = False,
-    ) -> tuple[list[Query[Answer]], list[Grammar | None]]:
-        """Each prompt's query, and its grammar, which stays in the caller for the verdict.
+    ) -> tuple[Batch[Generate], list[Grammar | None]]:
+        """A generation for each prompt, and its grammar, which stays here for the verdict.
 
         For `sample`, all prompts share the seed, and `stop_ids` has another name.
         """
-        count = len(prompts)
+        count = len(prompts.contexts)
         masks = self.masks(count, bounds.allowed, is_batch=is_batch)
         stop_ids = self.stop_ids(bounds.stop_ids, "eos_token_ids" if is_sample else "stop_ids")
         settings, strings = self._check(shaping), _check_stop_strings(bounds.stop)
         max_tokens = check_int(bounds.max_tokens, "max_tokens", 0)
-        seeds = _seeds(seed, [0] * count if is_sample else range(count))
+        seeds = _seeds(seed, 1) * count if is_sample and seed is not None else _seeds(seed, count)
         grammars = _each_grammar(bounds.grammar, count, is_batch)
         sources = [each._source_for(self._named_tokens()) if each else b"" for each in grammars]
         if any(sources):
             masks = self._without_banned(masks, settings[-1])
-        earlier = pack_each(bounds.so_far, count, min(self._width, self._embeddings))
-        queries = []
-        for prompt, mask, stream, source, so_far in zip(
-            prompts, masks, seeds, sources, earlier, strict=True
+        earlier = pack_so_far(bounds.so_far, count, min(self._width, self._embeddings))
+        batch: Batch[Generate] = Batch([], [], masks, [], prompts.adapter)
+        for prompt, first, source, so_far in zip(
+            prompts.contexts, seeds, sources, earlier, strict=True
         ):
-            tokens = prompt.tokens.extended(so_far) if so_far else prompt.tokens
+            tokens = prompt.extended(so_far) if so_far else prompt
             room = self._max_length - tokens.length + 1
             most = min(max_tokens, max(room, 0))
-            op = Generate(mask, stream, *settings, most, stop_ids, strings, grammar=source)
+            op = Generate(*settings, most, stop_ids, strings, grammar=source)
             if so_far:
                 op, has_ended = continued(op, so_far, self._vocab)
                 if room < 0 and not has_ended:  # a last token may lie just past the limit
@@ -195,12 +203,12 @@ class DrawBuilder:
                         f"the prompt and so_far have {tokens.length} tokens, more than "
                         f"max_context_length ({self._max_length})"
                     )
-            queries.append(Query(tokens, prompt.adapter, op))
-        return queries, grammars
+            batch.contexts.append(tokens)
+            batch.ops.append(op)
+            batch.seeds.append(first + op.so_far)
+        return batch, grammars
 
-    def _without_banned(
-        self, masks: Sequence[bytes | None], bias: bytes | None
-    ) -> Sequence[bytes | None]:
+    def _without_banned(self, masks: list[bytes | None], bias: bytes | None) -> list[bytes | None]:
         """Mask out the ids whose bias is -inf, since a forced token is checked against masks."""
         ids, values = unpack(bias or b"").reshape(2, -1)
         if not len(banned := ids[values.view(np.float32) == -np.inf]):
@@ -222,7 +230,7 @@ class DrawBuilder:
 
     def masks(
         self, count: int, allowed: object, bitmask: object = None, is_batch: bool = False
-    ) -> Sequence[bytes | None]:
+    ) -> list[bytes | None]:
         """A packed mask for each context. The arguments may give one for all, or one for each."""
         rows: NDArray[np.uint8] | None = None
         if allowed is not None:

@@ -8,21 +8,21 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
+from .._batch import Batch
 from .._grammars.named_tokens import NamedTokens
 from .._grammars.vocabulary import TokenizerFacts
-from .._reduce.ops import ROW, Analyze, Answer, Hidden, Op, Score
+from .._reduce.ops import ROW, Analyze, Generate, Hidden, Op, Score
 from .._reduce.transfer import exclusive
 from .._schedule.engine import Engine, ModelInfo
-from .._schedule.jobs import Query
 from .._schedule.row_cache import default_capacity
 from ..grammar import Grammar
-from ..results import Analysis, Generation, SampledToken
+from ..results import Analysis, Generation
 from .adapters import AdapterRegistry
 from .batcher import Batcher
-from .draws import Allowed, Bitmask, Bounds, DrawBuilder, Shaping
+from .batches import BatchBuilder, Pairs
+from .draws import Bounds, DrawBuilder, Shaping
 from .generation import make_generation
 from .options import Options
-from .queries import Pairs, QueryBuilder
 from .rows import RowFetcher
 from .validation import TokenIds, check_int
 from .verdicts import Judge
@@ -36,7 +36,7 @@ Result = TypeVar("Result", Analysis, Generation)
 
 
 class Front:
-    """Builds queries from arguments, asks the engine, and puts the results on the user's device."""
+    """Builds batches from arguments, asks the engine, and puts the results on the user's device."""
 
     def __init__(
         self,
@@ -56,12 +56,12 @@ class Front:
         rows = default_capacity(width) if options.cache_size is None else options.cache_size
         self.batcher = Batcher(engine, width, rows)
         self.adapters = adapters
-        self.queries = QueryBuilder(width, info, self.adapters)
+        self.batches = BatchBuilder(width, info, self.adapters)
         self.committer = Committer(engine, self.batcher)
         self.end_ids = {token for token in info.end_ids if 0 <= token < width}
         readable = min(width, info.num_embeddings)
         named_tokens = functools.partial(NamedTokens.of, tokenizer, self.vocab, readable)
-        self._draws = DrawBuilder(self.vocab, info, self.end_ids, named_tokens)
+        self.draws = DrawBuilder(self.vocab, info, self.end_ids, named_tokens)
         self.judge = Judge()
         self._device = options.device
         self.rows = RowFetcher(self.batcher, width, options.device)
@@ -74,8 +74,8 @@ class Front:
         progress: bool = False,
         make_op: Callable[[bytes], Op[torch.Tensor]] = Score,
     ) -> list[torch.Tensor]:
-        queries = self.queries.pairs(pairs, lora_name, make_op, stride)
-        scores = await self._ask_windows(queries, torch.cat, "scoring" if progress else None)
+        texts = self.batches.pairs(pairs, lora_name, make_op, stride)
+        scores = await self._ask_windows(*texts, torch.cat, "scoring" if progress else None)
         return list(map(self.to_device, scores))
 
     async def hidden_states(
@@ -83,31 +83,19 @@ class Front:
     ) -> torch.Tensor:
         if (size := self.engine.info.hidden_size) is None:
             raise ValueError(f"this {model_name} has no hidden states to give")
-        queries = self.queries.batch(contexts, lora_name, Hidden())
-        return self.stack(await self.batcher.ask(queries), size)
+        batch = self.batches.many(contexts, lora_name, Hidden())
+        return self.stack(await self.batcher.ask(batch), size)
 
     async def analyze(
         self, pairs: Pairs, top_k: int, lora_name: str | None, stride: int | None, progress: bool
     ) -> list[Analysis]:
         k = check_int(top_k, "top_k", 0, self.width)
-        queries = self.queries.pairs(pairs, lora_name, lambda ids: Analyze(ids, k), stride)
+        texts = self.batches.pairs(pairs, lora_name, lambda ids: Analyze(ids, k), stride)
         label = "analysing" if progress else None
-        results = await self._ask_windows(queries, _join_analyses, label)
+        results = await self._ask_windows(*texts, _join_analyses, label)
         return list(map(self._with_tensors_on_device, results))
 
-    async def draw(
-        self,
-        contexts: Sequence[Query[object]],
-        allowed: Allowed | Iterable[Allowed | None] | None,
-        bitmask: Bitmask | None,
-        shaping: Shaping,
-        seed: int | None,
-        is_batch: bool = False,
-    ) -> list[SampledToken]:
-        masks = self._draws.masks(len(contexts), allowed, bitmask, is_batch)
-        return await self.batcher.ask(self._draws.draws(contexts, masks, shaping, seed))
-
-    def generation_queries(
+    def generations(
         self,
         prompts: Iterable[TokenIds],
         lora_name: str | None,
@@ -115,12 +103,12 @@ class Front:
         bounds: Bounds,
         seed: int | None,
         is_batch: bool = False,
-    ) -> tuple[list[Query[Answer]], list[Grammar | None]]:
-        contexts = self.queries.batch(prompts, lora_name, ROW)
-        queries, grammars = self._draws.generations(contexts, shaping, bounds, seed, is_batch)
+    ) -> tuple[Batch[Generate], list[Grammar | None]]:
+        contexts = self.batches.many(prompts, lora_name, ROW)
+        asked = self.draws.generations(contexts, shaping, bounds, seed, is_batch)
         if bounds.grammar is not None:
             self.prepare_for_grammars()
-        return queries, grammars
+        return asked
 
     def prepare_for_grammars(self) -> None:
         if self.engine.matches_grammars and self.engine.tokenizer_facts is None:
@@ -128,12 +116,12 @@ class Front:
             self.engine.tokenizer_facts = TokenizerFacts.of(self._tokenizer, self.vocab, readable)
 
     async def generate(
-        self, queries: list[Query[Answer]], grammars: list[Grammar | None], progress: bool = False
+        self, batch: Batch[Generate], grammars: list[Grammar | None], progress: bool = False
     ) -> list[Generation]:
-        answers = await self.batcher.ask(queries, "generating" if progress else None)
+        answers = await self.batcher.ask(batch, "generating" if progress else None)
         generations = [
-            self._with_tensors_on_device(make_generation(query, answer, self.vocab))
-            for query, answer in zip(queries, answers, strict=True)
+            self._with_tensors_on_device(make_generation(*each, self.vocab))
+            for each in zip(batch.contexts, batch.ops, answers, strict=True)
         ]
         return await self.judge.review(generations, grammars)
 
@@ -146,17 +134,17 @@ class Front:
         seed: int | None,
         lora_name: str | None,
     ) -> list[list[int]]:
-        queries = self.queries.batch(prompts, lora_name, ROW)
+        batch = self.batches.many(prompts, lora_name, ROW)
         bounds = Bounds(max_tokens, () if eos_token_ids is None else eos_token_ids)
         generations = await self.generate(
-            *self._draws.generations(queries, Shaping(temperature), bounds, seed, is_sample=True)
+            *self.draws.generations(batch, Shaping(temperature), bounds, seed, is_sample=True)
         )
         return [g.token_ids[: -1 if g.finish_reason == "stop" else None] for g in generations]
 
     def release_memory(self) -> None:
         """Free what is kept only to make the caller's side of later calls faster."""
         self.rows.memory.release()
-        self.queries.forget_prefixes()
+        self.batches.forget_prefixes()
         self.judge.forget()
 
     def close(self) -> None:
@@ -176,16 +164,23 @@ class Front:
         return self.to_device(torch.stack(rows) if rows else torch.empty(0, size, dtype=dtype))
 
     async def _ask_windows(
-        self, texts: list[list[Query[T]]], join: Callable[[list[T]], T], progress: str | None
+        self,
+        batch: Batch[Op[T]],
+        texts: list[list[range | None]],
+        join: Callable[[list[T]], T],
+        progress: str | None,
     ) -> list[T]:
         """Each text's result, joined from those of its windows."""
-        results = iter(await self.batcher.ask(list(itertools.chain(*texts)), progress))
+        parts = list(itertools.chain(*texts))
+        results = iter(await self.batcher.ask(batch, progress, parts if any(parts) else ()))
         return [
             join([next(results) for _ in windows]) if len(windows) > 1 else next(results)
             for windows in texts
         ]
 
     def _with_tensors_on_device(self, result: Result) -> Result:
+        if self._device is None:
+            return result
         tensors = {k: self.to_device(v) for k, v in vars(result).items() if torch.is_tensor(v)}
         return dataclasses.replace(result, **tensors)  # type: ignore[arg-type]
 

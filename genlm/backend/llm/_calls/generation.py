@@ -8,10 +8,10 @@ from typing import Self
 import torch
 from msgspec.structs import replace
 
-from .._reduce.ops import NO_DRAW, Answer, Generate
+from .._batch import Batch, Floats
+from .._reduce.ops import NO_DRAW, Generate
 from .._schedule.grammars.ending import UNFINISHED, Cause, Ending
-from .._schedule.jobs import Query
-from .._tokens import unpack
+from .._tokens import Tokens, unpack
 from ..grammar import Grammar
 from ..results import FinishReason, Generation, StreamStep
 from .batcher import Batcher
@@ -21,13 +21,13 @@ from .verdicts import Judge
 _QUOTED = 60  # how many of a text's last characters `why_dead` shows
 
 
-def make_generation(query: Query[Answer], answer: Answer, vocab: Sequence[bytes]) -> Generation:
+def make_generation(
+    context: Tokens, op: Generate, answer: Floats, vocab: Sequence[bytes]
+) -> Generation:
     """Make a `Generation` of the answer to a `Generate` op. It has yet to get its verdict."""
-    op = query.op
-    assert isinstance(op, Generate)
     draws, ending = _split(op, answer)
     ids = draws[:, 0].astype(int).tolist()
-    whole = _so_far(query, op) + ids
+    whole = _so_far(context, op) + ids
     content = b"".join([vocab[token] for token in whole])
     end = _text_end(op, ending, content, whole[-1] if whole else None, vocab)
     text = content[:end].decode(errors="replace")
@@ -41,7 +41,7 @@ def make_generation(query: Query[Answer], answer: Answer, vocab: Sequence[bytes]
     )
 
 
-def _split(op: Generate, answer: Answer) -> tuple[Answer, Ending]:
+def _split(op: Generate, answer: Floats) -> tuple[Floats, Ending]:
     """An answer's draws, and what the engine says of their end.
 
     The draws are [tokens, 4]: the id, its logprob as drawn, the log of the allowed mass, and the
@@ -69,9 +69,9 @@ def _explain(ending: Ending, text: str, vocab: Sequence[bytes]) -> str:
     return f"no token that is allowed {where} has any probability under the model"
 
 
-def _so_far(query: Query[Answer], op: Generate) -> list[int]:
-    length = query.tokens.length
-    return unpack(query.tokens.slice(length - op.so_far, length)).tolist() if op.so_far else []
+def _so_far(context: Tokens, op: Generate) -> list[int]:
+    length = context.length
+    return unpack(context.slice(length - op.so_far, length)).tolist() if op.so_far else []
 
 
 def _text_end(
@@ -94,18 +94,18 @@ class Stream:
         model: object,
         batcher: Batcher,
         judge: Judge,
-        query: Query[Answer],
+        batch: Batch[Generate],
         grammar: Grammar | None,
         vocab: Sequence[bytes],
     ) -> None:
-        assert isinstance(query.op, Generate)
+        (self._context,), (op,), (self._seed,) = batch.contexts, batch.ops, batch.seeds
         self._model = model  # whose engine must outlive the stream
         self._batcher, self._judge = batcher, judge
-        self._query, self._grammar = query, grammar
-        self._op: Generate | None = query.op if query.op.span else None
+        self._batch, self._grammar = batch, grammar
+        self._op: Generate | None = op if op.span else None  # what is left to generate
         self._vocab = vocab
         # Text that has not been given out: that of `so_far`, or what may start a stop string.
-        self._held = b"".join([vocab[token] for token in _so_far(query, query.op)])
+        self._held = b"".join([vocab[token] for token in _so_far(self._context, op)])
         self._steps: deque[StreamStep] = deque()  # forced tokens come several at a time
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -138,18 +138,19 @@ class Stream:
 
     async def _fetch(self, op: Generate) -> None:
         """Get the next steps. If that raises or is cancelled, the stream stays where it was."""
-        query = replace(self._query, op=op.first_step())
-        (answer,) = await self._batcher.ask([query])
+        context, first = self._context, op.first_step()
+        batch = replace(self._batch, contexts=[context], ops=[first], seeds=[self._seed])
+        (answer,) = await self._batcher.ask(batch)
         (draws, ending), why_dead = _split(op, answer), None
         if ending.cause is not Cause.UNFINISHED:
-            made = make_generation(query, answer, self._vocab)
+            made = make_generation(context, first, answer, self._vocab)
             why_dead = (await self._judge.review([made], [self._grammar]))[0].why_dead
         if op is not self._op:
             raise RuntimeError("a stream takes one reader at a time, and none after it is closed")
         rows = draws.tolist()
         if not rows and not why_dead:
             # Like any `so_far` that has ended, one that has finished the grammar gives no step.
-            if ending.cause is Cause.UNFINISHED or (op is self._query.op and op.so_far):
+            if ending.cause is Cause.UNFINISHED or (op is self._batch.ops[0] and op.so_far):
                 self._op = None
                 return
             rows.append([-1, 0.0, 0.0, 0.0])
@@ -165,16 +166,19 @@ class Stream:
         op, self._op = self._op, None
         assert op is not None
         if token is not None:
-            self._query = replace(self._query, tokens=self._query.tokens.appended(token))
+            self._context, self._seed = self._context.appended(token), self._seed + 1
             content += self._vocab[token]
-            if ending.cause is Cause.UNFINISHED:
-                self._op = op.after(token, self._vocab)
+        end = _text_end(op, ending, content, token, self._vocab)
         reason: FinishReason | None = None
-        end: int | None
-        if self._op is None:
-            end = _text_end(op, ending, content, token, self._vocab)
+        if (
+            token is None
+            or ending.cause is not Cause.UNFINISHED
+            or end is not None
+            or op.max_tokens == 1
+        ):
             reason = "dead" if why_dead else "length" if end is None else "stop"
         else:
+            self._op = replace(op, max_tokens=op.max_tokens - 1, so_far=op.so_far + 1)
             end = _possible_stop_position(op.stop_strings, content)
             self._held = content[end:]
         text = self._decoder.decode(content[:end], final=reason is not None)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .._reduce.ops import Answer
+from .._batch import Floats
 from .._reduce.transfer import exclusive, wait_for
-from .._schedule.jobs import Query
+from .._schedule.engine import AnyBatch
 from .batcher import Batcher
 from .warm_memory import WarmMemory
 
@@ -21,33 +21,33 @@ class RowFetcher:
         self._width = width
         self._device = device
 
-    async def row(self, query: Query[torch.Tensor]) -> torch.Tensor:
+    async def row(self, batch: AnyBatch) -> torch.Tensor:
         if self._device is not None:
-            return upload_rows(await self._uncopied([query]), (self._width,), self._device)
-        rows: dict[int, Answer] = {}
+            return upload_rows(await self._uncopied(batch), (self._width,), self._device)
+        rows: dict[int, Floats] = {}
 
-        def store(index: int, row: Answer) -> None:
+        def store(index: int, row: Floats) -> None:
             rows[index] = self.memory.copy(row)
 
-        await self._batcher.ask_into([query], store)
+        await self._batcher.ask_into(batch, store)
         return torch.from_numpy(rows.pop(0))
 
-    async def matrix(self, queries: Sequence[Query[torch.Tensor]]) -> torch.Tensor:
-        shape = len(queries), self._width
+    async def matrix(self, batch: AnyBatch) -> torch.Tensor:
+        shape = len(batch.ops), self._width
         if self._device is not None:
-            return upload_rows(await self._uncopied(queries), shape, self._device)
+            return upload_rows(await self._uncopied(batch), shape, self._device)
         matrix = self.memory.take(*shape)
-        await self._batcher.ask_into(queries, matrix.__setitem__)
+        await self._batcher.ask_into(batch, matrix.__setitem__)
         return torch.from_numpy(matrix)
 
-    async def _uncopied(self, queries: Sequence[Query[torch.Tensor]]) -> list[Answer]:
-        rows: dict[int, Answer] = {}
-        await self._batcher.ask_into(queries, rows.__setitem__)
-        return [rows.pop(i) for i in range(len(queries))]
+    async def _uncopied(self, batch: AnyBatch) -> list[Floats]:
+        rows: dict[int, Floats] = {}
+        await self._batcher.ask_into(batch, rows.__setitem__)
+        return [rows.pop(i) for i in range(len(batch.ops))]
 
 
 def upload_rows(
-    rows: Sequence[Answer], shape: tuple[int, ...], device: torch.device
+    rows: Sequence[Floats], shape: tuple[int, ...], device: torch.device
 ) -> torch.Tensor:
     """Copy rows to a device from where they lie, which for vLLM's is pinned shared memory."""
     with exclusive(device):

@@ -9,7 +9,7 @@ from .._tokens import TOKEN_BYTES, unpack
 from .validation import TokenIds, check_batch, pack_ids
 
 
-def pack_each(so_far: Iterable[TokenIds] | None, count: int, limit: int) -> list[bytes]:
+def pack_so_far(so_far: Iterable[TokenIds] | None, count: int, limit: int) -> list[bytes]:
     """The packed `so_far` of each of `count` prompts."""
     if so_far is None:
         return [b""] * count
@@ -42,6 +42,5 @@ def continued(op: Generate, so_far: bytes, vocab: Sequence[bytes]) -> tuple[Gene
         has_ended |= any(stop in text[max(last - len(stop) + 1, 0) :] for stop in op.stop_strings)
         tail = text[-max(map(len, op.stop_strings)) :]
     count = len(so_far) // TOKEN_BYTES
-    seed = op.seed and (op.seed[0], count, op.seed[2])
     most = 0 if has_ended and not op.grammar else op.max_tokens
-    return replace(op, seed=seed, max_tokens=most, tail=tail, so_far=count), has_ended
+    return replace(op, max_tokens=most, tail=tail, so_far=count), has_ended

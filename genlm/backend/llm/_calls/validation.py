@@ -42,7 +42,9 @@ def check_int(value: object, name: str, low: int | None = None, high: int | None
 
 
 def check_number(value: object, name: str, is_valid: Callable[[float], bool], valid: str) -> float:
-    if isinstance(value, BOOLS) or not isinstance(value, numbers.Real):
+    if type(value) is not float and (
+        isinstance(value, BOOLS) or not isinstance(value, numbers.Real)
+    ):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not is_valid(float(value)):
         raise ValueError(f"{name} must be {valid}, not {value}")
@@ -53,6 +55,12 @@ def check_batch(items: Iterable[T], name: str) -> Iterator[T]:
     """The items of a batch, one at a time, since a generator may yield one list again and again."""
     if isinstance(items, (*_TEXT, Mapping)) or not isinstance(items, Iterable):
         raise TypeError(f"{name} must be a sequence, not {type(items).__name__}{_hint(items)}")
+    if isinstance(items, list | tuple) and len(items) <= MAX_BATCH_SIZE:
+        return iter(items)
+    return _counted(items, name)
+
+
+def _counted(items: Iterable[T], name: str) -> Iterator[T]:
     known_size = len(items) if isinstance(items, Sized) else 0
     for count, item in enumerate(items, 1):
         if count > MAX_BATCH_SIZE or known_size > MAX_BATCH_SIZE:

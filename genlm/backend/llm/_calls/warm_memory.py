@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from .._reduce.ops import Answer
+from .._batch import Floats
 
 _FEWEST = 1 << 14  # values; the C allocator keeps smaller blocks warm by itself
 _MAX_IDLE = 1 << 27  # values, so 512 MiB
@@ -20,11 +20,11 @@ class WarmMemory:
     """
 
     def __init__(self) -> None:
-        self._idle: defaultdict[int, list[Answer]] = defaultdict(list)  # by size
+        self._idle: defaultdict[int, list[Floats]] = defaultdict(list)  # by size
         self._idle_values = 0  # a race may make it wrong, until it next reaches the limit
-        self._in_use: dict[int, weakref.ref[Answer]] = {}  # by the id of the memory
+        self._in_use: dict[int, weakref.ref[Floats]] = {}  # by the id of the memory
 
-    def take(self, *shape: int) -> Answer:
+    def take(self, *shape: int) -> Floats:
         """An uninitialised array of float32."""
         count = math.prod(shape)
         if count < _FEWEST:
@@ -40,7 +40,7 @@ class WarmMemory:
         self._in_use[id(memory)] = weakref.ref(array, lambda _: self._give_back(memory))
         return array
 
-    def copy(self, row: Answer) -> Answer:
+    def copy(self, row: Floats) -> Floats:
         duplicate = self.take(len(row))
         duplicate[:] = row
         return duplicate
@@ -49,7 +49,7 @@ class WarmMemory:
         """Free the idle memory. What is in use now is freed with its array."""
         self._in_use, self._idle, self._idle_values = {}, defaultdict(list), 0
 
-    def _give_back(self, memory: Answer) -> None:
+    def _give_back(self, memory: Floats) -> None:
         self._in_use.pop(id(memory), None)
         size = len(memory)
         if self._idle_values + size > _MAX_IDLE:  # the other sizes are older, so they go

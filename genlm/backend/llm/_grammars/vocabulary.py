@@ -85,11 +85,6 @@ class Index:
         return list(map(self.byte_ids.__getitem__, text))
 
 
-def index_vocabulary(vocab: Sequence[bytes], facts: TokenizerFacts) -> Index:
-    """Build llguidance's trie of the tokens. This takes up to a second."""
-    return Index(vocab, facts)
-
-
 class _Tokens(msgspec.Struct):
     """A tokenizer as llguidance takes it."""
 

@@ -11,20 +11,14 @@ from contextlib import AbstractContextManager
 
 import torch
 
+from .._batch import Answer, Answers
 from .._reduce.ops import Rows
-from .._reduce.reduce import (
-    Reduction,
-    find_picks,
-    gather_parts,
-    guided_draws,
-    normalise,
-    put_masks,
-    with_dead_ends,
-)
-from .._reduce.transfer import exclusive
-from .._schedule.backlog import USUAL_STEP_TOKENS, Backlog
-from .._schedule.engine import Engine, ModelInfo, Outcome, SavedAdapter
-from .._schedule.jobs import Job, Piece
+from .._reduce.reduce import Reduction, normalise, with_dead_ends, with_masks
+from .._reduce.transfer import exclusive, wait_for
+from .._schedule.backlog import USUAL_STEP_TOKENS, Backlog, failed_jobs
+from .._schedule.engine import AnyBatch, Engine, ModelInfo, SavedAdapter
+from .._schedule.jobs import Job, Piece, jobs_of
+from .._schedule.steps import step_of
 from .._schedule.work import Work
 from ..errors import BackendError, NonFiniteError
 
@@ -139,12 +133,12 @@ class ThreadEngine(Engine):
 
         self.call(check)
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, batches: list[AnyBatch]) -> None:
         self._backlog.set_vocabulary(self.vocab, self.tokenizer_facts)
-        self._backlog.submit(jobs)
+        self._backlog.submit(jobs_of(batches))
 
-    def drop(self, read_ids: Collection[int]) -> None:
-        self._backlog.drop(read_ids)
+    def drop(self, ids: Collection[int]) -> None:
+        self._backlog.drop(ids)
         self._forget_halves()
 
     def clear_kv(self) -> None:
@@ -185,8 +179,8 @@ class ThreadEngine(Engine):
                 return
             if self._backlog and self.client is not None:
                 with self.step_lock:
-                    outcomes = self._step()
-                self.client.receive(outcomes)
+                    answers = self._step()
+                self.client.receive(answers)
                 return
         if self._backlog.awaits_grammars:
             self._backlog.wait_for_grammars()
@@ -198,7 +192,7 @@ class ThreadEngine(Engine):
         with self._exclusive:
             task()
 
-    def _step(self) -> list[Outcome]:
+    def _step(self) -> Answers[Answer]:
         """Run one step. After an error, halve its jobs until only those that cause it fail."""
         jobs: list[Job] = []
         pieces: list[Piece] = []
@@ -210,13 +204,13 @@ class ThreadEngine(Engine):
             suspects = [piece.job for piece in pieces] or jobs
             if len(suspects) == 1 and len(suspects[0].reads) > 1:
                 self._separate(suspects[0])
-                return []
+                return Answers()
             if len(suspects) <= 1:
                 failed = self._backlog.fail(suspects or set(self._backlog))
-                return [(read_id, error) for read_id in failed]
+                return Answers(errors=dict.fromkeys(failed, error))
             for half in (suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]):
                 self._halves.update(dict.fromkeys(half, next(self._half_ids)))
-            return []
+            return Answers()
         finally:
             self._forget_halves()
 
@@ -233,7 +227,7 @@ class ThreadEngine(Engine):
         kinds = {job: (self.runner.kind(job), self._halves.get(job)) for job in jobs}
         return [job for job in jobs if kinds[job] == kinds[leader]]
 
-    def _try_step(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
+    def _try_step(self, jobs: list[Job], pieces: list[Piece]) -> Answers[Answer]:
         """Run a step, and turn `CancelledError`, `StopIteration` and the like into `BackendError`.
 
         Raised unchanged in a caller, they would cancel its task, or end its stream or its process.
@@ -248,19 +242,20 @@ class ThreadEngine(Engine):
             raise BackendError(f"the model's code raised {type(error).__name__}") from error
 
     @torch.no_grad()
-    def _run_step(self, jobs: list[Job], pieces: list[Piece]) -> list[Outcome]:
+    def _run_step(self, jobs: list[Job], pieces: list[Piece]) -> Answers[Answer]:
         reductions, began = [], time.perf_counter()
         for logits, chunk in self.runner.forward(jobs, pieces):
             self.check_alive()
             rows = Rows(normalise(logits, self._width), self.runner.hidden_states)
             if self.runner.users_method:
                 rows = with_dead_ends(rows, logits)
-            picks = find_picks(chunk)
-            if guided := guided_draws(picks):  # an accelerator is still busy with the step
-                put_masks(guided, self._backlog.masks(pick.read.id for pick in guided))
-            reductions.append(Reduction(rows, picks))
-        parts, nan_jobs = gather_parts(reductions)
-        outcomes: list[Outcome] = [*self._backlog.collect(parts)]
+            step, owners = step_of(chunk)
+            masks = self._backlog.masks([step])  # an accelerator is still busy with the model
+            reductions.append((step, owners, Reduction(rows, with_masks(step, masks))))
+        for device in {reduction.device for _, _, reduction in reductions}:
+            wait_for(device)
+        results = [(step, owners, reduction.answers()) for step, owners, reduction in reductions]
+        answers, nan_jobs = self._backlog.collect(results), failed_jobs(results)
         counts = self._backlog.advance(pieces, self.runner.take_evicted())
         self.shortages = self._backlog.work.shortages
         if self._logs_steps:
@@ -269,7 +264,8 @@ class ThreadEngine(Engine):
             self._served[piece.job.caller] = counts.number
         for job in nan_jobs:
             self.runner.discard(job)
-        return outcomes + [(i, self._non_finite()) for i in self._backlog.after_nan(nan_jobs)]
+        answers.errors |= {i: self._non_finite() for i in self._backlog.after_nan(nan_jobs)}
+        return answers
 
     def _non_finite(self) -> NonFiniteError:
         if (method := self.runner.users_method) is None:

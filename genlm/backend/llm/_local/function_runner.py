@@ -8,9 +8,10 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from .._reduce.reduce import Indices, in_chunks
+from .._reduce.reduce import Indices
 from .._schedule.engine import ModelInfo
 from .._schedule.jobs import Job, Piece
+from .._schedule.steps import in_chunks
 from .._tokens import unpack
 from ..errors import ModelClosedError
 from .engine import Chunks, Runner
@@ -44,7 +45,7 @@ class FunctionRunner(Runner, Generic[Model]):
                 rows.append(row_of[context])
             if not rows:
                 break
-            job.progress.done = job.first  # so that earlier tokens do not count as reused
+            job.done = job.first  # so that earlier tokens do not count as reused
             wanted.append((job, job.first, np.array(rows)))
             end = job.first + len(rows)
             pieces.append(Piece(job, end - (len(row_of) - before), end))

@@ -6,9 +6,9 @@ from typing import Generic
 
 import numpy as np
 
+from .._batch import BASE_MODEL
 from .._checkpoints.adapter_files import Factors, Matrix
 from .._reduce.reduce import Indices
-from .._schedule.jobs import BASE_MODEL
 
 
 class Adapters(Generic[Matrix]):

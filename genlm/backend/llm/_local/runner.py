@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .._batch import BASE_MODEL
 from .._calls.options import Options, parse_options
 from .._calls.validation import check_int
 from .._checkpoints.adapter_config import AdapterError, check_peft_config
 from .._checkpoints.adapter_files import Factors, pair_matrices, sort_weights, why_parameter_differs
 from .._schedule.engine import Origin, SavedAdapter
-from .._schedule.jobs import BASE_MODEL, Job, Piece
+from .._schedule.jobs import Job, Piece
 from .engine import Chunks, Runner
 from .kv.packed import PackedStrategy
 from .kv.strategy import Strategy

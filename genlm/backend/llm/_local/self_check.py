@@ -8,8 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .._batch import BASE_MODEL
 from .._schedule.backlog import Backlog
-from .._schedule.jobs import BASE_MODEL, Job, Piece
+from .._schedule.jobs import Job, Piece
 from .._tokens import Tokens
 from .kv.hybrid import HybridStrategy
 from .kv.packed import PackedStrategy

@@ -6,22 +6,36 @@ the CDF would need one, but the rounding noise between batch shapes would then o
 draw to the neighbouring token; a race changes only on a near tie.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from .._batch import Step
 from .transfer import select_rows, upload
 
-if TYPE_CHECKING:
-    from .ops import Drawing
 
-    Chooser = Callable[[torch.Tensor, Sequence[Drawing[object]]], torch.Tensor]
+class Settings(Protocol):
+    """How a row is reshaped before a draw, apart from its mask. `ops.Drawing` has these."""
+
+    @property
+    def temperature(self) -> float: ...
+    @property
+    def top_k(self) -> int: ...
+    @property
+    def top_p(self) -> float: ...
+    @property
+    def min_p(self) -> float: ...
+    @property
+    def bias(self) -> bytes | None: ...
+
+
+Draws = Step[Settings]
+Chooser = Callable[[torch.Tensor, Draws], torch.Tensor]  # from a row for each draw
 
 _TINY = 1e-30  # keeps divisions finite in float32
 _LOG_NEGLIGIBLE = -80  # of a weight, where the likeliest token has 1
@@ -33,10 +47,8 @@ _BIAS_OF_BYTE = np.where(
 ).astype(np.float32)
 
 
-def draw(
-    logprobs: torch.Tensor, rows: Sequence[int], ops: Sequence[Drawing[object]]
-) -> torch.Tensor:
-    """Draw a token for each op, from the row that `rows` gives it.
+def draw(logprobs: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """Draw a token for each query, from its row.
 
     Returns four values per draw: the token id (-1 if none is allowed), its logprob under the
     distribution drawn from, the log of the allowed tokens' mass, and its logprob under the model.
@@ -45,7 +57,7 @@ def draw(
     size = max(1, at_once // logprobs.shape[1])
     order: list[int] = []
     results = []
-    kinds = [(op.temperature == 0, op.bias is not None) for op in ops]
+    kinds = [(op.temperature == 0, bool(op.bias)) for op in draws.ops]
     for kind in sorted(set(kinds)):
         choose: Chooser = _choose_best if kind[0] else _choose_at_random
         if kind[1]:
@@ -53,103 +65,105 @@ def draw(
         chosen = [i for i, each in enumerate(kinds) if each == kind]
         order += chosen
         for start in range(0, len(chosen), size):
-            chunk = chosen[start : start + size]
-            selected = select_rows(logprobs, [rows[i] for i in chunk])
-            results.append(choose(selected, [ops[i] for i in chunk]))
+            some = draws.take(chosen[start : start + size])
+            results.append(choose(select_rows(logprobs, some.rows), some))
     if len(results) == 1:
         return results[0]
     return select_rows(torch.cat(results), np.argsort(order).tolist())
 
 
-def _choose_with_bias(
-    choose: Chooser, logprobs: torch.Tensor, ops: Sequence[Drawing[object]]
-) -> torch.Tensor:
+def _choose_with_bias(choose: Chooser, logprobs: torch.Tensor, draws: Draws) -> torch.Tensor:
     """Draw from biased rows. The last figure stays the model's own logprob."""
     device, width = logprobs.device, logprobs.shape[1]
-    places = {bias: i for i, bias in enumerate({op.bias or b"" for op in ops})}
+    places = {bias: i for i, bias in enumerate({op.bias or b"" for op in draws.ops})}
     pairs = [np.frombuffer(bias, np.int32).reshape(2, -1) for bias in places]
     cells = np.concatenate([ids.astype(np.int64) + i * width for i, (ids, _) in enumerate(pairs)])
     values = np.concatenate([values for _, values in pairs]).view(np.float32)
     biases = logprobs.new_zeros(len(places), width)
     biases.view(-1).scatter_(0, upload(cells, device), upload(values, device))
     if len(places) > 1:
-        rows = np.array([places[op.bias or b""] for op in ops])
+        rows = np.array([places[op.bias or b""] for op in draws.ops])
         biases = biases.index_select(0, upload(rows, device))
     biased = logprobs + biases  # not normalised: a huge bias would round the other tokens away
-    table = choose(biased, ops)
+    table = choose(biased, draws)
     token = table[:, :1].long().clamp_(min=0)
     best = biased.gather(1, token).masked_fill_(table[:, :1] < 0, -torch.inf)
-    return _table(best[:, 0], token[:, 0], *table[:, 1:3].T, logprobs.gather(1, token)[:, 0])
+    return _table(best, token, table[:, 1:3], logprobs.gather(1, token))
 
 
-def mask_bias(masks: list[bytes | None], width: int, device: torch.device) -> torch.Tensor:
+def mask_bias(masks: Sequence[bytes | None], width: int, device: torch.device) -> torch.Tensor:
     """Unpack masks into 0 for allowed tokens and -inf for others. Equal masks give one row."""
     if masks.count(masks[0]) == len(masks):
         masks = masks[:1]
     everything = b"\xff" * -(-width // 8)
-    packed = np.frombuffer(bytearray().join(mask or everything for mask in masks), np.uint8)
+    packed = np.frombuffer(bytearray().join([mask or everything for mask in masks]), np.uint8)
     bias = upload(_BIAS_OF_BYTE, device).index_select(0, upload(packed, device).int())
     return bias.view(len(masks), -1)[:, :width]
 
 
-def _choose_best(logprobs: torch.Tensor, ops: Sequence[Drawing[object]]) -> torch.Tensor:
+def _choose_best(logprobs: torch.Tensor, draws: Draws) -> torch.Tensor:
     """Greedy draws. Each figure is its limit as the temperature falls to 0."""
-    if all(op.mask is None for op in ops):
-        token = _argmax(logprobs)[:, None]
-        zeros = logprobs.new_zeros(len(ops), 2)
+    if not any(draws.masks):
+        token = _argmax(logprobs)
+        zeros = logprobs.new_zeros(len(logprobs), 2)
         return torch.cat([token.float(), zeros, logprobs.gather(1, token)], dim=1)
-    allowed = logprobs + mask_bias([op.mask for op in ops], logprobs.shape[1], logprobs.device)
+    allowed = logprobs + mask_bias(draws.masks, logprobs.shape[1], logprobs.device)
     token = _argmax(allowed)
-    best = allowed.gather(1, token[:, None])[:, 0]
+    best = allowed.gather(1, token)
     zeros = torch.zeros_like(best)
-    log_mass = zeros.masked_fill(best < logprobs.amax(1), -torch.inf)
+    log_mass = zeros.masked_fill(best < logprobs.amax(1, keepdim=True), -torch.inf)
     return _table(best, token, zeros, log_mass, best)
 
 
-def _choose_at_random(logprobs: torch.Tensor, ops: Sequence[Drawing[object]]) -> torch.Tensor:
-    device, width = logprobs.device, logprobs.shape[1]
+def _choose_at_random(logprobs: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """Each figure on the way is a column, of shape [draws, 1]."""
+    device, (count, width) = logprobs.device, logprobs.shape
     side = math.isqrt(width - 1) + 1
-    is_masked = any(op.mask is not None for op in ops)
-    padded = logprobs.new_empty(len(ops), side * side)
-    allowed = logprobs
+    is_masked = any(draws.masks)
+    padded = logprobs.new_empty(count, side * side)
+    inner, allowed = padded[:, :width], logprobs
     if is_masked:
-        bias = mask_bias([op.mask for op in ops], width, device)
-        allowed = torch.add(logprobs, bias, out=padded[:, :width])
+        allowed = torch.add(logprobs, mask_bias(draws.masks, width, device), out=inner)
 
-    best = allowed.amax(1)
-    temperatures = np.array([op.temperature for op in ops]).clip(_TINY, 1 / _TINY)
-    tempered = bool((temperatures != 1).any())
-    temperature = upload(temperatures.astype(np.float32), device)
-    divisor = temperature[:, None] if tempered else None
-    origin = best[:, None]
-    least = _least_kept(allowed, origin, divisor, ops)  # before `allowed` is overwritten
-    weights = _weigh(torch.sub(allowed, origin, out=padded[:, :width]), divisor)
+    best = allowed.amax(1, keepdim=True)
+    temperature = None  # which stands for 1
+    if (temperatures := [op.temperature for op in draws.ops]).count(1) < count:
+        column = np.array(temperatures).clip(_TINY, 1 / _TINY).astype(np.float32)[:, None]
+        temperature = upload(column, device)
+    least = _least_kept(allowed, best, temperature, draws.ops)  # before `allowed` is overwritten
+    weights = _weigh(torch.sub(allowed, best, out=inner), temperature)
     padded[:, width:] = 0
     log_allowed = None
     if least is not None:
-        log_allowed = weights.sum(1).log() if is_masked else None
+        log_allowed = weights.sum(1, keepdim=True).log_() if is_masked else None
         # On a CPU, a product with floats is several times as fast as `masked_fill_`.
         weights.mul_(torch.ge(logprobs, least, out=torch.empty_like(logprobs)))
-    masses = padded.view(-1, side, side).sum(2)
-    log_kept = masses.sum(1).log()
+    groups = padded.view(count, side, side)
+    masses = groups.sum(2)
+    log_kept = masses.sum(1, keepdim=True).log_()
     log_allowed = log_kept if log_allowed is None else log_allowed
-    token = _race(padded.view(-1, side, side), masses, ops)
+    token = _race(groups, masses, draws.seeds)
     token.clamp_(max=width - 1)  # a dead row may point into the padding
-    own = logprobs.gather(1, token[:, None])[:, 0]
+    own = logprobs.gather(1, token)
     if not is_masked:
         log_mass = torch.zeros_like(best)
-    elif tempered or ops[0].bias is not None:
-        log_mass = log_allowed - _log_total(logprobs, best, temperature)
+    elif temperature is not None or draws.ops[0].bias:
+        log_mass = (log_allowed - _log_total(logprobs, best, temperature)).clamp_(max=0)
     else:
-        log_mass = log_allowed + best
-    return _table(best, token, (own - best) / temperature - log_kept, log_mass.clamp(max=0), own)
+        log_mass = (log_allowed + best).clamp_(max=0)
+    return _table(best, token, _tempered(own - best, temperature).sub_(log_kept), log_mass, own)
 
 
 def _table(best: torch.Tensor, token: torch.Tensor, *logs: torch.Tensor) -> torch.Tensor:
-    """Stack the results of `draw`. If the `best` allowed logprob is -inf, none is drawn."""
-    dead = (best == -torch.inf)[:, None]
-    figures = torch.stack(logs, dim=1).masked_fill(dead, -torch.inf)
-    return torch.cat([token[:, None].float().masked_fill(dead, -1), figures], dim=1)
+    """Join the columns of `draw`. If the `best` allowed logprob is -inf, no token is drawn."""
+    table = torch.cat([token.float(), *logs], dim=1).masked_fill_(best == -torch.inf, -torch.inf)
+    table[:, 0].clamp_(min=-1)
+    return table
+
+
+def _tempered(gaps: torch.Tensor, temperature: torch.Tensor | None) -> torch.Tensor:
+    """Divide in place."""
+    return gaps if temperature is None else gaps.div_(temperature)
 
 
 def _weigh(gaps: torch.Tensor, temperature: torch.Tensor | None) -> torch.Tensor:
@@ -157,9 +171,7 @@ def _weigh(gaps: torch.Tensor, temperature: torch.Tensor | None) -> torch.Tensor
 
     Weights too small to be normal floats, which slow a CPU many times, become 0.
     """
-    if temperature is not None:
-        gaps.div_(temperature)
-    weights = gaps.clamp_(min=_LOG_NEGLIGIBLE - 1).exp_()
+    weights = _tempered(gaps, temperature).clamp_(min=_LOG_NEGLIGIBLE - 1).exp_()
     return torch.threshold_(weights, math.exp(_LOG_NEGLIGIBLE), 0)
 
 
@@ -170,8 +182,8 @@ def _suits_numpy(rows: torch.Tensor) -> bool:
 
 def _argmax(rows: torch.Tensor) -> torch.Tensor:
     if _suits_numpy(rows):  # NumPy's is vectorised, and torch's is not
-        return torch.from_numpy(rows.numpy().argmax(1))
-    return rows.argmax(1)
+        return torch.from_numpy(rows.numpy().argmax(1, keepdims=True))
+    return rows.argmax(1, keepdim=True)
 
 
 def _sorted(rows: torch.Tensor) -> torch.Tensor:
@@ -184,16 +196,17 @@ def _least_kept(
     allowed: torch.Tensor,
     best: torch.Tensor,
     temperature: torch.Tensor | None,
-    ops: Sequence[Drawing[object]],
+    ops: Sequence[Settings],
 ) -> torch.Tensor | None:
     """[rows, 1]: the lowest logprob that `top_k`, `top_p` and `min_p` keep, or None without them.
 
     The edge is a logprob because at a high temperature different tokens' weights round to one.
     """
     device, width = allowed.device, allowed.shape[1]
-    has_top_k, has_top_p = any(op.top_k for op in ops), any(op.top_p < 1 for op in ops)
+    cuts = {(op.top_k > 0, op.top_p < 1, op.min_p > 0) for op in ops}
+    has_top_k, has_top_p, has_min_p = map(any, zip(*cuts, strict=True))
     edges = []
-    if any(op.min_p for op in ops):
+    if has_min_p:
         logs = [[math.log(op.min_p) if op.min_p else -math.inf] for op in ops]
         gap = upload(np.array(logs, dtype=np.float32), device)
         edges.append(best + (gap if temperature is None else gap * temperature))
@@ -211,31 +224,40 @@ def _least_kept(
     return functools.reduce(torch.maximum, edges) if edges else None
 
 
-def _log_total(rows: torch.Tensor, origin: torch.Tensor, temperature: torch.Tensor) -> torch.Tensor:
-    """log of the sum of exp((row - origin) / temperature)."""
-    top = rows.amax(1)
-    total = (rows - top[:, None]).div_(temperature[:, None]).exp_().sum(1)
-    return (top - origin) / temperature + total.log()
-
-
-def _race(
-    weights: torch.Tensor, masses: torch.Tensor, ops: Sequence[Drawing[object]]
+def _log_total(
+    rows: torch.Tensor, origin: torch.Tensor, temperature: torch.Tensor | None
 ) -> torch.Tensor:
+    """log of the sum of exp((row - origin) / temperature)."""
+    top = rows.amax(1, keepdim=True)
+    total = _tempered(rows - top, temperature).exp_().sum(1, keepdim=True)
+    return _tempered(top - origin, temperature) + total.log_()
+
+
+def _race(weights: torch.Tensor, masses: torch.Tensor, seeds: Sequence[int]) -> torch.Tensor:
     """Each row's winning flat index, from [n, side, side] weights and their [n, side] sums."""
-    count, side, _ = weights.shape
-    noise = np.empty((count, 2, side), dtype=np.float32)
-    if unseeded := [i for i, op in enumerate(ops) if op.seed is None]:
-        # A new generator each time, so that forked processes share none.
-        noise[unseeded] = np.random.default_rng().standard_exponential((len(unseeded), 2, side))
-    for i, op in enumerate(ops):
-        if op.seed is not None:
-            noise[i] = _seeded(*op.seed).standard_exponential((2, side))
-    times = upload(noise.clip(min=_TINY), weights.device)
-    group = (masses / times[:, 0]).argmax(1)
-    members = weights[torch.arange(count, device=weights.device), group]
-    return group * side + (members / times[:, 1]).argmax(1)
+    side = weights.shape[1]
+    # log(1 - u) is minus an exponential time. Short times, by which rare tokens win, stay precise.
+    # It is never above -u, but a device with a rough `log1p` might round it to 0.
+    minus_u = upload(-_uniform(seeds, 2 * side), weights.device)
+    first, second = torch.minimum(minus_u.log1p(), minus_u).chunk(2, dim=1)
+    group = (masses / first).argmin(1, keepdim=True)
+    members = weights.gather(1, group[:, :, None].expand(-1, 1, side))[:, 0]
+    return (members / second).argmin(1, keepdim=True).add_(group, alpha=side)
 
 
-def _seeded(seed: int, step: int, item: int) -> np.random.Generator:
-    key = (step, item) if item else (step,)
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+def _uniform(seeds: Sequence[int], count: int) -> NDArray[np.float32]:
+    """[seeds, count] random numbers strictly between 0 and 1: SplitMix64, from each seed's hash."""
+    counters = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = _hashed(_hashed(np.array(seeds, np.uint64))[:, None] + counters)
+    bits >>= np.uint64(1)
+    bits |= np.uint64(1)
+    return bits.view(np.int64).astype(np.float32) * np.float32(2**-63 - 2**-86)
+
+
+def _hashed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Hash in place."""
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    values ^= values >> np.uint64(31)
+    return values

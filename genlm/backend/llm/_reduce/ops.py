@@ -1,29 +1,33 @@
 """Ops: the things that a query can ask of next-token rows, such as a score or a draw.
 
-An op's `compute` runs beside the logits and gives a flat float32 array, the *answer*. Its `decode`
-runs in the caller's process and turns that into the result. Since every answer is such an array,
-one transport serves all ops. Token ids are exact in float32 below 2**24.
+An op's `compute` runs beside the logits and gives flat float32 values, the *answer*. Its `decode`
+runs in the caller's process and turns that into the result. Since every answer has that form, one
+transport serves all ops. Token ids are exact in float32 below 2**24.
+
+To add an op, subclass `Op` and add it to `CallersOp`. A server checks it in `_served/checks.py`.
 """
 
 import bisect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._batch import Answer, Floats, Step
 from .._tokens import TOKEN_BYTES, unpack
 from ..results import Analysis, SampledToken, TopLogprobs
 from .draw import draw, mask_bias
 from .transfer import select_rows, upload
 
 T = TypeVar("T", covariant=True)
-OpType = TypeVar("OpType", covariant=True)
-Answer = NDArray[np.float32]
+OpType = TypeVar("OpType")
+Value = TypeVar("Value")
 Integers = NDArray[np.integer]
 
+DRAW_BYTES = 16  # in the answer of one draw; see `draw`
 NO_DRAW = np.array([-1, -np.inf, -np.inf, -np.inf], np.float32)  # the answer at a dead end
 
 _CELLS_AT_ONCE = 1 << 23  # bounds the temporaries of an op over many rows
@@ -37,17 +41,11 @@ class Rows(NamedTuple):
     dead: torch.Tensor | None = None  # [positions, 1]: where no token has any probability
 
 
-class Pick(msgspec.Struct, Generic[OpType], gc=False):
-    """The consecutive rows that one op reads from a `Rows`."""
-
-    op: OpType
-    row: int  # the first of them
-    offset: int  # how many of the op's positions came before, in earlier chunks
-    size: int
-
-
 class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True, gc=False):
     """A question about the rows at `span` consecutive positions, whose result is a `T`."""
+
+    generates: ClassVar[bool] = False  # it is, or is part of, a generation
+    blob_fields: ClassVar[tuple[str, ...]] = ()  # of large bytes that many queries may share
 
     @property
     def span(self) -> int:
@@ -59,11 +57,6 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True, gc=
         return 1
 
     @property
-    def generates(self) -> bool:
-        """Whether it is, or is part of, a generation."""
-        return False
-
-    @property
     def kind(self) -> Hashable:
         """Ops of one kind are computed together."""
         return type(self)
@@ -72,10 +65,10 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True, gc=
         raise NotImplementedError
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
-        """The values of all these picks, end to end.
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
+        """The values of all these queries, end to end.
 
-        The number of tensor operations must not grow with the number of picks.
+        The number of tensor operations must not grow with the number of queries.
         """
         raise NotImplementedError
 
@@ -83,21 +76,22 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True, gc=
         """The caller's result. It shares no memory with `answer`."""
         raise NotImplementedError
 
-    def follow(self, answer: Answer, vocab: Sequence[bytes]) -> tuple[int, Self] | None:
-        """The token to append and the op to apply after it, or None if this op is the last.
 
-        This is how the engine generates by itself. The caller gets all the answers joined.
-        """
-        return None
+def per_op(function: Callable[[OpType], Value], ops: Sequence[OpType]) -> list[Value]:
+    """`function` of each op. It is called just once if they are all equal, as they mostly are."""
+    if ops and ops.count(ops[0]) == len(ops):
+        return [function(ops[0])] * len(ops)
+    return list(map(function, ops))
 
-    def rows_read(self, answer: Answer) -> int:
-        """How many rows went into a whole answer, for `Stats.rows_served`."""
-        return self.span
+
+def floats(answer: Answer) -> Floats:
+    """A view of an answer."""
+    return np.frombuffer(answer, np.float32)
 
 
 class _TensorOp(Op[torch.Tensor], frozen=True):
     def decode(self, answer: Answer) -> torch.Tensor:
-        return _floats(answer)
+        return _tensor(floats(answer))
 
 
 class Row(_TensorOp, frozen=True):
@@ -107,9 +101,9 @@ class Row(_TensorOp, frozen=True):
         return rows.logprobs.shape[1]
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
-        values = select_rows(rows.logprobs, [pick.row for pick in picks]).flatten()
-        is_small_part = values.is_cpu and 2 * len(picks) < len(rows.logprobs)
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
+        values = select_rows(rows.logprobs, step.rows).flatten()
+        is_small_part = values.is_cpu and 2 * len(step.rows) < len(rows.logprobs)
         return values.clone() if is_small_part else values  # a view would keep all rows in memory
 
 
@@ -126,20 +120,17 @@ class Score(_TensorOp, frozen=True):
         return 1
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
-        width = rows.logprobs.shape[1]
-        cells = [
-            np.arange(p.row, p.row + p.size) * width
-            + unpack(p.op.targets)[p.offset : p.offset + p.size]
-            for p in picks
-        ]
-        return _take(rows.logprobs, cells)
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
+        targets = _targets(step, [op.targets for op in step.ops])
+        return _take(rows.logprobs, _each_row(step) * rows.logprobs.shape[1] + targets)
 
 
 class ScoreWithMass(Score, frozen=True):
     """For each row: the target's logprob, and the log of the total probability of `mask`."""
 
     mask: bytes | None  # as for a draw
+
+    blob_fields: ClassVar = ("mask",)
 
     @property
     def kind(self) -> Hashable:
@@ -149,11 +140,10 @@ class ScoreWithMass(Score, frozen=True):
         return 2
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
         logprobs = rows.logprobs
-        bias = mask_bias([picks[0].op.mask], logprobs.shape[1], logprobs.device)
-        indices = np.concatenate([np.arange(pick.row, pick.row + pick.size) for pick in picks])
-        distinct, places = np.unique(indices, return_inverse=True)
+        bias = mask_bias([step.ops[0].mask], logprobs.shape[1], logprobs.device)
+        distinct, places = np.unique(_each_row(step), return_inverse=True)
         size, masses = (
             max(1, _CELLS_AT_ONCE // logprobs.shape[1]),
             logprobs.new_empty(len(distinct)),
@@ -161,11 +151,11 @@ class ScoreWithMass(Score, frozen=True):
         for start in range(0, len(distinct), size):
             some = select_rows(logprobs, distinct[start : start + size].tolist())
             torch.logsumexp(some + bias, 1, out=masses[start : start + size])
-        columns = super().compute(rows, picks), select_rows(masses, places.tolist())
+        columns = super().compute(rows, step), select_rows(masses, places.tolist())
         return torch.stack(columns, dim=1).flatten()
 
     def decode(self, answer: Answer) -> torch.Tensor:
-        return _floats(answer).view(self.span, 2)
+        return super().decode(answer).view(self.span, 2)
 
 
 class Analyze(Op[Analysis], frozen=True):
@@ -186,12 +176,9 @@ class Analyze(Op[Analysis], frozen=True):
         return 3 + 2 * self.k
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
-        indices = np.concatenate([np.arange(pick.row, pick.row + pick.size) for pick in picks])
-        targets = np.concatenate(
-            [unpack(p.op.targets)[p.offset : p.offset + p.size] for p in picks]
-        )
-        ks = np.repeat([pick.op.k for pick in picks], [pick.size for pick in picks])
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
+        indices, targets = _each_row(step), _targets(step, [op.targets for op in step.ops])
+        ks = np.repeat([op.k for op in step.ops], step.sizes)
         table = torch.cat(
             [
                 _analyse(rows.logprobs, indices, targets),
@@ -202,13 +189,13 @@ class Analyze(Op[Analysis], frozen=True):
         return _take_leading(table, 3 + 2 * ks)
 
     def decode(self, answer: Answer) -> Analysis:
-        table = answer.reshape(self.span, 3 + 2 * self.k)
+        table = floats(answer).reshape(self.span, 3 + 2 * self.k)
         return Analysis(
-            logprobs=_floats(table[:, 0]),
-            entropy=_floats(table[:, 1]),
+            logprobs=_tensor(table[:, 0]),
+            entropy=_tensor(table[:, 1]),
             rank=_ints(table[:, 2]),
             top_ids=_ints(table[:, 3::2]),
-            top_logprobs=_floats(table[:, 4::2]),
+            top_logprobs=_tensor(table[:, 4::2]),
         )
 
 
@@ -219,8 +206,8 @@ class Hidden(_TensorOp, frozen=True):
         return rows.hidden().shape[1]
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
-        return select_rows(rows.hidden(), [pick.row for pick in picks]).float().flatten()
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
+        return select_rows(rows.hidden(), step.rows).float().flatten()
 
 
 class Chosen(_TensorOp, frozen=True):
@@ -232,11 +219,10 @@ class Chosen(_TensorOp, frozen=True):
         return len(self.ids) // TOKEN_BYTES
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
-        width = rows.logprobs.shape[1]
-        return _take(
-            rows.logprobs, [unpack(p.op.ids).astype(np.int64) + p.row * width for p in picks]
-        )
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
+        ids = [op.ids for op in step.ops]
+        indices = np.repeat(step.rows, [len(each) // TOKEN_BYTES for each in ids])
+        return _take(rows.logprobs, indices * rows.logprobs.shape[1] + unpack(b"".join(ids)))
 
 
 class Top(Op[TopLogprobs], frozen=True):
@@ -252,36 +238,36 @@ class Top(Op[TopLogprobs], frozen=True):
         return 2 * self.k
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
-        ks = np.array([pick.op.k for pick in picks])
-        pairs = _top_pairs(rows.logprobs, np.array([pick.row for pick in picks]), ks.max())
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
+        ks = np.array([op.k for op in step.ops])
+        pairs = _top_pairs(rows.logprobs, np.array(step.rows), ks.max())
         return _take_leading(pairs, 2 * ks)
 
     def decode(self, answer: Answer) -> TopLogprobs:
-        return TopLogprobs(_ints(answer[0::2]), _floats(answer[1::2]))
+        pairs = floats(answer)
+        return TopLogprobs(_ints(pairs[0::2]), _tensor(pairs[1::2]))
 
 
 class Drawing(Op[T], frozen=True):
-    """Draws a token. The answer is the four values that `draw` returns for it."""
+    """Draws a token, with its query's mask and seed. The answer is what `draw` returns for it."""
 
-    mask: bytes | None  # token t is allowed if bit t % 8 of byte t // 8 is set
-    seed: tuple[int, int, int] | None  # the caller's seed, the step, and the item of its batch
     temperature: float
     top_k: int  # 0 for all
     top_p: float
     min_p: float
     bias: bytes | None  # int32 ids, and then a float32 for each
 
+    blob_fields: ClassVar[tuple[str, ...]] = ("bias",)
+
     def values_per_row(self, rows: Rows) -> int:
         return 4
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
-        indices = [pick.row for pick in picks]
-        table = draw(rows.logprobs, indices, [pick.op for pick in picks])
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
+        table = draw(rows.logprobs, step)
         if rows.dead is not None:
             nothing = upload(NO_DRAW, table.device)
-            table = torch.where(select_rows(rows.dead, indices), nothing, table)
+            table = torch.where(select_rows(rows.dead, step.rows), nothing, table)
         return table.flatten()
 
 
@@ -289,23 +275,27 @@ class Draw(Drawing[SampledToken], frozen=True):
     """One draw."""
 
     def decode(self, answer: Answer) -> SampledToken:
-        token, *logs = answer.tolist()
+        token, *logs = floats(answer).tolist()
         return SampledToken(None if token < 0 else int(token), *logs)
 
 
-class Generate(Drawing[Answer], frozen=True):
-    """Draws and appends tokens until a stop or `max_tokens`. The result is [tokens, 4].
+class Generate(Drawing[Floats], frozen=True):
+    """Draws and appends tokens, inside the engine, until a stop or `max_tokens`.
 
-    One more row follows: under a grammar its `Ending`, and else `NO_DRAW` at a dead end.
+    The result is [tokens, 4]. One more row follows: under a grammar its `Ending`, and else
+    `NO_DRAW` at a dead end.
     """
 
     max_tokens: int
     stop_ids: bytes  # sorted
     stop_strings: tuple[bytes, ...]
-    tail: bytes = b""  # the last generated bytes, in which a stop string may have begun
+    tail: bytes = b""  # the last bytes of `so_far`, in which a stop string may have begun
     so_far: int = 0  # how many of the context's last tokens count as generated
     grammar: bytes = b""  # its source. The engine then runs a `Guided` in place of this op.
     is_streamed: bool = False  # under a grammar: it ends at its first draw
+
+    generates: ClassVar = True
+    blob_fields: ClassVar = ("bias", "grammar")
 
     @property
     def span(self) -> int:
@@ -315,38 +305,12 @@ class Generate(Drawing[Answer], frozen=True):
     def steps(self) -> int:
         return 1 if self.is_streamed else self.max_tokens
 
-    @property
-    def generates(self) -> bool:
-        return True
-
-    def decode(self, answer: Answer) -> Answer:
-        return answer.reshape(-1, 4).copy()
-
-    def follow(self, answer: Answer, vocab: Sequence[bytes]) -> tuple[int, Self] | None:
-        token = int(answer[0])
-        rest = None if token < 0 else self.after(token, vocab)
-        return None if rest is None else (token, rest)
-
-    def after(self, token: int, vocab: Sequence[bytes]) -> Self | None:
-        """What is left of the generation after a token, or None if that ends it.
-
-        Under a grammar, only its `Guided` can tell whether a stop ends it.
-        """
-        if self.max_tokens == 1 or (self.stop_ids and not self.grammar and self.is_stop_id(token)):
-            return None
-        tail = b""
-        if self.stop_strings and not self.grammar:
-            tail = self.tail + vocab[token]
-            if any(stop in tail for stop in self.stop_strings):
-                return None
-            tail = tail[-max(map(len, self.stop_strings)) :]
-        seed = self.seed and (self.seed[0], self.seed[1] + 1, self.seed[2])
-        return msgspec.structs.replace(
-            self, max_tokens=self.max_tokens - 1, seed=seed, tail=tail, so_far=self.so_far + 1
-        )
+    def decode(self, answer: Answer) -> Floats:
+        return floats(answer).reshape(-1, 4).copy()
 
     def rows_read(self, answer: Answer) -> int:
-        return len(answer) // 4 - bool(self.grammar)
+        """How many rows went into a whole answer."""
+        return len(floats(answer)) // 4 - bool(self.grammar)
 
     def is_stop_id(self, token: int) -> bool:
         ids = memoryview(self.stop_ids).cast("i")
@@ -360,7 +324,7 @@ class Generate(Drawing[Answer], frozen=True):
         return msgspec.structs.replace(self, max_tokens=1, stop_ids=b"", stop_strings=(), tail=b"")
 
 
-class GuidedStep(Drawing[Answer], frozen=True):
+class GuidedStep(Drawing[Floats], frozen=True):
     """One step under a grammar: it scores the `forced` tokens, and then it may draw one.
 
     Each row gives the four values of a draw. The mask is put in while the model runs.
@@ -369,43 +333,40 @@ class GuidedStep(Drawing[Answer], frozen=True):
     forced: bytes
     draws: bool
 
+    generates: ClassVar = True
+
     @classmethod
     def of(cls, op: Generate, forced: bytes, draws: bool) -> Self:
-        settings = op.seed, op.temperature, op.top_k, op.top_p, op.min_p, op.bias
-        return cls(None, *settings, forced, draws)
+        return cls(op.temperature, op.top_k, op.top_p, op.min_p, op.bias, forced, draws)
 
     @property
     def span(self) -> int:
         return len(self.forced) // TOKEN_BYTES + self.draws
 
-    @property
-    def generates(self) -> bool:
-        return True
-
-    def draws_in(self, pick: Pick[object]) -> bool:
-        return self.draws and pick.offset + pick.size == self.span
-
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
-        draws: list[Pick[Self]] = []
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
+        drawing: list[int] = []
         ids: list[int] = []
         forced_rows: list[int] = []
         is_drawn: list[bool] = []  # for each row of the answer
-        for pick in picks:
-            forced = memoryview(pick.op.forced).cast("i")[pick.offset : pick.offset + pick.size]
+        places = zip(step.ops, step.rows, step.sizes, step.offsets, strict=True)
+        for index, (op, row, size, offset) in enumerate(places):
+            forced = memoryview(op.forced).cast("i")[offset : offset + size]
             ids += forced
-            forced_rows += range(pick.row, pick.row + len(forced))
+            forced_rows += range(row, row + len(forced))
             is_drawn += [False] * len(forced)
-            if len(forced) < pick.size:
-                draws.append(Pick(pick.op, pick.row + len(forced), 0, 1))
+            if len(forced) < size:
+                drawing.append(index)
                 is_drawn.append(True)
         if not ids:
-            return super().compute(rows, draws)
+            return super().compute(rows, step)
         known = np.zeros((len(ids), 3), np.float32)
         known[:, 0] = ids
-        scores = _take(rows.logprobs, [np.array(forced_rows) * rows.logprobs.shape[1] + ids])
+        scores = _take(rows.logprobs, np.array(forced_rows) * rows.logprobs.shape[1] + ids)
         table = torch.cat([upload(known, scores.device), scores[:, None]], dim=1)
-        if draws:
+        if drawing:
+            last_rows = [step.rows[i] + step.sizes[i] - 1 for i in drawing]
+            draws = msgspec.structs.replace(step.take(drawing), rows=last_rows)
             table = torch.cat([table, super().compute(rows, draws).view(-1, 4)])
             table = select_rows(table, np.argsort(is_drawn, kind="stable").argsort().tolist())
         return table.flatten()
@@ -418,25 +379,37 @@ class Warm(Op[None], frozen=True):
         return 0
 
     @classmethod
-    def compute(cls, rows: Rows, picks: Sequence[Pick[Self]]) -> torch.Tensor:
+    def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
         return rows.logprobs.new_empty(0)
 
     def decode(self, answer: Answer) -> None:
         return None
 
 
-# The ops that a query may have, and all ops, as unions that msgspec can decode.
+# The ops that a caller may ask for, as a union that msgspec can decode.
 CallersOp = Row | Score | ScoreWithMass | Analyze | Hidden | Chosen | Top | Draw | Generate | Warm
-AnyOp = CallersOp | GuidedStep
 ROW = Row()
 
 
-def _floats(values: Answer) -> torch.Tensor:
+def _tensor(values: Floats) -> torch.Tensor:
     return torch.from_numpy(values.copy())
 
 
-def _ints(values: Answer) -> torch.Tensor:
+def _ints(values: Floats) -> torch.Tensor:
     return torch.from_numpy(values.astype(np.int64, order="C"))
+
+
+def _each_row(step: Step[object]) -> Integers:
+    """The rows that the queries read, end to end."""
+    ends = np.cumsum(step.sizes)
+    return np.repeat(step.rows - (ends - step.sizes), step.sizes) + np.arange(ends[-1])
+
+
+def _targets(step: Step[object], targets: list[bytes]) -> Integers:
+    """Of each query's targets, those for the rows that it reads in this step, end to end."""
+    places = zip(targets, step.offsets, step.sizes, strict=True)
+    parts = [ids[at * TOKEN_BYTES : (at + size) * TOKEN_BYTES] for ids, at, size in places]
+    return unpack(b"".join(parts))
 
 
 def _size_class(k: int) -> int:
@@ -472,8 +445,8 @@ def _take_leading(table: torch.Tensor, counts: Integers) -> torch.Tensor:
     """The first `counts[i]` values of each row, end to end."""
     if counts.min() == table.shape[1]:
         return table.flatten()
-    return _take(table, [np.flatnonzero(np.arange(table.shape[1]) < counts[:, None])])
+    return _take(table, np.flatnonzero(np.arange(table.shape[1]) < counts[:, None]))
 
 
-def _take(source: torch.Tensor, cells: Sequence[Integers]) -> torch.Tensor:
-    return source.flatten().index_select(0, upload(np.concatenate(cells), source.device))
+def _take(source: torch.Tensor, cells: Integers) -> torch.Tensor:
+    return source.flatten().index_select(0, upload(cells, source.device))

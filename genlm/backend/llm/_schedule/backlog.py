@@ -3,58 +3,33 @@
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
-import msgspec
-import numpy as np
-
+from .._batch import Answer, Answers
 from .._grammars.vocabulary import TokenizerFacts
-from .._reduce.ops import Answer, AnyOp, Draw, Generate
-from .._reduce.reduce import Part
+from .._reduce.ops import Draw, Generate, GuidedStep, Warm, floats
+from .._reduce.reduce import AnyStep
+from .._tokens import TOKEN_BYTES, each_appended, pack_each
 from .grammars.guided import Guided
 from .grammars.guides import Guides
 from .grammars.stops import Spellings
-from .jobs import Job, Piece, Progress, Read, merge_jobs
+from .jobs import Job, Piece, Read, merge_jobs
 from .order import FairOrder
 from .work import ShortageWatch, StepCounts, Work
 
 USUAL_STEP_TOKENS = 512
 _MOMENT = 0.002  # seconds
 
-Ended = tuple[int, Answer | ValueError]  # a read's id, and its answer or why its grammar failed
+Result = tuple[AnyStep, list[Job], Answers[Answer]]  # as from `step_of`, and from its `Reduction`
 
 
-class _Open(msgspec.Struct, gc=False):
-    """A read that has not had its whole answer."""
-
-    job: Job
-    read: Read
-    earlier: list[Answer]  # for a generation, the answers of its earlier steps
-    values: Answer | None = None  # of an answer that comes in several parts
-    filled: int = 0
-
-    @property
-    def steps(self) -> int:
-        return len(self.earlier) + self.read.op.steps
-
-    def gather(self, part: Part) -> Answer | None:
-        """Add one of several parts, and return the answer if it is now whole."""
-        if self.values is None:
-            self.values = np.empty(part.size, np.float32)
-        self.values[part.offset : part.offset + len(part.values)] = part.values
-        self.filled += len(part.values)
-        return self.values if self.filled >= part.size else None
-
-    def next_job(self, token: int, op: AnyOp) -> Job:
-        """The job for a generation's next token."""
-        job, position = self.job, self.read.position + 1
-        return Job(
-            job.tokens.truncated(position).appended(token),
-            job.adapter_id,
-            position,
-            [msgspec.structs.replace(self.read, position=position, op=op)],
-            job.caller,
-            steps=self.steps,
-            progress=job.progress,
-        )
+def failed_jobs(results: Iterable[Result]) -> set[Job]:
+    """The jobs in which a query has an error."""
+    return {
+        job
+        for step, jobs, answers in results
+        if answers.errors
+        for query_id, job in zip(step.ids, jobs, strict=True)
+        if query_id in answers.errors
+    }
 
 
 class Backlog:
@@ -73,7 +48,7 @@ class Backlog:
         self._jobs: dict[Job, None] = {}  # oldest first
         self._serials = itertools.count(1)
         self._order = FairOrder()
-        self._open: dict[int, _Open] = {}  # by read id
+        self._open: dict[int, tuple[Job, Read]] = {}  # by read id
         self._reused_by_last_step = 0  # the total in `work`. Between steps, `skip` adds to that.
 
     def __len__(self) -> int:
@@ -105,21 +80,24 @@ class Backlog:
 
     def newer_than(self, serial: int) -> list[Job]:
         """The jobs that came after the one with this serial, oldest first."""
-        return [*itertools.takewhile(lambda job: job.serial > serial, reversed(self._jobs))][::-1]
+        return [job for job in self._jobs if job.serial > serial]
 
-    def goes_on(self, read: Read) -> bool | None:
-        """Whether the engine itself goes on from the token that a running read is about to give.
+    def goes_on(self, reads: Iterable[Read]) -> list[bool | None]:
+        """Whether the engine itself goes on from the token that each running read is about to give.
 
         False if that is up to the caller. None if no step of one token is likely to follow.
         """
-        if read.id not in self._open:
-            return None
-        if type(op := read.op) is Generate:
-            return op.max_tokens > 1
-        if type(op) is Draw:
-            return False
-        guided = self._guided.get(read.id)
-        return None if guided is None else guided.goes_on
+        verdicts: list[bool | None] = []
+        for read in reads:
+            if read.id not in self._open:
+                verdicts.append(None)
+            elif type(op := read.op) is Generate:
+                verdicts.append(len(read.parts) + 1 < op.max_tokens)
+            elif (guided := self._guided.get(read.id)) is not None:
+                verdicts.append(guided.goes_on)
+            else:
+                verdicts.append(False if type(op) is Draw else None)
+        return verdicts
 
     def set_vocabulary(self, vocab: Sequence[bytes], facts: TokenizerFacts | None) -> None:
         """Stop strings need `vocab`, and grammars need both. What is empty or None stays."""
@@ -144,21 +122,20 @@ class Backlog:
             self._guides.advance(guided)
 
     def add(self, jobs: Iterable[Job]) -> None:
-        """Add jobs. A read whose id is open already starts afresh in its new job."""
+        """Add jobs. A read whose id is open already leaves its earlier job."""
         for job in jobs:
             job.serial = next(self._serials)
-            job.progress = Progress(job.progress.age or job.serial, job.progress.streak)
+            job.age = job.age or job.serial
             self._jobs[job] = None
             for read in job.reads:
-                before = self._open.get(read.id)
-                self._open[read.id] = _Open(job, read, before.earlier if before else [])
+                self._open[read.id] = job, read
 
     def drop(self, read_ids: Collection[int]) -> list[int]:
         """Close these reads, and return the ids of those that were open.
 
         Their jobs are shortened or removed, so that nothing is computed for them alone.
         """
-        closed = {i: self._open.pop(i).job for i in read_ids if i in self._open}
+        closed = {i: self._open.pop(i)[0] for i in read_ids if i in self._open}
         for job in self._jobs.keys() & closed.values():
             job.reads = [r for r in job.reads if r.id in self._open and r.end > job.first]
             first = max(job.first, min((read.position for read in job.reads), default=job.length))
@@ -166,7 +143,8 @@ class Backlog:
                 del self._jobs[job]
                 continue
             job.tokens = job.tokens.truncated(max(read.end for read in job.reads))
-            job.first, job.progress.cost = first, None
+            job.first, job.cost = first, None
+            job.favoured = any(type(read.op) is Warm for read in job.reads)
         guided = [i for i in read_ids if i in self._guided]
         for read_id in guided:
             self._guided.pop(read_id).is_dropped = True
@@ -174,24 +152,18 @@ class Backlog:
 
     def fail(self, jobs: Collection[Job]) -> list[int]:
         """Close all the reads of these jobs, and return the ids of those that were open."""
-        return self.drop([entry.read.id for entry in self._open_in(jobs)])
+        return self.drop([read.id for read in self._open_in(jobs)])
 
     def separate(self, job: Job, isolated: bool) -> None:
         """Start each open read of a job again, in a job of its own."""
         self._jobs.pop(job, None)
-        self.add(
-            Job(
-                job.tokens.truncated(e.read.end),
-                job.adapter_id,
-                e.read.position,
-                [e.read],
-                job.caller,
-                isolated,
-                e.steps,
-                progress=job.progress,
-            )
-            for e in self._open_in([job])
-        )
+        for read in self._open_in([job]):
+            if type(op := read.op) is not Generate:
+                read.parts, read.filled = [], 0
+            own = Job(job.tokens.truncated(read.end), job.adapter_id, read.position, [read])
+            own.caller, own.isolated, own.steps = job.caller, isolated, op.steps
+            own.favoured, own.age, own.streak = type(op) is Warm, job.age, job.streak
+            self.add([own])
 
     def after_nan(self, jobs: Collection[Job]) -> list[int]:
         """Retry the reads of jobs that gave NaN, each in an isolated job.
@@ -228,7 +200,7 @@ class Backlog:
         self.watch.note_finished(pieces, work.tokens_evicted)
         for job, start, end, _ in pieces:
             work.tokens_reused += start
-            job.first = job.progress.done = end
+            job.first = job.done = end
             if end == job.tokens.length:
                 del self._jobs[job]
 
@@ -244,18 +216,17 @@ class Backlog:
         computed, reused, contexts = guesses, 0, len(pieces) + guesses
         oldest = self._order.oldest
         for job, start, end, _ in pieces:
-            progress = job.progress
             if job is oldest:
                 self._order.oldest_advances(start, end)
             computed += end - start
-            if start > progress.done:
-                reused += start - progress.done
-            if end > progress.done:
-                progress.done = end
+            if start > job.done:
+                reused += start - job.done
+            if end > job.done:
+                job.done = end
             if end > job.first:
                 job.first = end
-            progress.cost = job.tokens.length - end
-            if progress.cost <= 0:
+            job.cost = job.tokens.length - end
+            if job.cost <= 0:
                 self._jobs.pop(job, None)
         self._order.count_tokens(computed)
         work.forward_steps += bool(contexts)
@@ -268,11 +239,20 @@ class Backlog:
             self._reused_by_last_step = work.tokens_reused
         return StepCounts(work.forward_steps, contexts, waiting, computed, reused, evicted)
 
-    def masks(self, read_ids: Iterable[int]) -> dict[int, bytes]:
-        """The masks of a running step's draws under grammars, by read id.
+    def masks(self, steps: Iterable[AnyStep]) -> dict[int, bytes]:
+        """The masks of running steps' draws under grammars, by id.
 
         A mask that is not ready in time is empty. That step of its generation is then run again.
         """
+        read_ids = [
+            step.ids[i]
+            for step in steps
+            for i, op in enumerate(step.ops)
+            if type(op) is GuidedStep
+            and (step.offsets[i] + step.sizes[i]) * TOKEN_BYTES > len(op.forced)
+        ]
+        if not read_ids:
+            return {}
         masks = dict.fromkeys(read_ids, bytes(-(-len(self._guides.vocab) // 8)))
         generations = [self._guided[i] for i in masks if i in self._guided]
         self._guides.make_masks(generations)
@@ -293,39 +273,44 @@ class Backlog:
         self._guides.forget()
         self.watch.clear()
 
-    def collect(self, parts: Iterable[Part] = ()) -> list[Ended]:
-        """Take in a step's parts, and return the read id and answer of each read that is finished.
+    def collect(self, results: Iterable[Result] = ()) -> Answers[Answer]:
+        """Take in the results of a step, earlier positions first, and return the finished queries.
 
-        A generation that has not ended gets a new job for its next token. Answers share no memory
-        with `parts`.
+        A generation that has not ended gets a new job for its next token. A query whose grammar
+        has failed gets a `ValueError`. The errors in `results` are left to the engine.
         """
-        answers: list[Ended] = []
-        following: list[Job] = []
-        siblings: list[Job] = []  # these may be equal: they follow from one job, or from a grammar
+        ended: Answers[Answer] = Answers()
         callers = set()
-        for part in parts:
-            entry = self._open.get(part.read_id)
-            if entry is None or entry.job.serial != part.serial:
-                continue
-            values = part.values.copy() if len(part.values) == part.size else entry.gather(part)
-            if values is None:
-                continue
-            if (guided := self._guided.get(part.read_id)) is not None:
-                del self._open[part.read_id]
-                if guided.is_late or guided.take(values):
+        generating: list[tuple[Job, Read]] = []
+        for step, jobs, answers in results:
+            for query_id, job, size, value in zip(
+                step.ids, jobs, step.sizes, answers.values, strict=True
+            ):
+                entry = self._open.get(query_id)
+                if entry is None or entry[0] is not job or query_id in answers.errors:
+                    continue
+                read = entry[1]
+                if type(read.op) is Generate:
+                    read.parts.append(value)
+                    generating.append(entry)
+                    continue
+                if size < (span := read.end - read.position):
+                    read.parts.append(value)
+                    read.filled += size
+                    if read.filled < span:
+                        continue
+                    value = b"".join(read.parts)
+                del self._open[query_id]
+                if (guided := self._guided.get(query_id)) is None:
+                    ended.ids.append(query_id)
+                    ended.values.append(value)
+                    callers.add(job.caller)
+                elif guided.is_late or guided.take(floats(value)):
                     self._guides.advance(guided)
                 else:
-                    callers.add(entry.job.caller)
-                    answers.append(self._end_guided(guided))
-                continue
-            if (step := entry.read.op.follow(values, self._guides.vocab)) is not None:
-                (siblings if len(entry.job.reads) > 1 else following).append(entry.next_job(*step))
-                entry.earlier.append(values)
-                continue
-            del self._open[part.read_id]
-            callers.add(entry.job.caller)
-            whole = np.concatenate([*entry.earlier, values]) if entry.earlier else values
-            answers.append((part.read_id, whole))
+                    callers.add(job.caller)
+                    self._end_guided(guided, ended)
+        following, siblings = self._go_on(generating, ended, callers) if generating else ([], [])
         for guided in self._guides.take_ready():
             if guided.read.id not in self._guided:
                 continue
@@ -334,18 +319,57 @@ class Backlog:
                 siblings.append(guided.next_job())
             else:
                 callers.add(guided.job.caller)
-                answers.append(self._end_guided(guided))
+                self._end_guided(guided, ended)
         self._order.answered(callers)
         self.add(following + merge_jobs(siblings))
-        return answers
+        return ended
 
-    def _end_guided(self, guided: Guided) -> Ended:
-        read_id = guided.read.id
-        del self._guided[read_id]
+    def _go_on(
+        self, generating: list[tuple[Job, Read]], ended: Answers[Answer], callers: set[int]
+    ) -> tuple[list[Job], list[Job]]:
+        """End each generation, or make the job for the token that it has just drawn.
+
+        Returns the jobs in two lists. Those in the second may be equal, as they follow from one.
+        """
+        draws = floats(b"".join([read.parts[-1] for _, read in generating]))
+        tokens = draws[::4].astype(int).tolist()
+        contexts = [
+            job.tokens if read.end == job.tokens.length else job.tokens.truncated(read.end)
+            for job, read in generating
+        ]
+        following: tuple[list[Job], list[Job]] = [], []
+        for (job, read), token, packed, context in zip(
+            generating, tokens, pack_each(tokens), each_appended(contexts, tokens), strict=True
+        ):
+            op, parts, tail, at = read.op, read.parts, None, read.end
+            assert type(op) is Generate
+            # The search for bytes is quick, but may match across two ids.
+            has_ended = token < 0 or (packed in op.stop_ids and op.is_stop_id(token))
+            if op.stop_strings and not has_ended:
+                tail = (op.tail if read.tail is None else read.tail) + self._guides.vocab[token]
+                has_ended = any(map(tail.__contains__, op.stop_strings))
+                tail = tail[-max(map(len, op.stop_strings)) :]
+            if has_ended or len(parts) == op.max_tokens:
+                del self._open[read.id]
+                ended.ids.append(read.id)
+                ended.values.append(b"".join(parts))
+                callers.add(job.caller)
+                continue
+            reads = [Read(read.id, op, at, at + 1, read.mask, read.seed + 1, parts, tail)]
+            new = Job(context, job.adapter_id, at, reads, job.caller, False, op.max_tokens)
+            new.age, new.streak = job.age, job.streak
+            following[len(job.reads) > 1].append(new)
+        return following
+
+    def _end_guided(self, guided: Guided, ended: Answers[Answer]) -> None:
+        query_id = guided.read.id
+        del self._guided[query_id]
         if guided.error is not None:
-            return read_id, ValueError(guided.error)
+            ended.errors[query_id] = ValueError(guided.error)
+            return
         self._guides.remember(guided)
-        return read_id, guided.answer
+        ended.ids.append(query_id)
+        ended.values.append(guided.answer.tobytes())
 
-    def _open_in(self, jobs: Collection[Job]) -> list[_Open]:
-        return [entry for entry in self._open.values() if entry.job in jobs] if jobs else []
+    def _open_in(self, jobs: Collection[Job]) -> list[Read]:
+        return [read for job, read in self._open.values() if job in jobs] if jobs else []

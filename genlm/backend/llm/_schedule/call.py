@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
-from .._reduce.ops import Answer
-from .engine import own_copy
-from .jobs import Query
+from .._batch import Answer
+from .._reduce.ops import ROW, per_op
+from .engine import AnyBatch, own_copy
+from .jobs import span_of
 
 Loop = asyncio.AbstractEventLoop
-Store = Callable[[int, Answer], object]  # takes a query's index and its answer, on any thread
+Store = Callable[[int, Any], object]  # takes a query's index and its answer, on any thread
 
 
 class Ending(Protocol):
@@ -23,37 +25,38 @@ class Ending(Protocol):
 
 
 class Call:
-    """The queries of one method call. Their answers go into `results`, or to `store` if given."""
+    """The batch of one method call. Its answers go into `answers`, or to `store` if that is given.
 
-    def __init__(self, queries: Sequence[Query[object]], store: Store | None, epoch: int) -> None:
-        self.queries = queries
-        self.store = store
-        self.results: list[Any] = [None] * len(queries)
-        self.epoch = epoch  # how often the caches had been cleared when it was made
-        self.missing = set(range(len(queries)))
-        self.unsent = len(queries)  # how many of the missing ones the engine has not got yet
-        self.waiter: asyncio.Future[None] | Ending | None = None
-        self.cache_hits = 0
-        self.isolated = False
-        self.caller_key: Hashable = (
-            None  # open calls with one key share a caller, whatever their waves
-        )
-        self.ended = False  # answered, failed or abandoned
-        self.made_at = 0  # by the clock of its model's `Freshness`
-        self.has_arrived = False  # on the engine's thread
+    A query that reads no row has the empty answer, which is not stored.
+    """
 
-    def fill(self, index: int, answer: Answer) -> None:
-        if self.store is None:
-            self.results[index] = self.queries[index].op.decode(answer)
-        else:
-            self.store(index, answer)
-        self.missing.remove(index)
+    # Under a stride: for each query, the part of its tokens that is the context, if not all.
+    windows: Sequence[range | None] = ()
+    waiter: asyncio.Future[None] | Ending | None = None
+    cache_hits = 0
+    caller_key: Hashable = None  # open calls with one key are one caller, whenever they arrive
+    ended = False  # answered, failed or abandoned
+    made_at = 0  # by the clock of its model's `Freshness`
+    has_arrived = False  # on the engine's thread
+
+    def __init__(self, batch: AnyBatch, store: Store | None, epoch: int) -> None:
+        self.batch = batch
+        self.spans: list[int] = per_op(span_of, batch.ops)
+        self.wants_rows = batch.ops.count(ROW) == len(batch.ops)
+        self.answers: list[Answer] = [b""] * len(batch.ops)
+        self.store: Store = store or self.answers.__setitem__
+        self.running: dict[int, int] = {}  # by index: the id under which the engine has the query
+        self.restart(epoch)
+
+    @property
+    def missing(self) -> int:
+        """How many queries lack an answer."""
+        return len(self.unsent) + len(self.running)
 
     def restart(self, epoch: int) -> None:
-        """Forget the answers taken from the row cache, because the weights have changed since."""
-        self.epoch = epoch
-        self.missing = {index for index, query in enumerate(self.queries) if query.op.span}
-        self.unsent = len(self.missing)
+        """Forget any answers taken from the row cache, because the weights have changed since."""
+        self.epoch = epoch  # how often the caches had been cleared when it was made
+        self.unsent = list(itertools.compress(itertools.count(), self.spans))  # by index
 
     def fail(self, error: Exception) -> None:
         wake([(self, error)])

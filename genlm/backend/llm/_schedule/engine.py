@@ -12,22 +12,22 @@ import queue
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from .._batch import Answer, Answers, Batch
 from .._grammars.vocabulary import TokenizerFacts
-from .._reduce.ops import Answer
+from .._reduce.ops import Op
 from ..errors import BackendError, EngineDeadError, ModelClosedError, NonFiniteError
-from .jobs import Job
 from .work import Work
 
 T = TypeVar("T")
 
 _log = logging.getLogger("genlm.backend")
 
-Outcome = tuple[int, Answer | Exception]  # a read id and its answer, which is never written again
+AnyBatch = Batch[Op[object]]
 
 MAX_QUERIES = 4096  # in an engine at once; the queue holds the rest back
 SPARE_PLACES = 32  # queries beyond the limits, for short calls that find the engine full
@@ -74,10 +74,10 @@ class Client(Protocol):
     """The queue, as an engine sees it. Both methods are called on the engine's thread."""
 
     def poll(self) -> float | None:
-        """Submit waiting jobs and drop unwanted reads. May return a delay until the next poll."""
+        """Submit waiting queries and drop unwanted ones. May return a delay until the next poll."""
 
-    def receive(self, outcomes: Iterable[Outcome]) -> None:
-        """Take the outcomes of one step."""
+    def receive(self, answers: Answers[Answer]) -> None:
+        """Take the answers of one step."""
 
 
 class Failable(Protocol):
@@ -113,7 +113,7 @@ class Waiter(Generic[T]):
 
 
 class Engine(ABC):
-    """Computes jobs, and gives its client each read's answer as soon as it is ready."""
+    """Computes batches, and gives its client each query's answer as soon as it is ready."""
 
     vocab: Sequence[bytes] = ()  # each token's bytes, set before the first job
     tokenizer_facts: TokenizerFacts | None = None  # set before the first job with a grammar
@@ -121,7 +121,7 @@ class Engine(ABC):
     thread: threading.Thread
 
     def __init__(self) -> None:
-        self.ids = itertools.count(1)  # for reads, callers and messages
+        self.ids = itertools.count(1)  # for queries, callers and messages
         self.client: Client | None = None
         self.waiters: set[Failable] = set()  # each gets an error if the engine shuts down
         self.on_failure: set[Callable[[], None]] = set()  # called then too, on any thread
@@ -200,16 +200,16 @@ class Engine(ABC):
     # For the engine's thread.
 
     @property
-    def accepts_jobs(self) -> bool:
+    def accepts_batches(self) -> bool:
         """False while the engine is busy. The queue then keeps new queries and merges them."""
         return True
 
     @abstractmethod
-    def submit(self, jobs: list[Job]) -> None: ...
+    def submit(self, batches: list[AnyBatch]) -> None: ...
 
     @abstractmethod
-    def drop(self, read_ids: Collection[int]) -> None:
-        """Stop working for these reads. Outcomes that are already on their way may still come."""
+    def drop(self, ids: Collection[int]) -> None:
+        """Stop working for these queries. Answers that are already on their way may still come."""
 
     @abstractmethod
     def clear_kv(self) -> None:

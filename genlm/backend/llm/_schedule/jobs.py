@@ -1,101 +1,59 @@
-"""The units of work: a caller's query, an engine's job, and one step's piece of a job."""
+"""An engine's units of work: a job for each distinct context, and one step's piece of a job."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar, cast
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import msgspec
 
-from .._reduce.ops import AnyOp, Op, Warm
-from .._tokens import PREFIX_UNIT, TOKEN_BYTES, Tokens, outline
+from .._batch import Batch
+from .._reduce.ops import Op, Warm, per_op
+from .._tokens import PREFIX_UNIT, TOKEN_BYTES, Tokens, in_order
 
-T = TypeVar("T", covariant=True)
 KV = TypeVar("KV", covariant=True)
 
-BASE_MODEL = 0  # the adapter id of queries without an adapter
 FEW_STEPS = 16  # a generation of up to this many tokens counts as a short job
 
+span_of, steps_of = operator.attrgetter("span"), operator.attrgetter("steps")
 
-@dataclass(eq=False)
-class Adapter:
-    """A registered LoRA adapter. Its weights stay loaded while anything refers to this object."""
+
+class Read(msgspec.Struct, gc=False):
+    """A query as its job holds it: it reads the rows of positions `position` to `end - 1`."""
 
     id: int
+    op: Op[object]
+    position: int
+    end: int
+    mask: bytes | None = None
+    seed: int = 0
+    parts: list[Any] = []  # of its answer so far. For a generation, those of its earlier tokens.
+    tail: bytes | None = None  # a generation's last bytes, in which a stop string may have begun
+    filled: int = 0  # how many of its rows have been read
 
 
-class Query(msgspec.Struct, Generic[T], frozen=True, gc=False):
-    """One question from a caller: apply `op` to the rows after the last `op.span` tokens."""
-
-    tokens: Tokens
-    adapter: Adapter | None
-    op: Op[T]
-    window: range | None = None  # under a stride: the part of `tokens` that is the context
-
-    @property
-    def adapter_id(self) -> int:
-        return self.adapter.id if self.adapter else BASE_MODEL
-
-
-class Read(msgspec.Struct, array_like=True, gc=False):
-    """A query as its job holds it: which positions' rows to read, and the op to apply to them."""
-
-    id: int  # answers are matched to queries by this, so an engine never reuses one
-    position: int  # of the first token whose row is read
-    op: AnyOp
-    # Only for an engine in another process:
-    buffer: int | None = None  # the row buffer in shared memory that a whole row is written to
-    # These replace parts of a draw that the other process holds already; see `_wire/blobs.py`.
-    mask_id: int | None = None
-    bias_id: int | None = None
-    grammar_id: int | None = None
-
-    @property
-    def end(self) -> int:
-        return self.position + self.op.span
-
-
-class Progress:
-    """A scheduler's own record of a job. It is never part of a message to an engine."""
-
-    __slots__ = ("age", "cost", "done", "hurried", "streak")
-
-    def __init__(self, age: int = 0, streak: int = 0) -> None:
-        self.age = age  # the job's serial, or for a generation that of its first job
-        self.streak = streak  # how many of its caller's calls in a row went on from a drawn token
-        self.done = 0  # how many of its tokens are computed or scheduled
-        self.cost: int | None = None  # an estimate of the tokens left to compute
-        self.hurried = False  # it is short, and goes ahead of other jobs in this step
-
-
-_UNSCHEDULED = Progress()  # a default, so msgspec leaves it out of messages
-
-
-class Job(msgspec.Struct, omit_defaults=True, eq=False, gc=False):
-    """One token sequence for the model to compute, and the reads that want its rows."""
+class Job(msgspec.Struct, eq=False, gc=False):
+    """One token sequence for the model to compute, and the queries that want its rows."""
 
     tokens: Tokens
     adapter_id: int
     first: int  # logits are needed from this position on. It advances as steps produce them.
     reads: list[Read]
-    caller: int = 0  # the engine shares its steps equally among callers; see the queue
-    isolated: bool = False  # it must share no KV, and no memory that may hold another job's NaN
+    caller: int = 0  # this and `isolated` are as in a `Batch`
+    isolated: bool = False
     steps: int = 1  # the tokens in its shortest generation; 1 if any read does not generate
-    serial: int = 0  # the job's id, in order of arrival. `Backlog.add` sets this and `progress`.
-    progress: Progress = _UNSCHEDULED
-    prefix_id: int = 0  # in a message to another process, replaces the prefix of `tokens`
+    favoured: bool = False  # `cache_kv` has asked for its KV state to be evicted last
+    age: int = 0  # its serial, or for a generation that of its first job
+    streak: int = 0  # how many of its caller's calls in a row went on from a drawn token
+    # The scheduler's records:
+    serial: int = 0  # in order of arrival
+    done: int = 0  # how many of its tokens are computed or scheduled
+    cost: int | None = None  # an estimate of the tokens left to compute
+    hurried: bool = False  # it is short, and goes ahead of other jobs in this step
 
     @property
     def length(self) -> int:
         return self.tokens.length
-
-    @property
-    def favoured(self) -> bool:
-        """Whether `cache_kv` has asked for this job's KV state to be evicted last."""
-        return any(isinstance(read.op, Warm) for read in self.reads)
-
-    @property
-    def only_generates(self) -> bool:
-        return all(read.op.generates for read in self.reads)
 
 
 class Piece(NamedTuple, Generic[KV]):
@@ -111,33 +69,47 @@ class Piece(NamedTuple, Generic[KV]):
     kv: KV = cast(KV, None)
 
 
-def make_job(read_id: int, query: Query[object], caller: int = 0, isolated: bool = False) -> Job:
-    """A job that answers just this query."""
-    op, tokens = cast(AnyOp, query.op), query.tokens
-    if query.window is not None:
-        tokens = Tokens.of(tokens.slice(query.window.start, query.window.stop))
-    first = tokens.length - op.span
-    reads = [Read(read_id, first, op)]
-    return Job(tokens, query.adapter_id, first, reads, caller, isolated, op.steps)
+# For loops over a whole batch, since a named tuple's own constructor is a Python function.
+as_piece: Callable[[tuple[Job, int, int, Any]], Piece[Any]] = functools.partial(
+    tuple.__new__, Piece
+)
 
 
-def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
+def only_generate(jobs: Iterable[Job]) -> bool:
+    return {read.op.generates for job in jobs for read in job.reads} <= {True}
+
+
+def jobs_of(batches: Iterable[Batch[Op[object]]]) -> list[Job]:
+    """The jobs that answer these queries, merged."""
+    jobs = []
+    for batch in batches:
+        adapter_id, caller, isolated = batch.adapter_id, batch.caller, batch.isolated
+        columns = batch.ids, batch.contexts, batch.ops, batch.masks, batch.seeds
+        sizes = per_op(span_of, batch.ops), per_op(steps_of, batch.ops)
+        for query_id, tokens, op, mask, seed, span, steps in zip(*columns, *sizes, strict=True):
+            first = tokens.length - span
+            reads = [Read(query_id, op, first, tokens.length, mask, seed)]
+            jobs.append(
+                Job(tokens, adapter_id, first, reads, caller, isolated, steps, type(op) is Warm)
+            )
+    return merge_jobs(jobs)
+
+
+def merge_jobs(jobs: list[Job]) -> list[Job]:
     """Put jobs with a common prefix side by side, and join those that need no extra row for it.
 
     Equal contexts are joined, and so are consecutive prefixes of a sequence.
     """
-    jobs = list(jobs)
     if len(jobs) < 2:
         return jobs
-    outlines = {prefix: outline(prefix) for prefix in {job.tokens.prefix for job in jobs}}
-
-    def by_prefix_and_suffix(job: Job) -> tuple[int, bytes, bytes, bytes]:
-        prefix = job.tokens.prefix  # its outline comes first, to spare comparing long prefixes
-        return job.adapter_id, outlines[prefix], prefix, job.tokens.suffix
-
-    merged = _join_neighbours(sorted(jobs, key=by_prefix_and_suffix))
-    # That order can part two prefixes that have different prefixes.
-    on_edges = [job for job in merged if _reaches_another_prefix(job)]
+    order = in_order([job.adapter_id for job in jobs], [job.tokens for job in jobs])
+    merged = _join_neighbours(list(map(jobs.__getitem__, order)))
+    # That order can part two contexts of one sequence, if their `Tokens.prefix` differs.
+    on_edges = [
+        job
+        for job in merged
+        if job.first * TOKEN_BYTES <= len(job.tokens.prefix) or not job.tokens.length % PREFIX_UNIT
+    ]
     if len({len(job.tokens.prefix) for job in on_edges}) > 1:
         on_edges.sort(key=lambda job: (job.adapter_id, job.tokens.packed()))
         joined = set(on_edges).difference(_join_neighbours(on_edges))
@@ -145,29 +117,29 @@ def merge_jobs(jobs: Iterable[Job]) -> list[Job]:
     return merged
 
 
-def _reaches_another_prefix(job: Job) -> bool:
-    tokens = job.tokens
-    return job.first * TOKEN_BYTES <= len(tokens.prefix) or not tokens.length % PREFIX_UNIT
-
-
 def _join_neighbours(jobs: list[Job]) -> list[Job]:
-    """Join sorted jobs. If any of them extends a prefix, then the prefix's neighbour does."""
-    merged: list[Job] = []
-    longer = None
-    for job in reversed(jobs):
+    """Join sorted jobs. If any of them extends a context, then that context's neighbour does."""
+    merged = [longer := jobs[-1]]
+    for job in reversed(jobs[:-1]):
+        theirs, ours = longer.tokens, job.tokens
         if (
-            longer is not None
-            and longer.first <= job.tokens.length
-            and longer.tokens.starts_with(job.tokens)
+            longer.first <= ours.length <= theirs.length
+            and (
+                theirs.suffix.startswith(ours.suffix) and theirs.prefix == ours.prefix
+                if len(theirs.prefix) == len(ours.prefix)
+                else theirs.prefix.startswith(ours.suffix, len(ours.prefix))
+                and theirs.prefix.startswith(ours.prefix)
+            )
             and longer.adapter_id == job.adapter_id
             and not (job.isolated or longer.isolated)
         ):
             longer.first = min(longer.first, job.first)
             longer.caller = max(longer.caller, job.caller)
             longer.steps = min(longer.steps, job.steps)
+            longer.favoured |= job.favoured
             longer.reads[:0] = job.reads
-            if job.progress.age < longer.progress.age:
-                longer.progress = job.progress
+            if job.age < longer.age:
+                longer.age, longer.streak = job.age, job.streak
         else:
             merged.append(longer := job)
     merged.reverse()

@@ -8,10 +8,10 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from .jobs import FEW_STEPS, Job
+from .jobs import FEW_STEPS, Job, only_generate
 
 _OLDEST_SHARE = 4  # the oldest job is due at least one in this many of a step's tokens
-_age = operator.attrgetter("progress.age")
+_age = operator.attrgetter("age")
 
 
 class FairOrder:
@@ -59,7 +59,7 @@ class FairOrder:
         may_hurry = not (is_recovering or (left_over and self._hurried))
         if may_hurry and (short := self._short_jobs(jobs, budget, oldest)):
             self._begin_step(oldest, short[0], short)
-            return short + [job for job in jobs if not job.progress.hurried]
+            return short + [job for job in jobs if not job.hurried]
         self._begin_step(oldest, oldest if is_owed else None, [])
         return _with_first(oldest, jobs) if is_owed else jobs
 
@@ -70,7 +70,7 @@ class FairOrder:
     def oldest_advances(self, start: int, end: int) -> None:
         """Record this step's piece of `oldest`. Call it before updating that job's progress."""
         assert self.oldest is not None
-        self._oldest_gain = max(0, end - self.oldest.progress.done)
+        self._oldest_gain = max(0, end - self.oldest.done)
         if self._oldest_gain < end - start:
             self._evicted = self.oldest
 
@@ -82,30 +82,30 @@ class FairOrder:
 
     def _begin_step(self, oldest: Job, leader: Job | None, hurried: list[Job]) -> None:
         for job in self._hurried:
-            job.progress.hurried = False
+            job.hurried = False
         for job in hurried:
-            job.progress.hurried = True
+            job.hurried = True
         self.leader, self._hurried = leader, hurried
         self.oldest, self._oldest_gain, self._tokens = oldest, None, 0
         self._steps += 1
 
     def _short_jobs(self, jobs: list[Job], budget: int, oldest: Job) -> list[Job]:
-        """The jobs to hurry: those of fewest steps first, then those whose caller has waited longest.
+        """The jobs to hurry: those of fewest steps first, then those whose caller waited longest.
 
-        A generation is hurried only until its caller's first answer. Otherwise callers of generations
-        would keep evicting each other's KV. Streams, which generate one token at a time, come last.
+        A generation is hurried only until its caller's first answer. Otherwise generations would
+        keep evicting each other's KV. Streams, which generate one token at a time, come last.
         """
         ranks = {}
         for job in jobs:
             if job.steps <= FEW_STEPS and _cost(job) <= budget:
                 answered = self._answered[job.caller]
                 if not answered or (job.steps == 1 and answered < self._steps):
-                    ranks[job] = job.steps, answered, job.only_generates
+                    ranks[job] = job.steps, answered, only_generate([job])
         if not ranks or (len(ranks) == len(jobs) and len(set(ranks.values())) == 1):
             return []  # there is nobody to hurry, or to overtake
         short = sorted(ranks, key=ranks.__getitem__)
         # A sampler can bring a cheaper job for every step, so the earliest gets a turn too.
-        earliest = min(short, key=lambda job: (ranks[job][:2], job.progress.age))
+        earliest = min(short, key=lambda job: (ranks[job][:2], job.age))
         if earliest is self._passed_over:
             _with_first(earliest, short)
         self._passed_over = None if earliest in (short[0], oldest) else earliest
@@ -115,10 +115,10 @@ class FairOrder:
 def _by_turns(jobs: list[Job], estimate: Callable[[Job], int]) -> list[Job]:
     """Interleave the callers' jobs, so that each caller advances by about as many tokens."""
     for job in jobs:
-        if job.progress.cost is None:
-            job.progress.cost = estimate(job)
+        if job.cost is None:
+            job.cost = estimate(job)
     # Only roughly by cost, so that jobs with a common prefix stay together.
-    jobs.sort(key=lambda job: (_cost(job).bit_length(), job.progress.age))
+    jobs.sort(key=lambda job: (_cost(job).bit_length(), job.age))
     totals: Counter[int] = Counter()
     turns = {}
     for job in jobs:
@@ -133,4 +133,4 @@ def _with_first(job: Job, jobs: list[Job]) -> list[Job]:
 
 
 def _cost(job: Job) -> int:
-    return job.progress.cost or 1
+    return job.cost or 1

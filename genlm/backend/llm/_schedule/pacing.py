@@ -25,17 +25,17 @@ class Pacer:
     def step_began(self) -> None:
         self._step_began = time.monotonic()
 
-    def step_ended(self, waves: int, calls: int, has_far_callers: bool = False) -> None:
-        """Note that a step has finished this many waves, of this many calls."""
+    def step_ended(self, arrivals: int, calls: int, has_far_callers: bool = False) -> None:
+        """Note that a step has finished this many calls, which had come in so many `arrivals`."""
         self._stretch = _FAR if has_far_callers else 1
         now = time.monotonic()
         self._seconds = now - self._step_began
         self._step_began = self._step_ended = self._last_return = now
-        # A single wave probably came from one caller, so its next wave is all there is to wait for.
-        self._calls_due = calls if waves > 1 else waves
+        # Calls that arrived together probably have one sampler, whose next will come together too.
+        self._calls_due = calls if arrivals > 1 else arrivals
 
     def arrived(self, calls: int, made_at: float) -> None:
-        """Count a new wave as callers coming back, unless it is older than their answers."""
+        """Count new calls as callers coming back, unless they are older than the last answers."""
         if made_at >= self._step_ended:
             self._last_return = time.monotonic()
             self._calls_due -= calls

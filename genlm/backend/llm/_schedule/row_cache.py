@@ -1,10 +1,9 @@
 """A least-recently-used cache of rows."""
 
-import contextlib
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Sequence
 
-from .._reduce.ops import Answer
+from .._batch import Floats
 
 _DEFAULT_BYTES = 256 << 20
 _DEFAULT_MAX_ROWS = 4096  # keys take memory too, which matters when rows are small
@@ -19,23 +18,29 @@ class RowCache:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._rows: OrderedDict[Hashable, Answer] = OrderedDict()
+        self._rows: OrderedDict[Hashable, Floats] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def get(self, key: Hashable) -> Answer | None:
-        row = self._rows.get(key)
-        if row is not None:
-            with contextlib.suppress(KeyError):  # it has just been evicted
-                self._rows.move_to_end(key)
-        return row
-
-    def put(self, key: Hashable, row: Answer) -> None:
+    def get(self, keys: Sequence[Hashable]) -> list[Floats | None]:
+        """Each key's row, if it has one."""
         rows = self._rows
-        rows[key] = row
-        if len(rows) > self._capacity:
-            rows.popitem(last=False)
+        found = list(map(rows.get, keys))
+        for key, row in zip(keys, found, strict=True):
+            if row is not None:
+                try:  # noqa: SIM105 - `suppress` takes longer than all the rest
+                    rows.move_to_end(key)
+                except KeyError:
+                    pass  # it has just been evicted
+        return found
+
+    def put(self, entries: Iterable[tuple[Hashable, Floats]]) -> None:
+        rows = self._rows
+        for key, row in entries:
+            rows[key] = row
+            if len(rows) > self._capacity:
+                rows.popitem(last=False)
 
     def clear(self) -> None:
         self._rows = OrderedDict()

@@ -84,7 +84,7 @@ class ShortageWatch:
         debt = self._debt
         for job, start, end, _ in pieces:
             debt -= end - start
-            is_cold = job.first - start > self.slack and not job.progress.done
+            is_cold = job.first - start > self.slack and not job.done
             if evicted and is_cold and (lost := self._lost_tokens(job, start, evicted)):
                 self._lost_contexts += 1
                 debt += _SHARE * lost

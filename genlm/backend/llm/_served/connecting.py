@@ -6,10 +6,11 @@ import msgspec
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
+from .._wire import encode
 from ..errors import EngineStartError
 from .address import TOKEN_VARIABLE, Address
 from .liveness import QUIET_LOG, Listening
-from .protocol import MAX_CONNECTIONS, MAX_QUERY, PROTOCOL, Greeting, Hello, encode
+from .protocol import MAX_CONNECTIONS, MAX_QUERY, PROTOCOL, Greeting, Hello
 
 _REFUSALS: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: (

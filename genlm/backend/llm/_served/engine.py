@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection
 from typing import Any, cast
 
 import msgspec
-import numpy as np
 from websockets.exceptions import ConnectionClosed
 
-from .._schedule.engine import Engine, ModelInfo, Outcome, Waiter
-from .._schedule.jobs import Job
+from .._batch import Answer, Answers
+from .._schedule.engine import AnyBatch, Engine, ModelInfo, Waiter
 from .._schedule.queue import CallQueue
 from .._schedule.work import Work
+from .._wire import encode
 from ..errors import EngineStartError
 from .address import Address
 from .connecting import ClientSocket, greet, open_socket, why_closed
@@ -26,9 +26,7 @@ from .protocol import (
     Hello,
     Request,
     Submit,
-    decode_answers,
-    encode,
-    unpack_error,
+    decode_reply,
 )
 
 _SILENT_TICKS = 6
@@ -112,15 +110,15 @@ class RemoteEngine(Engine):
         self.request("stats")  # by then, each dropped query has its outcome
         assert not self.call(lambda: len(self.outgoing) or len(self._requests))
 
-    def submit(self, jobs: list[Job]) -> None:
-        """Queue jobs. `_serve`, which this runs in, then sends as many as it may."""
+    def submit(self, batches: list[AnyBatch]) -> None:
+        """Queue batches. `_serve`, which this runs in, then sends as many as it may."""
         # A later call that took one of these rows could get its others from newer weights.
         self._queue.stop_sharing_rows()
-        if refused := self.outgoing.add(jobs):
-            self._loop.call_soon(self._serve, refused)
+        if refused := self.outgoing.add(batches):
+            self._loop.call_soon(self._serve, Answers(errors=refused))
 
-    def drop(self, read_ids: Collection[int]) -> None:
-        if sent := self.outgoing.drop(read_ids):
+    def drop(self, ids: Collection[int]) -> None:
+        if sent := self.outgoing.drop(ids):
             self._send(Drop(sent))
 
     def clear_kv(self) -> None:
@@ -176,26 +174,22 @@ class RemoteEngine(Engine):
 
     async def _read(self, socket: ClientSocket) -> None:
         while True:
-            answers = decode_answers(await socket.recv(decode=False))
-            self.shortages = answers.shortages
-            if answers.update_waits and self._is_mid_call:
-                self._queue.defer_waves()
-            for line in answers.step_lines:
+            reply = decode_reply(await socket.recv(decode=False))
+            self.shortages = reply.shortages
+            if reply.update_waits and self._is_mid_call:
+                self._queue.defer()
+            for line in reply.step_lines:
                 self._log_step(line)
-            outcomes: list[Outcome] = []
-            for read_id, values in answers.values:
-                if read_id in self._requests:
-                    self._requests.pop(read_id).succeed(bytes(values))
+            answers, ids = reply.answers, [*reply.answers.ids, *reply.answers.errors]
+            requests = self._requests.keys() & ids
+            for request_id in requests:
+                waiter = self._requests.pop(request_id)
+                if request_id in answers.errors:
+                    waiter.fail(answers.errors[request_id])
                 else:
-                    outcomes.append((read_id, np.frombuffer(values, np.float32)))
-            for read_id, error in answers.errors:
-                if read_id in self._requests:
-                    self._requests.pop(read_id).fail(unpack_error(error))
-                else:
-                    outcomes.append((read_id, unpack_error(error)))
-            for read_id, _ in outcomes:
-                self.outgoing.finish(read_id)
-            self._serve(outcomes)
+                    waiter.succeed(bytes(answers.values[answers.ids.index(request_id)]))
+            self.outgoing.finish(ids)
+            self._serve(cast(Answers[Answer], answers) if len(requests) < len(ids) else None)
 
     async def _write(self, socket: ClientSocket) -> None:
         while True:
@@ -215,14 +209,14 @@ class RemoteEngine(Engine):
         if not self._inbox.empty():
             self._serve()
 
-    def _serve(self, outcomes: list[Outcome] | None = None) -> None:
+    def _serve(self, answers: Answers[Answer] | None = None) -> None:
         if self._timer is not None:
             self._timer.cancel()
         if self.failure is not None:
             return
         try:
-            if outcomes and self.client is not None:
-                self.client.receive(outcomes)
+            if answers and self.client is not None:
+                self.client.receive(answers)
             delay = self._run_inbox()
             self._send_queries()
         except Exception as error:  # noqa: BLE001 - raised again in every caller

@@ -1,28 +1,30 @@
-"""Turns a client's jobs into messages, and holds back what would pass the server's limits."""
+"""Turns a client's batches into messages, and holds back what would pass the server's limits."""
 
+import itertools
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 
-from .._reduce.ops import Drawing, Generate, ScoreWithMass
-from .._schedule.engine import ModelInfo, Outcome
-from .._schedule.jobs import Job, Read
-from .._wire.blobs import BlobLedger
-from .._wire.prefixes import PrefixLedger
-from .protocol import MAX_MESSAGE, MAX_OPEN, MAX_QUERY, Submit, WireQuery, too_heavy, weight
+import msgspec
+
+from .._schedule.engine import AnyBatch, ModelInfo
+from .._wire import Encoder
+from .protocol import MAX_MESSAGE, MAX_OPEN, MAX_QUERY, Submit, too_heavy, weight
 
 _MESSAGE_BYTES = 8 << 20  # a message is ended once it may have this many
-_QUERY_BYTES = 1 << 10  # more than a query has besides its prefix and the bytes of its op
+_QUERY_BYTES = 1 << 10  # more than a query has besides its prefix, its mask and its op's bytes
+
+Held = tuple[AnyBatch, int, int]  # a query's batch, its index there, and its weight
 
 
 class Outgoing:
-    """A client's unanswered queries. Each has a job of its own here, as the server merges them."""
+    """A client's unanswered queries."""
 
     def __init__(self, width: int, info: ModelInfo) -> None:
         self.pins: dict[int, str] = {}  # those that the server has not been told of
         self._width, self._info = width, info
-        self._prefixes, self._blobs = PrefixLedger(), BlobLedger()
-        self._held: deque[tuple[Job, int]] = deque()  # with its weight, as in `_sent`
-        self._sent: dict[int, tuple[Read, int]] = {}  # by id
+        self._encoder = Encoder()
+        self._held: deque[Held] = deque()
+        self._sent: dict[int, int] = {}  # the weights, by id
         self._sent_weight = 0
 
     def __len__(self) -> int:
@@ -32,79 +34,71 @@ class Outgoing:
     def has_held(self) -> bool:
         return bool(self._held)
 
-    def add(self, jobs: Iterable[Job]) -> list[Outcome]:
-        """Queue the jobs' reads. Returns an error for each that is too large to send."""
-        refused: list[Outcome] = []
-        for job in jobs:
-            for read in job.reads:
-                tokens = job.tokens.truncated(read.end)
-                size = weight(read.op, tokens.length, self._width, self._info)
+    def add(self, batches: Iterable[AnyBatch]) -> dict[int, Exception]:
+        """Queue the batches' queries. Returns an error for each that is too large to send."""
+        refused: dict[int, Exception] = {}
+        for batch in batches:
+            for index, query_id in enumerate(batch.ids):
+                op, mask, length = (
+                    batch.ops[index],
+                    batch.masks[index],
+                    batch.contexts[index].length,
+                )
+                size = weight(op, mask, length, self._width, self._info)
                 if size > MAX_QUERY:
-                    refused.append((read.id, too_heavy(size)))
-                    continue
-                own = Job(tokens, job.adapter_id, read.position, [read], job.caller, job.isolated)
-                if size > _MESSAGE_BYTES and _new_bytes(own, set()) > MAX_MESSAGE - _MESSAGE_BYTES:
-                    refused.append((read.id, ValueError("this query is too large for a message")))
+                    refused[query_id] = too_heavy(size)
+                elif (
+                    size > _MESSAGE_BYTES
+                    and _new_bytes(batch, index, set()) > MAX_MESSAGE - _MESSAGE_BYTES
+                ):
+                    refused[query_id] = ValueError("this query is too large for a message")
                 else:
-                    self._held.append((own, size))
+                    self._held.append((batch, index, size))
         return refused
 
-    def drop(self, read_ids: Collection[int]) -> list[int]:
-        """Forget those of the reads that are held back, and return those that have been sent."""
-        ids = set(read_ids)
-        self._held = deque(each for each in self._held if each[0].reads[0].id not in ids)
+    def drop(self, ids: Collection[int]) -> list[int]:
+        """Forget those of the queries that are held back, and return those that have been sent."""
+        ids = set(ids)
+        self._held = deque(each for each in self._held if each[0].ids[each[1]] not in ids)
         return [i for i in ids if i in self._sent]
 
-    def finish(self, read_id: int) -> None:
-        read, size = self._sent.pop(read_id)
-        self._sent_weight -= size
-        self._blobs.release(read)
+    def finish(self, ids: Iterable[int]) -> None:
+        self._sent_weight -= sum(map(self._sent.pop, ids, itertools.repeat(0)))
 
     def messages(self) -> Iterator[Submit]:
         """The messages for as many held queries as the server has room for."""
-        jobs: list[Job] = []
-        seen: set[bytes] = set()
-        size = 0
-        while self._held and self._sent_weight + self._held[0][1] <= MAX_OPEN:
-            job, its_weight = self._held.popleft()
-            self._sent[job.reads[0].id] = job.reads[0], its_weight
-            self._sent_weight += its_weight
-            jobs.append(job)
-            size += _new_bytes(job, seen)
-            if size >= _MESSAGE_BYTES:
-                yield self._message(jobs)
-                jobs, seen, size = [], set(), 0
-        if jobs:
-            yield self._message(jobs)
+        while self._has_room:
+            shares: list[tuple[AnyBatch, list[int]]] = []
+            seen: set[object] = set()
+            size = 0
+            while self._has_room and size < _MESSAGE_BYTES:
+                batch, index, its_weight = self._held.popleft()
+                self._sent[batch.ids[index]] = its_weight
+                self._sent_weight += its_weight
+                if not shares or shares[-1][0] is not batch:
+                    shares.append((batch, []))
+                shares[-1][1].append(index)
+                size += _new_bytes(batch, index, seen)
+            packet = self._encoder.encode(batch.take(indices) for batch, indices in shares)
+            pins = self.pins.keys() & {batch.adapter_id for batch, _ in shares}
+            yield Submit(packet, {pin: self.pins.pop(pin) for pin in pins})
 
-    def _message(self, jobs: list[Job]) -> Submit:
-        message = Submit(prefixes=self._prefixes.take_prefixes(jobs))
-        for job in jobs:
-            (read,), pin = job.reads, job.adapter_id
-            if isinstance(read.op, Drawing | ScoreWithMass):
-                self._blobs.take_blobs(read, message.blobs)
-            if pin in self.pins:
-                message.pins[pin] = self.pins.pop(pin)
-            blob_ids = read.mask_id, read.bias_id, read.grammar_id
-            where = read.id, job.caller, job.prefix_id, job.tokens.suffix
-            message.queries.append(WireQuery(*where, read.op, *blob_ids, pin, job.isolated))  # type: ignore[arg-type]
-        return message
+    @property
+    def _has_room(self) -> bool:
+        return bool(self._held) and self._sent_weight + self._held[0][2] <= MAX_OPEN
 
 
-def _new_bytes(job: Job, seen: set[bytes]) -> int:
-    """The most that a job adds to a message. `seen` has the prefixes and blobs that are in it."""
-    op = job.reads[0].op
-    size, shared = _QUERY_BYTES, [job.tokens.prefix]
-    if isinstance(op, Drawing):
-        shared += op.mask or b"", op.bias or b""
-        if isinstance(op, Generate):
-            shared.append(op.grammar)
-            size += len(op.stop_ids) + len(op.tail) + sum(len(each) + 5 for each in op.stop_strings)
-    else:
-        size += len(getattr(op, "targets", b"")) + len(getattr(op, "ids", b""))
-        shared.append(getattr(op, "mask", None) or b"")
-    for each in shared:
-        if each not in seen:
-            seen.add(each)
-            size += len(each)
+def _new_bytes(batch: AnyBatch, index: int, seen: set[object]) -> int:
+    """The most that a query adds to a message. `seen` has the blobs that are in it."""
+    op, size = batch.ops[index], _QUERY_BYTES
+    blobs = [batch.contexts[index].prefix, batch.masks[index]]
+    if (key := (id(batch), op)) not in seen:
+        seen.add(key)
+        blobs += (getattr(op, name) for name in op.blob_fields)
+        bare = msgspec.structs.replace(op, **dict.fromkeys(op.blob_fields, b""))
+        size += len(msgspec.msgpack.encode(bare))
+    for blob in blobs:
+        if blob and blob not in seen:
+            seen.add(blob)
+            size += len(blob)
     return size

@@ -1,33 +1,21 @@
 """The messages between a server and its clients, and the limits on them.
 
 Each is msgpack, in one binary WebSocket message. A client sends a `Greeting` and gets a `Hello`.
-Then it sends `Submit`, `Drop` and `Request`, and gets one outcome in `Answers` for each id.
+Then it sends `Submit`, `Drop` and `Request`, and a `Reply` has each id's value or error.
 """
 
-import builtins
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
 
-from .. import errors
-from .._reduce.ops import (
-    Analyze,
-    CallersOp,
-    Chosen,
-    Drawing,
-    Generate,
-    Hidden,
-    Op,
-    Row,
-    ScoreWithMass,
-    Top,
-)
+from .._batch import Answers
+from .._reduce.ops import Analyze, Chosen, Drawing, Generate, Hidden, Op, Row, ScoreWithMass, Top
 from .._schedule.engine import ModelInfo
-from .._wire.blobs import BlobChanges
-from .._wire.prefixes import PrefixChanges
+from .._wire import Packet, decoder
 
 # Raise this with any change to these messages or to the ops.
-PROTOCOL = 4
+PROTOCOL = 5
 
 MAX_CONNECTIONS = 256
 MAX_MESSAGE = 32 << 20  # bytes from a client
@@ -41,7 +29,6 @@ SHARED = ""  # the owner of the adapters that clients share by name
 KEEP_SECONDS = 600  # how long a client's adapters wait for it or its copies to connect again
 NO_COPIES = "it has no copies"  # a client's reason for closing, if its adapters need not wait
 
-Error = tuple[str, str]  # the name of an exception's class, and its message
 Action = Literal[
     "stats",
     "clear_kv",
@@ -54,12 +41,6 @@ Action = Literal[
 ]
 # What an uploaded file is. The server chooses its name.
 FileKind = Literal["adapter_config", "adapter", "config", "shard"]
-
-_ERRORS = {
-    **{name: getattr(builtins, name) for name in ("ValueError", "TypeError")},
-    **{name: getattr(builtins, name) for name in ("PermissionError", "OSError")},  # subclass first
-    **{name: getattr(errors, name) for name in ("NonFiniteError", "EngineDeadError")},
-}
 
 
 class Greeting(msgspec.Struct):
@@ -80,29 +61,14 @@ class Hello(msgspec.Struct):
     option_digests: list[str]  # of the options that the model was loaded with
 
 
-class WireQuery(msgspec.Struct, array_like=True, gc=False):
-    id: int
-    caller: int  # the client's. It stays one caller on the server, however many messages it takes.
-    prefix_id: int
-    suffix: bytes
-    op: CallersOp
-    mask_id: int | None = None
-    bias_id: int | None = None
-    grammar_id: int | None = None
-    pin: int = 0  # 0 for the base model
-    isolated: bool = False
+class Submit(msgspec.Struct, tag=True, omit_defaults=True, gc=False):
+    """Queries. A client's caller stays one caller on the server, however many messages it takes.
 
-
-class Submit(msgspec.Struct, tag=True, gc=False):
-    """A wave of queries, or part of a large one.
-
-    A *pin* stands for the adapter that a name has when the server learns of the pin. Each call has
-    its own, so it keeps one adapter while that name is given to another.
+    An adapter id here is a *pin*, which stands for the adapter that a name has when the server
+    learns of the pin. Each call has its own, so it keeps one adapter while the name gets another.
     """
 
-    queries: list[WireQuery] = []
-    prefixes: PrefixChanges = msgspec.field(default_factory=PrefixChanges)
-    blobs: BlobChanges = {}
+    packet: Packet = msgspec.field(default_factory=Packet)
     pins: dict[int, str] = {}  # new ones
     released_pins: list[int] = []  # these queries may still use them
     logs_steps: bool = False  # answers are to bring the steps' lines of the log
@@ -126,25 +92,24 @@ class Request(msgspec.Struct, tag=True):
     data: bytes = b""
 
 
-class Answers(msgspec.Struct, array_like=True, gc=False):
-    values: list[tuple[int, memoryview]] = []  # by the id of a query or a request
-    errors: list[tuple[int, Error]] = []
+class Reply(msgspec.Struct, array_like=True):
+    answers: Answers[memoryview] = msgspec.field(default_factory=Answers)  # of requests too
     shortages: int = 0  # of the server's KV memory, since this client connected
     step_lines: list[str] = []
     update_waits: bool = False  # for a `Submit` without `has_more`
 
 
-encode = msgspec.msgpack.encode
-decode_from_client = msgspec.msgpack.Decoder(Submit | Drop | Request).decode
-decode_answers = msgspec.msgpack.Decoder(Answers).decode
+decode_from_client: Callable[[bytes], Submit | Drop | Request]
+decode_from_client = decoder(Submit | Drop | Request)  # type: ignore[arg-type]
+decode_reply = decoder(Reply)
 
 
-def weight(op: Op[object], length: int, width: int, info: ModelInfo) -> int:
+def weight(op: Op[object], mask: bytes | None, length: int, width: int, info: ModelInfo) -> int:
     """About how many bytes a query takes up on a server, with its context and its answer."""
     if type(op) is Row:
         values = width
     elif isinstance(op, Drawing):
-        values = (len(op.mask or b"") + len(op.bias or b"")) // 4
+        values = (len(mask or b"") + len(op.bias or b"")) // 4
         if isinstance(op, Generate):
             texts = len(op.grammar) + len(op.stop_ids) + sum(map(len, op.stop_strings))
             values += texts // 4 + 4 * min(op.max_tokens, _GENERATED_TOKENS)
@@ -164,13 +129,3 @@ def too_heavy(size: int) -> ValueError:
         f"this query and its answer take {size >> 20} MiB, and a server takes at most "
         f"{MAX_QUERY >> 20} MiB for one; ask for less, such as a smaller top_k"
     )
-
-
-def pack_error(error: Exception) -> Error:
-    name = next((name for name, kind in _ERRORS.items() if isinstance(error, kind)), None)
-    message = str(error) if name else f"the server's model raised {type(error).__name__}: {error}"
-    return name or "", message.encode(errors="replace").decode()
-
-
-def unpack_error(error: Error) -> Exception:
-    return _ERRORS.get(error[0], errors.BackendError)(error[1])

@@ -21,6 +21,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
+from .._wire import encode
 from ..base import AsyncLM
 from ..errors import BackendError
 from . import load_options, tokenizer_files
@@ -29,7 +30,7 @@ from .checks import ProtocolError
 from .gate import UpdateGate
 from .liveness import QUIET_LOG
 from .owners import Owners
-from .protocol import MAX_CONNECTIONS, MAX_MESSAGE, MAX_NAME, PROTOCOL, Greeting, Hello, encode
+from .protocol import MAX_CONNECTIONS, MAX_MESSAGE, MAX_NAME, PROTOCOL, Greeting, Hello
 from .session import ServerSocket, Session
 from .trials import Trials
 

@@ -6,12 +6,13 @@ import contextlib
 from collections.abc import Hashable
 
 import msgspec
-import numpy as np
 from websockets.asyncio.server import ServerConnection
 
-from .._reduce.ops import Answer, Generate
+from .._batch import Adapter, Answer
+from .._reduce.ops import Generate
 from .._schedule.call import Call
-from .._schedule.jobs import Adapter, Query
+from .._schedule.engine import AnyBatch
+from .._wire import WireBatch, encode
 from ..base import AsyncLM
 from ..errors import BackendError
 from .checks import Intake, ProtocolError
@@ -25,14 +26,11 @@ from .protocol import (
     MAX_OPEN,
     MAX_QUERY,
     NO_COPIES,
-    Answers,
     Drop,
+    Reply,
     Request,
     Submit,
-    WireQuery,
     decode_from_client,
-    encode,
-    pack_error,
     too_heavy,
     weight,
 )
@@ -43,7 +41,7 @@ _STALLED_TICKS = 15  # for a client with open queries or unread answers, or that
 _IDLE_TICKS = 1800  # for any other, which costs little and may be in a debugger
 _REPLY_BYTES = 2 << 20  # a message is ended once it has this many
 _MAX_PINS = 1 << 18
-_MAX_CALLERS = 8  # a client's further callers share one, since callers share the engine equally
+_MAX_CALLERS = 8  # a client's further callers count as one, since callers share the engine equally
 _MAX_STEP_LINES = 8192  # that wait for the next answers
 _DROPPED = BackendError("the query was dropped")
 _WHOSE_ADAPTERS = (
@@ -51,20 +49,19 @@ _WHOSE_ADAPTERS = (
     f"the server drops those at most {KEEP_SECONDS // 60} minutes after the last of them has gone"
 )
 
-Checked = tuple[WireQuery, Query[object]]
-
 
 class ServerSocket(Listening, ServerConnection):
     pass
 
 
-class _Reply:
+class _Waiter:
     """The waiter of one query's call. The engine's thread ends it."""
 
     __slots__ = ("answer", "id", "session")
 
     def __init__(self, session: "Session", query_id: int) -> None:
         self.session, self.id = session, query_id
+        self.answer: Answer = b""
 
     def store(self, index: int, answer: Answer) -> None:
         self.answer = answer
@@ -97,14 +94,14 @@ class Session:
         self._loop = asyncio.get_running_loop()
         self._intake = Intake(self._front.width, self._info)
         self._trials = trials
-        self._untried: Untried[Checked] = Untried(trials, gate, self._after_trial)
+        self._untried: Untried[AnyBatch] = Untried(trials, gate, self._after_trial)
         self._updates = Updates(lm, self._adapters, gate) if allow_updates else None
         # The request that is being carried out, which may outlast the connection.
         self._request: asyncio.Task[Answer | Exception] | None = None
         self._pins: dict[int, Adapter | ValueError | None] = {0: None}
         self._weights: dict[int, int] = {}  # by id, until its outcome is sent
         self._open_weight = 0
-        self._arrived: dict[int, Checked] = {}  # by id, until the gate lets them in
+        self._arrived: dict[int, AnyBatch] = {}  # each query by id, until the gate lets it in
         self._has_more = False  # as its last `Submit` said
         self._must_ask_to_finish = False
         self._calls: dict[int, Call] = {}
@@ -145,9 +142,9 @@ class Session:
 
     def start_queries(self) -> None:
         grammars = {
-            query_id: query.op.grammar
-            for query_id, (_, query) in self._arrived.items()
-            if type(query.op) is Generate and query.op.grammar
+            query_id: op.grammar
+            for query_id, query in self._arrived.items()
+            if type(op := query.ops[0]) is Generate and op.grammar
         }
         new = {each for each in set(grammars.values()) if not self._trials.has_passed(each)}
         if not self._gate.lets_in(self, self._has_more, needs_trials=bool(new)):
@@ -166,15 +163,15 @@ class Session:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._has_ended.set)
 
-    def _start(self, queries: dict[int, Checked]) -> None:
+    def _start(self, queries: dict[int, AnyBatch]) -> None:
         try:
-            calls = [self._new_call(wire, query) for wire, query in queries.values()]
+            calls = list(map(self._new_call, queries.values()))
             self._front.batcher.start([call for call in calls if call is not None])
         except BackendError as error:  # the model has stopped, and so will the server
             for query_id in queries:
                 self.end(query_id, error)
 
-    def _after_trial(self, queries: dict[int, Checked], error: Exception | None) -> None:
+    def _after_trial(self, queries: dict[int, AnyBatch], error: Exception | None) -> None:
         if error is None:
             self._start(queries)
         else:
@@ -213,7 +210,7 @@ class Session:
             self._has_ended.clear()
             self._is_woken = False
             while self._ended or self._must_ask_to_finish:
-                await self._socket.send(encode(self._take_answers()))
+                await self._socket.send(encode(self._take_reply()))
                 await asyncio.sleep(0)
 
     async def _watch(self) -> None:
@@ -233,10 +230,10 @@ class Session:
             if holding_ticks > _STALLED_TICKS:
                 raise ProtocolError("it stalled inside a call, for which an update was waiting")
 
-    def _take_answers(self) -> Answers:
-        answers, size = Answers(shortages=self._lm._engine.shortages - self._earlier_shortages), 0
-        answers.step_lines = [self._step_lines.popleft() for _ in range(len(self._step_lines))]
-        answers.update_waits, self._must_ask_to_finish = self._must_ask_to_finish, False
+    def _take_reply(self) -> Reply:
+        reply, size = Reply(shortages=self._lm._engine.shortages - self._earlier_shortages), 0
+        reply.step_lines = [self._step_lines.popleft() for _ in range(len(self._step_lines))]
+        reply.update_waits, self._must_ask_to_finish = self._must_ask_to_finish, False
         while self._ended and size < _REPLY_BYTES:
             query_id, outcome = self._ended.popleft()
             if (its_weight := self._weights.pop(query_id, None)) is None:
@@ -244,63 +241,79 @@ class Session:
             self._open_weight -= its_weight
             self._forget_call(query_id)
             if isinstance(outcome, Exception):
-                answers.errors.append((query_id, pack_error(outcome)))
+                reply.answers.errors[query_id] = outcome
             else:
-                answers.values.append((query_id, np.ascontiguousarray(outcome).data))
-                size += outcome.nbytes
-        return answers
+                reply.answers.ids.append(query_id)
+                reply.answers.values.append(values := memoryview(outcome))  # type: ignore[arg-type]
+                size += values.nbytes
+        return reply
 
     def _open(self, query_id: int, its_weight: int) -> None:
         if query_id in self._weights:
             raise ProtocolError("an id is in use already")
+        self._check_room(its_weight)
         self._weights[query_id] = its_weight
         self._open_weight += its_weight
-        if self._open_weight > MAX_OPEN + LEAST_WEIGHT * 1024:  # room for requests
+
+    def _check_room(self, more: int) -> None:
+        if self._open_weight + more > MAX_OPEN + LEAST_WEIGHT * 1024:  # room for requests
             raise ProtocolError(f"it has over {MAX_OPEN >> 20} MiB of queries open")
 
     def _submit(self, message: Submit) -> None:
-        intake = self._intake
-        intake.keep(message.prefixes, message.blobs)
+        packet = message.packet
+        self._intake.keep(packet)
         self._pin(message.pins)
-        if message.queries:
+        if packet.batches:
             listeners = self._lm._engine.on_step
             (listeners.add if message.logs_steps else listeners.discard)(self._step_lines.append)
-        has_sound_suffixes = intake.has_sound_suffixes(message.queries)
-        for wire in message.queries:
-            try:
-                tokens, op = intake.check(wire, has_sound_suffixes)
-                its_weight = weight(op, tokens.length, self._front.width, self._info)
-                if its_weight > MAX_QUERY:
-                    raise too_heavy(its_weight)
-                adapter = self._pins.get(wire.pin, ValueError("the adapter was never named"))
-                if isinstance(adapter, ValueError):
-                    raise ValueError(adapter)
-            except ValueError as error:
-                self._open(wire.id, LEAST_WEIGHT)
-                self.end(wire.id, error.with_traceback(None))
-                continue
-            self._open(wire.id, its_weight)
-            self._arrived[wire.id] = wire, Query(tokens, adapter, op)
+        for wire in packet.batches:
+            self._take_in(wire)
         self._has_more = message.has_more
         self.start_queries()
-        self.queries += len(message.queries)
-        intake.forget(message.prefixes)
+        self.queries += sum(len(wire.ids) for wire in packet.batches)
+        self._intake.forget(packet)
         for pin in filter(None, message.released_pins):
             self._pins.pop(pin, None)
 
-    def _new_call(self, wire: WireQuery, query: Query[object]) -> Call | None:
-        """The call for a query, unless that has been answered at once."""
-        reply = _Reply(self, wire.id)
-        call = self._front.batcher.new_call([query], reply.store)
+    def _take_in(self, wire: WireBatch) -> None:
+        """Open a batch's queries. If any is unsound, they all get its error."""
+        if not 0 < len(wire.ops) <= len(wire.ids):
+            raise ProtocolError("a batch is malformed")
+        self._check_room(LEAST_WEIGHT * len(wire.ids))  # before any work for each query
+        try:
+            batch = self._intake.check(wire)
+            weights = [
+                weight(op, mask, tokens.length, self._front.width, self._info)
+                for op, mask, tokens in zip(batch.ops, batch.masks, batch.contexts, strict=True)
+            ]
+            if (heaviest := max(weights, default=0)) > MAX_QUERY:
+                raise too_heavy(heaviest)
+            adapter = self._pins.get(wire.adapter_id, ValueError("the adapter was never named"))
+            if isinstance(adapter, ValueError):
+                raise ValueError(adapter)
+        except ValueError as error:
+            for query_id in wire.ids:
+                self._open(query_id, LEAST_WEIGHT)
+                self.end(query_id, error.with_traceback(None))
+            return
+        batch.adapter = adapter
+        for index, query_id in enumerate(batch.ids):
+            self._open(query_id, weights[index])
+            self._arrived[query_id] = batch.take([index])
+
+    def _new_call(self, query: AnyBatch) -> Call | None:
+        """The call for a batch of one query, unless that has been answered at once."""
+        reply = _Waiter(self, query.ids[0])
+        call = self._front.batcher.new_call(query, reply.store)
         if not call.missing:
             self._cache_hits += call.cache_hits
             reply.succeed(None)
             return None
-        key: Hashable = id(self), wire.caller
+        key: Hashable = id(self), query.caller
         if key not in self._callers and len(self._callers) >= _MAX_CALLERS:
             key = id(self)
-        call.waiter, call.isolated, call.caller_key = reply, wire.isolated, key
-        self._calls[wire.id] = call
+        call.waiter, call.caller_key = reply, key
+        self._calls[reply.id] = call
         self._callers[key] += 1
         return call
 
@@ -324,7 +337,7 @@ class Session:
     async def _carry_out(self, request: Request) -> Answer | Exception:
         if request.action == "stats":
             counts = self._lm._engine.count_work(), self._cache_hits
-            return np.frombuffer(encode(counts), np.uint8)
+            return encode(counts)
         if self._updates is None:
             return PermissionError(
                 "this server was started without --allow-updates, so its adapters, weights and "
@@ -346,4 +359,4 @@ async def _outcome(updates: Updates, request: Request) -> Answer | Exception:
         await updates.carry_out(request)
     except Exception as error:  # noqa: BLE001 - raised again in the client
         return error
-    return np.empty(0, np.float32)
+    return b""

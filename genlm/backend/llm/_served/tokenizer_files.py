@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...tokenization import Token, decode_vocab
+from .._wire import encode
 from .disk import writing_temporary
-from .protocol import Hello, encode
+from .protocol import Hello
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 import torch
 from safetensors.torch import save
 
+from .._batch import Adapter
 from .._calls.adapters import AdapterRegistry, check_name
 from .._checkpoints.weights.folder import Folder
 from .._checkpoints.weights.pairs import Tensors, WeightSource, copy_pairs
 from .._schedule.engine import SavedAdapter
-from .._schedule.jobs import Adapter
 from .engine import RemoteEngine
 from .protocol import MAX_NAME, FileKind
 

@@ -124,7 +124,7 @@ class StepPlanner:
 
     def _evict(self, job: Job) -> bool:
         """Remove the least recently used unwanted sequence, or else one that `job` may displace."""
-        may_displace = job.progress.hurried and job.steps == self._fewest_steps
+        may_displace = job.hurried and job.steps == self._fewest_steps
         victims = self._unwanted() or (self._displaceable if may_displace else [])
         while victims:
             victim = victims.pop()
@@ -139,7 +139,7 @@ class StepPlanner:
         A generation would keep its sequence until it ends, so short jobs can't wait for one. The
         list is in the order of the jobs, and is used from its end.
         """
-        if not jobs[0].progress.hurried:
+        if not jobs[0].hurried:
             return []
         kept = {self._matches[job].source for job in jobs if job.steps <= self._fewest_steps}
         sources = dict.fromkeys(self._matches[job].source for job in jobs)

@@ -8,10 +8,11 @@ import torch
 
 from .._local.engine import Chunks, Runner
 from .._reduce.ops import Hidden
-from .._reduce.reduce import Indices, in_chunks
+from .._reduce.reduce import Indices
 from .._reduce.transfer import select_rows
 from .._schedule.engine import ModelInfo, SavedAdapter
 from .._schedule.jobs import Job, Piece
+from .._schedule.steps import in_chunks
 from .._tokens import unpack
 from ._context import Context
 from ._loaded_model import LoadedModel

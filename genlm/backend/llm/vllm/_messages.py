@@ -7,16 +7,15 @@ sends the caller a `Reply`, unless the step only added tokens to generations tha
 If the plan has an `Overlap`, its own rows wait for the next step, and the result is the last one's.
 """
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import msgspec
 
+from .._batch import Answer, Answers
 from .._grammars.vocabulary import TokenizerFacts
-from .._reduce.reduce import Part
-from .._schedule.jobs import Job, Piece
+from .._reduce.reduce import AnyStep
 from .._schedule.work import Work
-from .._wire.blobs import BlobChanges
-from .._wire.prefixes import PrefixChanges
+from .._wire import Packet, decoder
 
 if TYPE_CHECKING:
     from vllm import SamplingParams
@@ -25,20 +24,18 @@ KEY = "genlm"  # the key of our data in vLLM's dictionaries
 SCRATCH = "GENLM_SCRATCH"  # the environment variable with this host's private folder
 
 NextToken = tuple[str, int, int]  # a request id, a position, and the token that belongs there
-# The same for a token that is still on the device: the last is the id of the read that draws it.
+# The same for a token that is still on the device: the last is the id of the query that draws it.
 FedToken = tuple[str, int, int]
-Failure = Literal["dropped", "nan", "not captured"]  # why a read has no answer
 
 
 class Message(msgspec.Struct, array_like=True, gc=False):
     """From the caller to an engine core."""
 
-    jobs: list[Job] = []
-    prefixes: PrefixChanges = msgspec.field(default_factory=PrefixChanges)
-    blobs: BlobChanges = {}
-    vocab: list[bytes] = []  # sent once, with the first job that has a stop string or a grammar
+    packet: Packet = msgspec.field(default_factory=Packet)
+    buffers: dict[int, int] = {}  # by id: where in shared memory a query's whole row goes
+    vocab: list[bytes] = []  # sent once, with the first query that has a stop string or a grammar
     tokenizer_facts: TokenizerFacts | None = None  # sent once, with the first that has a grammar
-    drop: list[int] = []  # the ids of reads that nobody wants any more
+    drop: list[int] = []  # the ids of queries that nobody wants any more
     clear_kv: bool = False
     overlaps: bool | None = None  # whether steps may overlap from now on
     report_id: int | None = None  # asks for a `Report`
@@ -60,15 +57,13 @@ class Report(msgspec.Struct):
     lost_blocks: int  # neither free nor cached
 
 
-class Reply(msgspec.Struct, array_like=True, gc=False):
-    """From an engine core to the caller: the reads that a step has finished.
+class Reply(msgspec.Struct, array_like=True):
+    """From an engine core to the caller: the queries that a step has finished.
 
-    No worker writes to these reads' row buffers again, so the caller may reuse them.
+    No worker writes to these queries' row buffers again, so the caller may reuse them.
     """
 
-    answers: list[tuple[int, bytes]] = []  # by read id; empty for a row that is in its buffer
-    failures: dict[int, Failure] = {}  # by read id
-    refusals: dict[int, str] = {}  # by read id: what is wrong with its grammar or its `so_far`
+    answers: Answers[bytes] = msgspec.field(default_factory=Answers)  # empty if in a buffer
     report_ids: list[int] = []  # of the messages that asked for `report`
     report: Report | None = None
     rank: int = 0  # of this data-parallel engine
@@ -76,23 +71,35 @@ class Reply(msgspec.Struct, array_like=True, gc=False):
     step_line: str = ""  # for the log
 
 
+class Reading(msgspec.Struct, gc=False):
+    """A `Step`, and where the workers find its rows. Either `requests` or `runs` says that."""
+
+    number: int  # under which its answers come back
+    step: AnyStep
+    requests: list[str] = []  # for each query: the request whose last row it reads
+    # Its rows, in order: a request, the index of one of its tokens in this step, a count of tokens
+    # from there, and its adapter id.
+    runs: list[tuple[str, int, int, int]] = []
+
+
 class Overlap(msgspec.Struct):
     """The part of a plan by which a step is launched before the last one's answers are read."""
 
-    # The pieces that guessed rows answer, by the step and then the request that computed the row.
-    answered: dict[int, list[tuple[str, Piece]]]
     fed_tokens: list[FedToken]  # one for each of this step's guesses
     number: int  # under which this step's rows are kept
+    kept: dict[int, Reading] = {}  # from the rows of earlier steps, by their numbers
+    asks_if_late: bool = False  # see `StepResult.is_late`
     masks: dict[int, bytes] = {}  # in place of `StepMasks`, for all that the step reduces
 
 
 class StepPlan(msgspec.Struct):
     """From the engine core to the workers: what to do before a step, and what to read from it."""
 
-    pieces: dict[str, Piece]  # by request id. The workers get them without tokens or block tables.
     blocks_to_zero: list[int] = []  # this is done before the step's block copies
     next_tokens: list[NextToken] = []  # for the requests that continue from the last step
-    blobs: BlobChanges = {}
+    inner: list[Reading] = []  # of the positions before each request's last
+    last: Reading | None = None  # of the last positions, unless the step overlaps
+    buffers: dict[int, int] = {}  # as in a `Message`
     overlap: Overlap | None = None
     kept_steps: list[int] = []  # the earlier steps whose rows are still wanted after this one
 
@@ -100,22 +107,19 @@ class StepPlan(msgspec.Struct):
 class StepMasks(msgspec.Struct):
     """From the engine core to the workers, while the model runs: the masks of a step's grammars."""
 
-    by_read_id: dict[int, bytes]
+    by_id: dict[int, bytes]
 
 
 class StepResult(msgspec.Struct):
     """From a worker to the engine core."""
 
-    parts: list[Part]
-    failures: dict[int, Failure]  # by job serial
+    answers: dict[int, Answers[Answer]] = {}  # by the number of their `Reading`
     fed_tokens: list[int] = []  # the ids that went into the model for `Overlap.fed_tokens`
-    # If the plan had `Overlap.answered`: whether the device had run out of work by then.
+    # If queries were answered from guessed rows: whether the device had run out of work by then.
     is_late: bool | None = None
 
 
-encode = msgspec.msgpack.encode
-decode_message = msgspec.msgpack.Decoder(Message).decode
-decode_reply = msgspec.msgpack.Decoder(Reply).decode
+decode_message, decode_reply = decoder(Message), decoder(Reply)
 
 
 def request_id_of(sampling_params: "SamplingParams") -> str | None:

@@ -7,13 +7,13 @@ import os
 import secrets
 import shutil
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import numpy as np
 import torch
 
-from .._reduce.ops import Answer
+from .._batch import Floats
 from .._reduce.transfer import select_rows
 
 _DIRECTORY = "/dev/shm"
@@ -22,7 +22,7 @@ _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
 class SharedRows:
-    """The caller takes a buffer for a read, and a worker writes that read's row to it.
+    """The caller takes a buffer for a query, and a worker writes that query's row to it.
 
     The memory goes when the last process drops it, provided that `unlink` has been called.
     """
@@ -33,7 +33,8 @@ class SharedRows:
             memory = mmap.mmap(file.fileno(), 4 * count * width, flags=_MAP_FLAGS)
         self.rows = np.frombuffer(memory, np.float32).reshape(count, width)
         self._free = bytearray(b"\1" * count)
-        self._lent: dict[int, weakref.ref[Answer]] = {}
+        self._lent: dict[int, tuple[weakref.ref[Floats], int]] = {}  # by the reference's id
+        self._dropped: list[weakref.ref[Floats]] = []  # of those. Any thread may append one.
         self._pinned = False
 
     # For the caller.
@@ -64,15 +65,17 @@ class SharedRows:
 
     @property
     def taken(self) -> int:
-        """How many buffers belong to reads, as opposed to being free or lent."""
+        """How many buffers belong to queries, as opposed to being free or lent."""
         return self._free.count(0) - len(self._lent)
 
     @property
     def lent(self) -> int:
-        return len(self._lent)
+        return len(self._lent) - len(self._dropped)
 
     def take(self, count: int) -> Sequence[int]:
         """Up to `count` buffers. They are consecutive where possible, to be written in one go."""
+        while self._dropped:
+            self._free[self._lent.pop(id(self._dropped.pop()))[1]] = True
         start = self._free.find(b"\1" * count)
         if start >= 0:
             self._free[start : start + count] = bytes(count)
@@ -84,23 +87,20 @@ class SharedRows:
             self._free[buffer] = False
         return buffers
 
-    def release(self, buffer: int) -> None:
-        self._free[buffer] = True
+    def release(self, buffers: Iterable[int]) -> None:
+        for buffer in buffers:
+            self._free[buffer] = True
 
-    def lend(self, buffer: int) -> Answer:
-        """The row in a buffer, not copied. The buffer is free again once the array is dropped.
+    def lend(self, buffers: Sequence[int]) -> list[Floats]:
+        """The rows in some buffers, not copied. A buffer is free again once its array is dropped.
 
-        So the row cache can keep it. A view of the array would not hold the buffer.
+        So the row cache can keep them. A view of such an array would not hold its buffer.
         """
-        row: Answer = self.rows[buffer]
-        free, lent = self._free, self._lent
-
-        def give_back(_: object) -> None:
-            del lent[buffer]
-            free[buffer] = True
-
-        lent[buffer] = weakref.ref(row, give_back)
-        return row
+        rows: list[Floats] = list(map(self.rows.__getitem__, buffers))
+        for row, buffer in zip(rows, buffers, strict=True):
+            reference = weakref.ref(row, self._dropped.append)
+            self._lent[id(reference)] = reference, buffer
+        return rows
 
     # For either.
 
@@ -133,5 +133,5 @@ class SharedRows:
             self.tensor(buffers[low], high - low).copy_(source[low:high], non_blocking=self._pinned)
 
 
-def _unpin(rows: Answer) -> None:
+def _unpin(rows: Floats) -> None:
     torch.cuda.cudart().cudaHostUnregister(rows.ctypes.data)

@@ -80,7 +80,7 @@ class SnapshotStrategy(Strategy):
         known, limit = self._known(job), self.stable_end(job)
         latest = job.first if known is None else known
         start, state = self._store.longest(job.adapter_id, job.tokens.truncated(latest))
-        lost = start < job.progress.done  # its last step's snapshot was too large, or was evicted
+        lost = start < job.done  # its last step's snapshot was too large, or was evicted
         if self._one_by_one:
             if state is not None and limit - start <= MIN_SAVING and not lost:
                 return Piece(job, start, start + 1, state)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._reduce.reduce import Indices, in_chunks
+from ..._reduce.reduce import Indices
 from ..._schedule.jobs import Job, Piece
+from ..._schedule.steps import in_chunks
 from ..._tokens import unpack
 from ..engine import Chunks
 from ..network import Network

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from ..._grammars.turns import Turn, Turns
 from .guided import Guided
-from .workers import Batch, Work, Worker
+from .workers import Work, Worker, WorkList
 
 _FEW, _MOST = 4, 8  # workers; see `Turns`
 _SLICE = 0.05  # seconds, after which a batch makes way for those that wait
@@ -20,7 +20,7 @@ class _Run:
 
     worker: Worker
 
-    def __init__(self, batch: Batch, grammar: bytes, turn: Turn | None) -> None:
+    def __init__(self, batch: WorkList, grammar: bytes, turn: Turn | None) -> None:
         self.batch, self.grammar, self.turn = batch, grammar, turn
         self._pieces, self._cpu, self._wall = 0, 0.0, 0.0  # when its piece was first seen
 
@@ -43,7 +43,7 @@ class Aside:
         self.in_use: dict[bytes, list[_Run]] = {}  # by grammar, whose lexer may thus be locked
         self._make_work = make_work
         self._turns = Turns(_FEW, _MOST)
-        self._waiting: dict[Turn, deque[Batch]] = {}
+        self._waiting: dict[Turn, deque[WorkList]] = {}
         self._added: list[Guided] = []  # since the last `take_done`, so they make whole batches
         self._done: list[Guided] = []
         self._may_start = False
@@ -56,7 +56,7 @@ class Aside:
     def add(self, guided: Guided) -> None:
         self._added.append(guided)
 
-    def watch(self, worker: Worker, batch: Batch) -> None:
+    def watch(self, worker: Worker, batch: WorkList) -> None:
         """Keep other work off a grammar until a worker has ended, whose mask for it is late."""
         run = _Run(batch, batch.begun[-1].op.grammar, None)
         run.worker = worker
@@ -112,7 +112,7 @@ class Aside:
             turn = guided.job.caller, guided.op.grammar
             batches = self._waiting.setdefault(turn, deque())
             if not batches or batches[-1].begun:
-                batches.append(Batch([], self._make_work()))
+                batches.append(WorkList([], self._make_work()))
                 self._turns.add(turn)
                 self._may_start = True
             batches[-1].left.append(guided)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..._batch import Floats
 from ..._grammars.matcher import Matcher
-from ..._reduce.ops import Answer, Generate, GuidedStep
+from ..._reduce.ops import Generate, GuidedStep
 from ..._tokens import TOKEN_BYTES, pack, pack_one, unpack
 from ..jobs import Job, Read
 from .ending import UNFINISHED, Cause, Ending
@@ -40,11 +41,11 @@ class Guided:
         self.error: str | None = None
         self.is_late = False  # its step began without the mask, so the draw does not count
         self.is_dropped = False
-        self._answers: list[Answer] = []
+        self._answers: list[Floats] = []
         self._ending = UNFINISHED
-        self._rest: Generate | None = op if op.max_tokens else None  # what is left to generate
+        self._left = op.max_tokens  # how many tokens may still be generated
         self._forced = b""  # of the step that is being planned
-        # At the planned draw: whether the text may end, and whether `op.mask` had anything to ban.
+        # At the planned draw: whether the text may end, and whether `read.mask` had tokens to ban.
         self._is_text_complete = self._has_options = False
         self._spellings, self._vocab = spellings, spellings.vocab
         self._stops = Stops(op.stop_ids, op.stop_strings, spellings)
@@ -58,7 +59,7 @@ class Guided:
         return self.op.grammar, self.made
 
     @property
-    def answer(self) -> Answer:
+    def answer(self) -> Floats:
         """The whole answer, once no step follows."""
         return np.concatenate([*self._answers, self._ending.to_row()])
 
@@ -72,7 +73,7 @@ class Guided:
             return None
         if 2 * self.matcher.compilation.forced_runs > self.matcher.compilation.draws + 1:
             return None
-        return self._rest is not None and self._rest.max_tokens > 1 and not self.op.is_streamed
+        return self._left > 1 and not self.op.is_streamed
 
     def catch_up(self) -> Iterator[None]:
         """Give the matcher the tokens that it lacks, one for each item. May set `error`."""
@@ -93,7 +94,7 @@ class Guided:
             for _ in self.catch_up():
                 pass
         if self.error is None:
-            self.step = GuidedStep.of(self._rest or self.op, self._forced, self._rest is not None)
+            self.step = GuidedStep.of(self.op, self._forced, self._left > 0)
             if follows_draw and self.matcher is not None:
                 self.matcher.compilation.draws += 1
                 self.matcher.compilation.forced_runs += bool(self._forced)
@@ -105,11 +106,11 @@ class Guided:
         assert step is not None
         tokens = self.context.extended(step.forced[: (step.span - 1) * TOKEN_BYTES])
         first = self.context.length - 1
-        reads = [Read(self.read.id, first, step, bias_id=self.read.bias_id)]
-        steps = self.op.steps
-        return Job(
-            tokens, job.adapter_id, first, reads, job.caller, steps=steps, progress=job.progress
-        )
+        seed = self.read.seed + self.op.max_tokens - self._left
+        reads = [Read(self.read.id, step, first, first + step.span, None, seed)]
+        new = Job(tokens, job.adapter_id, first, reads, job.caller, False, self.op.steps)
+        new.age, new.streak = job.age, job.streak
+        return new
 
     def make_mask(self, known: Masks) -> None:
         if self.mask is not None or self.step is None or not self.step.draws:
@@ -132,13 +133,13 @@ class Guided:
         if self._is_text_complete:
             mask, rests = mask | self._stops.id_bits, rests | self._stops.strings
         if rests:
-            mask = mask | self._spellings.beginning(rests, self.op.mask)
-        if self.op.mask is not None:
+            mask = mask | self._spellings.beginning(rests, self.read.mask)
+        if self.read.mask is not None:
             self._has_options = bool(mask.any())
-            mask = mask & np.frombuffer(self.op.mask, np.uint8)
+            mask = mask & np.frombuffer(self.read.mask, np.uint8)
         self.mask = mask.tobytes()
 
-    def take(self, answer: Answer) -> bool:
+    def take(self, answer: Floats) -> bool:
         """Record the planned step's answer, and return whether to plan another."""
         step, mask = self.step, self.mask
         assert step is not None
@@ -161,13 +162,12 @@ class Guided:
             return False
         self.context = self.context.extended(step.forced + self._append(int(answer[-4])))
         if self.op.is_streamed:
-            self._rest = None
+            self._left = 0
         # After the last token, an empty step is planned if that token may have ended the text.
-        return self._rest is not None or bool(self._held) or not self._may_stop
+        return self._left > 0 or bool(self._held) or not self._may_stop
 
     def _append(self, token: int) -> bytes:
         """Count a token as generated, and return it packed."""
-        assert self._rest is not None
         packed, stops = pack_one(token), self._stops
         if self._held or stops.strings or token in stops.ids:
             tokens = [*self._held, token]
@@ -176,7 +176,7 @@ class Guided:
             self._held = tokens[count:]
         else:
             self.made += packed
-        self._rest = self._rest.after(token, self._vocab)
+        self._left -= 1
         return packed
 
     def _next_forced(self) -> int | None:
@@ -198,7 +198,7 @@ class Guided:
                 self._end(Cause.STOP)
             elif len(stops.ids) == 1 and not stops.strings:
                 (token,) = stops.ids
-        if token is None or self._rest is None:
+        if token is None or not self._left:
             return None
         if token >= self._spellings.readable:
             self._end(Cause.UNSPELLED)
@@ -209,13 +209,13 @@ class Guided:
         return None
 
     def _is_banned(self, token: int) -> bool:
-        mask = self.op.mask
+        mask = self.read.mask
         is_readable = token < self._spellings.readable
         return mask is not None and is_readable and not mask[token >> 3] >> (token & 7) & 1
 
     def _has_other_spelling(self, matcher: Matcher) -> bool:
         """Whether the call allows any token that starts the text that is forced."""
-        allowed = np.frombuffer(self.op.mask or b"", np.uint8)
+        allowed = np.frombuffer(self.read.mask or b"", np.uint8)
         return bool((np.frombuffer(matcher.mask(), np.uint8, len(allowed)) & allowed).any())
 
     def _place(self) -> Place:
@@ -223,15 +223,15 @@ class Guided:
         return self._stops.place_after(self.matcher, self._held)
 
     def _end(self, cause: Cause, cut: int = 0, needed: int = -1) -> None:
-        self._ending, self._rest = Ending(cause, cut, needed), None
+        self._ending, self._left = Ending(cause, cut, needed), 0
 
     @functools.cached_property
     def _may_stop(self) -> bool:
         """Whether a stop may be allowed. If none is, a text finishes where it cannot go on."""
         stops = self._stops
-        if self.op.mask is None or stops.strings:
+        if self.read.mask is None or stops.strings:
             return bool(stops.ids or stops.strings)
-        return bool((stops.id_bits & np.frombuffer(self.op.mask, np.uint8)).any())
+        return bool((stops.id_bits & np.frombuffer(self.read.mask, np.uint8)).any())
 
     def _why_no_draw(self, mask: bytes) -> Cause:
         if np.unpackbits(np.frombuffer(mask, np.uint8), None, len(self._vocab), "little").any():

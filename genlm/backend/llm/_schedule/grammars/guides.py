@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..._grammars.footprint import Footprint
 from ..._grammars.matcher import Matcher, MatcherError
-from ..._grammars.vocabulary import Index, TokenizerFacts, index_vocabulary
+from ..._grammars.vocabulary import Index, TokenizerFacts
 from .aside import Aside
 from .guided import Guided, Masks
 from .known import Key, KnownMatchers
-from .workers import Batch, Worker
+from .workers import Worker, WorkList
 
 # In seconds. What a grammar takes for a token beyond the allowance adds to its debt.
 _ALLOWANCE, _MAX_DEBT = 0.002, 0.05
@@ -74,7 +74,7 @@ class Guides:
         left = [guided for guided in generations if guided.mask is None and not guided.is_late]
         work = functools.partial(self._make_mask_unless_slow, {})
         while left:
-            batch = Batch(left, work)
+            batch = WorkList(left, work)
             worker = Worker(batch.run)
             worker.start()
             _wait_unless_stuck(worker, batch)
@@ -95,7 +95,7 @@ class Guides:
         """Plan a generation's step, and make its mask. The first two arguments are the batch's."""
         with self._index_lock:
             assert self.facts is not None
-            index = self._index = self._index or index_vocabulary(self.vocab, self.facts)
+            index = self._index = self._index or Index(self.vocab, self.facts)
         key, start = guided.key, (guided.op.grammar, b"")
         guided.error = guided.error or errors.get(key)
         yield
@@ -168,7 +168,7 @@ def _is_slow(guided: Guided) -> bool:
     return not compilation or compilation.is_broken or compilation.debt > _MAX_DEBT
 
 
-def _wait_unless_stuck(worker: Worker, batch: Batch) -> None:
+def _wait_unless_stuck(worker: Worker, batch: WorkList) -> None:
     """Wait until a worker ends, or has been on one piece for `_PATIENCE`."""
     pieces, since = 0, 0.0
     while worker.is_alive() and not (pieces and time.monotonic() - since > _PATIENCE):

@@ -41,7 +41,7 @@ class Worker(threading.Thread):
             return 0
 
 
-class Batch:
+class WorkList:
     """Some work to do for each of some generations. One worker at a time runs it."""
 
     def __init__(self, items: Iterable[Guided], work: Work) -> None:

@@ -6,30 +6,31 @@ import functools
 import multiprocessing.util
 from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..._batch import Answer, Answers
 from ..._checkpoints.positions import context_limit
 from ..._checkpoints.special_tokens import end_ids, placeholder_ids
-from ..._reduce.ops import Answer, Draw, Generate, Row, ScoreWithMass
+from ..._reduce.ops import Generate, Row
 from ..._schedule.engine import (
     SPARE_PLACES,
+    AnyBatch,
     Engine,
     ModelInfo,
-    Outcome,
     SavedAdapter,
     Waiter,
     max_rows,
 )
-from ..._schedule.jobs import Job, Read
 from ..._schedule.work import Work
-from ..._wire.blobs import BlobLedger
-from ..._wire.prefixes import PrefixLedger
-from ...errors import BackendError
-from .._messages import Failure, Message, Report, decode_reply, encode
+from ..._tokens import in_order
+from ..._wire import Encoder, encode
+from ...errors import NonFiniteError
+from .._messages import Message, Report, decode_reply
 from .._shared_counts import SharedCounts
 from .._shared_rows import SharedRows
 from .._tensor_pieces import cut_into_messages
@@ -57,12 +58,12 @@ class VllmEngine(Engine):
         self._width = width
         self._ranks = range(config.parallel_config.data_parallel_size)
         self._router = Router(len(self._ranks))
-        self._blobs = [BlobLedger() for _ in self._ranks]
-        self._prefixes = [PrefixLedger() for _ in self._ranks]
+        self._encoders = [Encoder() for _ in self._ranks]
         self._counts = [SharedCounts(self._counts_path(rank), create=True) for rank in self._ranks]
         self._uncounted = np.zeros(1, np.int64)  # the work of starting up
         self._has_started = False
-        self._sent: dict[int, Read] = {}  # by id
+        self._sent: set[int] = set()  # ids
+        self._buffers: dict[int, int] = {}  # by id
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
         self._has_facts: set[int] = set()
@@ -134,7 +135,7 @@ class VllmEngine(Engine):
             self.launch.loop.call_soon_threadsafe(self._on_posted)
 
     def each_rank(self) -> Iterator[int]:
-        """Send all jobs to each data-parallel engine in turn. There must be one caller."""
+        """Send all queries to each data-parallel engine in turn. There must be one caller."""
         for rank in self._ranks:
             self._router.only = rank
             yield rank
@@ -189,37 +190,28 @@ class VllmEngine(Engine):
             raise
 
     @property
-    def accepts_jobs(self) -> bool:
-        # Hold new jobs until an idle engine's first step replies, so that they go as one batch.
+    def accepts_batches(self) -> bool:
+        # Hold new queries until an idle engine's first step replies, so that they go as one batch.
         return not self._in_first_step
 
-    def submit(self, jobs: list[Job]) -> None:
+    def submit(self, batches: list[AnyBatch]) -> None:
         was_idle, generates = not self._sent, False
-        for rank, share in self._router.assign(jobs).items():
-            message = Message(share, self._prefixes[rank].take_prefixes(share))
-            by_type: dict[type, list[Read]] = defaultdict(list)
-            for job in share:
-                for read in job.reads:
-                    self._sent[read.id] = read
-                    by_type[type(read.op)].append(read)
-            if self.shared is not None and (whole := by_type[Row]):
-                for read, buffer in zip(whole, self.shared.take(len(whole)), strict=False):
-                    read.buffer = buffer
-            for read in by_type[Draw] + by_type[Generate] + by_type[ScoreWithMass]:
-                self._blobs[rank].take_blobs(read, message.blobs)
-            generates |= bool(by_type[Generate])
-            self._add_vocabulary(message, rank, by_type[Generate])
+        for rank, share in self._router.assign(batches).items():
+            message = Message(self._encoders[rank].encode(share), self._take_buffers(share))
+            generations = {op for batch in share for op in batch.ops if type(op) is Generate}
+            generates |= bool(generations)
+            self._add_vocabulary(message, rank, generations)
             self._send(rank, message)
+        self._sent.update(*[batch.ids for batch in batches])
         # A generation's steps send no reply, so nothing would clear this flag.
         self._in_first_step = was_idle and not generates
 
-    def drop(self, read_ids: Collection[int]) -> None:
+    def drop(self, ids: Collection[int]) -> None:
         by_rank = defaultdict(list)
-        for read_id in read_ids:
-            if read_id in self._sent:
-                by_rank[self._router.engine_of(read_id)].append(read_id)
-        for rank, ids in by_rank.items():
-            self._send(rank, Message(drop=ids))
+        for query_id in self._sent.intersection(ids):
+            by_rank[self._router.engine_of(query_id)].append(query_id)
+        for rank, share in by_rank.items():
+            self._send(rank, Message(drop=share))
 
     def clear_kv(self) -> None:
         for rank in self._ranks:
@@ -236,13 +228,28 @@ class VllmEngine(Engine):
         self.launch.close()
         self.shared = self.client = None
 
-    def _add_vocabulary(self, message: Message, rank: int, generations: list[Read]) -> None:
+    def _take_buffers(self, batches: list[AnyBatch]) -> dict[int, int]:
+        """A buffer for each whole row, by id. They are in the order of the step's rows."""
+        rows = [
+            (query_id, adapter_id, context)
+            for batch, adapter_id in [(batch, batch.adapter_id) for batch in batches]
+            for query_id, context, op in zip(batch.ids, batch.contexts, batch.ops, strict=True)
+            if type(op) is Row
+        ]
+        if self.shared is None or not rows:
+            return {}
+        ids, adapter_ids, contexts = zip(*rows, strict=True)
+        ordered = map(ids.__getitem__, in_order(adapter_ids, contexts))
+        buffers = dict(zip(ordered, self.shared.take(len(ids)), strict=False))
+        self._buffers |= buffers
+        return buffers
+
+    def _add_vocabulary(self, message: Message, rank: int, ops: Collection[Generate]) -> None:
         """Add what an engine core lacks for these generations' stop strings and grammars."""
-        has_grammar = any(read.grammar_id is not None for read in generations)
+        has_grammar = any(op.grammar for op in ops)
         if has_grammar and rank not in self._has_facts:
             self._has_facts.add(rank)
             message.tokenizer_facts = self.tokenizer_facts
-        ops = (cast(Generate, read.op) for read in generations)
         if rank not in self._has_vocab and (has_grammar or any(op.stop_strings for op in ops)):
             self._has_vocab.add(rank)
             message.vocab = [bytes(token) for token in self.vocab]
@@ -323,40 +330,34 @@ class VllmEngine(Engine):
             self.shortages += reply.work.shortages - before.shortages
             if reply.step_line:
                 self._log_step(f"vLLM engine {reply.rank}, {reply.step_line}")
-        outcomes: list[Outcome] = [(i, self._answer(i, values)) for i, values in reply.answers]
-        outcomes += [(i, self._error(i, failure)) for i, failure in reply.failures.items()]
-        for read_id, why in reply.refusals.items():
-            self._finish(read_id)
-            outcomes.append((read_id, ValueError(why)))
-        if outcomes or reply.work != before:
+        answers = cast(Answers[Answer], reply.answers)
+        ended = [*answers.ids, *answers.errors]
+        self._sent.difference_update(ended)
+        self._router.release(ended)
+        if self._buffers and self.shared is not None:
+            self._take_rows(answers, self.shared)
+        for query_id, error in answers.errors.items():
+            if isinstance(error, NonFiniteError):
+                answers.errors[query_id] = self._non_finite()
+        if answers or reply.work != before:
             self._in_first_step = False
             if self.client is not None:
-                self.client.receive(outcomes)
+                self.client.receive(answers)
         if reply.report is not None:
             for report_id in reply.report_ids:
                 self._report_waiters.pop(report_id).succeed(reply.report)
 
-    def _answer(self, read_id: int, values: bytes) -> Answer:
-        buffer = self._finish(read_id)
-        if self.shared is None or buffer is None:
-            return np.frombuffer(values, np.float32)
-        if not values and self.shared.lent < self._max_lent:
-            return self.shared.lend(buffer)
-        # A worker that cannot see the shared memory sends the row itself.
-        row = np.frombuffer(values, np.float32) if values else self.shared.rows[buffer].copy()
-        self.shared.release(buffer)
-        return row
-
-    def _error(self, read_id: int, failure: Failure) -> Exception:
-        buffer = self._finish(read_id)
-        if self.shared is not None and buffer is not None:
-            self.shared.release(buffer)
-        if failure == "nan":
-            return self._non_finite()
-        return BackendError(f"the engine ended a query without answering it: {failure}")
-
-    def _finish(self, read_id: int) -> int | None:
-        """Forget a read, and return its buffer."""
-        read, rank = self._sent.pop(read_id), self._router.release(read_id)
-        self._blobs[rank].release(read)
-        return read.buffer
+    def _take_rows(self, answers: Answers[Answer], shared: SharedRows) -> None:
+        """Put the rows from shared memory in their answers, and give up those queries' buffers."""
+        spent = [self._buffers.pop(i) for i in answers.errors if i in self._buffers]
+        places = {}
+        for index, buffer in enumerate(map(self._buffers.pop, answers.ids, repeat(None))):
+            if buffer is not None and len(answers.values[index]):
+                spent.append(buffer)  # a worker that cannot see the shared memory sends the row
+            elif buffer is not None:
+                places[index] = buffer
+        buffers, count = list(places.values()), max(self._max_lent - shared.lent, 0)
+        rows = shared.lend(buffers[:count]) + [shared.rows[i].copy() for i in buffers[count:]]
+        for index, row in zip(places, rows, strict=True):
+            answers.values[index] = row
+        shared.release(spent + buffers[count:])

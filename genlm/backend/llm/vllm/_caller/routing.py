@@ -1,9 +1,11 @@
-"""Decides which data-parallel engine gets each job."""
+"""Decides which data-parallel engine gets each query."""
 
 from bisect import bisect_left, insort
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterable
 
-from ..._schedule.jobs import Job
+from ..._schedule.engine import AnyBatch
+from ..._schedule.jobs import jobs_of
 from ..._tokens import TOKEN_BYTES, Tokens, common_length
 
 _REMEMBERED = 4096
@@ -21,23 +23,23 @@ class Router:
 
     def __init__(self, engines: int) -> None:
         self.only: int | None = None  # if set, the engine that gets every job
-        self._loads = [0] * engines  # reads in flight
-        self._engines: dict[int, int] = {}  # by read id, if there are several engines
+        self._loads = [0] * engines  # queries in flight
+        self._engines: dict[int, int] = {}  # by id, if there are several engines
         self._homes: dict[_Key, int] = {}  # the engine that last got each recent context
         self._sorted: list[_Key] = []  # those contexts, but for the ones in `_unsorted`
         self._unsorted: set[_Key] = set()  # a sampler's usual step needs no search, so no order
         self._by_age: deque[_Key] = deque()
 
-    def assign(self, jobs: list[Job]) -> dict[int, list[Job]]:
-        """The jobs for each engine."""
+    def assign(self, batches: list[AnyBatch]) -> dict[int, list[AnyBatch]]:
+        """The queries for each engine. Those that one job answers stay together."""
         loads = self._loads
         if len(loads) == 1:
-            return {0: jobs}
+            return {0: batches}
+        jobs = jobs_of(batches)
         total = sum(loads) + sum(len(job.reads) for job in jobs)
         limit = _TOLERATED_EXCESS * total / len(loads) + 1
         keys = [(job.adapter_id, job.tokens) for job in jobs]
         homes = [self._home(key) for key in keys]
-        shares: dict[int, list[Job]] = {}
         # Place jobs that have a home first; the rest go to the emptiest engine.
         for i in sorted(range(len(jobs)), key=lambda i: homes[i] is None):
             engine = homes[i]
@@ -47,20 +49,21 @@ class Router:
                 engine = loads.index(min(loads))
             loads[engine] += len(jobs[i].reads)
             self._engines.update((read.id, engine) for read in jobs[i].reads)
-            shares.setdefault(engine, []).append(jobs[i])
             self._remember(keys[i], engine)
+        shares = defaultdict(list)
+        for batch in batches:
+            engines = list(map(self._engines.__getitem__, batch.ids))
+            for engine in set(engines):
+                shares[engine].append(batch.take([i for i, e in enumerate(engines) if e == engine]))
         return shares
 
-    def engine_of(self, read_id: int) -> int:
-        return self._engines.get(read_id, 0)
+    def engine_of(self, query_id: int) -> int:
+        return self._engines.get(query_id, 0)
 
-    def release(self, read_id: int) -> int:
-        """Record that a read has ended, and return its engine."""
-        if read_id not in self._engines:
-            return 0
-        engine = self._engines.pop(read_id)
-        self._loads[engine] -= 1
-        return engine
+    def release(self, ids: Iterable[int]) -> None:
+        """Record that these queries have ended."""
+        for query_id in self._engines.keys() & ids:
+            self._loads[self._engines.pop(query_id)] -= 1
 
     def _home(self, key: _Key) -> int | None:
         adapter_id, tokens = key

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..._batch import Batch
 from ..._calls.batcher import Batcher
 from ..._calls.options import Options
 from ..._calls.rounding import (
@@ -22,7 +23,6 @@ from ..._calls.rounding import (
     rounding_limit,
 )
 from ..._reduce.ops import ROW, Draw, Generate, Op, Score
-from ..._schedule.jobs import Query
 from ..._schedule.row_cache import default_capacity
 from ..._tokens import Tokens, pack
 from ...errors import BackendError, EngineDeadError, EngineStartError, NonFiniteError
@@ -153,7 +153,7 @@ class _StartUpCheck:
         """Read an early row of a long sequence, as a score does."""
         sequence = self._tokens(min(_LONG, self._engine.info.max_context_length))
         head, rest = sequence[:_TAIL], [*sequence[_TAIL:], sequence[0]]
-        inner, _ = self._ask([(head, ROW), (sequence, Score(pack(rest)))])
+        inner, _ = self._ask([head, sequence], [ROW, Score(pack(rest))])
         alone, other = self._rows([head, self._with_other_tail(head)], isolated=True)
         error, contrast = distance(inner, alone), distance(other, alone)
         if error <= rounding_limit(alone, self._precision, contrast=contrast):
@@ -186,12 +186,10 @@ class _StartUpCheck:
         parent, (first, second) = self._tokens(length), self._alphabet[:2].tolist()
         contexts = [parent, parent]
         for tokens in (first, second), (second, first):
-            pairs = list(zip(contexts, tokens, strict=True))
-            self._ask([(ids, Draw(self._mask([token]), None, *_PLAIN)) for ids, token in pairs])
-            contexts = [[*ids, token] for ids, token in pairs]
-        mask = self._mask(self._alphabet)
-        ops = [Generate(mask, (i, 0, 0), *_PLAIN, _TAIL, b"", ()) for i in range(len(contexts))]
-        answers = self._ask(list(zip(contexts, ops, strict=True)))
+            self._ask(contexts, [Draw(*_PLAIN)] * 2, [self._mask([token]) for token in tokens])
+            contexts = [[*ids, token] for ids, token in zip(contexts, tokens, strict=True)]
+        ops = [Generate(*_PLAIN, _TAIL, b"", ())] * 2
+        answers = self._ask(contexts, ops, [self._mask(self._alphabet)] * 2)
         if min(answer[:, 0].min() for answer in answers) < 0:  # the model rules these tokens out
             return True
         made = [
@@ -256,9 +254,16 @@ class _StartUpCheck:
         return np.packbits(np.isin(np.arange(self._width), ids), bitorder="little").tobytes()
 
     def _rows(self, contexts: list[list[int]], isolated: bool = False) -> list[torch.Tensor]:
-        return self._ask([(ids, ROW) for ids in contexts], isolated)
+        return self._ask(contexts, [ROW] * len(contexts), isolated=isolated)
 
-    def _ask(self, queries: Sequence[tuple[list[int], Op[T]]], isolated: bool = False) -> list[T]:
-        return self._batcher.ask_sync(
-            [Query(Tokens.from_ids(ids), None, op) for ids, op in queries], isolated=isolated
-        )
+    def _ask(
+        self,
+        contexts: list[list[int]],
+        ops: Sequence[Op[T]],
+        masks: Sequence[bytes | None] = (),
+        isolated: bool = False,
+    ) -> list[T]:
+        tokens = list(map(Tokens.from_ids, contexts))
+        seeds = self._rng.integers(1 << 62, size=len(ops)).tolist()
+        batch = Batch(tokens, [*ops], [*masks] or [None] * len(ops), seeds, None, isolated)
+        return self._batcher.ask_sync(batch)

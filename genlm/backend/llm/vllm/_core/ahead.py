@@ -4,42 +4,26 @@ A generation's next job is answered in just the same way as a caller's next quer
 and resampling need no code here: they only decide which of the rows are asked for.
 """
 
+import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-import msgspec
-
-from ..._reduce.ops import Drawing
-from ..._reduce.reduce import Part
-from ..._schedule.backlog import Backlog
-from ..._schedule.jobs import Job, Piece, Read
+from ..._reduce.ops import DRAW_BYTES, Drawing, floats
+from ..._schedule.backlog import Backlog, Result
+from ..._schedule.jobs import Job, Piece, Read, as_piece
 from ..._schedule.snapshots import Key
+from ..._tokens import each_appended
 from .._messages import StepResult
 from .guess import Claim, Guess
 from .placement import Placement
 from .planner import Planner
-from .uptake import Uptake, draws
+from .uptake import PROVEN, Uptake
 
 _KEPT_STEPS = 8  # how many later steps a step's rows may wait for their queries
 _CHEAP_GUESSES = 32  # an accelerator computes this many tokens about as fast as one
 _GUESSES_PER_ROW = 4  # the most that a caller may have on average, beyond those
 
-
-class _GuessedRow(msgspec.Struct, gc=False):
-    step: "_KeptStep"
-    request_id: str
-    guess: Guess | None  # until its first query
-    placement: Placement | None = None  # from then on, unless its KV state was lost
-
-
-class _KeptStep:
-    """A step whose rows the workers keep on the device."""
-
-    def __init__(self, number: int, size: int) -> None:
-        self.number = number
-        self.size = size  # all of its rows, guessed or not
-        self.keys: list[Key] = []
-        self.unasked = 0
+_is_open = operator.attrgetter("is_open")
 
 
 class RunAhead:
@@ -60,12 +44,13 @@ class RunAhead:
         self.number = 0  # of the last step that ran the model
         self._backlog, self._planner = backlog, planner
         self._max_length, self._max_rows, self._seats = max_length, max_rows, seats
-        self._rows: dict[Key, _GuessedRow] = {}
-        self._kept: list[_KeptStep] = []  # oldest first
+        self._rows: dict[Key, Guess] = {}
+        # By number, oldest first: how many rows a step has, guessed or not, and its guesses.
+        self._kept: dict[int, tuple[int, Sequence[Guess]]] = {}
         self._newest_job = 0  # the serial of the last that was looked up in `_rows`
         # The ends of jobs whose answers have not been read, with where their KV state is.
         self._sources: list[tuple[Job, Placement]] = []
-        self._unresolved: Mapping[str, Guess] = {}  # by request id
+        self._unresolved: Sequence[Guess] = ()
         self._is_late = False  # the last queries for guessed rows came after the device was done
         self._postponed: list[Guess] = []  # for the next step, unless a message comes first
 
@@ -75,41 +60,44 @@ class RunAhead:
 
     @property
     def kept_steps(self) -> list[int]:
-        return [step.number for step in self._kept]
+        return list(self._kept)
 
-    def take_jobs(self, jobs: Iterable[Job]) -> None:
+    def take_jobs(self, jobs: Sequence[Job]) -> None:
         """Take note of a message with these jobs, if any, before they go to the backlog."""
         if self._postponed:  # it may have the jobs that they guess, or end their adapter
             self._postponed, self._is_late = [], False
-        self._uptake.rate(jobs)
+        self._uptake.rate(jobs, self._rows)
 
-    def answer(self) -> dict[int, list[tuple[str, Piece]]]:
-        """Take from the backlog what guessed rows answer. The result is `Overlap.answered`."""
-        answered: dict[int, list[tuple[str, Piece]]] = {}
+    def answer(self) -> list[Piece[Guess]]:
+        """Take from the backlog the pieces that guessed rows answer, each with its guess."""
         if not (self._rows and (jobs := self._backlog.newer_than(self._newest_job))):
-            return answered
+            return []
         self._newest_job = jobs[-1].serial
-        pieces: list[Piece] = []
-        chosen_from: set[Job] = set()
+        pieces: list[Piece[Guess]] = []
+        adopted = []
         for job in jobs:
-            end = job.first + 1
-            row = self._rows.get((job.adapter_id, job.tokens.truncated(end)))
+            tokens, end = job.tokens, job.first + 1
+            key = job.adapter_id, tokens if end == tokens.length else tokens.truncated(end)
             # `cache_kv` wants the KV state itself, which a guess may have lost.
-            if row is None or job.isolated or (not draws(job) and job.favoured):
+            if (guess := self._rows.get(key)) is None or job.isolated or job.favoured:
                 continue
-            if row.guess is not None:
-                chosen_from.add(row.guess.job)
-                row.placement, row.guess = self._planner.adopt(row.guess), None
-                row.step.unasked -= 1
-            pieces.append(Piece(job, job.first, end))
-            answered.setdefault(row.step.number, []).append((row.request_id, pieces[-1]))
-            if row.placement is not None and end == job.tokens.length:
-                self._sources.append((job, row.placement))
+            if guess.is_open:
+                guess.is_open = False
+                adopted.append(guess)
+            pieces.append(as_piece((job, job.first, end, guess)))
+        self._planner.adopt(adopted)
+        self._sources += [
+            (job, guess.placement)
+            for job, _, end, guess in pieces
+            if guess.placement is not None and end == job.tokens.length
+        ]
         self._backlog.skip(pieces)
-        for step in self._kept:
-            if step.unasked and step.number in answered:
-                self._demote_siblings(step, chosen_from)
-        return answered
+        # The draws that a caller has passed over must not evict other contexts.
+        chosen_from = {guess.job for guess in adopted}
+        for number in {guess.step for guess in adopted}:
+            others = filter(_is_open, self._kept[number][1])
+            self._planner.demote([guess for guess in others if guess.job in chosen_from])
+        return pieces
 
     def guesses(self) -> list[Guess]:
         """The guesses that can follow the draws which are under way.
@@ -121,85 +109,91 @@ class RunAhead:
         if self._postponed:
             guesses, self._postponed = self._postponed, []
             return guesses
-        guesses = list(self._guesses_after(sources))
-        if self._is_late and not self._backlog and all(g.claim < Claim.DUE for g in guesses):
+        guesses = self._guesses_after(sources)
+        if self._is_late and not self._backlog and Claim.DUE not in [g.claim for g in guesses]:
             self._postponed, guesses = guesses, []
         return guesses
 
     def will_guess_after(self, pieces: Iterable[Piece[Placement]]) -> bool:
-        return any(self._guesses_after(_ends(pieces)))
+        return bool(self._guesses_after(_ends(pieces)))
 
-    def launched(self, pieces: Sequence[Piece[Placement]], guesses: Mapping[str, Guess]) -> None:
-        """Take note of a step that overlaps the last, with its guesses by request id."""
+    def launched(self, pieces: Sequence[Piece[Placement]], guesses: Sequence[Guess]) -> None:
+        """Take note of a step that overlaps the last."""
         self.make_room()
-        self._sources, self._unresolved = list(_ends(pieces)), guesses
+        self._sources, self._unresolved = _ends(pieces), guesses
         if guesses:
-            self._kept.append(_KeptStep(self.number, len(pieces) + len(guesses)))
+            self._kept[self.number] = len(pieces) + len(guesses), guesses
 
     def make_room(self) -> None:
         """Drop the rows that are not worth their memory during another step."""
         self.number += 1
-        kept, room = [], self._max_rows
-        for step in reversed(self._kept):
-            if step.unasked and step.size <= room and self.number - step.number <= _KEPT_STEPS:
-                kept.append(step)
-                room -= step.size
+        room = self._max_rows
+        for number, (size, guesses) in reversed(list(self._kept.items())):
+            if size <= room and self.number - number <= _KEPT_STEPS and any(map(_is_open, guesses)):
+                room -= size
             else:
-                self._drop(step)
-        self._kept = kept[::-1]
+                self._drop(self._kept.pop(number)[1])
 
-    def take_result(self, result: StepResult) -> None:
-        """Learn the tokens of the last step's guesses."""
+    def take_result(self, result: StepResult, results: Iterable[Result], ended: list[int]) -> None:
+        """Learn the tokens of the last step's guesses, and of the draws that have `ended`."""
         if result.is_late is not None:
             self._is_late = result.is_late
-        guesses, self._unresolved = self._unresolved, {}
-        for (request_id, guess), token in zip(guesses.items(), result.fed_tokens, strict=True):
-            self._planner.resolve(guess, token)
-            step, key = self._kept[-1], (guess.job.adapter_id, guess.tokens)
-            if (twin := self._rows.get(key)) is not None:
-                if twin.step is step:
-                    self._waste(guess)
-                    continue
-                self._drop_row(key)
-            self._rows[key] = _GuessedRow(step, request_id, guess)
-            step.keys.append(key)
-            step.unasked += 1
-
-    def note_answers(
-        self, jobs: Iterable[Job], parts: Iterable[Part], ended: Collection[int]
-    ) -> None:
-        """Expect callers back with the tokens that these jobs' reads have `ended` on."""
-        if not (ended and (jobs := list(filter(draws, jobs)))):
+        guesses, self._unresolved = self._unresolved, ()
+        if unguessed := set(ended).difference([guess.query_id for guess in guesses]):
+            self._expect(results, unguessed)
+        if not guesses:
             return
-        last = {p.read_id: p.values for p in parts if p.offset + len(p.values) == p.size}
-        streaks: dict[Key, int] = {
-            (job.adapter_id, job.tokens.appended(int(last[read.id][-4]))): job.progress.streak
-            for job in jobs
-            for read in job.reads
-            if read.id in ended and read.id in last and isinstance(read.op, Drawing)
-        }
-        if streaks:
-            self._uptake.expect(streaks)
+        self._planner.resolve(guesses, result.fed_tokens)
+        needless = []
+        for guess in guesses:
+            guess.step, key = self.number, (guess.job.adapter_id, guess.tokens)
+            twin = self._rows.get(key)
+            if twin is not None and twin.step == self.number:
+                needless.append(guess)
+                continue
+            if twin is not None:
+                needless.append(twin)
+            self._rows[key] = guess
+        self._drop(needless)
 
     def forget(self) -> None:
         """Drop all guessed rows, and make no guess from the draws that are under way."""
-        for step in self._kept:
-            self._drop(step)
-        self._kept, self._sources, self._postponed = [], [], []
+        for _, guesses in self._kept.values():
+            self._drop(guesses)
+        self._kept, self._sources, self._postponed = {}, [], []
 
-    def _guesses_after(self, sources: Iterable[tuple[Job, Placement]]) -> Iterator[Guess]:
+    def _expect(self, results: Iterable[Result], ended: Collection[int]) -> None:
+        """Expect callers back with the tokens on which these queries have `ended`."""
+        last = {
+            query_id: (job, value)
+            for step, jobs, answers in results
+            for query_id, op, job, value in zip(
+                step.ids, step.ops, jobs, answers.values, strict=True
+            )
+            if isinstance(op, Drawing) and query_id in ended
+        }.values()
+        if last:
+            draws = b"".join([bytes(value[-DRAW_BYTES:]) for _, value in last])
+            tokens = floats(draws)[::4].astype(int)
+            contexts = each_appended([job.tokens for job, _ in last], tokens.tolist())
+            pairs = zip(last, contexts, strict=True)
+            self._uptake.expect({(job.adapter_id, made): job.streak for (job, _), made in pairs})
+
+    def _guesses_after(self, sources: Iterable[tuple[Job, Placement]]) -> list[Guess]:
+        draws = [
+            (job, placement, read)
+            for job, placement in sources
+            if not job.isolated and job.tokens.length < self._max_length
+            for read in (job.reads if len(job.reads) == 1 else _distinct_last_reads(job))
+        ]
+        verdicts = self._backlog.goes_on([read for _, _, read in draws])
+        (hoped, likely, due), has_credit = Claim, self._uptake.has_credit
         by_caller: defaultdict[int, list[Guess]] = defaultdict(list)
-        for job, placement in sources:
-            if job.isolated or job.tokens.length >= self._max_length:
-                continue
-            for read in job.reads if len(job.reads) == 1 else _distinct_last_reads(job):
-                if (goes_on := self._backlog.goes_on(read)) is not None:
-                    claim = Claim.DUE if goes_on else self._uptake.claim(job)
-                    if claim is not None:
-                        by_caller[job.caller].append(Guess(job, read.id, placement, claim))
-        for guesses in by_caller.values():
-            if not self._is_crowded(guesses):
-                yield from guesses
+        for (job, placement, read), goes_on in zip(draws, verdicts, strict=True):
+            claim = due if goes_on else likely if job.streak >= PROVEN else hoped
+            if goes_on is not None and (has_credit or claim is not hoped):
+                by_caller[job.caller].append(Guess(job, read.id, placement, claim))
+        return [guess for own in by_caller.values() if not self._is_crowded(own) for guess in own]
 
     def _is_crowded(self, guesses: Sequence[Guess]) -> bool:
         """Whether a caller draws so often from each row that it should wait for its tokens.
@@ -210,30 +204,20 @@ class RunAhead:
         count, rows = len(guesses), len({guess.job for guess in guesses})
         return count > max(_CHEAP_GUESSES, _GUESSES_PER_ROW * rows) or rows < self._seats < count
 
-    def _demote_siblings(self, step: _KeptStep, chosen_from: Collection[Job]) -> None:
-        """Keep the draws that a caller has passed over from evicting other contexts."""
-        for key in step.keys:
-            if (row := self._rows.get(key)) and row.guess and row.guess.job in chosen_from:
-                self._planner.demote(row.guess)
-
-    def _drop(self, step: _KeptStep) -> None:
-        for key in step.keys:
-            if (row := self._rows.get(key)) is not None and row.step is step:
-                self._drop_row(key)
-
-    def _drop_row(self, key: Key) -> None:
-        row = self._rows.pop(key)
-        if row.guess is not None:
-            row.step.unasked -= 1
-            self._waste(row.guess)
-
-    def _waste(self, guess: Guess) -> None:
-        self._planner.abandon(guess)
-        self._backlog.work.guesses_wasted += 1
+    def _drop(self, guesses: Sequence[Guess]) -> None:
+        """Forget the rows of some guesses. Those that nobody has asked for are wasted."""
+        for guess in guesses:
+            if self._rows.get(key := (guess.job.adapter_id, guess.tokens)) is guess:
+                del self._rows[key]
+        wasted = list(filter(_is_open, guesses))
+        for guess in wasted:
+            guess.is_open = False
+        self._planner.abandon(wasted)
+        self._backlog.work.guesses_wasted += len(wasted)
 
 
-def _ends(pieces: Iterable[Piece[Placement]]) -> Iterator[tuple[Job, Placement]]:
-    return ((job, placement) for job, _, end, placement in pieces if end == job.tokens.length)
+def _ends(pieces: Iterable[Piece[Placement]]) -> list[tuple[Job, Placement]]:
+    return [(job, placement) for job, _, end, placement in pieces if end == job.tokens.length]
 
 
 def _distinct_last_reads(job: Job) -> Iterable[Read]:
@@ -242,6 +226,5 @@ def _distinct_last_reads(job: Job) -> Iterable[Read]:
     for read in job.reads:
         op = read.op
         if isinstance(op, Drawing) and read.end == job.tokens.length:
-            is_fixed = op.temperature == 0 or op.seed is not None
-            reads.setdefault((op, read.mask_id, read.bias_id) if is_fixed else read.id, read)
+            reads.setdefault((op, read.mask, op.temperature and read.seed), read)
     return reads.values()

@@ -53,11 +53,12 @@ class BlockPool:
         # Least recently used first. A holder with dependants may be missing.
         self._idle: OrderedDict[Holder, None] = OrderedDict()
 
-    def pin(self, holder: Holder) -> None:
-        if holder.step != self.step:
-            self._idle.pop(holder, None)
-            holder.step, holder.origin = self.step, holder.ids
-            self._pinned[holder] = None
+    def pin(self, holders: Iterable[Holder]) -> None:
+        for holder in holders:
+            if holder.step != self.step:
+                self._idle.pop(holder, None)
+                holder.step, holder.origin = self.step, holder.ids
+                self._pinned[holder] = None
 
     @property
     def free_blocks(self) -> int:

@@ -9,12 +9,13 @@ Within one step:
 - Each layer stores the step's new KV before it attends, so a sequence may share a block that
   another fills in the same step. It may also recompute a position in place, writing the same KV.
 
-A guessed token is computed before it is known, so the tree only `reserve`s a slot for it. It joins
+A guessed token is computed before it is known, so the tree only reserves a slot for it. It joins
 the tree by `adopt`, once somebody asks about it. Until then, real sequences may take its slot.
 """
 
+import operator
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 
 import msgspec
@@ -26,19 +27,21 @@ from .block_pool import BlockPool, Holder, Tables
 _WORTH_WAITING = 8  # a fork waits a step for its source rather than recompute this many tokens
 _UNKNOWN = b"?"  # a guessed token that has not reached the host
 
+_tokens = operator.attrgetter("tokens")
+
 
 class Block(Holder):
     """A node of the tree. A root has no tokens, no ids and no parent."""
 
-    __slots__ = ("children", "depth", "guessed", "keys", "parent", "settled", "tokens")
+    __slots__ = ("children", "depth", "guessed", "parent", "settled", "tokens")
 
     def __init__(self, tokens: bytes, parent: "Block | None") -> None:
         self.tokens = tokens
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         # Only full blocks have children, and no child's tokens are a prefix of another's.
-        self.children: dict[bytes, Block] = {}
-        self.keys: list[bytes] = []  # of `children`, sorted
+        # So they stay sorted by their tokens, also when one of them gains more.
+        self.children: list[Block] = []
         self.settled = 0  # while this is pinned: how many of its tokens its `origin` holds
         self.guessed = b""  # the token, if any, whose KV a guess has put in the slot after `tokens`
 
@@ -50,21 +53,29 @@ class Block(Holder):
     def length(self) -> int:
         return len(self.tokens) // TOKEN_BYTES
 
+    def rank(self, tokens: bytes) -> int:
+        """The index of the first child whose tokens do not sort before these."""
+        return bisect_left(self.children, tokens, key=_tokens)
+
+    def child(self, tokens: bytes) -> "Block | None":
+        index = self.rank(tokens)
+        is_there = index < len(self.children) and self.children[index].tokens == tokens
+        return self.children[index] if is_there else None
+
     def unlink(self) -> "Block | None":
         parent, self.parent = self.parent, None
         assert parent is not None and not self.children
         if not self.tokens:  # it was only reserved
             return None
-        del parent.keys[bisect_left(parent.keys, self.tokens)]
-        del parent.children[self.tokens]
+        del parent.children[parent.rank(self.tokens)]
         return parent if parent.depth and not parent.children else None
 
     def descendants(self) -> Iterator["Block"]:
         """Parents before their children."""
-        pending = list(self.children.values())
+        pending = self.children.copy()
         while pending:
             block = pending.pop()
-            pending += block.children.values()
+            pending += block.children
             yield block
 
 
@@ -141,10 +152,11 @@ class BlockTree:
         has = match.node.depth + (match.case is _APPEND)
         return self._groups * max(0, -(-end // self._size) - has)
 
-    def pin(self, block: Block) -> None:
-        if block.step != self._pool.step:
-            self._pool.pin(block)
-            block.settled = len(block.tokens) // TOKEN_BYTES
+    def pin(self, blocks: Collection[Block]) -> None:
+        for block in blocks:
+            if block.step != self._pool.step:
+                block.settled = len(block.tokens) // TOKEN_BYTES
+        self._pool.pin(blocks)
 
     def match(self, owner: Hashable, tokens: Tokens, first: int, may_wait: bool) -> BlockMatch:
         """Pin the blocks that a sequence matches whole, and choose where it continues."""
@@ -152,19 +164,19 @@ class BlockTree:
         head, pool = rest[: self._bytes], self._pool
         near, common, source, settled = self._nearest(node, head)
         if near is not None and common * TOKEN_BYTES == min(len(head), len(near.tokens)):
-            self.pin(near)
+            self.pin([near])
             known = offset + common
             return BlockMatch(_APPEND, known, anchor, node, offset, rest, near, common, None)
         if node.depth:
-            self.pin(node)
+            self.pin([node])
         case, known = _FRESH, offset
         if near is not None:
             is_in_use = near.step == pool.step
-            self.pin(near)
+            self.pin([near])
             if may_wait and min(common, first - offset) - settled >= _WORTH_WAITING:
                 case = _WAIT
             elif source is not None:
-                self.pin(source)
+                self.pin([source])
                 if pool.make_room(self._groups):
                     case, known = _FORK, offset + settled
                 elif not (is_in_use or near.children):
@@ -184,7 +196,7 @@ class BlockTree:
             return end, last
         rest, at = match.rest[: (end - offset) * TOKEN_BYTES], self._bytes
         if near is not None and (match.case is _APPEND or end <= offset + match.common):
-            self._append(last := near, rest[:at])
+            self.fill({(last := near): rest[:at]})
         elif match.case is _FORK and start > offset:
             last = self._add(last, rest[:at], match.source)
             last.settled = match.known - offset
@@ -197,62 +209,70 @@ class BlockTree:
             at += self._bytes
         return end, last
 
-    def append_last(self, block: Block, tokens: Tokens) -> bool:
-        """Add a sequence's last token to the block of the token before, if its place is free."""
-        filled = (tokens.length - 1) % self._size
-        if len(block.tokens) != filled * TOKEN_BYTES or not block.ids:
-            return False
-        self.pin(block)
-        self._append(block, block.tokens + tokens.suffix[-TOKEN_BYTES:])
-        return True
+    def fill(self, contents: Mapping[Block, bytes]) -> None:
+        """Give each block these tokens, if they go on from those that it has."""
+        for block, tokens in contents.items():
+            if len(tokens) > len(block.tokens):
+                block.tokens, block.guessed = tokens, b""
 
-    def has_slot_after(self, last: Block, length: int) -> bool:
-        """Whether a guess can follow a sequence of this length within the sequence's last block."""
-        size = length % self._size * TOKEN_BYTES
-        return len(last.tokens) == size and last.guessed is not _UNKNOWN
+    def reserve_slots(self, ends: Iterable[tuple[Block | None, int]]) -> list[bool]:
+        """Reserve a guess's slot after each sequence, given as its pinned last block and length.
 
-    def reserve(self, last: Block, length: int) -> Block:
-        """The block for a guess after a sequence, whose last block is pinned.
-
-        Unless that `has_slot_after` the sequence, it takes free blocks, and is outside the tree.
-        Set its `guessed` before the next step is planned.
+        The result is false where that block has no such slot. Set each reserved block's `guessed`
+        before the next step is planned.
         """
-        if self.has_slot_after(last, length):
-            last.guessed = _UNKNOWN
-            return last
+        fits = []
+        for last, length in ends:
+            size = length % self._size * TOKEN_BYTES
+            fits.append(last is None or (len(last.tokens) == size and last.guessed is not _UNKNOWN))
+            if last is not None and fits[-1]:
+                last.guessed = _UNKNOWN
+        return fits
+
+    def reserve_block(self, last: Block, length: int) -> Block:
+        """Take free blocks, outside the tree, for a guess that found no slot."""
         is_fork = length % self._size > 0
         block = Block(b"", last.parent if is_fork else last)
         self._pool.allocate(block, self._groups, last if is_fork else None)
         return block
 
-    def adopt(self, last: Block, length: int, block: Block, token: bytes) -> Block | None:
-        """Add a guess to the tree, given the arguments and the result of its `reserve`.
+    def adopt(self, guesses: Collection[tuple[Block, Block, Tokens]]) -> list[Block | None]:
+        """Add guesses to the tree. Each has its source's last block, its own, and its context.
 
-        Returns the block that now holds it, or None if its KV has been lost. Call it between steps.
+        Returns the block that now holds each, or None if its KV is lost. Call it between steps.
         """
-        if not (last.ids and block.ids):
-            return None
-        size = length % self._size * TOKEN_BYTES
-        if len(last.tokens) == size and (block is not last or last.guessed == token):
-            # For a fork too, since its source must not be a prefix of it.
-            self._append(last, last.tokens + last.guessed)
-        tokens = last.tokens[:size] + token
-        if block is last:
-            return last if last.tokens.startswith(tokens) else None
-        parent = block.parent
-        assert parent is not None
-        index = bisect_left(parent.keys, tokens)
-        if index < len(parent.keys) and parent.keys[index].startswith(tokens):
-            return parent.children[parent.keys[index]]
-        block.tokens, block.guessed = tokens, b""
-        parent.keys.insert(index, tokens)
-        parent.children[tokens] = block
-        return block
+        places = [
+            (
+                last,
+                block,
+                (tokens.length - 1) % self._size * TOKEN_BYTES,
+                tokens.suffix[-TOKEN_BYTES:],
+            )
+            for last, block, tokens in guesses
+        ]
+        # A fork's source takes its own guess too, since it must not be a prefix of the fork.
+        self.fill(
+            {
+                last: last.tokens + last.guessed
+                for last, block, size, token in places
+                if last.ids and block.ids and len(last.tokens) == size
+                if block is not last or last.guessed == token
+            }
+        )
+        holders: list[Block | None] = []
+        for last, block, size, token in places:
+            if not (last.ids and block.ids):
+                holders.append(None)
+            elif block is last:
+                holders.append(last if last.tokens.startswith(token, size) else None)
+            else:
+                holders.append(self._link(block, last.tokens[:size] + token))
+        return holders
 
     def discard(self, owner: Hashable, tokens: Tokens) -> None:
         """Free the blocks of a sequence, and all that follow from them. Call it between steps."""
         root, head = self._root(owner).block, tokens.slice(0, self._size)
-        for first in [b for b in root.children.values() if common_length(b.tokens, head)]:
+        for first in [b for b in root.children if common_length(b.tokens, head)]:
             for block in reversed([first, *first.descendants()]):
                 self._pool.free(block)
 
@@ -267,7 +287,7 @@ class BlockTree:
             anchor = self._root(owner)
         block = anchor.block
         at = block.depth * size
-        while at + size <= len(prefix) and (child := block.children.get(prefix[at : at + size])):
+        while at + size <= len(prefix) and (child := block.child(prefix[at : at + size])):
             block = child
             at += size
         if block is not anchor.block:
@@ -288,7 +308,7 @@ class BlockTree:
         node, at, size = anchor.block, 0, self._bytes
         start = node.depth * self._size
         rest = tokens.slice(start, tokens.length)
-        while (child := node.children.get(rest[at : at + size])) is not None:
+        while (child := node.child(rest[at : at + size])) is not None:
             at += len(child.tokens)
             node = child
         return anchor, node, start + at // TOKEN_BYTES, rest[at:]
@@ -300,10 +320,9 @@ class BlockTree:
         filling the closest one. Both lie next to `head` in sorted order.
         """
         near, common, source, settled = None, 0, None, 0
-        index = bisect_left(node.keys, head)
-        for key in node.keys[max(index - 1, 0) : index + 1]:
-            child = node.children[key]
-            if head.startswith(key):
+        index = node.rank(head)
+        for child in node.children[max(index - 1, 0) : index + 1]:
+            if head.startswith(key := child.tokens):
                 return child, len(key) // TOKEN_BYTES, None, 0
             shared = common_length(key, head)
             if shared > common:
@@ -313,17 +332,19 @@ class BlockTree:
                 source, settled = child, usable
         return near, common, source, settled
 
-    def _append(self, block: Block, tokens: bytes) -> None:
-        if len(tokens) > len(block.tokens):
-            parent = block.parent
-            assert parent is not None
-            parent.keys[bisect_left(parent.keys, block.tokens)] = tokens  # it keeps its rank
-            parent.children[tokens] = parent.children.pop(block.tokens)
-            block.tokens, block.guessed = tokens, b""
+    def _link(self, block: Block, tokens: bytes) -> Block:
+        """Put a reserved block in the tree, unless another has these tokens. Returns the holder."""
+        parent = block.parent
+        assert parent is not None
+        siblings, index = parent.children, parent.rank(tokens)
+        if index < len(siblings) and siblings[index].tokens.startswith(tokens):
+            return siblings[index]
+        block.tokens, block.guessed = tokens, b""
+        siblings.insert(index, block)
+        return block
 
     def _add(self, parent: Block, tokens: bytes, source: Block | None = None) -> Block:
         block = Block(tokens, parent)
         self._pool.allocate(block, self._groups, source)
-        parent.keys.insert(bisect_left(parent.keys, tokens), tokens)
-        parent.children[tokens] = block
+        parent.children.insert(parent.rank(tokens), block)
         return block

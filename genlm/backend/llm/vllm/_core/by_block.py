@@ -3,12 +3,13 @@
 import itertools
 from typing import NamedTuple
 
+from ..._batch import BASE_MODEL
 from ..._schedule.backlog import Backlog
-from ..._schedule.jobs import BASE_MODEL, Job, Piece
+from ..._schedule.jobs import Job, Piece
 from ..._tokens import unpack
 from .._internals import core
 from .._messages import StepPlan
-from .mode import Mode
+from .mode import Mode, Scheduled
 
 
 class _StockRequest(NamedTuple):
@@ -32,7 +33,7 @@ class ByBlock(Mode):
         stock.on_eviction(self._count_eviction)
         backlog.watch.slack = stock.block_size
 
-    def schedule(self, *args: object, **kwargs: object) -> tuple[core.SchedulerOutput, StepPlan]:
+    def schedule(self, *args: object, **kwargs: object) -> Scheduled:
         self._follow_backlog()
         self._share_fairly()
         step = self._stock.schedule(*args, **kwargs)
@@ -47,7 +48,7 @@ class ByBlock(Mode):
         fresh = []
         if self._new_blocks:
             fresh, self._new_blocks[:] = self._new_blocks.copy(), []
-        return step, StepPlan(pieces, fresh)
+        return step, StepPlan(fresh), pieces, []
 
     def allow_overlap(self, is_allowed: bool) -> None:
         """Do nothing. vLLM's scheduler has no place for a guess."""
@@ -103,16 +104,16 @@ class ByBlock(Mode):
         """Sort the waiting requests fairly, and have long prefills leave room for short ones."""
         budget = self._stock.max_tokens
         jobs = self._backlog.in_fair_order(self._cost, budget)
-        if jobs and jobs[0].progress.hurried and self._is_kept_out(jobs[0], budget):
-            prefills = [job for job in jobs if job in self._begun and not job.progress.hurried]
+        if jobs and jobs[0].hurried and self._is_kept_out(jobs[0], budget):
+            prefills = [job for job in jobs if job in self._begun and not job.hurried]
             self._abort(prefills)  # they continue from their last whole block, in the prefix cache
             for job in prefills:
                 self._add_request(job)
-        costs = {job: job.progress.cost or 0 for job in jobs}
+        costs = {job: job.cost or 0 for job in jobs}
         short = sum(cost for cost in costs.values() if cost <= budget // 4)
         long = [job for job, cost in costs.items() if cost > budget // 4]
         chunk = self._max_chunk
-        is_held_up = self._begun or not (jobs and jobs[0].progress.hurried)
+        is_held_up = self._begun or not (jobs and jobs[0].hurried)
         if short and long and is_held_up and self._settings.enable_chunked_prefill:
             running = sum(job in self._begun for job in long)
             chunk = min(chunk or budget, max(budget - short, budget // 4) // max(running, 1) or 1)
@@ -126,7 +127,7 @@ class ByBlock(Mode):
         stock, config = self._stock, self._stock.config
         if not self._begun or job in self._begun or not config.cache_config.enable_prefix_caching:
             return False
-        cost = job.progress.cost or 1
+        cost = job.cost or 1
         adapters = {each.adapter_id for each in (job, *self._begun)} - {BASE_MODEL}
         blocks = (cost // stock.block_size + 2) * stock.group_count
         return bool(
@@ -137,5 +138,5 @@ class ByBlock(Mode):
         )
 
     def _cost(self, job: Job) -> int:
-        cached = job.progress.done or self._stock.cached_tokens(self._requests[job].request)
+        cached = job.done or self._stock.cached_tokens(self._requests[job].request)
         return job.length - min(cached, job.first)

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from ..._reduce.ops import Row
 from ..._schedule.backlog import Backlog
 from ..._schedule.engine import max_rows
-from ..._schedule.jobs import BASE_MODEL, Job, Piece
-from ..._tokens import NO_TOKENS, pack_one
+from ..._schedule.jobs import Job, Piece
+from ..._tokens import TOKEN_BYTES, last_tokens
 from .._internals import core
 from .._internals.common import on_cpu
 from .._internals.kv_layout import KvLayout
@@ -13,15 +14,13 @@ from .._messages import Overlap, StepPlan
 from .ahead import RunAhead
 from .block_pool import Copies
 from .guess import Guess
-from .mode import Mode
+from .mode import Mode, Scheduled
 from .placement import Placement
 from .planner import Limits, Planner
 from .recurrent import RecurrentPlanner
 from .requests import Requests
 
 _WIDE = 1 << 14  # from here on, a CPU takes longer to copy a row than to start a request
-_NOBODYS = Job(NO_TOKENS, BASE_MODEL, 0, [])  # the job of a guess's piece
-_PLACEHOLDER = pack_one(0)  # for a guessed token, until the workers put that in
 
 
 class ByToken(Mode):
@@ -44,7 +43,6 @@ class ByToken(Mode):
         # In a pipeline, vLLM itself has several steps under way, and passes its own tokens on.
         self._is_one_stage = config.parallel_config.pipeline_parallel_size == 1
         self._requests = Requests(self._is_one_stage, on_cpu() and self._width >= _WIDE)
-        self._has_unread = False  # the last step's pieces have answers that are still to be read
 
     def allow_overlap(self, is_allowed: bool) -> None:
         if self.ahead is not None:
@@ -54,29 +52,29 @@ class ByToken(Mode):
             limits = self._max_length, max_rows(self._width), self._stock.max_sequences
             self.ahead = RunAhead(self._backlog, self._planner, *limits)
 
-    def schedule(self, *args: object, **kwargs: object) -> tuple[core.SchedulerOutput, StepPlan]:
+    def schedule(self, *args: object, **kwargs: object) -> Scheduled:
         if (ahead := self.ahead) is None:
-            return self._build(*self._planner.plan(self._backlog))
+            return *self._build(*self._planner.plan(self._backlog)), []
         answered, guesses = ahead.answer(), ahead.guesses()
-        must_read, self._has_unread = self._has_unread or answered, False
+        must_read, self.has_unread = self.has_unread or answered, False
         pieces, fresh, copies = (
             self._planner.plan(self._backlog, guesses) if self._backlog or guesses else ([], [], [])
         )
         guesses = [guess for guess in guesses if guess.placement is not None]
-        if not (pieces or guesses):  # the runner is left out, so that its requests can continue
-            step, plan = core.empty_step([], set()), StepPlan({})
-            plan.overlap = Overlap(answered, [], ahead.number)
+        if pieces or guesses:
+            step, plan, by_request = self._build(pieces, fresh, copies, guesses)
+        else:  # the runner is left out, so that its requests can continue
+            step, plan, by_request = core.empty_step([], set()), StepPlan(), {}
+        if not (pieces or guesses):
+            plan.overlap = Overlap([], ahead.number)
         elif must_read or guesses or ahead.will_guess_after(pieces):
-            step, plan = self._build(pieces, fresh, copies, guesses)
-            ids = list(plan.pieces)[len(pieces) :]
-            ahead.launched(pieces, dict(zip(ids, guesses, strict=True)))
-            fed = [(i, g.job.tokens.length, g.read_id) for i, g in zip(ids, guesses, strict=True)]
-            plan.overlap, self._has_unread = Overlap(answered, fed, ahead.number), bool(pieces)
+            ahead.launched(pieces, guesses)
+            fed = [(g.request_id, g.job.tokens.length, g.query_id) for g in guesses]
+            plan.overlap, self.has_unread = Overlap(fed, ahead.number), bool(pieces)
         else:
-            step, plan = self._build(pieces, fresh, copies)
             ahead.make_room()
         plan.kept_steps = ahead.kept_steps
-        return step, plan
+        return step, plan, by_request, answered
 
     def update(self, step: core.SchedulerOutput, output: core.ModelRunnerOutput) -> core.Outputs:
         return {}
@@ -104,31 +102,30 @@ class ByToken(Mode):
         fresh: list[int],
         copies: Copies,
         guesses: Sequence[Guess] = (),
-    ) -> tuple[core.SchedulerOutput, StepPlan]:
-        """A step and its plan, which has the pieces of the guesses after the others."""
+    ) -> tuple[core.SchedulerOutput, StepPlan, dict[str, Piece]]:
+        """A step, its plan, and the pieces by request id. Each guess gets its request id too."""
         guessed = [
-            Piece(_NOBODYS, g.job.tokens.length, g.job.tokens.length + 1, g.placement)
+            (g.job, g.job.tokens.length, g.job.tokens.length + 1, g.placement)
             for g in guesses
             if g.placement is not None
         ]
-        requests, ended = self._requests.assign(pieces + guessed)
-        step = core.empty_step(copies, ended)
-        plan = StepPlan({}, fresh if self._zeroing else [])
-        for piece, request in zip(pieces, requests, strict=False):
-            job, start, end, placement = plan.pieces[request.id] = piece
-            if request.added:
-                core.extend_request(step, request.id, start, request.added, request.new_blocks)
-                plan.next_tokens.append((request.id, start, job.tokens.last))
-            else:
-                tokens, tables = job.tokens.slice(0, end), placement.tables()
-                core.add_request(step, request.id, tokens, start, tables, job.adapter_id)
-        for guess, piece, request in zip(guesses, guessed, requests[len(pieces) :], strict=True):
-            _, start, end, placement = piece
-            plan.pieces[request.id] = Piece(_NOBODYS, start, end)
-            if request.added:
-                core.extend_request(step, request.id, start, request.added, request.new_blocks)
-            else:
-                job, tables = guess.job, placement.tables()
-                tokens = b"".join((job.tokens.prefix, job.tokens.suffix, _PLACEHOLDER))
-                core.add_request(step, request.id, tokens, start, tables, job.adapter_id)
-        return step, plan
+        computed = [*pieces, *guessed]
+        has_rows = Row in [type(read.op) for piece in pieces for read in piece.job.reads]
+        step = core.empty_step(copies, self._requests.assign([p[3] for p in computed], has_rows))
+        continued = []
+        for job, start, end, placement in computed:
+            if placement.added and placement.parent is not None:
+                gained = None if placement.last is placement.parent.last else placement.gained()
+                continued.append((placement.request_id, start, placement.added, gained))
+            else:  # the workers put a guessed token in place of the 0
+                tokens = job.tokens.slice(0, end).ljust(end * TOKEN_BYTES, b"\0")
+                tables = placement.tables()
+                core.add_request(step, placement.request_id, tokens, start, tables, job.adapter_id)
+        core.extend_requests(step, continued)
+        for guess, (_, _, _, placement) in zip(guesses, guessed, strict=True):
+            guess.request_id = placement.request_id
+        known = [piece for piece in pieces if piece.kv.added]
+        pairs = zip(known, last_tokens([piece.job.tokens for piece in known]), strict=True)
+        next_tokens = [(piece.kv.request_id, piece.start, token) for piece, token in pairs]
+        plan = StepPlan(fresh if self._zeroing else [], next_tokens)
+        return step, plan, {piece.kv.request_id: piece for piece in pieces}

@@ -20,10 +20,15 @@ class Claim(IntEnum):
 
 class Guess(msgspec.Struct, eq=False, gc=False):
     job: Job  # the token follows this job's last
-    read_id: int  # of the draw
+    query_id: int  # of the draw
     source: Placement  # of that job
     claim: Claim
-    placement: Placement | None = None  # once a step has room for it
+    placement: Placement | None = (
+        None  # once a step has room for it, and until its KV state is lost
+    )
     # The block and the snapshot that it has taken, until it is adopted or abandoned.
     loose: tuple[Holder, ...] = ()
     tokens: Tokens = NO_TOKENS  # its whole context, once the token is known
+    request_id: str = ""  # that computed its row
+    step: int = 0  # the number under which the workers keep that row
+    is_open: bool = True  # it has been neither asked for nor given up

@@ -3,25 +3,28 @@
 from abc import ABC, abstractmethod
 
 from ..._schedule.backlog import Backlog
-from ..._schedule.jobs import Job
+from ..._schedule.jobs import Job, Piece
 from .._internals import core
 from .._messages import StepPlan
 from .ahead import RunAhead
+from .guess import Guess
+
+# A step in vLLM's form, our plan for it so far, its jobs' pieces by request id, and the pieces that
+# guessed rows answer.
+Scheduled = tuple[core.SchedulerOutput, StepPlan, dict[str, Piece], list[Piece[Guess]]]
 
 
 class Mode(ABC):
     ahead: RunAhead | None = None  # set while steps may overlap
+    has_unread = False  # the last step's pieces have answers that are still to be read
 
     def __init__(self, stock: core.StockScheduler, backlog: Backlog) -> None:
         self._stock = stock
         self._backlog = backlog
 
     @abstractmethod
-    def schedule(self, *args: object, **kwargs: object) -> tuple[core.SchedulerOutput, StepPlan]:
-        """Choose the next step's work. Returns it in vLLM's form and in ours.
-
-        The arguments are those of vLLM's `schedule`.
-        """
+    def schedule(self, *args: object, **kwargs: object) -> Scheduled:
+        """Choose the next step's work. The arguments are those of vLLM's `schedule`."""
 
     @abstractmethod
     def allow_overlap(self, is_allowed: bool) -> None:

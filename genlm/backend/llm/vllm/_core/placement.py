@@ -17,25 +17,16 @@ class Placement(msgspec.Struct, eq=False, gc=False):
     states: Ids = ()  # the block of each recurrent group
     # If the piece adds one token to a piece of the last step: that piece's placement.
     parent: "Placement | None" = None
+    request_id: str = ""  # in the model runner
+    added: int = 0  # how many tokens that request has gained since it was new
 
     def tables(self) -> Tables:
         attention = self.anchor.tables_to(self.last) if self.anchor and self.last else []
         return self._by_group(attention, [[state] for state in self.states])
 
-    def continues_parent(self) -> bool:
-        """Whether this has a parent, and keeps all of its blocks."""
-        last, parent = self.last, self.parent
-        return (
-            parent is not None
-            and self.states == parent.states
-            and (last is parent.last or (last is not None and last.parent is parent.last))
-        )
-
-    def gained(self) -> Tables | None:
-        """Each group's new block, if there are any, for a placement that continues its parent."""
-        assert self.parent is not None
-        if self.last is None or self.last is self.parent.last:
-            return None
+    def gained(self) -> Tables:
+        """Each group's new block, for a placement that goes on after its parent's last block."""
+        assert self.last is not None
         return self._by_group([[block] for block in self.last.ids], [[] for _ in self.states])
 
     def _by_group(self, attention: Tables, states: Tables) -> Tables:

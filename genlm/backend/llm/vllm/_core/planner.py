@@ -7,12 +7,13 @@ preempted, and nothing stays occupied between a caller's queries.
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ..._batch import BASE_MODEL
 from ..._schedule.backlog import Backlog
-from ..._schedule.jobs import Job, Piece, Progress
+from ..._schedule.jobs import Job, Piece, as_piece
 from ..._schedule.snapshots import Key
-from ..._tokens import TOKEN_BYTES
+from ..._tokens import TOKEN_BYTES, Tokens, each_appended
 from .block_pool import BlockPool, Copies, Holder
-from .block_tree import BlockTree, Case
+from .block_tree import Block, BlockTree, Case
 from .guess import Claim, Guess
 from .placement import Placement
 
@@ -25,21 +26,13 @@ class Limits(NamedTuple):
     adapters: int
 
 
-class _Room:
+class Room:
     """What is left of a step's limits."""
 
     def __init__(self, limits: Limits) -> None:
-        self.sequences, self.tokens, self._max_adapters = limits
-        self._adapters: set[int] = set()
-
-    def has_slot_for(self, adapter_id: int) -> bool:
-        return adapter_id in self._adapters or len(self._adapters) < self._max_adapters
-
-    def take(self, adapter_id: int, tokens: int) -> None:
-        self.sequences -= 1
-        self.tokens -= tokens
-        if adapter_id:
-            self._adapters.add(adapter_id)
+        self.sequences, self.tokens = limits.sequences, limits.tokens
+        self.adapters = {BASE_MODEL}  # those in the step
+        self.max_adapters = limits.adapters + 1
 
 
 def owner_of(job: Job) -> Hashable:
@@ -48,9 +41,7 @@ def owner_of(job: Job) -> Hashable:
 
 def _stand_in(job: Job) -> Job:
     """What a generation's next job will be to the order of work."""
-    progress = Progress(job.progress.age)
-    progress.cost = 1
-    return Job(job.tokens, job.adapter_id, 0, [], job.caller, steps=job.steps, progress=progress)
+    return Job(job.tokens, job.adapter_id, 0, [], job.caller, steps=job.steps, age=job.age, cost=1)
 
 
 class Planner:
@@ -61,7 +52,7 @@ class Planner:
     ) -> None:
         self._pool = BlockPool(block_ids)
         self._tree = BlockTree(self._pool, block_tokens, groups)
-        self._groups = groups
+        self._block_tokens, self._groups = block_tokens, groups
         self._recurrent = [False] * groups  # by layer group
         self._limits = limits
         self._waited: set[Job] = set()  # in the last step. A job waits for a copy only once.
@@ -96,82 +87,103 @@ class Planner:
         seated: list[Guess] = []
         waiting: set[Job] = set()
         ended: dict[Key, Placement] = {}
-        room = _Room(self._limits)
+        appended: dict[Block, bytes] = {}  # new contents, which the tree gets before any search
+        room, may_append = Room(self._limits), not any(self._recurrent)
         due = {_stand_in(g.job): g for g in guesses if g.claim is Claim.DUE} if backlog else {}
         for job in backlog.in_fair_order(self._cost, self._limits.tokens, due):
             if not (room.tokens and room.sequences):
                 break
             if job in due:
-                self._seat(due[job], room, seated)
+                seated += self._seat([due[job]], room)
                 continue
-            if job.adapter_id and not room.has_slot_for(job.adapter_id):
+            if job.adapter_id not in room.adapters and len(room.adapters) == room.max_adapters:
                 continue
-            owner, tokens = owner_of(job), job.tokens
-            is_one_row = job.first == tokens.length - 1
-            parent = self._ended.get((owner, tokens.truncated(job.first))) if is_one_row else None
-            piece = (parent and self._extend(job, parent)) or self._place(job, room.tokens)
-            if piece is None:
-                waiting.add(job)
-                continue
+            tokens, first, parent = job.tokens, job.first, None
+            owner = owner_of(job) if job.isolated else job.adapter_id
+            if first == tokens.length - 1:
+                rest = tokens.suffix[:-TOKEN_BYTES]
+                before = Tokens(tokens.prefix, rest, first) if rest else tokens.truncated(first)
+                parent = self._ended.get((owner, before))
+            piece: Piece[Placement] | None
+            if (
+                parent is not None
+                and may_append
+                and (last := parent.last) is not None
+                and last.ids
+                and len(last.tokens) == first % self._block_tokens * TOKEN_BYTES
+                and last not in appended
+            ):  # the usual piece, which needs no search: one more token in its parent's last block
+                appended[last] = last.tokens + tokens.suffix[-TOKEN_BYTES:]
+                placement = Placement(self._recurrent, parent.anchor, last)
+                piece = as_piece((job, first, first + 1, placement))
+            else:
+                self._append(appended)
+                if (piece := self._place(job, room.tokens)) is None:
+                    waiting.add(job)
+                    continue
             _, start, end, placement = piece
             if end == tokens.length:
                 ended[owner, tokens] = placement
-                placement.parent = parent if start == job.first else None
+                placement.parent = parent if start == first else None
             pieces.append(piece)
-            room.take(job.adapter_id, end - start)
-        for guess in guesses:
-            if room.tokens and room.sequences and not (due and guess.claim is Claim.DUE):
-                self._seat(guess, room, seated)
-        # After all the jobs, so that none of those meets a token that is not known.
-        evicting = Claim.DUE if waiting else Claim.LIKELY
-        for guess in seated:
-            self._place_guess(guess, guess.claim >= evicting)
+            room.sequences -= 1
+            room.tokens -= end - start
+            room.adapters.add(job.adapter_id)
+        self._append(appended)
+        if guesses:
+            seated += self._seat([g for g in guesses if not (due and g.claim is Claim.DUE)], room)
+            # After all the jobs, so that none of those meets a token that is not known.
+            self._place_guesses(seated, Claim.DUE if waiting else Claim.LIKELY)
         for placement in self._ended.values():
             placement.parent = None  # or each would keep all of its ancestors
         self._waited, self._ended = waiting, ended
         self._tree.end_step()
         return pieces, *self._pool.end_step()
 
-    def resolve(self, guess: Guess, token: int) -> None:
-        """Take in the token of a guess that has been placed. Call it before the next `plan`."""
-        placement = guess.placement
-        assert placement is not None
-        guess.tokens, placement.parent = guess.job.tokens.appended(token), None
-        if placement.last is not None:
-            placement.last.guessed = guess.tokens.suffix[-TOKEN_BYTES:]
-        if guess.claim is Claim.HOPED:
-            self.demote(guess)
+    def resolve(self, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
+        """Take in the tokens of the guesses that were placed. Call it before the next `plan`."""
+        contexts = each_appended([guess.job.tokens for guess in guesses], tokens)
+        for guess, context in zip(guesses, contexts, strict=True):
+            placement = guess.placement
+            assert placement is not None
+            guess.tokens, placement.parent = context, None
+            if placement.last is not None:
+                placement.last.guessed = context.suffix[-TOKEN_BYTES:]
+        self.demote([guess for guess in guesses if guess.loose and guess.claim is Claim.HOPED])
 
-    def demote(self, guess: Guess) -> None:
-        """Put what a guess has taken next in line for eviction. Call it between steps."""
-        for holder in guess.loose:
-            if holder.ids:
-                self._pool.evict_first(holder)
+    def demote(self, guesses: Iterable[Guess]) -> None:
+        """Put what guesses have taken next in line for eviction. Call it between steps."""
+        for guess in guesses:
+            for holder in guess.loose:
+                if holder.ids:
+                    self._pool.evict_first(holder)
 
-    def adopt(self, guess: Guess) -> Placement | None:
-        """Keep the KV state of a guess that is wanted. Returns where it is, unless it is lost."""
-        placement, tokens = guess.placement, guess.tokens
-        assert placement is not None
-        if (block := placement.last) is not None:
-            assert guess.source.last is not None
-            token = tokens.suffix[-TOKEN_BYTES:]
-            last = self._tree.adopt(guess.source.last, tokens.length - 1, block, token)
-            if last is not block:
-                placement = Placement(self._recurrent, placement.anchor, last) if last else None
-        if guess.loose:
-            self._keep_loose(guess)
-            self.abandon(guess)
-        if placement is not None:
-            self._ended[guess.job.adapter_id, tokens] = placement
-        return placement
+    def adopt(self, guesses: Sequence[Guess]) -> None:
+        """Keep the KV state of guesses that are wanted. If it is lost, so is their `placement`."""
+        attending = {
+            guess: (guess.source.last, guess.placement.last, guess.tokens)
+            for guess in guesses
+            if guess.source.last and guess.placement and guess.placement.last
+        }
+        for guess, last in zip(attending, self._tree.adopt(attending.values()), strict=True):
+            if guess.placement and last is not guess.placement.last:
+                anchor = guess.placement.anchor
+                guess.placement = Placement(self._recurrent, anchor, last) if last else None
+        for guess in guesses:
+            if guess.loose:
+                self._keep_loose(guess)
+            if guess.placement is not None:
+                self._ended[guess.job.adapter_id, guess.tokens] = guess.placement
+        self.abandon(guesses)
 
-    def abandon(self, guess: Guess) -> None:
-        """Free what a guess has taken, unless that has been adopted."""
-        for holder in guess.loose:
-            self._loose.remove(holder)
-            if holder.ids and not holder.length:
-                self._pool.free(holder)
-        guess.loose = ()
+    def abandon(self, guesses: Iterable[Guess]) -> None:
+        """Free what guesses have taken, unless that has been adopted."""
+        for guess in guesses:
+            for holder in guess.loose:
+                self._loose.remove(holder)
+                if holder.ids and not holder.length:
+                    self._pool.free(holder)
+            guess.loose = ()
 
     def _holders(self) -> Iterator[Holder]:
         return self._tree.blocks()
@@ -179,12 +191,12 @@ class Planner:
     def _cost(self, job: Job) -> int:
         return job.length - min(job.first, self._tree.cached(owner_of(job), job.tokens))
 
-    def _extend(self, job: Job, parent: Placement) -> Piece[Placement] | None:
-        """The usual piece, which needs no search: one more token in its parent's last block."""
-        if parent.last is None or not self._tree.append_last(parent.last, job.tokens):
-            return None
-        placement = Placement(self._recurrent, parent.anchor, parent.last)
-        return Piece(job, job.first, job.first + 1, placement)
+    def _append(self, contents: dict[Block, bytes]) -> None:
+        """Pin blocks and give them their new contents, which leaves `contents` empty."""
+        if contents:
+            self._tree.pin(contents)
+            self._tree.fill(contents)
+            contents.clear()
 
     def _place(self, job: Job, max_tokens: int) -> Piece[Placement] | None:
         match = self._tree.match(owner_of(job), job.tokens, job.first, job not in self._waited)
@@ -196,35 +208,41 @@ class Planner:
             return None
         return Piece(job, start, end, Placement(self._recurrent, match.anchor, last))
 
-    def _seat(self, guess: Guess, room: _Room, seated: list[Guess]) -> None:
-        adapter_id = guess.job.adapter_id
-        if (not adapter_id or room.has_slot_for(adapter_id)) and self._pin_source(guess):
-            room.take(adapter_id, 1)
-            seated.append(guess)
+    def _seat(self, guesses: Iterable[Guess], room: Room) -> list[Guess]:
+        """The guesses for which the step has room. The KV state that they start from is pinned."""
+        seated = []
+        for guess in guesses:
+            if not (room.tokens and room.sequences):
+                break
+            adapter_id, last = guess.job.adapter_id, guess.source.last
+            has_slot = adapter_id in room.adapters or len(room.adapters) < room.max_adapters
+            if has_slot and (last is None or last.ids):
+                seated.append(guess)
+                room.sequences -= 1
+                room.tokens -= 1
+                room.adapters.add(adapter_id)
+        self._tree.pin([guess.source.last for guess in seated if guess.source.last])
+        return seated
 
-    def _pin_source(self, guess: Guess) -> bool:
-        """Pin the state that a guess starts from. Returns whether that is still there."""
-        if (last := guess.source.last) is not None:
-            if not last.ids:
-                return False
-            self._tree.pin(last)
-        return True
+    def _place_guesses(self, guesses: Sequence[Guess], evicting: Claim, spare: int = 0) -> None:
+        """Place guesses in the layers that attend, where that leaves `spare` blocks free.
 
-    def _place_guess(self, guess: Guess, may_evict: bool, spare_blocks: int = 0) -> None:
-        """Give a guess its place in the layers that attend, if that leaves `spare_blocks` free."""
-        job, source, tree = guess.job, guess.source, self._tree
-        anchor, last = source.anchor, source.last
-        is_in_place = last is None or tree.has_slot_after(last, job.tokens.length)
-        if needed := spare_blocks + (0 if is_in_place else self._groups):
-            pool = self._pool
-            if not (pool.make_room(needed) if may_evict else pool.free_blocks >= needed):
-                return
-        if last is not None:
-            last = tree.reserve(last, job.tokens.length)
-            if not is_in_place:
-                anchor = tree.anchor(job.adapter_id, job.tokens.prefix)
+        Only those whose claim is at least `evicting` may evict.
+        """
+        tree = self._tree
+        slots = tree.reserve_slots([(g.source.last, g.job.tokens.length) for g in guesses])
+        for guess, has_slot in zip(guesses, slots, strict=True):
+            anchor, last = guess.source.anchor, guess.source.last
+            if last is not None and not has_slot:
+                if not self._has_room(self._groups + spare, guess.claim >= evicting):
+                    continue
+                last = tree.reserve_block(last, guess.job.tokens.length)
+                anchor = tree.anchor(guess.job.adapter_id, guess.job.tokens.prefix)
                 self._add_loose(guess, last)
-        guess.placement = Placement(self._recurrent, anchor, last, (), source)
+            guess.placement = Placement(self._recurrent, anchor, last, (), guess.source)
+
+    def _has_room(self, blocks: int, may_evict: bool) -> bool:
+        return self._pool.make_room(blocks) if may_evict else self._pool.free_blocks >= blocks
 
     def _add_loose(self, guess: Guess, holder: Holder) -> None:
         guess.loose += (holder,)

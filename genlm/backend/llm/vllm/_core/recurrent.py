@@ -7,9 +7,9 @@ from ..._schedule.jobs import Job, Piece
 from ..._schedule.snapshots import Key, PrefixMap, SnapshotPoints
 from ..._tokens import NO_TOKENS
 from .block_pool import Copies, Holder
-from .guess import Guess
+from .guess import Claim, Guess
 from .placement import Placement
-from .planner import Limits, Planner, owner_of
+from .planner import Limits, Planner, Room, owner_of
 
 
 class _Snapshot(Holder):
@@ -71,9 +71,6 @@ class RecurrentPlanner(Planner):
     def _cost(self, job: Job) -> int:
         return job.length - self._resume(job, job.first)[0]
 
-    def _extend(self, job: Job, parent: Placement) -> None:
-        return None  # `_place` must find its state. Its request can still continue.
-
     def _resume(self, job: Job, latest: int) -> tuple[int, _Snapshot | None]:
         return next(
             self._snapshots.prefixes(owner_of(job), job.tokens.truncated(latest)), (0, None)
@@ -89,7 +86,7 @@ class RecurrentPlanner(Planner):
             return None
         end = min(end, start + max_tokens)
         if source is not None:
-            self._pool.pin(source)
+            self._pool.pin([source])
         needed = self._states + (tree.blocks_needed(match, end) if match else 0)
         if not self._pool.make_room(needed):
             return None
@@ -99,21 +96,23 @@ class RecurrentPlanner(Planner):
         anchor = match.anchor if match else None
         return Piece(job, start, end, Placement(self._recurrent, anchor, last, snapshot.ids))
 
-    def _pin_source(self, guess: Guess) -> bool:
-        source = self._snapshots.values.get((guess.job.adapter_id, guess.job.tokens))
-        if source is None or not super()._pin_source(guess):
-            return False
-        self._pool.pin(source)
-        return True
+    def _seat(self, guesses: Iterable[Guess], room: Room) -> list[Guess]:
+        states = self._snapshots.values
+        sources = {g: s for g in guesses if (s := states.get((g.job.adapter_id, g.job.tokens)))}
+        seated = super()._seat(sources, room)
+        self._pool.pin(map(sources.__getitem__, seated))
+        return seated
 
-    def _place_guess(self, guess: Guess, may_evict: bool, spare_blocks: int = 0) -> None:
-        super()._place_guess(guess, may_evict, self._states)
-        if guess.placement is not None:
-            job = guess.job
-            source = self._snapshots.values[job.adapter_id, job.tokens]
-            snapshot = self._take_snapshot((job.adapter_id, NO_TOKENS), source)
-            self._add_loose(guess, snapshot)
-            guess.placement.states = snapshot.ids
+    def _place_guesses(self, guesses: Sequence[Guess], evicting: Claim, spare: int = 0) -> None:
+        for guess in guesses:
+            if self._has_room(self._states, guess.claim >= evicting):
+                super()._place_guesses([guess], evicting, self._states)
+            if guess.placement is not None:
+                job = guess.job
+                source = self._snapshots.values[job.adapter_id, job.tokens]
+                snapshot = self._take_snapshot((job.adapter_id, NO_TOKENS), source)
+                self._add_loose(guess, snapshot)
+                guess.placement.states = snapshot.ids
 
     def _keep_loose(self, guess: Guess) -> None:
         snapshot = guess.loose[-1]

@@ -8,17 +8,7 @@ with ours. Either way the runner ends up with the same tokens and blocks.
 import itertools
 from collections.abc import Sequence
 
-import msgspec
-
-from ..._schedule.jobs import Piece
-from .block_pool import Tables
 from .placement import Placement
-
-
-class RunnerRequest(msgspec.Struct, eq=False, gc=False):
-    id: str
-    added: int  # how many tokens it has gained since it was new
-    new_blocks: Tables | None  # by layer group, if it has gained any in this step
 
 
 class Requests:
@@ -34,27 +24,31 @@ class Requests:
         self._may_continue = may_continue
         self._rows_in_order = rows_in_order
         self._ids = map(str, itertools.count())
-        self._last: dict[Placement, RunnerRequest] = {}  # in order
+        self._last: list[Placement] = []
 
-    def assign(self, pieces: Sequence[Piece[Placement]]) -> tuple[list[RunnerRequest], set[str]]:
-        """A request for each piece, and the ids of the last step's that have ended."""
-        left = self._last.copy() if self._may_continue else {}
-        earlier = [
-            left.pop(new.parent, None) if new.parent and new.continues_parent() else None
-            for _, _, _, new in pieces
-        ]
-        if self._rows_in_order and _has_buffers(pieces) and earlier != [*self._last.values()]:
-            earlier = [None] * len(pieces)
-        requests = {}
-        for (_, _, _, placement), before in zip(pieces, earlier, strict=True):
-            if before is None:
-                requests[placement] = RunnerRequest(next(self._ids), 0, None)
+    def assign(self, placements: Sequence[Placement], has_whole_rows: bool) -> set[str]:
+        """Give each piece's placement a request. Returns those of the last step that have ended."""
+        left = set(self._last) if self._may_continue else set()
+        earlier: list[Placement | None] = []
+        for new in placements:
+            parent, last = new.parent, new.last
+            if (
+                parent is not None
+                and parent in left
+                and new.states == parent.states  # it must keep all of the parent's blocks
+                and (last is parent.last or (last is not None and last.parent is parent.last))
+            ):
+                left.remove(parent)
+                earlier.append(parent)
             else:
-                requests[placement] = RunnerRequest(before.id, before.added + 1, placement.gained())
-        ended = {request.id for request in set(self._last.values()).difference(earlier)}
-        self._last = requests
-        return list(requests.values()), ended
-
-
-def _has_buffers(pieces: Sequence[Piece[Placement]]) -> bool:
-    return any(read.buffer is not None for piece in pieces for read in piece.job.reads)
+                earlier.append(None)
+        if self._rows_in_order and has_whole_rows and earlier != self._last:
+            earlier = [None] * len(placements)
+        for new, parent in zip(placements, earlier, strict=True):
+            if parent is None:
+                new.request_id = next(self._ids)
+            else:
+                new.request_id, new.added = parent.request_id, parent.added + 1
+        ended = {each.request_id for each in set(self._last).difference(earlier)}
+        self._last = list(placements)
+        return ended

@@ -3,35 +3,23 @@
 import os
 import time
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
-import msgspec
-
-from ..._reduce.reduce import find_picks, guided_draws
-from ..._schedule.backlog import Backlog, Ended
-from ..._schedule.jobs import Job, Piece
+from ..._batch import Answer, Answers
+from ..._schedule.backlog import Backlog, failed_jobs
+from ..._schedule.jobs import jobs_of, only_generate
 from ..._schedule.work import StepCounts
-from ..._tokens import NO_TOKENS
-from ..._wire.blobs import BlobChanges, BlobStore
-from ..._wire.prefixes import PrefixStore
+from ..._wire import Decoder, encode
+from ...errors import BackendError, NonFiniteError
 from .._internals import core
 from .._internals.kv_layout import KvLayout
-from .._messages import (
-    KEY,
-    Failure,
-    Overlap,
-    Reply,
-    Report,
-    StepMasks,
-    StepResult,
-    decode_message,
-    encode,
-)
+from .._messages import KEY, Reply, Report, StepMasks, StepResult, decode_message
 from .._mixins import mix
 from .._shared_counts import SharedCounts
 from .by_block import ByBlock
 from .by_token import ByToken
 from .mode import Mode
+from .readings import Due, Readings, match, steps_in
 
 _SENDING_SECONDS = 1e-4  # for the core's output thread to take the GIL, and send a reply
 
@@ -42,24 +30,24 @@ class _JobScheduler(core.SchedulerMixin):
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._backlog = Backlog()
-        self._prefixes = PrefixStore()
+        self._decoder = Decoder()
         self._client = self._rank = 0
-        self._blobs = BlobStore()
-        self._blob_changes: BlobChanges = {}  # not yet passed on to the workers
+        self._buffers: dict[int, int] = {}  # of the open queries for whole rows, by id
         self._has_message = False  # one has arrived since the last step was scheduled
         self._next_reply = Reply()
         self._logs_steps = False
-        # For each running step: the jobs of its result by serial, its reply so far, its counts and
-        # its start.
-        self._steps_in_flight: deque[tuple[dict[int, Job], Reply, StepCounts, float]] = deque()
-        # Of an overlapped step, for the next: its jobs, and the reads that will then need a mask.
-        self._unread: dict[int, Job] = {}
-        self._unmasked: list[int] = []
+        # For each running step: its readings, its reply so far, whether to send even an empty one,
+        # its counts and its start.
+        self._steps_in_flight: deque[tuple[Due, Reply, bool, StepCounts, float]] = deque()
+        self._owes_reply = False  # the last step overlapped, and did more than generate
         self._early_requests: list[core.Request] = []  # that have come during a step
         self._unacknowledged: set[str] = set()  # the ids of the requests that carried messages
         self._counts: SharedCounts | None = None
         self._layout = KvLayout(self._genlm_stock)
-        asked = self._genlm_stock.config.additional_config[KEY]["why_by_block"]
+        config = self._genlm_stock.config
+        device = str(config.device_config.device)
+        self._readings = Readings(config.model_config.get_vocab_size(), device)
+        asked = config.additional_config[KEY]["why_by_block"]
         self._why_by_block: str | None = asked or self._layout.why_by_block()
         self._mode: Mode = (
             ByBlock(self._genlm_stock, self._backlog)
@@ -77,13 +65,12 @@ class _JobScheduler(core.SchedulerMixin):
         self._rank, self._logs_steps = message.rank, message.logs_steps
         self._unacknowledged.add(request_id)
         self._has_message = True
-        self._blobs.apply(message.blobs)
-        self._blob_changes.update(message.blobs)
+        self._buffers |= message.buffers
         self._backlog.set_vocabulary(message.vocab, message.tokenizer_facts)
         if message.counts_path and os.path.exists(message.counts_path):
             self._counts = SharedCounts(message.counts_path, create=False)
         if message.drop:
-            self._fail_reads(self._backlog.drop(message.drop), "dropped")
+            self._fail(self._backlog.drop(message.drop), BackendError("the query was dropped"))
         if message.clear_kv:
             self._mode.clear()
             self._backlog.clear_caches()
@@ -91,14 +78,15 @@ class _JobScheduler(core.SchedulerMixin):
             self._mode.allow_overlap(message.overlaps)
         if message.report_id is not None:
             self._next_reply.report_ids.append(message.report_id)
-        self._prefixes.restore_prefixes(message.jobs, message.prefixes)
-        self._restore_grammars(message.jobs)
+        self._decoder.keep(message.packet)
+        jobs = jobs_of(map(self._decoder.decode, message.packet.batches))
+        self._decoder.forget(message.packet)
         if self._mode.ahead is not None:
-            self._mode.ahead.take_jobs(message.jobs)
-        self._backlog.submit(message.jobs)
+            self._mode.ahead.take_jobs(jobs)
+        self._backlog.submit(jobs)
 
     def get_num_unfinished_requests(self) -> int:
-        has_news = self._has_message or self._next_reply.failures or self._backlog.awaits_grammars
+        has_news = self._has_message or self._next_reply.answers or self._backlog.awaits_grammars
         return len(self._backlog) or int(bool(has_news or self._is_overlapping))
 
     def schedule(self, *args: object, **kwargs: object) -> core.SchedulerOutput:
@@ -109,61 +97,54 @@ class _JobScheduler(core.SchedulerMixin):
         if self._mode.ahead is not None and self._mode.ahead.has_postponed:
             time.sleep(_SENDING_SECONDS)
         began = time.perf_counter()
-        step, plan = self._mode.schedule(*args, **kwargs)
-        jobs, pieces = {}, []
-        for request_id, piece in plan.pieces.items():
-            if (job := piece.job).serial:  # or else it is a guess
-                jobs[job.serial] = job
-                pieces.append(piece)
-                plan.pieces[request_id] = _for_workers(piece, job.first)
-        guesses = len(plan.pieces) - len(pieces)
+        step, plan, by_request, answered = self._mode.schedule(*args, **kwargs)
+        due, pieces = self._readings.add(plan, by_request, answered), list(by_request.values())
+        overlap = plan.overlap
+        guesses = len(overlap.fed_tokens) if overlap else 0
         counts = self._backlog.advance(pieces, self._mode.take_evicted(), guesses)
-        if plan.overlap is not None:
-            jobs = self._complete_overlap(plan.overlap, plan.pieces.values(), jobs)
-        plan.blobs, self._blob_changes = self._blob_changes, {}
+        must_reply = not only_generate([piece.job for piece in pieces])
+        if overlap is not None:
+            overlap.masks = self._backlog.masks(steps_in(plan))
+            must_reply, self._owes_reply = self._owes_reply, must_reply
+        plan.buffers = self._buffers.copy()
         core.attach_plan(step, plan)
-        self._steps_in_flight.append((jobs, self._next_reply, counts, began))
+        self._steps_in_flight.append((due, self._next_reply, must_reply, counts, began))
         self._next_reply, self._has_message = Reply(), False
         return step
 
     def get_grammar_bitmask(self, step: core.SchedulerOutput) -> StepMasks | None:
         """The masks for a step that has been launched. The workers' `sample_tokens` gets them."""
         plan = core.plan_of(step)
-        draws = self._guided_draws(plan.pieces.values()) if plan.overlap is None else []
-        return StepMasks(self._backlog.masks(draws)) if draws else None
+        masks = self._backlog.masks(steps_in(plan)) if plan.overlap is None else {}
+        return StepMasks(masks) if masks else None
 
     def update_from_output(
         self, step: core.SchedulerOutput, model_output: core.ModelRunnerOutput
     ) -> core.Outputs:
-        jobs, reply, counts, began = self._steps_in_flight.popleft()
-        result = core.take_result(model_output) or StepResult(
-            [], dict.fromkeys(jobs, "not captured")
-        )
+        due, reply, must_reply, counts, began = self._steps_in_flight.popleft()
+        result = core.take_result(model_output) or StepResult()
         outputs = self._mode.update(step, model_output)
-        ended = self._backlog.collect(result.parts)
+        results, missed = match(due, result.answers)
+        ended = self._backlog.collect(results)
         _add_to_reply(reply, ended)
         if (ahead := self._mode.ahead) is not None:
-            ahead.take_result(result)
+            ahead.take_result(result, results, ended.ids)
             if ahead.has_postponed:
                 core.go_on_at_once(step)
-            ahead.note_answers(jobs.values(), result.parts, {read_id for read_id, _ in ended})
-        nan_jobs = {jobs[serial] for serial, why in result.failures.items() if why == "nan"}
-        for job in nan_jobs:
-            self._mode.discard(job)
-        self._fail_reads(self._backlog.after_nan(nan_jobs), "nan")
-        self._fail_reads(self._backlog.fail({jobs[i] for i in result.failures}), "not captured")
+        if nan_jobs := failed_jobs(results):
+            for job in nan_jobs:
+                self._mode.discard(job)
+            self._fail(self._backlog.after_nan(nan_jobs), NonFiniteError())
+        if missed:
+            why = "the engine ended a query without answering it: not captured"
+            self._fail(self._backlog.fail(missed), BackendError(why))
         if self._counts is not None:
             self._counts.write(self._backlog.work)
         if self._logs_steps and counts.contexts:
             reply.step_line = counts.describe(time.perf_counter() - began)
-        if (
-            reply.answers
-            or reply.step_line
-            or reply.failures
-            or reply.refusals
-            or reply.report_ids
-            or not all(job.only_generates for job in jobs.values())
-        ):
+        if must_reply or reply.answers or reply.step_line or reply.report_ids:
+            for query_id in self._buffers.keys() & [*reply.answers.ids, *reply.answers.errors]:
+                del self._buffers[query_id]
             reply.rank, reply.work = self._rank, self._backlog.work
             reply.report = self._report() if reply.report_ids else None
             core.set_reply(outputs, self._client, encode(reply), self._unacknowledged)
@@ -178,47 +159,14 @@ class _JobScheduler(core.SchedulerMixin):
     @property
     def _is_overlapping(self) -> bool:
         """Whether another step must follow, to read answers or to launch guesses."""
-        return bool(self._unread or (self._mode.ahead and self._mode.ahead.has_postponed))
+        return self._mode.has_unread or bool(self._mode.ahead and self._mode.ahead.has_postponed)
 
-    def _complete_overlap(
-        self, overlap: Overlap, pieces: Collection[Piece], jobs: dict[int, Job]
-    ) -> dict[int, Job]:
-        """Add its masks to an overlap, and return the jobs that the step's result will be about.
+    def _fail(self, ids: Iterable[int], error: Exception) -> None:
+        """Report these queries with the next step, since earlier ones may still write their rows.
 
-        `pieces` and `jobs` are the step's own. Each piece's last row is reduced in the next step,
-        and any earlier rows in this one.
+        Steps end in order, so by then the caller can safely reuse the queries' row buffers.
         """
-        answered, self._unread = self._unread, jobs
-        draws = self._unmasked + self._guided_draws(
-            Piece(p.job, p.start, p.end - 1) for p in pieces
-        )
-        self._unmasked = self._guided_draws(Piece(p.job, p.end - 1, p.end) for p in pieces)
-        for rows in overlap.answered.values():
-            answered.update((piece.job.serial, piece.job) for _, piece in rows)
-            rows[:] = [(i, _for_workers(piece, piece.start)) for i, piece in rows]
-            draws += self._guided_draws(piece for _, piece in rows)
-        overlap.masks = self._backlog.masks(draws) if draws else {}
-        return answered
-
-    def _guided_draws(self, pieces: Iterable[Piece]) -> list[int]:
-        """The ids of the reads that draw under a grammar from these pieces' rows."""
-        picks = guided_draws(find_picks(pieces)) if self._backlog.has_grammars else []
-        return [pick.read.id for pick in picks]
-
-    def _restore_grammars(self, jobs: list[Job]) -> None:
-        """Give generations their grammars back, and the masks that those are combined with."""
-        for job in jobs:
-            for read in job.reads:
-                if read.grammar_id is not None:
-                    grammar, mask = self._blobs[read.grammar_id], self._blobs.find(read.mask_id)
-                    read.op = msgspec.structs.replace(read.op, grammar=grammar, mask=mask)
-
-    def _fail_reads(self, read_ids: list[int], failure: Failure) -> None:
-        """Report these reads with the next step, since earlier ones may still write their rows.
-
-        Steps end in order, so by then the caller can safely reuse the reads' row buffers.
-        """
-        self._next_reply.failures.update(dict.fromkeys(read_ids, failure))
+        self._next_reply.answers.errors |= dict.fromkeys(ids, error)
 
     def _report(self) -> Report:
         layout = self._layout
@@ -234,18 +182,8 @@ class _JobScheduler(core.SchedulerMixin):
         )
 
 
-def _for_workers(piece: Piece, first: int) -> Piece:
-    """A piece without its tokens and blocks, which its job's later progress leaves alone."""
-    job, start, end, _ = piece
-    return Piece(Job(NO_TOKENS, job.adapter_id, first, job.reads, serial=job.serial), start, end)
-
-
-def _add_to_reply(reply: Reply, ended: Iterable[Ended]) -> None:
-    for read_id, outcome in ended:
-        if isinstance(outcome, ValueError):
-            reply.refusals[read_id] = str(outcome)
-        else:
-            reply.answers.append((read_id, outcome.tobytes()))
+def _add_to_reply(reply: Reply, ended: Answers[Answer]) -> None:
+    reply.answers.extend(ended)  # type: ignore[arg-type]  # `encode` makes bytes of any answer
 
 
 def __getattr__(name: str) -> type:

@@ -1,22 +1,17 @@
 """Judges from callers' past calls whether they will go on from the tokens that they draw."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 
 from ..._reduce.ops import Drawing
-from ..._schedule.jobs import Job, Progress
+from ..._schedule.jobs import Job
 from ..._schedule.snapshots import Key
-from .guess import Claim
+from .guess import Guess
 
-_PROVEN = 3  # the streak, or the credit, that earns a guess
+PROVEN = 3  # the streak, or the credit, that earns a guess
 # A wasted guess costs about three times what a good one gains.
 _MISS, _MAX_CREDIT = 3, 6
 _STEPS = 8  # a context is expected for this many steps that end a call's draws
-
-
-def draws(job: Job) -> bool:
-    """Whether a job's last read is a draw or a generation."""
-    return bool(job.reads) and isinstance(job.reads[-1].op, Drawing)
 
 
 class Uptake:
@@ -32,35 +27,37 @@ class Uptake:
         self._by_step: deque[dict[Key, int]] = deque()
 
     def expect(self, streaks: dict[Key, int]) -> None:
-        """Take in the contexts that a step has made for callers, with those callers' streaks."""
+        """Take in the contexts that a step has made with no guess, and their callers' streaks."""
         self._by_step.append(streaks)
         if len(self._by_step) > _STEPS:
             for key in self._by_step.popleft():
                 self._expected.pop(key, None)
         self._expected |= streaks
 
-    def rate(self, jobs: Iterable[Job]) -> None:
+    def rate(self, jobs: Sequence[Job], guessed: Mapping[Key, Guess]) -> None:
         """Give the jobs of a message their streaks, before they go to the backlog."""
-        callers: dict[int, Progress] = {}
+        streaks: dict[int, int] = {}  # by caller
         drawing = set()
         for job in jobs:
-            key = job.adapter_id, job.tokens.truncated(job.first + 1)
-            if draws(job):
+            tokens, end = job.tokens, job.first + 1
+            key = job.adapter_id, tokens if end == tokens.length else tokens.truncated(end)
+            if draws := isinstance(job.reads[-1].op, Drawing):
                 drawing.add(job.caller)
+            if (guess := guessed.get(key)) is not None and guess.is_open:
+                streak = guess.job.streak + 1
+            elif draws:
                 streak = self._expected.pop(key, -1) + 1  # to draw from it again is to reject
             else:
                 streak = self._expected.get(key, -1) + 1
-            if (caller := callers.get(job.caller)) is None:
-                caller = callers[job.caller] = Progress(streak=streak)
-            elif streak < caller.streak:
-                caller.streak = streak
-            job.progress = caller
-        for caller_id, caller in callers.items():
-            change = 1 if caller.streak else -_MISS * (caller_id in drawing)
+            if streak <= streaks.get(job.caller, streak):
+                streaks[job.caller] = streak
+        for job in jobs:
+            job.streak = streaks[job.caller]
+        for caller, streak in streaks.items():
+            change = 1 if streak else -_MISS * (caller in drawing)
             self._credit = min(max(self._credit + change, 0), _MAX_CREDIT)
 
-    def claim(self, job: Job) -> Claim | None:
-        """That of a guess after a job whose caller decides what follows. None for no guess."""
-        if job.progress.streak >= _PROVEN:
-            return Claim.LIKELY
-        return Claim.HOPED if self._credit >= _PROVEN else None
+    @property
+    def has_credit(self) -> bool:
+        """Whether a caller without a streak of its own may get a guess."""
+        return self._credit >= PROVEN

@@ -224,17 +224,23 @@ def add_request(
     step.total_num_scheduled_tokens += len(ids) - computed
 
 
-def extend_request(
-    step: SchedulerOutput, request_id: str, computed: int, sampled: int, new_blocks: Tables | None
+def extend_requests(
+    step: SchedulerOutput, requests: Sequence[tuple[str, int, int, Tables | None]]
 ) -> None:
-    """Decode one token for a request of the last step, which has `sampled` after its prompt."""
+    """Decode one token for each of some requests of the last step.
+
+    Each has its id, how many tokens are computed, how many follow its prompt, and any new blocks.
+    """
+    if not requests:
+        return
     cached = step.scheduled_cached_reqs
-    cached.req_ids.append(request_id)
-    cached.new_block_ids.append(new_blocks and tuple(new_blocks))
-    cached.num_computed_tokens.append(computed)
-    cached.num_output_tokens.append(sampled)
-    step.num_scheduled_tokens[request_id] = 1
-    step.total_num_scheduled_tokens += 1
+    ids, computed, sampled, new_blocks = zip(*requests, strict=True)
+    cached.req_ids += ids
+    cached.new_block_ids += [blocks and tuple(blocks) for blocks in new_blocks]
+    cached.num_computed_tokens += computed
+    cached.num_output_tokens += sampled
+    step.num_scheduled_tokens |= dict.fromkeys(ids, 1)
+    step.total_num_scheduled_tokens += len(ids)
 
 
 def why_steps_are_unusable() -> str | None:
@@ -242,7 +248,7 @@ def why_steps_are_unusable() -> str | None:
     try:
         step = empty_step([(1, 2)], set())
         add_request(step, "new", b"", 0, [], 0)
-        extend_request(step, "old", 1, 1, None)
+        extend_requests(step, [("old", 1, 1, None)])
     except (TypeError, AttributeError) as error:
         return str(error)
     unknown = vars(step).keys() - {field.name for field in dataclasses.fields(step)}

@@ -1,64 +1,32 @@
 """Takes the answers out of a step's logits. It imports nothing from vLLM."""
 
-import operator
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import msgspec
 import numpy as np
 import torch
 
+from ..._batch import Answer, Answers
 from ..._reduce.ops import Rows
-from ..._reduce.reduce import (
-    Draws,
-    ReadPick,
-    Reduction,
-    drawn_tokens,
-    find_picks,
-    guided_draws,
-    join_parts,
-    normalise,
-    put_masks,
-)
+from ..._reduce.reduce import AnyStep, Draws, Reduction, drawn_tokens, normalise, with_masks
 from ..._reduce.transfer import select_rows
-from ..._schedule.jobs import Piece
-from ..._wire.blobs import BlobStore
-from .._messages import Failure, StepPlan, StepResult
+from .._messages import Reading, StepPlan
 from .._shared_rows import SharedRows
 
-_row = operator.attrgetter("row")
+Unread = dict[int, Reduction]  # by the number of their reading. The device may still be at work.
+RowIndex = Mapping[str | None, int]  # of each request's last row
 
 
-class Unread:
-    """Answers that the device may still be computing."""
-
-    def __init__(self) -> None:
-        self.reductions: list[Reduction] = []
-        self.missed: list[int] = []  # the serials of the jobs whose logits never came
-
-    @property
-    def draws(self) -> list[Draws]:
-        return [draws for reduction in self.reductions for draws in reduction.draws]
-
-    def result(self) -> StepResult:
-        """Wait for the device first."""
-        parts, nan_jobs = join_parts(self.reductions)
-        failures: dict[int, Failure] = dict.fromkeys(self.missed, "not captured")
-        failures.update((job.serial, "nan") for job in nan_jobs)
-        return StepResult(parts, failures)
-
-
-class _KeptRows(NamedTuple):
-    """An overlapped step's rows, which stay on the device for the queries that it has guessed."""
-
-    rows: Rows
-    by_request: dict[str | None, int]
-    pieces: list[Piece | None]  # the last token of each, until the next step has reduced them
+def read(unread: Unread) -> dict[int, Answers[Answer]]:
+    """Wait for the device first."""
+    return {number: reduction.answers() for number, reduction in unread.items()}
 
 
 class GlobalLogprobsCapture:
-    """One log-softmax over the whole batch per step, matched to jobs through the step's plan.
+    """One log-softmax over the whole batch per step, matched to queries by the step's plan.
 
     A subclass for each model runner makes this a `LogitsProcessor` and tells it which request each
     row of logits belongs to.
@@ -67,115 +35,106 @@ class GlobalLogprobsCapture:
     current: ClassVar["GlobalLogprobsCapture | None"] = None  # this process's; vLLM builds it
 
     def __init__(self) -> None:
-        self.batch: Sequence[Piece | None] = ()  # of this step, in row order
         self.hidden: torch.Tensor | None = None  # of this step's tokens; the worker sets it
         self.masks: dict[int, bytes] = {}  # of its draws under grammars; the worker sets them
         self.width = 0  # stays 0 on the ranks that do not publish
         self.alone = False  # if so, no other processor reads the logits, so they may be overwritten
         self._shared: SharedRows | None = None
-        self._pieces: dict[str, Piece] = {}  # by request id
-        self._captured: Sequence[str | None] = ()  # the request ids that this step's logits had
-        self._blobs = BlobStore()
+        self._plan = StepPlan()
+        self._lengths: Mapping[str, int] = {}  # how many tokens each request has in this step
+        self._captured: Sequence[str | None] = ()  # of this step's rows of logits
         self._lock = threading.Lock()
-        self._unread = Unread()
+        self._unread: Unread = {}
         self._last_draws: list[Draws] = []
-        self._kept: dict[int, _KeptRows] = {}  # by the number of their step
-        self._keep_as: int | None = None  # this step's number, if it overlaps
+        # The rows of overlapped steps, by number. They stay on the device for later queries.
+        self._kept: dict[int, tuple[Rows, RowIndex]] = {}
         GlobalLogprobsCapture.current = self
 
     def start_publishing(self, width: int, shared: SharedRows | None) -> None:
         self.width = width
         self._shared = shared
 
-    def begin_step(self, plan: StepPlan) -> None:
+    @property
+    def inner(self) -> list[Reading]:
+        """This step's readings of earlier positions, for which the runner computes no logits."""
+        return self._plan.inner if self._captured else []
+
+    def begin_step(self, plan: StepPlan, lengths: Mapping[str, int]) -> None:
         """Take in a step's plan, and start on the answers that come from earlier steps' rows."""
-        self.batch, self._captured, self._pieces = (), (), plan.pieces
-        self._blobs.apply(plan.blobs)
-        overlap, self._keep_as = plan.overlap, None
-        if overlap is not None and self.width:
-            self.masks, self._keep_as = overlap.masks, overlap.number
-            for number, kept in self._kept.items():
-                self._answer_from_kept(kept, overlap.answered.get(number, []))
-            for number in overlap.answered.keys() - self._kept:
-                self._unread.missed += [piece.job.serial for _, piece in overlap.answered[number]]
+        self._plan, self._lengths, self._captured = plan, lengths, ()
+        if plan.overlap is not None and self.width:
+            self.masks = plan.overlap.masks
+            for number in sorted(plan.overlap.kept.keys() & self._kept):
+                reading, (rows, index) = plan.overlap.kept[number], self._kept[number]
+                if (step := _located(reading, index)) is not None:
+                    with self._lock:
+                        if self._shared and (by_buffer := self._rows_by_buffer(step)):
+                            self._shared.write(rows.logprobs, by_buffer)
+                        self._reduce(reading.number, rows, step)
         self._kept = {n: rows for n, rows in self._kept.items() if n in plan.kept_steps}
 
     def capture(self, logits: torch.Tensor, request_ids: Sequence[str | None]) -> None:
         """`logits[i]` follows the last token that this step computed for `request_ids[i]`."""
-        self._captured = request_ids
-        self.batch = [None if i is None else self._pieces.get(i) for i in request_ids]
-        last_tokens = [
-            p if p is None or p.start == p.end - 1 else Piece(p.job, p.end - 1, p.end)
-            for p in self.batch
-        ]
-        if self._keep_as is None:
-            self.publish(logits, last_tokens, self._last_hidden)
-            return
-        hidden = self._last_hidden().clone()  # the next step may overwrite the runner's
-        with self._lock:
-            rows = Rows(self._normalise_into_buffers(logits, {}), hidden.detach)
-        by_request = {request_id: row for row, request_id in enumerate(request_ids)}
-        self._kept[self._keep_as] = _KeptRows(rows, by_request, last_tokens)
+        self._captured, plan = request_ids, self._plan
+        index = dict(zip(request_ids, itertools.count()))
+        if plan.overlap is not None and self.width:
+            hidden = self._last_hidden().clone()  # the next step may overwrite the runner's
+            with self._lock:
+                rows = Rows(self._normalise_into_buffers(logits, {}), hidden.detach)
+            self._kept[plan.overlap.number] = rows, index
+        # There is no reading in a warm-up, or in prefills that have not reached a wanted position.
+        elif plan.last is not None and (step := _located(plan.last, index)) is not None:
+            self.publish(plan.last.number, logits, step, self._last_hidden)
 
     def publish(
-        self,
-        logits: torch.Tensor,
-        pieces: Sequence[Piece | None],
-        hidden: Callable[[], torch.Tensor],
+        self, number: int, logits: torch.Tensor, step: AnyStep, hidden: Callable[[], torch.Tensor]
     ) -> None:
-        """Normalise the logits, start copying whole rows out, and compute the other ops."""
-        # There are no picks in a warm-up, or in prefills that have not reached a wanted position.
-        if self.width and (picks := self._picks(pieces)):
+        """Normalise a reading's logits, start copying whole rows out, and compute the other ops."""
+        if self.width:
             with self._lock:
-                rows = Rows(self._normalise_into_buffers(logits, _rows_by_buffer(picks)), hidden)
-                self._unread.reductions.append(Reduction(rows, picks, self._shared is not None))
+                logprobs = self._normalise_into_buffers(logits, self._rows_by_buffer(step))
+                self._reduce(number, Rows(logprobs, hidden), step)
+
+    def token_indices(self, reading: Reading) -> np.ndarray:
+        """Where the positions of one of `inner` are among this step's tokens."""
+        starts = dict(zip(self._captured, self._edges(), strict=False))
+        return np.concatenate([starts[i] + at + np.arange(n) for i, at, n, _ in reading.runs])
 
     def end_step(self) -> None:
-        missed = (self._pieces[i].job for i in self._pieces.keys() - self._captured)
-        self._unread.missed += [job.serial for job in missed if job.reads]
-        self.hidden = None
+        self._plan, self.hidden = StepPlan(), None
 
-    def drawn_tokens(self, read_ids: Iterable[int]) -> torch.Tensor | None:
+    def drawn_tokens(self, ids: Iterable[int]) -> torch.Tensor | None:
         """These draws' tokens, on the device. They are unread, or came with the last result."""
-        return drawn_tokens(self._unread.draws or self._last_draws, read_ids)
+        return drawn_tokens(self._unread_draws() or self._last_draws, ids)
 
     def take_unread(self) -> Unread:
         """All that has been published since the last call."""
         with self._lock:
-            unread, self._unread = self._unread, Unread()
-            self._last_draws = unread.draws
+            self._last_draws = self._unread_draws()
+            unread, self._unread = self._unread, {}
         return unread
 
-    def _picks(self, pieces: Iterable[Piece | None]) -> list[ReadPick]:
-        """The picks of these pieces, whose ops have their masks and biases back."""
-        picks = find_picks(pieces)
-        for pick in picks:
-            read = pick.read
-            if read.mask_id is not None:
-                pick.op = msgspec.structs.replace(pick.op, mask=self._blobs[read.mask_id])
-            if read.bias_id is not None:
-                pick.op = msgspec.structs.replace(pick.op, bias=self._blobs[read.bias_id])
-        put_masks(guided_draws(picks), self.masks)
-        return picks
+    def _unread_draws(self) -> list[Draws]:
+        return [draws for reduction in self._unread.values() for draws in reduction.draws]
 
-    def _answer_from_kept(self, kept: _KeptRows, wanted: list[tuple[str, Piece]]) -> None:
-        picks = self._picks(piece for _, piece in wanted)
-        for pick in picks:
-            pick.row = kept.by_request[wanted[pick.row][0]]
-        picks += self._picks(kept.pieces)
-        kept.pieces.clear()
-        if not picks:
-            return
-        picks.sort(key=_row)  # consecutive rows need no copy
-        with self._lock:
-            if self._shared and (rows := _rows_by_buffer(picks)):
-                self._shared.write(kept.rows.logprobs, rows)
-            self._unread.reductions.append(Reduction(kept.rows, picks, self._shared is not None))
+    def _reduce(self, number: int, rows: Rows, step: AnyStep) -> None:
+        in_buffers = self._plan.buffers if self._shared else ()
+        self._unread[number] = Reduction(rows, with_masks(step, self.masks), in_buffers)
+
+    def _edges(self) -> list[int]:
+        """Where each request's tokens start among this step's, and where the last one's end."""
+        if None in self._captured:
+            raise RuntimeError("a request that we did not schedule shares a step with ours")
+        lengths = map(self._lengths.__getitem__, self._captured)  # type: ignore[arg-type]
+        return list(itertools.accumulate(lengths, initial=0))
 
     def _last_hidden(self) -> torch.Tensor:
         assert self.hidden is not None
-        ends = np.cumsum([piece.end - piece.start for piece in self.batch if piece])
-        return select_rows(self.hidden, (ends - 1).tolist())
+        return select_rows(self.hidden, [end - 1 for end in self._edges()[1:]])
+
+    def _rows_by_buffer(self, step: AnyStep) -> dict[int, int]:
+        buffers = self._plan.buffers
+        return {buffers[i]: row for i, row in zip(step.ids, step.rows, strict=True) if i in buffers}
 
     def _normalise_into_buffers(self, logits: torch.Tensor, rows: dict[int, int]) -> torch.Tensor:
         low, count = min(rows, default=0), len(logits)
@@ -189,5 +148,8 @@ class GlobalLogprobsCapture:
         return logprobs
 
 
-def _rows_by_buffer(picks: Iterable[ReadPick]) -> dict[int, int]:
-    return {pick.read.buffer: pick.row for pick in picks if pick.read.buffer is not None}
+def _located(reading: Reading, index: RowIndex) -> AnyStep | None:
+    """A reading's step, with the rows that its requests have. None if one of them has none."""
+    if not index.keys() >= set(reading.requests):
+        return None
+    return msgspec.structs.replace(reading.step, rows=list(map(index.get, reading.requests)))

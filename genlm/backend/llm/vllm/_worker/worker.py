@@ -6,25 +6,22 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from ..._checkpoints.adapter_config import Verdict
-from ..._reduce.reduce import Indices, in_chunks
 from ..._reduce.transfer import mark_stream, start_download, upload
-from ..._schedule.jobs import Job, Piece
 from .._internals import worker as internals
 from .._internals.adapters import leave_out_wide_head, merging_folder_adapter, spare_lora_slot
 from .._internals.common import on_cpu
 from .._internals.int8 import mend_int8_products
 from .._internals.loading import explaining_missing_kernels, flatten_rotary_inputs, hooked_loader
 from .._internals.sampling import take_over_sampling
-from .._messages import Overlap, StepMasks, StepPlan
+from .._messages import Overlap, StepMasks, StepPlan, StepResult
 from .._mixins import mix
 from .._shared_rows import SharedRows
 from .._tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
 from .adapters import WorkerAdapters
-from .capture import GlobalLogprobsCapture
+from .capture import GlobalLogprobsCapture, read
 from .kv_blocks import KvBlocks
 from .reload import Reloader
 from .weight_check import load_and_check
@@ -121,7 +118,7 @@ class _CaptureWorker:
             return self._genlm_stock.execute_model(scheduler_output)
         with torch.inference_mode():
             if self._genlm_capture is not None:
-                self._genlm_capture.begin_step(plan)
+                self._genlm_capture.begin_step(plan, scheduler_output.num_scheduled_tokens)
             if plan.overlap is not None:
                 return self._genlm_overlap(scheduler_output, plan, plan.overlap)
         return self._genlm_launch(scheduler_output, plan)
@@ -130,14 +127,14 @@ class _CaptureWorker:
     def sample_tokens(self, grammar_output: object) -> object:
         masks = {}
         if isinstance(grammar_output, StepMasks):  # vLLM's warm-up passes one of its own
-            masks, grammar_output = grammar_output.by_read_id, None
+            masks, grammar_output = grammar_output.by_id, None
         capture = self._genlm_capture
         if capture is None or self._genlm_runner.hidden_states() is None:
             return self._genlm_stock.sample_tokens(grammar_output)
         capture.masks = masks
         output = self._genlm_capture_logits(capture)
         self._genlm_wait(mark_stream(self._genlm_runner.device))
-        result = capture.take_unread().result()
+        result = StepResult(read(capture.take_unread()))
         return internals.attach_result(internals.wait_for_output(output), result)
 
     def _genlm_overlap(
@@ -149,24 +146,24 @@ class _CaptureWorker:
         """
         capture, output, tokens, fed = self._genlm_capture, None, None, None
         assert capture is not None
-        is_late = self._genlm_is_idle() if overlap.answered else None
+        is_late = self._genlm_is_idle() if overlap.asks_if_late else None
         if overlap.fed_tokens:
             tokens = self._genlm_tokens(capture, overlap)
             self._genlm_sampling.feed(overlap.fed_tokens, tokens)
             fed = start_download(tokens)
         earlier, mark = capture.take_unread(), mark_stream(self._genlm_runner.device)
-        if plan.pieces:
+        if step.num_scheduled_tokens:
             self._genlm_launch(step, plan)
             output = self._genlm_capture_logits(capture)
             self._genlm_step_end = mark_stream(self._genlm_runner.device)
         self._genlm_wait(mark)
-        self._genlm_output, result = output, earlier.result()
-        result.fed_tokens, result.is_late = [] if fed is None else fed.tolist(), is_late
+        self._genlm_output = output
+        result = StepResult(read(earlier), [] if fed is None else fed.tolist(), is_late)
         return internals.attach_result(internals.wait_for_output(None), result)
 
     def _genlm_tokens(self, capture: GlobalLogprobsCapture, overlap: Overlap) -> torch.Tensor:
         """The ids of a step's guesses, on the device, clamped to those that the model can read."""
-        drawn = capture.drawn_tokens(read_id for _, _, read_id in overlap.fed_tokens)
+        drawn = capture.drawn_tokens([query_id for _, _, query_id in overlap.fed_tokens])
         if drawn is None:  # only one rank draws
             count, device = len(overlap.fed_tokens), self._genlm_runner.device
             drawn = torch.zeros(count, dtype=torch.float32, device=device)
@@ -210,26 +207,13 @@ class _CaptureWorker:
 
         All tensor-parallel ranks take part in this.
         """
-        width = self.vllm_config.model_config.get_vocab_size()
-        wanted = _inner_rows(capture.batch)
-        for rows, chunk in zip(*in_chunks(wanted, width, hidden.device.type), strict=True):
+        for reading in capture.inner:
             if self.vllm_config.lora_config is not None:
-                ids = (p.job.adapter_id for p in chunk for _ in range(p.start, p.end))
+                ids = (adapter_id for _, _, count, adapter_id in reading.runs for _ in range(count))
                 self._genlm_adapters.manager.activate(tuple(ids))
-            picked = hidden[upload(rows, hidden.device)]
-            capture.publish(self._genlm_runner.compute_logits(picked), chunk, picked.detach)
-
-
-def _inner_rows(batch: Sequence[Piece | None]) -> Iterator[tuple[Job, int, Indices]]:
-    """The wanted positions of each piece but its last, in the form that `in_chunks` takes."""
-    offset = 0
-    for piece in batch:
-        if piece is None:
-            raise RuntimeError("a request that we did not schedule shares a step with ours")
-        first = max(piece.start, piece.job.first)
-        if first < piece.end - 1:
-            yield piece.job, first, np.arange(first, piece.end - 1) + offset - piece.start
-        offset += piece.end - piece.start
+            picked = hidden[upload(capture.token_indices(reading), hidden.device)]
+            logits = self._genlm_runner.compute_logits(picked)
+            capture.publish(reading.number, logits, reading.step, picked.detach)
 
 
 def __getattr__(name: str) -> type:

@@ -1,25 +1,27 @@
-"""Turns callers' contexts into queries, or says what is wrong with them."""
+"""Turns callers' contexts into batches, or says what is wrong with them."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from .._batch import Batch
 from .._reduce.ops import Op
 from .._schedule.engine import ModelInfo
-from .._schedule.jobs import Query
-from .._tokens import TOKEN_BYTES
+from .._tokens import TOKEN_BYTES, Tokens
 from .adapters import AdapterRegistry
 from .contexts import ContextPacker
-from .validation import MAX_BATCH_SIZE, TokenIds, check_batch, check_int, count_ids
+from .validation import MAX_BATCH_SIZE, TokenIds, check_batch, check_int, count_ids, is_lazy
 
 T = TypeVar("T")
 
 Pairs = Iterable[tuple[TokenIds, TokenIds]]
 
 MAX_BATCH_TOKENS = 1 << 28  # far above real use, so that an endless generator is refused
+_AT_ONCE = 1024  # contexts that are packed together
 
 
-class QueryBuilder:
-    """Makes queries that are within one model's limits. Used from every caller's thread."""
+class BatchBuilder:
+    """Makes batches that are within one model's limits. Used from every caller's thread."""
 
     def __init__(self, width: int, info: ModelInfo, adapters: AdapterRegistry) -> None:
         self._adapters = adapters
@@ -29,19 +31,23 @@ class QueryBuilder:
         self._max_length = info.max_context_length
         self._allow_empty = info.allows_empty_context
 
-    def query(self, token_ids: TokenIds, lora_name: str | None, op: Op[T]) -> Query[T]:
+    def one(self, token_ids: TokenIds, lora_name: str | None, op: Op[T]) -> Batch[Op[T]]:
         tokens = self._packer.pack(token_ids, self._length(token_ids))
-        return Query(tokens, self._adapters.find(lora_name), op)
+        return Batch([tokens], [op], [None], [0], self._adapters.find(lora_name))
 
-    def batch(
+    def many(
         self, token_ids_list: Iterable[TokenIds], lora_name: str | None, op: Op[T]
-    ) -> list[Query[T]]:
+    ) -> Batch[Op[T]]:
         adapter = self._adapters.find(lora_name)
-        contexts = check_batch(token_ids_list, "the batch")
-        pack = self._packer.pack_in_batch
-        queries = _collect(Query(pack(ids, self._length(ids)), adapter, op) for ids in contexts)
-        self._packer.check_suffixes([query.tokens for query in queries])
-        return queries
+        given = check_batch(token_ids_list, "the batch")
+        at_once = 1 if is_lazy(token_ids_list) else _AT_ONCE
+        contexts: list[Tokens] = []
+        size = 0
+        while some := list(itertools.islice(given, at_once)):
+            lengths = list(map(self._length, some))
+            _check_size(size := size + sum(lengths))
+            contexts += self._packer.pack_all(some, lengths)
+        return Batch.of(contexts, [op] * len(contexts), adapter)
 
     def pairs(
         self,
@@ -49,16 +55,19 @@ class QueryBuilder:
         lora_name: str | None,
         make_op: Callable[[bytes], Op[T]],
         stride: int | None,
-    ) -> list[list[Query[T]]]:
-        """For each (context, continuation), a query for each window that scores some of it.
+    ) -> tuple[Batch[Op[T]], list[list[range | None]]]:
+        """A query for each window that scores some of a (context, continuation).
 
-        `make_op` gets the tokens of the continuation that a window scores.
+        `make_op` gets the tokens of the continuation that a window scores. Also returns each pair's
+        windows: the parts of its tokens that are their contexts, or None for all.
         """
         adapter, limit = self._adapters.find(lora_name), self._max_length
         if stride is not None:
             stride = check_int(stride, "stride", 1, limit)
-        batch: list[list[Query[T]]] = []
-        size = windows = 0
+        contexts: list[Tokens] = []
+        ops: list[Op[T]] = []
+        windows: list[list[range | None]] = []
+        size = count = 0
         for context, continuation in map(_pair, check_batch(pairs, "pairs")):
             head = self._packer.pack(context, self._length(context, may_be_long=bool(stride)))
             length = head.length + count_ids(continuation, "the continuation") - 1
@@ -69,21 +78,21 @@ class QueryBuilder:
             tokens = head.extended(targets[:-TOKEN_BYTES])
             _check_size(size := size + tokens.length)
             if length <= limit or not stride or not targets:
-                batch.append([Query(tokens, adapter, make_op(targets))])
+                contexts.append(tokens)
+                ops.append(make_op(targets))
+                windows.append([None])
                 continue
             # The first window that predicts any of the continuation, and those after it.
             skipped = max(0, -((limit - head.length) // stride))
             starts = range(skipped * stride, length - limit + stride, stride)
-            if (windows := windows + len(starts)) > MAX_BATCH_SIZE:
+            if (count := count + len(starts)) > MAX_BATCH_SIZE:
                 raise ValueError(f"that is more than {MAX_BATCH_SIZE:,} windows; raise the stride")
-            batch.append([])
-            done = 0
-            for start in starts:
-                window = range(start, min(start + limit, length))
-                end = (window.stop - head.length + 1) * TOKEN_BYTES
-                batch[-1].append(Query(tokens, adapter, make_op(targets[done:end]), window))
-                done = end
-        return batch
+            own = [range(start, min(start + limit, length)) for start in starts]
+            edges = [0, *((window.stop - head.length + 1) * TOKEN_BYTES for window in own)]
+            contexts += [tokens] * len(own)
+            ops += [make_op(targets[low:high]) for low, high in itertools.pairwise(edges)]
+            windows.append([*own])
+        return Batch.of(contexts, ops, adapter), windows
 
     def forget_prefixes(self) -> None:
         self._packer = ContextPacker(self._readable, self._placeholders)
@@ -105,14 +114,6 @@ class QueryBuilder:
             "which comes from that option, the model's max_position_embeddings or vLLM's "
             f"max_model_len{remedy}"
         )
-
-
-def _collect(queries: Iterable[Query[T]]) -> list[Query[T]]:
-    batch, size = [], 0
-    for query in queries:
-        batch.append(query)
-        _check_size(size := size + query.tokens.length)
-    return batch
 
 
 def _check_size(tokens: int) -> None:
