@@ -1,5 +1,6 @@
 """Many long contexts that advance in lockstep, for timing the host's share of a step."""
 
+import asyncio
 import contextlib
 import time
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Population:
     vocabulary: int
     steps: int = 28
     as_lists: bool = False
+    is_gathered: bool = False  # each context has a call of its own
     seed: int = 0
 
     def prepare(self):
@@ -66,10 +68,12 @@ class Population:
             context, token_ids = [*contexts[-1], *made.token_ids[:-1]], made.token_ids[-1:]
             return [(context, token_ids, made.logprobs[-1:])]
         ask = lm.batch_sample_next if self.call == "draws" else lm.batch_next_token_logprobs
+        one = lm.sample_next if self.call == "draws" else lm.next_token_logprobs
         for step in range(self.steps):
             with STOPWATCH.paused():
                 contexts = self._advanced(contexts, rng, step) if step else contexts
-            last = (await ask(contexts))[-1]
+            asked = asyncio.gather(*map(one, contexts)) if self.is_gathered else ask(contexts)
+            last = (await asked)[-1]
         context = np.array(contexts[-1]).tolist()
         if self.call == "draws":
             return [(context, [last.token_id], [last.model_logprob])]

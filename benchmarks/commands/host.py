@@ -16,14 +16,17 @@ from ..populations import Population
 from .speed import Host, has_gpu, tolerance
 
 SHORT, LONG = 4, 28  # steps; the difference leaves out the intake of the prompts
-# By heading: the host, the call, and whether contexts are lists.
+# By heading: the host, the call, and the population's settings.
+LISTS, GATHERED = {"as_lists": True}, {"as_lists": True, "is_gathered": True}
 COLUMNS = {
-    "Stock vLLM": ("stock", "generate", True),
-    "`batch_generate`": ("ours", "generate", False),
-    "Draws, arrays": ("ours", "draws", False),
-    "Draws, lists": ("ours", "draws", True),
-    "Rows, arrays": ("ours", "rows", False),
-    "Rows, lists": ("ours", "rows", True),
+    "Stock vLLM": ("stock", "generate", LISTS),
+    "`batch_generate`": ("ours", "generate", {}),
+    "Draws, arrays": ("ours", "draws", {}),
+    "Draws, lists": ("ours", "draws", LISTS),
+    "Draws, gathered": ("ours", "draws", GATHERED),
+    "Rows, arrays": ("ours", "rows", {}),
+    "Rows, lists": ("ours", "rows", LISTS),
+    "Rows, gathered": ("ours", "rows", GATHERED),
 }
 
 
@@ -48,8 +51,8 @@ def measure(hosts, columns, plain, size, length, args, seeds):
     times = {heading: [] for heading in columns}
     turns = list(itertools.product(range(args.repeats + 1), columns))  # the first warms up
     for repeat, heading in tqdm(turns, f"{size} contexts of {length}", leave=False):
-        host, call, as_lists = columns[heading]
-        population = Population(call, size, length, plain.vocabulary, as_lists=as_lists)
+        host, call, settings = columns[heading]
+        population = Population(call, size, length, plain.vocabulary, **settings)
         milliseconds, answers = step_milliseconds(hosts[host], population, seeds)
         times[heading] += [milliseconds] if repeat else []
         for answer in answers if repeat == args.repeats else ():

@@ -22,6 +22,7 @@ class Traffic:
     call: str
     length: int = 288
     resamples: bool = False
+    is_seeded: bool = False
     rejects: bool = False  # it goes on with another token than the one drawn
     own_steps: float = 0  # how long it works between two calls, in steps of the device
     size: int = 1
@@ -45,7 +46,8 @@ class Traffic:
                 answer = whole(contexts[-1], (await lm.batch_next_token_logprobs(contexts))[-1])
                 tokens = rng.integers(self.vocabulary, size=self.size).tolist()
             else:
-                drawn = await lm.batch_sample_next(contexts, allowed=self._mask(rng))
+                seed = step if self.is_seeded else None
+                drawn = await lm.batch_sample_next(contexts, allowed=self._mask(rng), seed=seed)
                 answer = contexts[-1], [drawn[-1].token_id], [drawn[-1].model_logprob]
                 tokens = [each.token_id ^ self.rejects for each in drawn]
             contexts = [[*ids, token] for ids, token in zip(contexts, tokens, strict=True)]
