@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from genlm.backend.llm._batch import Answers
-from genlm.backend.llm._reduce.ops import Generate
+from genlm.backend.llm._reduce.ops import ROW, Generate
 from genlm.backend.llm._schedule.backlog import Backlog
 from genlm.backend.llm._schedule.jobs import Job, Piece
 from genlm.backend.llm._schedule.steps import step_of
@@ -82,6 +82,11 @@ class Machine:
         answers = Answers(step.ids, [np.ones(4, np.float32).tobytes()] * len(jobs))
         self.answered.update(self.backlog.collect([(step, jobs, answers)]).ids)
         assert self.planner.lost_blocks() == 0
+        for siblings in {
+            id(b.parent): b.parent.children for b in self.planner._tree.blocks()
+        }.values():
+            for a, b in itertools.pairwise(siblings):
+                assert a.tokens < b.tokens and not b.tokens.startswith(a.tokens)
         return pieces, copies
 
     def generate(self, prompts, length, adapter):
@@ -407,6 +412,17 @@ def test_a_fork_advances_when_there_is_no_room_to_copy():
     machine = Machine(blocks=1, max_tokens=1)
     machine.extend([1, 2, 3])
     assert machine.extend([1, 2, 4]) == [(1, 0)] * 3
+
+
+def test_a_cut_piece_whose_closest_block_was_evicted_keeps_the_tree_in_order():
+    machine = Machine(blocks=2, max_tokens=2)
+    machine.extend([1, 2, 0]), machine.extend([1, 2, 3, 9])
+    jobs = [job_of([1, 2, 0], ROW, 1), job_of([1, 2, 3, 4], ROW, 2)]
+    machine.backlog.add(jobs)
+    machine.step()
+    machine.backlog.drop([1, 2])
+    for ids in [1], [1, 7], [5], [1, 2, 0]:
+        assert machine.tokens_for(ids) <= len(ids)
 
 
 def test_only_forks_are_copied():

@@ -67,7 +67,8 @@ class Block(Holder):
         assert parent is not None and not self.children
         if not self.tokens:  # it was only reserved
             return None
-        del parent.children[parent.rank(self.tokens)]
+        removed = parent.children.pop(parent.rank(self.tokens))
+        assert removed is self
         return parent if parent.depth and not parent.children else None
 
     def descendants(self) -> Iterator["Block"]:
@@ -181,7 +182,8 @@ class BlockTree:
                     case, known = _FORK, offset + settled
                 elif not (is_in_use or near.children):
                     pool.evict(near)  # nothing else can be, so recompute its tokens
-                    near, common, source = None, 0, None
+                    (near, common, _, _), source = self._nearest(node, head), None
+                    self.pin([near] if near else [])  # a cut piece may end within this one
         return BlockMatch(case, known, anchor, node, offset, rest, near, common, source)
 
     def place(self, match: BlockMatch, start: int, end: int) -> tuple[int, Block]:
