@@ -40,7 +40,7 @@ def test_the_host_command():
     arguments = "host --backend hf --sizes 4 --lengths 120 --repeats 1"
     command = [sys.executable, "-m", "benchmarks", *arguments.split()]
     headings, _, row = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
-    assert row.startswith("| 4 | 120 |") and row.count("|") == headings.count("|") == 8
+    assert row.startswith("| 4 | 120 |") and row.count("|") == headings.count("|") == 10
 
 
 def test_the_benchmarks_engines_fit_on_one_gpu():
