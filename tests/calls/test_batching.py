@@ -183,7 +183,7 @@ def test_a_forgotten_model_stops_its_engine():
 def test_the_row_cache_is_a_bounded_lru(capacity, actions):
     cache, model = RowCache(capacity), OrderedDict()
     for step, (action, key) in enumerate(actions):
-        (row,) = cache.get([key])
+        row = cache.get([key]).get(0)
         assert (None if row is None else row[0]) == model.get(key)
         if key in model:
             model.move_to_end(key)

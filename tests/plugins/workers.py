@@ -103,7 +103,8 @@ class LosesTheEndOfBlocks(CPUWorker):
 
 class KeepsSampledTokens(CPUWorker):
     def load_model(self, *args, **kwargs):
-        sampling._V1.replace = lambda *args: None
+        extend = sampling._V1.extend
+        sampling._V1.extend = lambda self, step, ids: extend(self, step, ids and [0] * len(ids))
         super().load_model(*args, **kwargs)
 
 

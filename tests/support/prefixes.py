@@ -28,10 +28,6 @@ def forgetting_after(lookups):
     return mock.patch.object(recent, "_LOOKUPS", lookups)
 
 
-def looking_up_short_contexts():
-    return mock.patch.object(contexts, "_SHORT", 0)
-
-
 def python_calls(function):
     """How many functions, Python's and C's, Python code calls while this one runs."""
     count = 0

@@ -10,7 +10,7 @@ from genlm.backend import Grammar
 
 from . import WIDTH, assert_close, tokens
 from .internals import engine_of
-from .prefixes import forgetting_after, looking_up_short_contexts
+from .prefixes import forgetting_after
 
 MOST_GENERATED = 4  # Triton's interpreter takes a good part of a second for each step
 # The characters that each place of `PATTERN` allows. Each is one token, and "$" is the end token.
@@ -265,7 +265,7 @@ async def run_traffic(lm, oracles, rng, rounds, size, longest=150, cancel=0.15):
     `oracles` maps each adapter name in play, or None, to its oracle. Some contexts outgrow their
     prefixes, and the caller's side forgets prefixes all the time.
     """
-    with forgetting_after(6), looking_up_short_contexts():
+    with forgetting_after(6):
         await _run_rounds(lm, oracles, rng, rounds, size, longest, cancel)
 
 

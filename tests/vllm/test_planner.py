@@ -41,7 +41,7 @@ class Machine:
         )
         self.backlog = Backlog()
         self.memory = {block: [None] * block_size for block in ids}
-        self.requests, self.held = Requests(True, False), {}
+        self.requests, self.held = Requests(True), {}
         self.ids, self.answered = itertools.count(), set()
 
     def run(self, *jobs):
@@ -220,13 +220,13 @@ def test_guesses_see_their_own_prefix_and_spoil_no_other(groups, block_size, blo
     for _ in range(300):
         for guess in [guess for guess in open_guesses if rng.random() < 0.6]:
             open_guesses.remove(guess)
-            known.append(unpack(guess.tokens.packed()).tolist())
+            known.append(unpack(guess.key[1].packed()).tolist())
             if rng.random() < 0.2:
                 planner.abandon([guess])
                 continue
             planner.adopt([guess])
             if placement := guess.placement:
-                sources.append((Job(guess.tokens, guess.job.adapter_id, 0, []), placement))
+                sources.append((Job(guess.key[1], guess.job.adapter_id, 0, []), placement))
                 adopted += 1
         for _ in range(0 if machine.backlog else rng.choice([0, 0, 1, 3])):
             ids = rng.choice(known[-6:])
@@ -331,7 +331,7 @@ def test_the_calls_in_a_step_do_not_grow_with_length(groups):
     [(True, 1, [1, 2], 1), (True, 0, [2, 1], 1), (True, 1, [2, 1], 0), (False, 1, [1, 2], 0)],
 )
 def test_requests_go_on_only_where_whole_rows_stay_in_order(may_go_on, has_rows, order, added):
-    requests, places = Requests(may_go_on, True), {}
+    requests, places = Requests(may_go_on), {}
     for ids in [1, 2], order:
         places = {i: Placement(RECURRENT, None, None, (i,), places.get(i)) for i in ids}
         requests.assign(list(places.values()), has_rows)

@@ -117,15 +117,18 @@ def each_appended(contexts: Iterable[Tokens], tokens: Iterable[int]) -> list[Tok
 
 
 def last_tokens(contexts: Iterable[Tokens]) -> list[int]:
-    return [_TOKEN.unpack_from(context.suffix, -TOKEN_BYTES)[0] for context in contexts]
+    return unpack(b"".join([context.suffix[-TOKEN_BYTES:] for context in contexts])).tolist()
 
 
-def in_order(adapter_ids: Sequence[int], contexts: Sequence[Tokens]) -> list[int]:
+def in_order(adapter_ids: Iterable[int], contexts: Sequence[Tokens]) -> list[int]:
     """The indices of contexts, sorted so that those which start alike are side by side."""
-    stride = _OUTLINE_STRIDE  # a sample of each prefix comes first, to spare comparing long ones
-    samples = {p: p[::stride] + p[-stride:] for p in {context.prefix for context in contexts}}
-    keys = [
-        (adapter_id, samples[context.prefix], context.prefix, context.suffix)
-        for adapter_id, context in zip(adapter_ids, contexts, strict=True)
-    ]
-    return sorted(range(len(keys)), key=keys.__getitem__)
+    order = sorted(range(len(contexts)), key=[each.suffix for each in contexts].__getitem__)
+    starts = list(zip(adapter_ids, [each.prefix for each in contexts], strict=True))
+    if starts.count(starts[0]) < len(starts):
+        stride = (
+            _OUTLINE_STRIDE  # a sample of each prefix comes first, to spare comparing long ones
+        )
+        keys = sorted([(i, p[::stride] + p[-stride:], p) for i, p in set(starts)])
+        ranks = {(i, prefix): rank for rank, (i, _, prefix) in enumerate(keys)}
+        order.sort(key=list(map(ranks.__getitem__, starts)).__getitem__)
+    return order

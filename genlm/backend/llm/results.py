@@ -45,7 +45,7 @@ class SampledToken(_Sampled):
     def __new__(
         cls, token_id: int | None, logprob: float, log_mass: float, model_logprob: float = math.nan
     ) -> Self:
-        self = super().__new__(cls, token_id, logprob, log_mass)
+        self = tuple.__new__(cls, (token_id, logprob, log_mass))
         self.model_logprob = model_logprob
         return self
 

@@ -125,7 +125,7 @@ class Batcher:
         """A call for `start`. It has what the row cache can give it, if that needs no check."""
         call = self._empty_call(batch, store)
         if not self.freshness.needs_checks:
-            self._fill_from_cache(call)
+            self._queue.fill_from_cache(call)
         return call
 
     def start(self, calls: list[Call]) -> None:
@@ -159,17 +159,14 @@ class Batcher:
         if is_blocking.get():  # it can share its check with no other
             self.freshness.check_for([call])
             call.epoch = self._queue.epoch
-        self._fill_from_cache(call)
+        self._queue.fill_from_cache(call)
         return call
-
-    def _fill_from_cache(self, call: Call) -> None:
-        call.unsent = self._queue.fill_from_cache(call, call.unsent)
 
     def _answer_from_cache(self, calls: list[Call]) -> list[Call]:
         """End the calls that the row cache answers, and return the others."""
         for call in calls:
             call.epoch = self._queue.epoch
-            self._fill_from_cache(call)
+            self._queue.fill_from_cache(call)
             call.ended |= not call.missing
         wake((call, None) for call in calls if not call.missing)
         return [call for call in calls if call.missing]

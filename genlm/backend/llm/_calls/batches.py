@@ -10,14 +10,13 @@ from .._schedule.engine import ModelInfo
 from .._tokens import TOKEN_BYTES, Tokens
 from .adapters import AdapterRegistry
 from .contexts import ContextPacker
-from .validation import MAX_BATCH_SIZE, TokenIds, check_batch, check_int, count_ids, is_lazy
+from .validation import MAX_BATCH_SIZE, TokenIds, check_batch, check_int, count_ids
 
 T = TypeVar("T")
 
 Pairs = Iterable[tuple[TokenIds, TokenIds]]
 
 MAX_BATCH_TOKENS = 1 << 28  # far above real use, so that an endless generator is refused
-_AT_ONCE = 1024  # contexts that are packed together
 
 
 class BatchBuilder:
@@ -39,14 +38,11 @@ class BatchBuilder:
         self, token_ids_list: Iterable[TokenIds], lora_name: str | None, op: Op[T]
     ) -> Batch[Op[T]]:
         adapter = self._adapters.find(lora_name)
-        given = check_batch(token_ids_list, "the batch")
-        at_once = 1 if is_lazy(token_ids_list) else _AT_ONCE
-        contexts: list[Tokens] = []
-        size = 0
-        while some := list(itertools.islice(given, at_once)):
-            lengths = list(map(self._length, some))
-            _check_size(size := size + sum(lengths))
-            contexts += self._packer.pack_all(some, lengths)
+        contexts, size = [], 0
+        for ids in check_batch(token_ids_list, "the batch"):
+            length = self._length(ids)
+            _check_size(size := size + length)
+            contexts.append(self._packer.pack(ids, length))
         return Batch.of(contexts, [op] * len(contexts), adapter)
 
     def pairs(
@@ -98,7 +94,7 @@ class BatchBuilder:
         self._packer = ContextPacker(self._readable, self._placeholders)
 
     def _length(self, ids: TokenIds, may_be_long: bool = False) -> int:
-        length = count_ids(ids, "the context")
+        length = len(ids) if type(ids) is list else count_ids(ids, "the context")
         if length > self._max_length and not may_be_long:
             raise self._too_long(length, "the context")
         if not length and not self._allow_empty:

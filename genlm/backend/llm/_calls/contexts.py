@@ -1,18 +1,19 @@
 """Packs callers' contexts. A prefix that is in use is only compared, and not packed again."""
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from array import array
+from collections.abc import Collection
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from .._recent import Recent
 from .._tokens import PREFIX_UNIT, TOKEN_BYTES, Tokens, outline, pack_one, prefix_length, unpack
-from .validation import TokenIds, pack_counted, pack_ids
+from .validation import TokenIds, pack_counted
 
 _NAME = "the context"
-_SHORT = 512  # tokens; to pack a lone context of up to this many is faster than to look it up
 _SAMPLED = 8  # how many of a list's ids are taken from all over its prefix, and from that one's end
 _POINTER_BYTES, _INT_BYTES = 8, 32
 _INTEGER_TENSORS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -23,6 +24,7 @@ class _Array(NamedTuple):
 
     prefix: bytes
     given: bytes
+    dtype: np.dtype[np.integer]
 
 
 class _List(NamedTuple):
@@ -47,36 +49,31 @@ class ContextPacker:
         self._prefixes: Recent[bytes] = Recent()  # by themselves
         self._arrays: Recent[_Array] = Recent()  # by a sample, as are the lists
         self._lists: Recent[_List] = Recent()
+        # A context mostly has the prefix of the one before it.
         self._last_list: _List | None = None
+        self._last_array: _Array | None = None
+        # msgspec checks a list of ints in C. It compiles the type only once if that is a struct.
+        field = "ids", list[Annotated[int, msgspec.Meta(ge=0, lt=limit)]]
+        self._plain_ids: Any = msgspec.defstruct("PlainIds", [field], array_like=True, gc=False)
 
     def pack(self, ids: TokenIds, length: int) -> Tokens:
         """Pack what `count_ids` has accepted."""
-        if length <= _SHORT:
-            return Tokens.of(self.pack_part(ids))
-        return self.pack_all([ids], [length])[0]
-
-    def pack_all(self, contexts: Sequence[TokenIds], lengths: Sequence[int]) -> list[Tokens]:
-        """`pack` for some contexts. Their suffixes are checked and packed all at once."""
-        prefixes, suffixes, ends = [], [], [0]
-        for ids, length in zip(contexts, lengths, strict=True):
-            cut = prefix_length(length)
-            if type(ids) is not list:
-                ids = _as_list_or_integer_array(ids)
-            if isinstance(ids, list):
-                prefix = self._prefix_of_list(ids, cut) if cut else b""
-                suffixes += ids[cut:]
-            else:
-                prefix = self._prefix_of_array(ids[:cut]) if cut else b""
-                suffixes += ids[cut:].tolist()
-            end = len(suffixes) * TOKEN_BYTES
-            if len(prefix) + end - ends[-1] != length * TOKEN_BYTES:
-                raise ValueError("the context changed its length while it was being read")
-            prefixes.append(prefix)
-            ends.append(end)
-        packed = pack_ids(suffixes, _NAME, self._limit)
-        self._refuse_placeholders(packed, _NAME)
-        parts = map(packed.__getitem__, map(slice, ends, ends[1:]))
-        return list(map(Tokens, prefixes, parts, lengths))
+        cut = prefix_length(length)
+        if type(ids) is not list:
+            ids = _as_list_or_integer_array(ids)
+        if isinstance(ids, list):
+            prefix, rest = self._prefix_of_list(ids, cut) if cut else b"", ids[cut:]
+        else:
+            prefix, rest = self._prefix_of_array(ids[:cut]) if cut else b"", ids[cut:].tolist()
+        try:
+            suffix = array("I", msgspec.convert((rest,), self._plain_ids).ids).tobytes()
+        except msgspec.ValidationError:  # it has a bad id, or integers of other types
+            suffix = pack_counted(rest, _NAME, self._limit)
+        if self._placeholders:
+            self._refuse_placeholders(suffix, _NAME)
+        if len(prefix) + len(suffix) != length * TOKEN_BYTES:
+            raise ValueError("the context changed its length while it was being read")
+        return Tokens(prefix, suffix, length)
 
     def pack_part(self, ids: TokenIds, name: str = _NAME) -> bytes:
         """Check and pack ids that the model will read, without looking for a prefix."""
@@ -95,21 +92,27 @@ class ContextPacker:
                 )
 
     def _prefix_of_array(self, ids: NDArray[np.integer]) -> bytes:
+        seen, ids = self._last_array, np.ascontiguousarray(ids)
+        if (
+            seen is not None
+            and seen.dtype == ids.dtype
+            and len(seen.given) == ids.nbytes
+            and seen.given.startswith(ids.data)
+        ):
+            return seen.prefix
         given = ids.tobytes()
         key = ids.dtype, len(given), outline(given)
         seen = self._arrays.get(key)
-        if seen is not None and seen.given == given:
-            return seen.prefix
-        prefix = self._shared(self.pack_part(ids))
-        given = prefix if given == prefix else given
-        self._arrays.put(
-            key, _Array(prefix, given), len(prefix) + (given is not prefix) * len(given)
-        )
-        return prefix
+        if seen is None or seen.given != given:
+            prefix = self._shared(self.pack_part(np.frombuffer(given, ids.dtype)))
+            seen = _Array(prefix, prefix if given == prefix else given, ids.dtype)
+            self._arrays.put(key, seen, len(prefix) + (seen.given is not prefix) * len(given))
+        self._last_array = seen
+        return seen.prefix
 
     def _prefix_of_list(self, ids: list[int], cut: int) -> bytes:
         """Lists compare fast only where they hold the same objects, so those are what is kept."""
-        seen = self._last_list  # a context mostly has the prefix of the one before it
+        seen = self._last_list
         if (
             seen is not None
             and seen.given is not None

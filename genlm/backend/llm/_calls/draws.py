@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import math
 import numbers
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -148,6 +149,7 @@ class DrawBuilder:
         self._embeddings = info.num_embeddings
         self._max_length = info.max_context_length
         self._end_ids = pack(sorted(end_ids))
+        self._last_draw = Shaping(1.0), Draw(*self._check(Shaping(1.0)))
 
     def draws(
         self,
@@ -161,7 +163,11 @@ class DrawBuilder:
         """A draw after each of a batch's contexts."""
         count = len(batch.contexts)
         masks = self.masks(count, allowed, bitmask, is_batch)
-        ops = [Draw(*self._check(shaping))] * count
+        last, op = self._last_draw
+        # Gathered calls mostly have the very same settings. Only a bias can have changed within.
+        if shaping.logit_bias is not None or not all(map(operator.is_, shaping, last)):
+            self._last_draw = _, op = shaping, Draw(*self._check(shaping))
+        ops = [op] * count
         return Batch(batch.contexts, ops, masks, _seeds(seed, count), batch.adapter)
 
     def generations(

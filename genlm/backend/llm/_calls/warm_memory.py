@@ -41,6 +41,8 @@ class WarmMemory:
         return array
 
     def copy(self, row: Floats) -> Floats:
+        if len(row) < _FEWEST:
+            return row.copy()
         duplicate = self.take(len(row))
         duplicate[:] = row
         return duplicate

@@ -8,6 +8,7 @@ To add an op, subclass `Op` and add it to `CallersOp`. A server checks it in `_s
 """
 
 import bisect
+import struct
 from collections.abc import Callable, Hashable, Sequence
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -27,7 +28,8 @@ OpType = TypeVar("OpType")
 Value = TypeVar("Value")
 Integers = NDArray[np.integer]
 
-DRAW_BYTES = 16  # in the answer of one draw; see `draw`
+_DRAW = struct.Struct("4f")  # the answer of one draw; see `draw`
+DRAW_BYTES = _DRAW.size
 NO_DRAW = np.array([-1, -np.inf, -np.inf, -np.inf], np.float32)  # the answer at a dead end
 
 _CELLS_AT_ONCE = 1 << 23  # bounds the temporaries of an op over many rows
@@ -41,9 +43,12 @@ class Rows(NamedTuple):
     dead: torch.Tensor | None = None  # [positions, 1]: where no token has any probability
 
 
-class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True, gc=False):
+class Op(
+    msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True, gc=False, cache_hash=True
+):
     """A question about the rows at `span` consecutive positions, whose result is a `T`."""
 
+    draws_tokens: ClassVar[bool] = False  # it is a `Drawing`
     generates: ClassVar[bool] = False  # it is, or is part of, a generation
     blob_fields: ClassVar[tuple[str, ...]] = ()  # of large bytes that many queries may share
 
@@ -71,6 +76,10 @@ class Op(msgspec.Struct, Generic[T], frozen=True, array_like=True, tag=True, gc=
         The number of tensor operations must not grow with the number of queries.
         """
         raise NotImplementedError
+
+    def rows_read(self, answer: Answer) -> int:
+        """How many rows went into a whole answer."""
+        return self.span
 
     def decode(self, answer: Answer) -> T:
         """The caller's result. It shares no memory with `answer`."""
@@ -257,6 +266,7 @@ class Drawing(Op[T], frozen=True):
     min_p: float
     bias: bytes | None  # int32 ids, and then a float32 for each
 
+    draws_tokens: ClassVar = True
     blob_fields: ClassVar[tuple[str, ...]] = ("bias",)
 
     def values_per_row(self, rows: Rows) -> int:
@@ -275,8 +285,8 @@ class Draw(Drawing[SampledToken], frozen=True):
     """One draw."""
 
     def decode(self, answer: Answer) -> SampledToken:
-        token, *logs = floats(answer).tolist()
-        return SampledToken(None if token < 0 else int(token), *logs)
+        token, logprob, log_mass, model_logprob = _DRAW.unpack(answer)  # type: ignore[arg-type]
+        return SampledToken(None if token < 0 else int(token), logprob, log_mass, model_logprob)
 
 
 class Generate(Drawing[Floats], frozen=True):
@@ -309,7 +319,6 @@ class Generate(Drawing[Floats], frozen=True):
         return floats(answer).reshape(-1, 4).copy()
 
     def rows_read(self, answer: Answer) -> int:
-        """How many rows went into a whole answer."""
         return len(floats(answer)) // 4 - bool(self.grammar)
 
     def is_stop_id(self, token: int) -> bool:

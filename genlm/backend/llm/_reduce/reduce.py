@@ -8,6 +8,7 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -63,9 +64,10 @@ class Reduction:
         rows = rows._replace(hidden=functools.cache(rows.hidden))
         kinds = per_op(_kind, step.ops)
         by_kind: defaultdict[Hashable, list[int]] = defaultdict(list)
-        for index in sorted(range(len(kinds)), key=step.rows.__getitem__):
-            if step.ids[index] not in elsewhere:  # in that order, consecutive rows need no copy
-                by_kind[kinds[index]].append(index)
+        # In this order, consecutive rows need no copy.
+        wanted = [index for index, query_id in enumerate(step.ids) if query_id not in elsewhere]
+        for index in sorted(wanted, key=step.rows.__getitem__):
+            by_kind[kinds[index]].append(index)
         # A log-softmax turns any NaN or overflow into a whole row of NaN, so one column tells.
         self._first_column = start_download(rows.logprobs[:, 0].clone())
         # For each kind: the indices of its queries, how many values each has, and those values.
@@ -88,12 +90,13 @@ class Reduction:
         step = self._step
         answers: Answers[Answer] = Answers(list(step.ids), [b""] * len(step.ids))
         for indices, counts, tensor in self._kinds:
-            flat, edges = tensor.numpy(), itertools.accumulate(counts, initial=0)
-            parts = map(flat.__getitem__, itertools.starmap(slice, itertools.pairwise(edges)))
             # Whole rows stay arrays, which torch can read where they lie.
-            copy = np.ndarray.copy if type(step.ops[indices[0]]) is Row else np.ndarray.tobytes
-            for index, part in zip(indices, parts, strict=True):
-                answers.values[index] = copy(part)
+            is_row, flat = type(step.ops[indices[0]]) is Row, tensor.numpy()
+            data, unit = (flat, 1) if is_row else (flat.tobytes(), flat.itemsize)
+            edges = [unit * edge for edge in itertools.accumulate(counts, initial=0)]
+            for index, low, high in zip(indices, edges, edges[1:], strict=False):
+                part: Any = data[low:high]
+                answers.values[index] = part.copy() if is_row else part
         if (is_nan := np.isnan(self._first_column.numpy())).any():
             for query_id, row, size in zip(step.ids, step.rows, step.sizes, strict=True):
                 if is_nan[row : row + size].any():

@@ -10,17 +10,35 @@ from .._reduce.ops import Chosen, Draw, Op, Rows, Top
 from .._reduce.reduce import Reduction
 from .._tokens import unpack
 from .engine import AnyBatch
+from .row_cache import RowCache
 
-ONE_ROW_OPS = frozenset([Top, Chosen, Draw])
+_ONE_ROW_OPS = frozenset([Top, Chosen, Draw])
 
 # A CPU draws from this many logprobs in about the time of an accelerator's whole step.
 CELLS_AT_ONCE = 1 << 22
 _SORTING_COST = 8  # of a draw that sorts its row, against one that does not
 
 
-def suit_an_accelerator(ops: Sequence[Op[object]], width: int) -> bool:
-    """Whether an accelerator's step would answer these sooner than a CPU does from their rows."""
-    return width * sum(map(_cost, ops)) > CELLS_AT_ONCE
+def split_off_cached(
+    batches: list[AnyBatch], cache: RowCache, epoch: int, has_accelerator: bool
+) -> tuple[list[AnyBatch], list[tuple[AnyBatch, list[Floats]]]]:
+    """The queries that go to the model, and the others, with the cached row for each.
+
+    The row cache is used only while that is faster than a step on an accelerator.
+    """
+    needed, cached, cost = [], [], 0
+    for batch in batches:
+        ops, adapter_id = () if batch.isolated else batch.ops, batch.adapter_id
+        indices = [index for index, op in enumerate(ops) if type(op) in _ONE_ROW_OPS]
+        # An older call's row is that of the same weights, since updates wait for calls.
+        if rows := cache.get([(epoch, adapter_id, batch.contexts[index]) for index in indices]):
+            found = {indices[at]: row for at, row in rows.items()}
+            cost += sum(len(row) * _cost(ops[index]) for index, row in found.items())
+            cached.append((batch.take(list(found)), list(found.values())))
+            batch = batch.take([index for index in range(len(ops)) if index not in found])
+        if batch.ids:
+            needed.append(batch)
+    return (batches, []) if has_accelerator and cost > CELLS_AT_ONCE else (needed, cached)
 
 
 def _cost(op: Op[object]) -> int:

@@ -1,14 +1,14 @@
-"""One caller's wait for its answers, on an event loop or a blocked thread."""
+"""A call's wait for its answers, on an event loop or a blocked thread."""
 
 import asyncio
 import contextlib
-import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import compress, repeat
 from typing import Any, Protocol
 
 from .._batch import Answer
-from .._reduce.ops import ROW, per_op
+from .._reduce.ops import Row, per_op
 from .engine import AnyBatch, own_copy
 from .jobs import span_of
 
@@ -38,31 +38,72 @@ class Call:
     ended = False  # answered, failed or abandoned
     made_at = 0  # by the clock of its model's `Freshness`
     has_arrived = False  # on the engine's thread
+    caller: "Caller | None" = None  # while the queue has it
 
     def __init__(self, batch: AnyBatch, store: Store | None, epoch: int) -> None:
-        self.batch = batch
-        self.spans: list[int] = per_op(span_of, batch.ops)
-        self.wants_rows = batch.ops.count(ROW) == len(batch.ops)
-        self.answers: list[Answer] = [b""] * len(batch.ops)
+        self.batch, ops = batch, batch.ops
+        is_uniform = len(ops) == 1 or (ops and ops.count(ops[0]) == len(ops))
+        self.wants_rows = bool(is_uniform) and type(ops[0]) is Row
+        # How many rows each query reads, or 0 if only its own op and answer can tell.
+        self.span = ops[0].span if is_uniform and not ops[0].generates else 0
+        self.answers: list[Answer] = [b""] * len(ops)
         self.store: Store = store or self.answers.__setitem__
-        self.running: dict[int, int] = {}  # by index: the id under which the engine has the query
+        self.sent: list[int] = []  # the ids under which the engine has had its queries
         self.restart(epoch)
-
-    @property
-    def missing(self) -> int:
-        """How many queries lack an answer."""
-        return len(self.unsent) + len(self.running)
 
     def restart(self, epoch: int) -> None:
         """Forget any answers taken from the row cache, because the weights have changed since."""
-        self.epoch = epoch  # how often the caches had been cleared when it was made
-        self.unsent = list(itertools.compress(itertools.count(), self.spans))  # by index
+        self.epoch, ops = epoch, self.batch.ops  # how often the caches had been cleared
+        indices: Iterable[int] = range(len(ops))
+        self.unsent = list(indices if self.span else compress(indices, per_op(span_of, ops)))
+        self.missing = len(self.unsent)  # how many queries lack an answer
 
     def fail(self, error: Exception) -> None:
         wake([(self, error)])
 
 
+Place = tuple[Call, int]  # a call, and the index of one of its queries
 CallEnd = tuple[Call, Exception | None]  # a finished call, and its error if it failed
+
+
+class Caller:
+    """Calls of one kind that have arrived together, and share their turns at the engine."""
+
+    def __init__(self, caller_id: int, arrival: int) -> None:
+        self.id, self.arrival = caller_id, arrival
+        self.key: Hashable = None
+        self.calls = self.open_calls = 0
+        self.queued: deque[Call] = deque()
+        self.unsent = 0  # queries
+        self.sent: set[int] = set()  # the ids of its queries in the engine, and of some earlier
+
+    def first_call(self) -> Call:
+        """The first that has unsent queries. There must be one."""
+        while not self.queued[0].unsent:
+            self.queued.popleft()
+        return self.queued[0]
+
+    def take(self, most: int) -> list[Place]:
+        """Take its next queries, as far as they can be one batch. Windows come a call at a time."""
+        first = self.first_call()
+        places: list[Place] = []
+        wants_rows, adapter, isolated = first.wants_rows, first.batch.adapter, first.batch.isolated
+        for call in self.queued:
+            if call is not first and (
+                call.wants_rows != wants_rows
+                or call.batch.adapter is not adapter
+                or call.batch.isolated != isolated
+                or call.windows
+                or first.windows
+            ):
+                break
+            count = most - len(places)
+            places += zip(repeat(call), call.unsent[:count])
+            del call.unsent[:count]
+            if len(places) == most:
+                break
+        self.unsent -= len(places)
+        return places
 
 
 def wake(endings: Iterable[CallEnd]) -> None:

@@ -75,8 +75,12 @@ as_piece: Callable[[tuple[Job, int, int, Any]], Piece[Any]] = functools.partial(
 )
 
 
+def op_types(jobs: Iterable[Job]) -> set[type[Op[object]]]:
+    return {type(read.op) for job in jobs for read in job.reads}
+
+
 def only_generate(jobs: Iterable[Job]) -> bool:
-    return {read.op.generates for job in jobs for read in job.reads} <= {True}
+    return all(kind.generates for kind in op_types(jobs))
 
 
 def jobs_of(batches: Iterable[Batch[Op[object]]]) -> list[Job]:

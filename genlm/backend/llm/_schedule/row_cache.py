@@ -4,6 +4,11 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 
 from .._batch import Floats
+from .._tokens import Tokens
+
+RowKey = tuple[
+    int, int, Tokens
+]  # how often the cache had been cleared, an adapter id and a context
 
 _DEFAULT_BYTES = 256 << 20
 _DEFAULT_MAX_ROWS = 4096  # keys take memory too, which matters when rows are small
@@ -23,24 +28,22 @@ class RowCache:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def get(self, keys: Sequence[Hashable]) -> list[Floats | None]:
-        """Each key's row, if it has one."""
+    def get(self, keys: Sequence[Hashable]) -> dict[int, Floats]:
+        """The rows that it has, by the index of their key."""
         rows = self._rows
-        found = list(map(rows.get, keys))
-        for key, row in zip(keys, found, strict=True):
-            if row is not None:
-                try:  # noqa: SIM105 - `suppress` takes longer than all the rest
-                    rows.move_to_end(key)
-                except KeyError:
-                    pass  # it has just been evicted
+        found = {at: row for at, row in enumerate(map(rows.get, keys)) if row is not None}
+        for at in found:
+            try:  # noqa: SIM105 - `suppress` takes longer than all the rest
+                rows.move_to_end(keys[at])
+            except KeyError:
+                pass  # it has just been evicted
         return found
 
     def put(self, entries: Iterable[tuple[Hashable, Floats]]) -> None:
         rows = self._rows
-        for key, row in entries:
-            rows[key] = row
-            if len(rows) > self._capacity:
-                rows.popitem(last=False)
+        rows.update(entries)
+        for _ in range(len(rows) - self._capacity):
+            rows.popitem(False)
 
     def clear(self) -> None:
         self._rows = OrderedDict()

@@ -1,10 +1,11 @@
 """What the caller's process, vLLM's engine core and its workers send each other.
 
 The caller sends the core `Message`s. With each step the core gives the workers a `StepPlan`, and
-gets a `StepResult` back. `StepMasks` may follow the plan while the model runs. The core then
-sends the caller a `Reply`, unless the step only added tokens to generations that have not ended.
+gets a `StepResult` back. The core then sends the caller a `Reply`, unless the step only added
+tokens to generations that have not ended.
 
 If the plan has an `Overlap`, its own rows wait for the next step, and the result is the last one's.
+Otherwise the step is launched first, and a second plan follows to say what to read from it.
 """
 
 from typing import TYPE_CHECKING
@@ -23,8 +24,7 @@ if TYPE_CHECKING:
 KEY = "genlm"  # the key of our data in vLLM's dictionaries
 SCRATCH = "GENLM_SCRATCH"  # the environment variable with this host's private folder
 
-NextToken = tuple[str, int, int]  # a request id, a position, and the token that belongs there
-# The same for a token that is still on the device: the last is the id of the query that draws it.
+# A request id, a position, and the id of the query that draws the token which belongs there.
 FedToken = tuple[str, int, int]
 
 
@@ -89,25 +89,21 @@ class Overlap(msgspec.Struct):
     number: int  # under which this step's rows are kept
     kept: dict[int, Reading] = {}  # from the rows of earlier steps, by their numbers
     asks_if_late: bool = False  # see `StepResult.is_late`
-    masks: dict[int, bytes] = {}  # in place of `StepMasks`, for all that the step reduces
 
 
 class StepPlan(msgspec.Struct):
     """From the engine core to the workers: what to do before a step, and what to read from it."""
 
     blocks_to_zero: list[int] = []  # this is done before the step's block copies
-    next_tokens: list[NextToken] = []  # for the requests that continue from the last step
+    # For the requests that continue from the last step, but for the guesses, which come last. None
+    # if vLLM's own scheduler has made the step.
+    next_tokens: list[int] | None = None
     inner: list[Reading] = []  # of the positions before each request's last
     last: Reading | None = None  # of the last positions, unless the step overlaps
     buffers: dict[int, int] = {}  # as in a `Message`
+    masks: dict[int, bytes] = {}  # by id, of the draws under grammars
     overlap: Overlap | None = None
     kept_steps: list[int] = []  # the earlier steps whose rows are still wanted after this one
-
-
-class StepMasks(msgspec.Struct):
-    """From the engine core to the workers, while the model runs: the masks of a step's grammars."""
-
-    by_id: dict[int, bytes]
 
 
 class StepResult(msgspec.Struct):

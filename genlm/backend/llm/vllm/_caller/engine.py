@@ -6,7 +6,7 @@ import functools
 import multiprocessing.util
 from collections import defaultdict
 from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
-from itertools import repeat
+from itertools import compress, repeat
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -27,7 +27,7 @@ from ..._schedule.engine import (
     max_rows,
 )
 from ..._schedule.work import Work
-from ..._tokens import in_order
+from ..._tokens import Tokens, in_order
 from ..._wire import Encoder, encode
 from ...errors import NonFiniteError
 from .._messages import Message, Report, decode_reply
@@ -230,15 +230,16 @@ class VllmEngine(Engine):
 
     def _take_buffers(self, batches: list[AnyBatch]) -> dict[int, int]:
         """A buffer for each whole row, by id. They are in the order of the step's rows."""
-        rows = [
-            (query_id, adapter_id, context)
-            for batch, adapter_id in [(batch, batch.adapter_id) for batch in batches]
-            for query_id, context, op in zip(batch.ids, batch.contexts, batch.ops, strict=True)
-            if type(op) is Row
-        ]
-        if self.shared is None or not rows:
+        ids: list[int] = []
+        adapter_ids: list[int] = []
+        contexts: list[Tokens] = []
+        for batch in batches if self.shared is not None else ():
+            is_row = [type(op) is Row for op in batch.ops]
+            ids += compress(batch.ids, is_row)
+            contexts += compress(batch.contexts, is_row)
+            adapter_ids += [batch.adapter_id] * sum(is_row)
+        if self.shared is None or not ids:
             return {}
-        ids, adapter_ids, contexts = zip(*rows, strict=True)
         ordered = map(ids.__getitem__, in_order(adapter_ids, contexts))
         buffers = dict(zip(ordered, self.shared.take(len(ids)), strict=False))
         self._buffers |= buffers

@@ -6,11 +6,11 @@ and resampling need no code here: they only decide which of the rows are asked f
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from ..._reduce.ops import DRAW_BYTES, Drawing, floats
 from ..._schedule.backlog import Backlog, Result
-from ..._schedule.jobs import Job, Piece, Read, as_piece
+from ..._schedule.jobs import Job, Piece, Read, as_piece, op_types
 from ..._schedule.snapshots import Key
 from ..._tokens import each_appended
 from .._messages import StepResult
@@ -23,7 +23,7 @@ _KEPT_STEPS = 8  # how many later steps a step's rows may wait for their queries
 _CHEAP_GUESSES = 32  # an accelerator computes this many tokens about as fast as one
 _GUESSES_PER_ROW = 4  # the most that a caller may have on average, beyond those
 
-_is_open = operator.attrgetter("is_open")
+_is_open, _query_id = operator.attrgetter("is_open"), operator.attrgetter("query_id")
 
 
 class RunAhead:
@@ -53,6 +53,9 @@ class RunAhead:
         self._unresolved: Sequence[Guess] = ()
         self._is_late = False  # the last queries for guessed rows came after the device was done
         self._postponed: list[Guess] = []  # for the next step, unless a message comes first
+        # The results since guesses were last launched, and the ids of the queries that they ended.
+        self._results: list[Result] = []
+        self._ended: set[int] = set()
 
     @property
     def has_postponed(self) -> bool:
@@ -66,6 +69,7 @@ class RunAhead:
         """Take note of a message with these jobs, if any, before they go to the backlog."""
         if self._postponed:  # it may have the jobs that they guess, or end their adapter
             self._postponed, self._is_late = [], False
+            self._expect(())
         self._uptake.rate(jobs, self._rows)
 
     def answer(self) -> list[Piece[Guess]]:
@@ -93,10 +97,10 @@ class RunAhead:
         ]
         self._backlog.skip(pieces)
         # The draws that a caller has passed over must not evict other contexts.
-        chosen_from = {guess.job for guess in adopted}
         for number in {guess.step for guess in adopted}:
-            others = filter(_is_open, self._kept[number][1])
-            self._planner.demote([guess for guess in others if guess.job in chosen_from])
+            if others := [g for g in filter(_is_open, self._kept[number][1]) if g.loose]:
+                chosen_from = {guess.job for guess in adopted}
+                self._planner.demote([guess for guess in others if guess.job in chosen_from])
         return pieces
 
     def guesses(self) -> list[Guess]:
@@ -114,8 +118,9 @@ class RunAhead:
             self._postponed, guesses = guesses, []
         return guesses
 
-    def will_guess_after(self, pieces: Iterable[Piece[Placement]]) -> bool:
-        return bool(self._guesses_after(_ends(pieces)))
+    def will_guess_after(self, pieces: Sequence[Piece[Placement]]) -> bool:
+        draws = any(kind.draws_tokens for kind in op_types([p[0] for p in pieces]))
+        return draws and bool(self._guesses_after(_ends(pieces)))
 
     def launched(self, pieces: Sequence[Piece[Placement]], guesses: Sequence[Guess]) -> None:
         """Take note of a step that overlaps the last."""
@@ -139,21 +144,23 @@ class RunAhead:
         if result.is_late is not None:
             self._is_late = result.is_late
         guesses, self._unresolved = self._unresolved, ()
-        if unguessed := set(ended).difference([guess.query_id for guess in guesses]):
-            self._expect(results, unguessed)
+        self._results += results
+        self._ended.update(ended)
+        if not self._postponed:
+            self._expect(guesses)
         if not guesses:
             return
         self._planner.resolve(guesses, result.fed_tokens)
-        needless = []
+        needless, number = [], self.number
         for guess in guesses:
-            guess.step, key = self.number, (guess.job.adapter_id, guess.tokens)
-            twin = self._rows.get(key)
-            if twin is not None and twin.step == self.number:
-                needless.append(guess)
+            guess.step = number
+            if (twin := self._rows.setdefault(guess.key, guess)) is guess:
                 continue
-            if twin is not None:
+            if twin.step == number:
+                needless.append(guess)
+            else:
                 needless.append(twin)
-            self._rows[key] = guess
+                self._rows[guess.key] = guess
         self._drop(needless)
 
     def forget(self) -> None:
@@ -162,15 +169,19 @@ class RunAhead:
             self._drop(guesses)
         self._kept, self._sources, self._postponed = {}, [], []
 
-    def _expect(self, results: Iterable[Result], ended: Collection[int]) -> None:
-        """Expect callers back with the tokens on which these queries have `ended`."""
+    def _expect(self, guesses: Sequence[Guess]) -> None:
+        """Expect callers back with the tokens on which their queries have ended, unless guessed."""
+        results, ended = self._results, self._ended.difference(map(_query_id, guesses))
+        self._results, self._ended = [], set()
+        if not ended:
+            return
         last = {
             query_id: (job, value)
             for step, jobs, answers in results
             for query_id, op, job, value in zip(
                 step.ids, step.ops, jobs, answers.values, strict=True
             )
-            if isinstance(op, Drawing) and query_id in ended
+            if op.draws_tokens and query_id in ended
         }.values()
         if last:
             draws = b"".join([bytes(value[-DRAW_BYTES:]) for _, value in last])
@@ -207,8 +218,8 @@ class RunAhead:
     def _drop(self, guesses: Sequence[Guess]) -> None:
         """Forget the rows of some guesses. Those that nobody has asked for are wasted."""
         for guess in guesses:
-            if self._rows.get(key := (guess.job.adapter_id, guess.tokens)) is guess:
-                del self._rows[key]
+            if (twin := self._rows.pop(guess.key, guess)) is not guess:
+                self._rows[guess.key] = twin
         wasted = list(filter(_is_open, guesses))
         for guess in wasted:
             guess.is_open = False

@@ -15,7 +15,7 @@ the tree by `adopt`, once somebody asks about it. Until then, real sequences may
 
 import operator
 from bisect import bisect_left
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from enum import Enum, auto
 
 import msgspec
@@ -33,7 +33,7 @@ _tokens = operator.attrgetter("tokens")
 class Block(Holder):
     """A node of the tree. A root has no tokens, no ids and no parent."""
 
-    __slots__ = ("children", "depth", "guessed", "parent", "settled", "tokens")
+    __slots__ = ("children", "depth", "grown_in", "guessed", "parent", "settled", "tokens")
 
     def __init__(self, tokens: bytes, parent: "Block | None") -> None:
         self.tokens = tokens
@@ -42,7 +42,8 @@ class Block(Holder):
         # Only full blocks have children, and no child's tokens are a prefix of another's.
         # So they stay sorted by their tokens, also when one of them gains more.
         self.children: list[Block] = []
-        self.settled = 0  # while this is pinned: how many of its tokens its `origin` holds
+        self.grown_in = -1  # the last step that has given it tokens
+        self.settled = 0  # how many tokens it had before that step
         self.guessed = b""  # the token, if any, whose KV a guess has put in the slot after `tokens`
 
     @property
@@ -153,37 +154,31 @@ class BlockTree:
         has = match.node.depth + (match.case is _APPEND)
         return self._groups * max(0, -(-end // self._size) - has)
 
-    def pin(self, blocks: Collection[Block]) -> None:
-        for block in blocks:
-            if block.step != self._pool.step:
-                block.settled = len(block.tokens) // TOKEN_BYTES
-        self._pool.pin(blocks)
-
     def match(self, owner: Hashable, tokens: Tokens, first: int, may_wait: bool) -> BlockMatch:
         """Pin the blocks that a sequence matches whole, and choose where it continues."""
         anchor, node, offset, rest = self._walk(owner, tokens)
         head, pool = rest[: self._bytes], self._pool
         near, common, source, settled = self._nearest(node, head)
         if near is not None and common * TOKEN_BYTES == min(len(head), len(near.tokens)):
-            self.pin([near])
+            pool.pin([near])
             known = offset + common
             return BlockMatch(_APPEND, known, anchor, node, offset, rest, near, common, None)
         if node.depth:
-            self.pin([node])
+            pool.pin([node])
         case, known = _FRESH, offset
         if near is not None:
             is_in_use = near.step == pool.step
-            self.pin([near])
+            pool.pin([near])
             if may_wait and min(common, first - offset) - settled >= _WORTH_WAITING:
                 case = _WAIT
             elif source is not None:
-                self.pin([source])
+                pool.pin([source])
                 if pool.make_room(self._groups):
                     case, known = _FORK, offset + settled
                 elif not (is_in_use or near.children):
                     pool.evict(near)  # nothing else can be, so recompute its tokens
                     (near, common, _, _), source = self._nearest(node, head), None
-                    self.pin([near] if near else [])  # a cut piece may end within this one
+                    pool.pin([near] if near else [])  # a cut piece may end within this one
         return BlockMatch(case, known, anchor, node, offset, rest, near, common, source)
 
     def place(self, match: BlockMatch, start: int, end: int) -> tuple[int, Block]:
@@ -213,8 +208,11 @@ class BlockTree:
 
     def fill(self, contents: Mapping[Block, bytes]) -> None:
         """Give each block these tokens, if they go on from those that it has."""
+        step = self._pool.step
         for block, tokens in contents.items():
-            if len(tokens) > len(block.tokens):
+            if len(tokens) > (before := len(block.tokens)):
+                if block.grown_in != step:
+                    block.grown_in, block.settled = step, before // TOKEN_BYTES
                 block.tokens, block.guessed = tokens, b""
 
     def reserve_slots(self, ends: Iterable[tuple[Block | None, int]]) -> list[bool]:
@@ -238,34 +236,24 @@ class BlockTree:
         self._pool.allocate(block, self._groups, last if is_fork else None)
         return block
 
-    def adopt(self, guesses: Collection[tuple[Block, Block, Tokens]]) -> list[Block | None]:
+    def adopt(self, guesses: Iterable[tuple[Block, Block, Tokens]]) -> list[Block | None]:
         """Add guesses to the tree. Each has its source's last block, its own, and its context.
 
         Returns the block that now holds each, or None if its KV is lost. Call it between steps.
         """
-        places = [
-            (
-                last,
-                block,
+        holders: list[Block | None] = []
+        for last, block, tokens in guesses:
+            size, token = (
                 (tokens.length - 1) % self._size * TOKEN_BYTES,
                 tokens.suffix[-TOKEN_BYTES:],
             )
-            for last, block, tokens in guesses
-        ]
-        # A fork's source takes its own guess too, since it must not be a prefix of the fork.
-        self.fill(
-            {
-                last: last.tokens + last.guessed
-                for last, block, size, token in places
-                if last.ids and block.ids and len(last.tokens) == size
-                if block is not last or last.guessed == token
-            }
-        )
-        holders: list[Block | None] = []
-        for last, block, size, token in places:
             if not (last.ids and block.ids):
                 holders.append(None)
-            elif block is last:
+                continue
+            # A fork's source takes its own guess too, since it must not be a prefix of the fork.
+            if len(last.tokens) == size and (block is not last or last.guessed == token):
+                last.tokens, last.guessed = last.tokens + last.guessed, b""
+            if block is last:
                 holders.append(last if last.tokens.startswith(token, size) else None)
             else:
                 holders.append(self._link(block, last.tokens[:size] + token))
@@ -329,7 +317,7 @@ class BlockTree:
             shared = common_length(key, head)
             if shared > common:
                 near, common = child, shared
-            usable = min(shared, child.settled) if child.step == self._pool.step else shared
+            usable = min(shared, child.settled) if child.grown_in == self._pool.step else shared
             if usable > settled:
                 source, settled = child, usable
         return near, common, source, settled
@@ -347,6 +335,7 @@ class BlockTree:
 
     def _add(self, parent: Block, tokens: bytes, source: Block | None = None) -> Block:
         block = Block(tokens, parent)
+        block.grown_in = self._pool.step
         self._pool.allocate(block, self._groups, source)
         parent.children.insert(parent.rank(tokens), block)
         return block

@@ -1,11 +1,13 @@
 """Reuses KV token by token: our planner builds each step, and vLLM's scheduler stays empty."""
 
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 from ..._reduce.ops import Row
 from ..._schedule.backlog import Backlog
 from ..._schedule.engine import max_rows
-from ..._schedule.jobs import Job, Piece
+from ..._schedule.jobs import Job, Piece, op_types
 from ..._tokens import TOKEN_BYTES, last_tokens
 from .._internals import core
 from .._internals.common import on_cpu
@@ -21,6 +23,9 @@ from .recurrent import RecurrentPlanner
 from .requests import Requests
 
 _WIDE = 1 << 14  # from here on, a CPU takes longer to copy a row than to start a request
+
+_job, _placement = operator.itemgetter(0), operator.itemgetter(3)  # of a piece
+_request_id = operator.attrgetter("request_id")
 
 
 class ByToken(Mode):
@@ -42,7 +47,8 @@ class ByToken(Mode):
         self._width = config.model_config.get_vocab_size()
         # In a pipeline, vLLM itself has several steps under way, and passes its own tokens on.
         self._is_one_stage = config.parallel_config.pipeline_parallel_size == 1
-        self._requests = Requests(self._is_one_stage, on_cpu() and self._width >= _WIDE)
+        self._requests = Requests(may_continue=self._is_one_stage)
+        self._copies_slowly = on_cpu() and self._width >= _WIDE
 
     def allow_overlap(self, is_allowed: bool) -> None:
         if self.ahead is not None:
@@ -61,13 +67,12 @@ class ByToken(Mode):
             self._planner.plan(self._backlog, guesses) if self._backlog or guesses else ([], [], [])
         )
         guesses = [guess for guess in guesses if guess.placement is not None]
-        if pieces or guesses:
-            step, plan, by_request = self._build(pieces, fresh, copies, guesses)
-        else:  # the runner is left out, so that its requests can continue
-            step, plan, by_request = core.empty_step([], set()), StepPlan(), {}
-        if not (pieces or guesses):
-            plan.overlap = Overlap([], ahead.number)
-        elif must_read or guesses or ahead.will_guess_after(pieces):
+        if not (pieces or guesses):  # the runner is left out, so that its requests can continue
+            plan = StepPlan(next_tokens=[], overlap=Overlap([], ahead.number))
+            plan.kept_steps = ahead.kept_steps
+            return core.empty_step([], set()), plan, {}, answered
+        step, plan, by_request = self._build(pieces, fresh, copies, guesses)
+        if must_read or guesses or ahead.will_guess_after(pieces):
             ahead.launched(pieces, guesses)
             fed = [(g.request_id, g.job.tokens.length, g.query_id) for g in guesses]
             plan.overlap, self.has_unread = Overlap(fed, ahead.number), bool(pieces)
@@ -104,17 +109,14 @@ class ByToken(Mode):
         guesses: Sequence[Guess] = (),
     ) -> tuple[core.SchedulerOutput, StepPlan, dict[str, Piece]]:
         """A step, its plan, and the pieces by request id. Each guess gets its request id too."""
-        guessed = [
-            (g.job, g.job.tokens.length, g.job.tokens.length + 1, g.placement)
-            for g in guesses
-            if g.placement is not None
-        ]
-        computed = [*pieces, *guessed]
-        has_rows = Row in [type(read.op) for piece in pieces for read in piece.job.reads]
-        step = core.empty_step(copies, self._requests.assign([p[3] for p in computed], has_rows))
+        guessed = [(g.job, (at := g.job.tokens.length), at + 1, g.placement) for g in guesses]
+        computed: list[tuple[Job, int, int, Any]] = [*pieces, *guessed]
+        placements = list(map(_placement, computed))
+        in_order = self._copies_slowly and Row in op_types(map(_job, pieces))
+        step = core.empty_step(copies, self._requests.assign(placements, in_order))
         continued = []
         for job, start, end, placement in computed:
-            if placement.added and placement.parent is not None:
+            if placement.added:
                 gained = None if placement.last is placement.parent.last else placement.gained()
                 continued.append((placement.request_id, start, placement.added, gained))
             else:  # the workers put a guessed token in place of the 0
@@ -122,10 +124,9 @@ class ByToken(Mode):
                 tables = placement.tables()
                 core.add_request(step, placement.request_id, tokens, start, tables, job.adapter_id)
         core.extend_requests(step, continued)
-        for guess, (_, _, _, placement) in zip(guesses, guessed, strict=True):
-            guess.request_id = placement.request_id
-        known = [piece for piece in pieces if piece.kv.added]
-        pairs = zip(known, last_tokens([piece.job.tokens for piece in known]), strict=True)
-        next_tokens = [(piece.kv.request_id, piece.start, token) for piece, token in pairs]
+        request_ids = list(map(_request_id, placements))
+        for guess, request_id in zip(guesses, request_ids[len(pieces) :], strict=True):
+            guess.request_id = request_id
+        next_tokens = last_tokens([job.tokens for job, _, _, kv in pieces if kv.added])
         plan = StepPlan(fresh if self._zeroing else [], next_tokens)
-        return step, plan, {piece.kv.request_id: piece for piece in pieces}
+        return step, plan, dict(zip(request_ids, pieces, strict=False))

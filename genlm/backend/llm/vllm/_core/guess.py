@@ -5,7 +5,8 @@ from enum import IntEnum
 import msgspec
 
 from ..._schedule.jobs import Job
-from ..._tokens import NO_TOKENS, Tokens
+from ..._schedule.snapshots import Key
+from ..._tokens import NO_TOKENS
 from .block_pool import Holder
 from .placement import Placement
 
@@ -23,12 +24,10 @@ class Guess(msgspec.Struct, eq=False, gc=False):
     query_id: int  # of the draw
     source: Placement  # of that job
     claim: Claim
-    placement: Placement | None = (
-        None  # once a step has room for it, and until its KV state is lost
-    )
+    placement: Placement | None = None  # from when a step has room for it, until its KV is lost
     # The block and the snapshot that it has taken, until it is adopted or abandoned.
     loose: tuple[Holder, ...] = ()
-    tokens: Tokens = NO_TOKENS  # its whole context, once the token is known
+    key: Key = (0, NO_TOKENS)  # its adapter id and its whole context, once the token is known
     request_id: str = ""  # that computed its row
     step: int = 0  # the number under which the workers keep that row
     is_open: bool = True  # it has been neither asked for nor given up

@@ -11,7 +11,7 @@ from ..._batch import BASE_MODEL
 from ..._schedule.backlog import Backlog
 from ..._schedule.jobs import Job, Piece, as_piece
 from ..._schedule.snapshots import Key
-from ..._tokens import TOKEN_BYTES, Tokens, each_appended
+from ..._tokens import TOKEN_BYTES, Tokens, each_appended, pack_each
 from .block_pool import BlockPool, Copies, Holder
 from .block_tree import Block, BlockTree, Case
 from .guess import Claim, Guess
@@ -93,7 +93,7 @@ class Planner:
         for job in backlog.in_fair_order(self._cost, self._limits.tokens, due):
             if not (room.tokens and room.sequences):
                 break
-            if job in due:
+            if due and job in due:
                 seated += self._seat([due[job]], room)
                 continue
             if job.adapter_id not in room.adapters and len(room.adapters) == room.max_adapters:
@@ -131,7 +131,9 @@ class Planner:
             room.adapters.add(job.adapter_id)
         self._append(appended)
         if guesses:
-            seated += self._seat([g for g in guesses if not (due and g.claim is Claim.DUE)], room)
+            seated += self._seat(
+                [g for g in guesses if g.claim is not Claim.DUE] if due else guesses, room
+            )
             # After all the jobs, so that none of those meets a token that is not known.
             self._place_guesses(seated, Claim.DUE if waiting else Claim.LIKELY)
         for placement in self._ended.values():
@@ -143,13 +145,16 @@ class Planner:
     def resolve(self, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
         """Take in the tokens of the guesses that were placed. Call it before the next `plan`."""
         contexts = each_appended([guess.job.tokens for guess in guesses], tokens)
-        for guess, context in zip(guesses, contexts, strict=True):
+        hoped = []
+        for guess, context, token in zip(guesses, contexts, pack_each(tokens), strict=True):
             placement = guess.placement
             assert placement is not None
-            guess.tokens, placement.parent = context, None
+            guess.key, placement.parent = (guess.job.adapter_id, context), None
             if placement.last is not None:
-                placement.last.guessed = context.suffix[-TOKEN_BYTES:]
-        self.demote([guess for guess in guesses if guess.loose and guess.claim is Claim.HOPED])
+                placement.last.guessed = token
+            if guess.loose and guess.claim is Claim.HOPED:
+                hoped.append(guess)
+        self.demote(hoped)
 
     def demote(self, guesses: Iterable[Guess]) -> None:
         """Put what guesses have taken next in line for eviction. Call it between steps."""
@@ -160,21 +165,22 @@ class Planner:
 
     def adopt(self, guesses: Sequence[Guess]) -> None:
         """Keep the KV state of guesses that are wanted. If it is lost, so is their `placement`."""
-        attending = {
-            guess: (guess.source.last, guess.placement.last, guess.tokens)
+        attending = [
+            (last, guess.placement.last, guess.key[1])
             for guess in guesses
-            if guess.source.last and guess.placement and guess.placement.last
-        }
-        for guess, last in zip(attending, self._tree.adopt(attending.values()), strict=True):
-            if guess.placement and last is not guess.placement.last:
-                anchor = guess.placement.anchor
-                guess.placement = Placement(self._recurrent, anchor, last) if last else None
+            if (last := guess.source.last) and guess.placement and guess.placement.last
+        ]
+        holders = iter(self._tree.adopt(attending))
         for guess in guesses:
+            placement = guess.placement
+            if placement and placement.last and (last := next(holders)) is not placement.last:
+                placement = Placement(self._recurrent, placement.anchor, last) if last else None
+                guess.placement = placement
+            if placement is not None:
+                self._ended[guess.key] = placement
             if guess.loose:
                 self._keep_loose(guess)
-            if guess.placement is not None:
-                self._ended[guess.job.adapter_id, guess.tokens] = guess.placement
-        self.abandon(guesses)
+                self.abandon([guess])
 
     def abandon(self, guesses: Iterable[Guess]) -> None:
         """Free what guesses have taken, unless that has been adopted."""
@@ -194,7 +200,7 @@ class Planner:
     def _append(self, contents: dict[Block, bytes]) -> None:
         """Pin blocks and give them their new contents, which leaves `contents` empty."""
         if contents:
-            self._tree.pin(contents)
+            self._pool.pin(contents)
             self._tree.fill(contents)
             contents.clear()
 
@@ -210,18 +216,19 @@ class Planner:
 
     def _seat(self, guesses: Iterable[Guess], room: Room) -> list[Guess]:
         """The guesses for which the step has room. The KV state that they start from is pinned."""
-        seated = []
+        seated: list[Guess] = []
+        adapters, seats = room.adapters, min(room.tokens, room.sequences)
         for guess in guesses:
-            if not (room.tokens and room.sequences):
+            if len(seated) == seats:
                 break
             adapter_id, last = guess.job.adapter_id, guess.source.last
-            has_slot = adapter_id in room.adapters or len(room.adapters) < room.max_adapters
+            has_slot = adapter_id in adapters or len(adapters) < room.max_adapters
             if has_slot and (last is None or last.ids):
                 seated.append(guess)
-                room.sequences -= 1
-                room.tokens -= 1
-                room.adapters.add(adapter_id)
-        self._tree.pin([guess.source.last for guess in seated if guess.source.last])
+                adapters.add(adapter_id)
+        room.sequences -= len(seated)
+        room.tokens -= len(seated)
+        self._pool.pin([guess.source.last for guess in seated if guess.source.last])
         return seated
 
     def _place_guesses(self, guesses: Sequence[Guess], evicting: Claim, spare: int = 0) -> None:

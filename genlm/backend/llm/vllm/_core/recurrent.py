@@ -118,7 +118,7 @@ class RecurrentPlanner(Planner):
         snapshot = guess.loose[-1]
         assert isinstance(snapshot, _Snapshot)
         if snapshot.ids:
-            snapshot.key = guess.job.adapter_id, guess.tokens
+            snapshot.key = guess.key
             self._index(snapshot)
 
     def _take_snapshot(self, key: Key, source: _Snapshot | None) -> _Snapshot:

@@ -7,17 +7,18 @@ from collections.abc import Iterable
 
 from ..._batch import Answer, Answers
 from ..._schedule.backlog import Backlog, failed_jobs
-from ..._schedule.jobs import jobs_of, only_generate
+from ..._schedule.jobs import Piece, jobs_of, only_generate
 from ..._schedule.work import StepCounts
 from ..._wire import Decoder, encode
 from ...errors import BackendError, NonFiniteError
 from .._internals import core
 from .._internals.kv_layout import KvLayout
-from .._messages import KEY, Reply, Report, StepMasks, StepResult, decode_message
+from .._messages import KEY, Reply, Report, StepPlan, StepResult, decode_message
 from .._mixins import mix
 from .._shared_counts import SharedCounts
 from .by_block import ByBlock
 from .by_token import ByToken
+from .guess import Guess
 from .mode import Mode
 from .readings import Due, Readings, match, steps_in
 
@@ -39,6 +40,8 @@ class _JobScheduler(core.SchedulerMixin):
         # For each running step: its readings, its reply so far, whether to send even an empty one,
         # its counts and its start.
         self._steps_in_flight: deque[tuple[Due, Reply, bool, StepCounts, float]] = deque()
+        self._began = 0.0  # when the last step did
+        self._launched: dict[str, Piece] = {}  # its pieces, by request id, if it lacks readings
         self._owes_reply = False  # the last step overlapped, and did more than generate
         self._early_requests: list[core.Request] = []  # that have come during a step
         self._unacknowledged: set[str] = set()  # the ids of the requests that carried messages
@@ -96,27 +99,22 @@ class _JobScheduler(core.SchedulerMixin):
             _add_to_reply(self._next_reply, self._backlog.collect())
         if self._mode.ahead is not None and self._mode.ahead.has_postponed:
             time.sleep(_SENDING_SECONDS)
-        began = time.perf_counter()
-        step, plan, by_request, answered = self._mode.schedule(*args, **kwargs)
-        due, pieces = self._readings.add(plan, by_request, answered), list(by_request.values())
-        overlap = plan.overlap
-        guesses = len(overlap.fed_tokens) if overlap else 0
-        counts = self._backlog.advance(pieces, self._mode.take_evicted(), guesses)
-        must_reply = not only_generate([piece.job for piece in pieces])
-        if overlap is not None:
-            overlap.masks = self._backlog.masks(steps_in(plan))
-            must_reply, self._owes_reply = self._owes_reply, must_reply
-        plan.buffers = self._buffers.copy()
+        self._began = time.perf_counter()
+        step, plan, pieces, answered = self._mode.schedule(*args, **kwargs)
+        if plan.overlap is not None or not pieces:
+            self._add_readings(plan, pieces, answered)
+        else:  # the launch does not need those, so they are made while the model runs
+            self._launched = pieces
         core.attach_plan(step, plan)
-        self._steps_in_flight.append((due, self._next_reply, must_reply, counts, began))
-        self._next_reply, self._has_message = Reply(), False
         return step
 
-    def get_grammar_bitmask(self, step: core.SchedulerOutput) -> StepMasks | None:
-        """The masks for a step that has been launched. The workers' `sample_tokens` gets them."""
-        plan = core.plan_of(step)
-        masks = self._backlog.masks(steps_in(plan)) if plan.overlap is None else {}
-        return StepMasks(masks) if masks else None
+    def get_grammar_bitmask(self, step: core.SchedulerOutput) -> StepPlan | None:
+        """The rest of the plan for a step just launched. The workers' `sample_tokens` gets it."""
+        pieces, self._launched = self._launched, {}
+        if not pieces:
+            return None
+        self._add_readings(plan := StepPlan(), pieces, [])
+        return plan
 
     def update_from_output(
         self, step: core.SchedulerOutput, model_output: core.ModelRunnerOutput
@@ -160,6 +158,20 @@ class _JobScheduler(core.SchedulerMixin):
     def _is_overlapping(self) -> bool:
         """Whether another step must follow, to read answers or to launch guesses."""
         return self._mode.has_unread or bool(self._mode.ahead and self._mode.ahead.has_postponed)
+
+    def _add_readings(
+        self, plan: StepPlan, by_request: dict[str, Piece], answered: list[Piece[Guess]]
+    ) -> None:
+        """Say in a step's plan what to read from it, and record that the step is under way."""
+        due, pieces = self._readings.add(plan, by_request, answered), list(by_request.values())
+        guesses = len(plan.overlap.fed_tokens) if plan.overlap else 0
+        counts = self._backlog.advance(pieces, self._mode.take_evicted(), guesses)
+        plan.masks, plan.buffers = self._backlog.masks(steps_in(plan)), self._buffers.copy()
+        must_reply = not only_generate([piece.job for piece in pieces])
+        if plan.overlap is not None:
+            must_reply, self._owes_reply = self._owes_reply, must_reply
+        self._steps_in_flight.append((due, self._next_reply, must_reply, counts, self._began))
+        self._next_reply, self._has_message = Reply(), False
 
     def _fail(self, ids: Iterable[int], error: Exception) -> None:
         """Report these queries with the next step, since earlier ones may still write their rows.

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from ..._reduce.ops import Drawing
 from ..._schedule.jobs import Job
 from ..._schedule.snapshots import Key
 from .guess import Guess
@@ -36,23 +35,12 @@ class Uptake:
 
     def rate(self, jobs: Sequence[Job], guessed: Mapping[Key, Guess]) -> None:
         """Give the jobs of a message their streaks, before they go to the backlog."""
-        streaks: dict[int, int] = {}  # by caller
-        drawing = set()
-        for job in jobs:
-            tokens, end = job.tokens, job.first + 1
-            key = job.adapter_id, tokens if end == tokens.length else tokens.truncated(end)
-            if draws := isinstance(job.reads[-1].op, Drawing):
-                drawing.add(job.caller)
-            if (guess := guessed.get(key)) is not None and guess.is_open:
-                streak = guess.job.streak + 1
-            elif draws:
-                streak = self._expected.pop(key, -1) + 1  # to draw from it again is to reject
-            else:
-                streak = self._expected.get(key, -1) + 1
-            if streak <= streaks.get(job.caller, streak):
-                streaks[job.caller] = streak
-        for job in jobs:
-            job.streak = streaks[job.caller]
+        drawing = {job.caller for job in jobs if job.reads[-1].op.draws_tokens}
+        streaks = dict.fromkeys(drawing, 0)  # by caller
+        if guessed or self._expected:
+            streaks = self._streaks(jobs, guessed)
+            for job in jobs:
+                job.streak = streaks[job.caller]
         for caller, streak in streaks.items():
             change = 1 if streak else -_MISS * (caller in drawing)
             self._credit = min(max(self._credit + change, 0), _MAX_CREDIT)
@@ -61,3 +49,19 @@ class Uptake:
     def has_credit(self) -> bool:
         """Whether a caller without a streak of its own may get a guess."""
         return self._credit >= PROVEN
+
+    def _streaks(self, jobs: Sequence[Job], guessed: Mapping[Key, Guess]) -> dict[int, int]:
+        """For each caller, the shortest streak that any of its contexts makes."""
+        streaks: dict[int, int] = {}
+        for job in jobs:
+            tokens, end = job.tokens, job.first + 1
+            key = job.adapter_id, tokens if end == tokens.length else tokens.truncated(end)
+            if (guess := guessed.get(key)) is not None and guess.is_open:
+                streak = guess.job.streak + 1
+            elif job.reads[-1].op.draws_tokens:
+                streak = self._expected.pop(key, -1) + 1  # to draw from it again is to reject
+            else:
+                streak = self._expected.get(key, -1) + 1
+            if streak <= streaks.get(job.caller, streak):
+                streaks[job.caller] = streak
+        return streaks

@@ -264,10 +264,6 @@ def attach_plan(step: SchedulerOutput, plan: StepPlan) -> None:
     vars(step)[KEY] = plan  # a step reaches the workers pickled, with all its attributes
 
 
-def plan_of(step: SchedulerOutput) -> StepPlan:
-    return vars(step)[KEY]
-
-
 def take_result(output: ModelRunnerOutput) -> StepResult | None:
     result: StepResult | None = output.prompt_logprobs_dict.pop(KEY, None)
     return result

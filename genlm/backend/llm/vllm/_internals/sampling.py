@@ -14,7 +14,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import SamplerOutput
 
 from ..._reduce.transfer import mark_stream, upload
-from .._messages import FedToken, NextToken
+from .._messages import FedToken
 from .._replacing import replaced
 
 if TYPE_CHECKING:
@@ -25,12 +25,12 @@ class Sampling(ABC):
     """Sets the one token that some of the next step's requests compute."""
 
     @abstractmethod
-    def replace(self, next_tokens: Sequence[NextToken]) -> None:
-        """Make it as if the last step had sampled these tokens."""
+    def extend(self, step: SchedulerOutput, tokens: list[int] | None) -> None:
+        """Before each step, give the requests that it continues their `StepPlan.next_tokens`."""
 
     @abstractmethod
     def feed(self, places: Sequence[FedToken], tokens: torch.Tensor) -> None:
-        """The same for int32 tokens on the device. These may also end a new request."""
+        """Set int32 tokens that are on the device. These may also end a new request."""
 
 
 def take_over_sampling(worker: Worker, only_processor: Any | None) -> Sampling:
@@ -48,7 +48,9 @@ class _V1(Sampling):
         self._fed: tuple[Sequence[FedToken], torch.Tensor] | None = None
         self._prepare_ids = runner._prepare_input_ids
         runner._prepare_input_ids = self._prepare_and_write
-        runner._to_list = lambda sampled: [[0] for _ in range(len(sampled))]
+        # Given no token, the runner skips its slow bookkeeping for each request.
+        self._sampled: list[int] = []
+        runner._to_list = lambda sampled: [self._sampled.copy() for _ in range(len(sampled))]
         # With this, the runner refills its pinned buffers only once the device has read them.
         runner.prepare_inputs_event = mark_stream(runner.device)
 
@@ -60,11 +62,20 @@ class _V1(Sampling):
         if only_processor is not None:
             runner._sample = sample
 
-    def replace(self, next_tokens: Sequence[NextToken]) -> None:
+    def extend(self, step: SchedulerOutput, tokens: list[int] | None) -> None:
+        self._sampled = [0] if tokens is None else []  # vLLM's scheduler ends a request by a token
+        ids = step.scheduled_cached_reqs.req_ids
+        if tokens is None or not ids:
+            return
         batch, requests = self._runner.input_batch, self._runner.requests
-        for request_id, position, token in next_tokens:
-            batch.token_ids_cpu[batch.req_id_to_index[request_id], position] = token
-            requests[request_id].output_token_ids[-1] = token
+        tokens = tokens + [0] * (len(ids) - len(tokens))  # until `feed` has the guesses
+        for request_id, token in zip(ids, tokens, strict=True):
+            requests[request_id].output_token_ids.append(token)
+        rows = np.array(list(map(batch.req_id_to_index.__getitem__, ids)))
+        positions = np.array(step.scheduled_cached_reqs.num_computed_tokens)
+        batch.token_ids_cpu[rows, positions] = tokens
+        batch.is_token_ids[rows, positions] = True
+        batch.num_tokens_no_spec[rows] = positions + 1
 
     def feed(self, places: Sequence[FedToken], tokens: torch.Tensor) -> None:
         self._fed = places, tokens
@@ -101,9 +112,11 @@ class _V2(Sampling):
         if only_processor is not None:
             runner.sampler.sample = sample
 
-    def replace(self, next_tokens: Sequence[NextToken]) -> None:
-        tokens = np.array([token for _, _, token in next_tokens], np.int32)
-        self.feed(next_tokens, upload(tokens, self._device))
+    def extend(self, step: SchedulerOutput, tokens: list[int] | None) -> None:
+        if tokens:
+            cached = step.scheduled_cached_reqs
+            places = list(zip(cached.req_ids, cached.num_computed_tokens, tokens, strict=False))
+            self.feed(places, upload(np.array(tokens, np.int32), self._device))
 
     def feed(self, places: Sequence[FedToken], tokens: torch.Tensor) -> None:
         self._writes.append((places, tokens))

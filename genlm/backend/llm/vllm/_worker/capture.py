@@ -36,11 +36,10 @@ class GlobalLogprobsCapture:
 
     def __init__(self) -> None:
         self.hidden: torch.Tensor | None = None  # of this step's tokens; the worker sets it
-        self.masks: dict[int, bytes] = {}  # of its draws under grammars; the worker sets them
+        self.plan = StepPlan()  # of this step; the worker sets it again once it has readings
         self.width = 0  # stays 0 on the ranks that do not publish
         self.alone = False  # if so, no other processor reads the logits, so they may be overwritten
         self._shared: SharedRows | None = None
-        self._plan = StepPlan()
         self._lengths: Mapping[str, int] = {}  # how many tokens each request has in this step
         self._captured: Sequence[str | None] = ()  # of this step's rows of logits
         self._lock = threading.Lock()
@@ -57,13 +56,12 @@ class GlobalLogprobsCapture:
     @property
     def inner(self) -> list[Reading]:
         """This step's readings of earlier positions, for which the runner computes no logits."""
-        return self._plan.inner if self._captured else []
+        return self.plan.inner if self._captured else []
 
     def begin_step(self, plan: StepPlan, lengths: Mapping[str, int]) -> None:
         """Take in a step's plan, and start on the answers that come from earlier steps' rows."""
-        self._plan, self._lengths, self._captured = plan, lengths, ()
+        self.plan, self._lengths, self._captured = plan, lengths, ()
         if plan.overlap is not None and self.width:
-            self.masks = plan.overlap.masks
             for number in sorted(plan.overlap.kept.keys() & self._kept):
                 reading, (rows, index) = plan.overlap.kept[number], self._kept[number]
                 if (step := _located(reading, index)) is not None:
@@ -75,7 +73,7 @@ class GlobalLogprobsCapture:
 
     def capture(self, logits: torch.Tensor, request_ids: Sequence[str | None]) -> None:
         """`logits[i]` follows the last token that this step computed for `request_ids[i]`."""
-        self._captured, plan = request_ids, self._plan
+        self._captured, plan = request_ids, self.plan
         index = dict(zip(request_ids, itertools.count()))
         if plan.overlap is not None and self.width:
             hidden = self._last_hidden().clone()  # the next step may overwrite the runner's
@@ -101,7 +99,7 @@ class GlobalLogprobsCapture:
         return np.concatenate([starts[i] + at + np.arange(n) for i, at, n, _ in reading.runs])
 
     def end_step(self) -> None:
-        self._plan, self.hidden = StepPlan(), None
+        self.plan, self.hidden = StepPlan(), None
 
     def drawn_tokens(self, ids: Iterable[int]) -> torch.Tensor | None:
         """These draws' tokens, on the device. They are unread, or came with the last result."""
@@ -118,8 +116,8 @@ class GlobalLogprobsCapture:
         return [draws for reduction in self._unread.values() for draws in reduction.draws]
 
     def _reduce(self, number: int, rows: Rows, step: AnyStep) -> None:
-        in_buffers = self._plan.buffers if self._shared else ()
-        self._unread[number] = Reduction(rows, with_masks(step, self.masks), in_buffers)
+        in_buffers = self.plan.buffers if self._shared else ()
+        self._unread[number] = Reduction(rows, with_masks(step, self.plan.masks), in_buffers)
 
     def _edges(self) -> list[int]:
         """Where each request's tokens start among this step's, and where the last one's end."""
@@ -133,7 +131,7 @@ class GlobalLogprobsCapture:
         return select_rows(self.hidden, [end - 1 for end in self._edges()[1:]])
 
     def _rows_by_buffer(self, step: AnyStep) -> dict[int, int]:
-        buffers = self._plan.buffers
+        buffers = self.plan.buffers
         return {buffers[i]: row for i, row in zip(step.ids, step.rows, strict=True) if i in buffers}
 
     def _normalise_into_buffers(self, logits: torch.Tensor, rows: dict[int, int]) -> torch.Tensor:

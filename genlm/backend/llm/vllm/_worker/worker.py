@@ -16,7 +16,7 @@ from .._internals.common import on_cpu
 from .._internals.int8 import mend_int8_products
 from .._internals.loading import explaining_missing_kernels, flatten_rotary_inputs, hooked_loader
 from .._internals.sampling import take_over_sampling
-from .._messages import Overlap, StepMasks, StepPlan, StepResult
+from .._messages import Overlap, StepPlan, StepResult
 from .._mixins import mix
 from .._shared_rows import SharedRows
 from .._tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
@@ -125,13 +125,13 @@ class _CaptureWorker:
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: object) -> object:
-        masks = {}
-        if isinstance(grammar_output, StepMasks):  # vLLM's warm-up passes one of its own
-            masks, grammar_output = grammar_output.by_id, None
+        plan = StepPlan()
+        if isinstance(grammar_output, StepPlan):  # vLLM's warm-up passes one of its own
+            plan, grammar_output = grammar_output, None
         capture = self._genlm_capture
         if capture is None or self._genlm_runner.hidden_states() is None:
             return self._genlm_stock.sample_tokens(grammar_output)
-        capture.masks = masks
+        capture.plan = plan
         output = self._genlm_capture_logits(capture)
         self._genlm_wait(mark_stream(self._genlm_runner.device))
         result = StepResult(read(capture.take_unread()))
@@ -171,8 +171,8 @@ class _CaptureWorker:
         return internals.from_first_tensor_rank(drawn).clamp(0, highest).int()
 
     def _genlm_launch(self, step: internals.SchedulerOutput, plan: StepPlan) -> object:
-        if plan.next_tokens:
-            self._genlm_sampling.replace(plan.next_tokens)
+        if self._genlm_capture is not None:
+            self._genlm_sampling.extend(step, plan.next_tokens)
         if self._genlm_blocks is not None:
             self._genlm_blocks.prepare(step, plan.blocks_to_zero)
         return self._genlm_stock.execute_model(step)
