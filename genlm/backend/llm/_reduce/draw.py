@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._batch import Step
-from .transfer import select_rows, upload
+from .transfer import is_on_host, select_rows, upload
 
 
 class Settings(Protocol):
@@ -175,19 +175,14 @@ def _weigh(gaps: torch.Tensor, temperature: torch.Tensor | None) -> torch.Tensor
     return torch.threshold_(weights, math.exp(_LOG_NEGLIGIBLE), 0)
 
 
-def _suits_numpy(rows: torch.Tensor) -> bool:
-    """Whether the values are plain memory of the host. Reading any others waits for a device."""
-    return rows.is_cpu and type(rows) is torch.Tensor
-
-
 def _argmax(rows: torch.Tensor) -> torch.Tensor:
-    if _suits_numpy(rows):  # NumPy's is vectorised, and torch's is not
+    if is_on_host(rows):  # NumPy's is vectorised, and torch's is not
         return torch.from_numpy(rows.numpy().argmax(1, keepdims=True))
     return rows.argmax(1, keepdim=True)
 
 
 def _sorted(rows: torch.Tensor) -> torch.Tensor:
-    if _suits_numpy(rows):
+    if is_on_host(rows):
         return torch.from_numpy(np.sort(rows.numpy(), axis=1))
     return rows.sort(1).values
 

@@ -5,6 +5,7 @@ Only the answers are copied to the host, and the host waits for the device once 
 
 import functools
 import itertools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Mapping
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from .._batch import Answer, Answers, Step
 from ..errors import NonFiniteError
-from .ops import Drawing, Op, Row, Rows, per_op
+from .ops import Hidden, Op, Row, Rows, per_op
 from .transfer import start_download, upload
 
 Indices = NDArray[np.int64]
@@ -29,10 +30,9 @@ _kind = operator.attrgetter("kind")
 
 def normalise(logits: torch.Tensor, width: int, out: torch.Tensor | None = None) -> torch.Tensor:
     """The float32 log-softmax of the first `width` columns. Missing columns count as -inf."""
-    logits = logits[:, :width].float()
-    if logits.shape[1] < width:
-        logits = torch.nn.functional.pad(logits, (0, width - logits.shape[1]), value=-torch.inf)
-    return torch.log_softmax(logits, dim=-1, out=out)
+    if (missing := width - logits.shape[1]) > 0:
+        logits = torch.nn.functional.pad(logits, (0, missing), value=-torch.inf)
+    return torch.log_softmax((logits[:, :width] if missing else logits).float(), dim=-1, out=out)
 
 
 def with_dead_ends(rows: Rows, logits: torch.Tensor) -> Rows:
@@ -61,8 +61,9 @@ class Reduction:
 
     def __init__(self, rows: Rows, step: AnyStep, elsewhere: Container[int] = ()) -> None:
         self.device, self._step = rows.logprobs.device, step
-        rows = rows._replace(hidden=functools.cache(rows.hidden))
         kinds = per_op(_kind, step.ops)
+        if Hidden in kinds:
+            rows = rows._replace(hidden=functools.cache(rows.hidden))
         by_kind: defaultdict[Hashable, list[int]] = defaultdict(list)
         # In this order, consecutive rows need no copy.
         wanted = [index for index, query_id in enumerate(step.ids) if query_id not in elsewhere]
@@ -79,7 +80,7 @@ class Reduction:
             widths = per_op(operator.methodcaller("values_per_row", rows), some.ops)
             counts = list(map(operator.mul, widths, some.sizes))
             self._kinds.append((indices, counts, start_download(values)))
-            if isinstance(some.ops[0], Drawing):
+            if some.ops[0].draws_tokens:
                 self.draws.append((some, values))
 
     def answers(self) -> Answers[Answer]:
@@ -97,9 +98,9 @@ class Reduction:
             for index, low, high in zip(indices, edges, edges[1:], strict=False):
                 part: Any = data[low:high]
                 answers.values[index] = part.copy() if is_row else part
-        if (is_nan := np.isnan(self._first_column.numpy())).any():
+        if any(is_nan := list(map(math.isnan, self._first_column.tolist()))):
             for query_id, row, size in zip(step.ids, step.rows, step.sizes, strict=True):
-                if is_nan[row : row + size].any():
+                if any(is_nan[row : row + size]):
                     answers.errors[query_id] = NonFiniteError()
         return answers
 

@@ -20,8 +20,15 @@ def exclusive(device: torch.device | None) -> contextlib.AbstractContextManager[
     return _MPS_LOCK if device is not None and device.type == "mps" else contextlib.nullcontext()
 
 
+def is_on_host(tensor: torch.Tensor) -> bool:
+    """Whether the values are plain memory of the host. Reading any others waits for a device."""
+    return type(tensor) is torch.Tensor and tensor.is_cpu
+
+
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
     tensor = torch.from_numpy(array)
+    if device.type == "cpu":
+        return tensor
     if device.type in ACCELERATORS and array.nbytes <= _MOST_PINNED:
         tensor = tensor.pin_memory()  # a copy from pageable memory may wait for earlier kernels
     # MPS would read the source after it is freed; the others stage it before returning.
@@ -30,6 +37,8 @@ def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
 
 def start_download(tensor: torch.Tensor) -> torch.Tensor:
     """Start a copy to the host. Call `wait_for(tensor.device)` before reading it."""
+    if is_on_host(tensor):
+        return tensor
     return tensor.to("cpu", non_blocking=tensor.device.type != "mps")  # MPS cannot pin memory
 
 
@@ -49,5 +58,5 @@ def mark_stream(device: torch.device) -> torch.Event:
 def select_rows(matrix: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
     """`matrix[rows]`, as a view if the rows are consecutive."""
     if list(rows) == list(range(rows[0], rows[0] + len(rows))):
-        return matrix[rows[0] : rows[0] + len(rows)]
+        return matrix if len(rows) == len(matrix) else matrix[rows[0] : rows[0] + len(rows)]
     return matrix.index_select(0, upload(np.array(rows), matrix.device))

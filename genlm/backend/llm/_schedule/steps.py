@@ -66,5 +66,5 @@ def in_chunks(
             filled += count
     if not chunks:
         return [], []
-    flat = np.concatenate(indices)
+    flat = indices[0] if len(indices) == 1 else np.concatenate(indices)
     return [flat[i : i + size] for i in range(0, len(flat), size)], chunks

@@ -1,12 +1,13 @@
 """A llama.cpp context: one KV cache, the sequences in it, and `llama_decode`."""
 
 import ctypes
+from array import array
+from typing import Any
 
 import llama_cpp
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from .._tokens import pack
 from ..errors import BackendError, EngineStartError
 from ._assertions import without_aborting
 from ._loaded_model import LoadedModel
@@ -15,6 +16,7 @@ from ._options import KV_TYPES, MAX_CELLS, MAX_SEQUENCES, LlamaCppOptions
 
 _DEFAULT_CELLS = 8192
 _DEFAULT_RECURRENT_SEQUENCES = 32  # each has a whole state, allocated at the start
+_FIELD_TYPES: dict[str, Any] = {field[0]: field[1] for field in llama_cpp.llama_batch._fields_}
 
 
 class Context:
@@ -33,7 +35,10 @@ class Context:
         params = self._params(weights, options)
         self._handle = without_aborting(lambda: _open(weights, params), weights.path)
         self._memory = llama_cpp.llama_get_memory(self._handle)
-        self._ids = np.arange(self.sequences, dtype=np.int32)
+        # For each token, llama.cpp takes a pointer to the id of its sequence.
+        self._ids = array("i", range(self.sequences))
+        first, size = self._ids.buffer_info()[0], self._ids.itemsize
+        self._pointers = range(first, first + size * self.sequences, size)
         try:
             if not self._memory:
                 raise ValueError(f"a {weights.architecture} model is not a causal language model")
@@ -46,10 +51,10 @@ class Context:
 
     def decode(
         self,
-        tokens: NDArray[np.generic],
-        positions: NDArray[np.generic],
-        sequences: NDArray[np.generic],
-        wanted: NDArray[np.bool_],
+        tokens: bytes,
+        positions: list[int],
+        sequences: list[int],
+        wanted: list[bool],
         keep_hidden: bool = False,
     ) -> torch.Tensor:
         """Append tokens to their sequences. The `wanted` ones' logits last until the next call.
@@ -59,21 +64,21 @@ class Context:
         if keep_hidden != self._keeps_hidden:
             llama_cpp.llama_set_embeddings(self._handle, keep_hidden)
             self._keeps_hidden = keep_hidden
-        fields: dict[str, NDArray[np.generic]] = {
-            "token": tokens.astype(np.int32),
-            "pos": positions.astype(np.int32),
-            "n_seq_id": np.ones(len(tokens), dtype=np.int32),
-            "seq_id": self._ids.ctypes.data + self._ids.itemsize * sequences.astype(np.uintp),
-            "logits": wanted.astype(np.int8),
+        fields = {
+            "token": array("i", tokens),
+            "pos": array("i", positions),
+            "n_seq_id": array("i", [1]) * len(positions),
+            "seq_id": array("Q", map(self._pointers.__getitem__, sequences)),
+            "logits": array("b", wanted),
         }
-        batch = llama_cpp.llama_batch(n_tokens=len(tokens))
-        for name, array in fields.items():
-            setattr(batch, name, array.ctypes.data_as(type(getattr(batch, name))))
+        batch = llama_cpp.llama_batch(n_tokens=len(positions))
+        for name, values in fields.items():
+            setattr(batch, name, ctypes.cast(values.buffer_info()[0], _FIELD_TYPES[name]))
         if status := llama_cpp.llama_decode(self._handle, batch):
             raise BackendError(f"llama_decode failed with status {status}: {take_errors()}")
-        if not (rows := np.count_nonzero(wanted)):
+        if not (rows := sum(wanted)):
             return torch.empty(0, self._vocab_size)
-        return _view(llama_cpp.llama_get_logits(self._handle), int(rows), self._vocab_size)
+        return _view(llama_cpp.llama_get_logits(self._handle), rows, self._vocab_size)
 
     def hidden_states(self, rows: list[int]) -> torch.Tensor:
         """Copy some rows of the hidden states that the last `decode` kept."""
@@ -132,15 +137,13 @@ class Context:
     def _try_one_thread(self, threads: int) -> None:
         """Decode a token on this thread alone, which is then the one to fail any assertion."""
         llama_cpp.llama_set_n_threads(self._handle, 1, 1)
-        zeros = np.zeros(1, dtype=np.int32)
-        self.decode(zeros, zeros, zeros, np.array([True]))
+        self.decode(pack([0]), [0], [0], [True])
         self.clear()
         llama_cpp.llama_set_n_threads(self._handle, threads, threads)
 
     def _try_rewinding(self) -> bool:
         """Whether a sequence can lose its last token. Some caches keep a summary of their past."""
-        zeros = np.zeros(2, dtype=np.int32)
-        self.decode(zeros, np.arange(2), zeros, np.array([False, True]))
+        self.decode(pack([0, 0]), [0, 1], [0, 0], [False, True])
         keeps_all = llama_cpp.llama_memory_seq_pos_min(self._memory, 0) == 0
         rewinds = keeps_all and llama_cpp.llama_memory_seq_rm(self._memory, 0, 1, -1)
         self.clear()

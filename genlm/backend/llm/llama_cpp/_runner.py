@@ -11,9 +11,8 @@ from .._reduce.ops import Hidden
 from .._reduce.reduce import Indices
 from .._reduce.transfer import select_rows
 from .._schedule.engine import ModelInfo, SavedAdapter
-from .._schedule.jobs import Job, Piece
+from .._schedule.jobs import Job, Piece, op_types
 from .._schedule.steps import in_chunks
-from .._tokens import unpack
 from ._context import Context
 from ._loaded_model import LoadedModel
 from ._options import LlamaCppOptions
@@ -111,24 +110,21 @@ class LlamaCppRunner(Runner):
 
     def _decode(self, pieces: list[Piece[Sequence]]) -> Chunks:
         """Decode now, and return an iterator over the logits."""
-        jobs, starts, ends, sequences = zip(*pieces, strict=True)
-        counts = np.subtract(ends, starts)
-        positions = np.arange(counts.sum()) + np.repeat(ends - counts.cumsum(), counts)
-        needed = positions >= np.repeat([job.first for job in jobs], counts)
-        keep_hidden = any(isinstance(read.op, Hidden) for job in jobs for read in job.reads)
-        wanted = needed | keep_hidden
-        logits = self._context.decode(
-            unpack(b"".join(job.tokens.slice(start, end) for job, start, end, _ in pieces)),
-            positions,
-            np.repeat([sequence.id for sequence in sequences], counts),
-            wanted,
-            keep_hidden,
-        )
-        parts = []
-        row_ends = wanted.cumsum()[counts.cumsum() - 1].tolist()  # of each job's rows
-        for (job, start, end, _), row_end in zip(pieces, row_ends, strict=True):
-            if (first := max(job.first, start)) < end:
-                parts.append((job, first, np.arange(row_end - (end - first), row_end)))
+        keep_hidden = Hidden in op_types([piece.job for piece in pieces])
+        positions: list[int] = []
+        sequences: list[int] = []
+        wanted: list[bool] = []
+        parts, rows = [], 0
+        for job, start, end, sequence in pieces:
+            first = min(max(job.first, start), end)
+            positions += range(start, end)
+            sequences += [sequence.id] * (end - start)
+            wanted += [keep_hidden] * (first - start) + [True] * (end - first)
+            rows += end - (start if keep_hidden else first)
+            if first < end:
+                parts.append((job, first, np.arange(rows - (end - first), rows)))
+        tokens = b"".join([job.tokens.slice(start, end) for job, start, end, _ in pieces])
+        logits = self._context.decode(tokens, positions, sequences, wanted, keep_hidden)
         return self._chunks(logits, parts)
 
     def _chunks(self, logits: torch.Tensor, parts: list[tuple[Job, int, Indices]]) -> Chunks:

@@ -1,6 +1,7 @@
 """For the caller's process: vLLM's configs, and a channel through `AsyncLLM` to our scheduler."""
 
 import contextlib
+import copy
 import math
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from .._messages import KEY
 
 SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
+_ONE_TOKEN = SamplingParams(max_tokens=1)
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -46,7 +48,8 @@ class OwnedAsyncLLM(AsyncLLM):
 
     async def send(self, request_id: str, message: bytes, rank: int | None) -> None:
         """Send our scheduler a message, as a request that skips the input processor."""
-        params = SamplingParams(max_tokens=1, extra_args={KEY: message})
+        params = copy.copy(_ONE_TOKEN)
+        params.extra_args = {KEY: message}
         request = EngineCoreRequest(
             request_id=request_id,
             prompt_token_ids=[0],
