@@ -192,7 +192,7 @@ def test_a_hybrids_contexts_share_their_kv_and_scores_resume_from_a_snapshot(rng
     model, prompt = build("lfm2", **FAMILIES["hybrid"][2]), tokens(rng, 300)
     with serve(model) as lm, counted(lm) as used:
         lm.batch_next_token_logprobs_sync([[*prompt, token] for token in range(50)])
-        assert strategy_of(lm).pool.tree.extent == lm.stats.tokens_computed == 350
+        assert strategy_of(lm).pool.extent == lm.stats.tokens_computed == 350
         pairs = [([*prompt, 0], [n, *tokens(rng, 9)]) for n in range(8)]
         assert_close(lm.batch_score_sync(pairs)[3], Oracle(model).score(*pairs[3]))
     assert used.tokens_computed == 350 + 80

@@ -9,12 +9,12 @@ from ..._reduce.reduce import Indices
 from ..._schedule.jobs import Job, Piece
 from ..engine import Chunks
 from ..network import Branch, Network, Packed
-from .slots import PooledStrategy, SlotPool, measure_slot
+from .slots import SlotPool, measure_slot
 from .snapshot import SnapshotStrategy
 from .states import State
 
 
-class HybridStrategy(PooledStrategy, SnapshotStrategy):
+class HybridStrategy(SnapshotStrategy):
     """Contexts of any lengths share a step, if each computes as many tokens."""
 
     name = "hybrid"
@@ -24,11 +24,12 @@ class HybridStrategy(PooledStrategy, SnapshotStrategy):
         for_slots = budget // (2 if slot_bytes else 16)
         super().__init__(network, budget - for_slots, one_by_one)
         self.pool = SlotPool(network, for_slots, slot_bytes)
-        self.max_length = self.pool.tree.capacity
+        self._stores.append(self.pool)
+        self.max_length = self.pool.capacity
         self._branches: list[Branch] = []  # of the step being planned
 
     def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
-        self.pool.tree.begin_step()
+        self.pool.begin_step()
         self._branches = []
         try:
             yield from super().forward(jobs, pieces, max_tokens)
@@ -37,7 +38,7 @@ class HybridStrategy(PooledStrategy, SnapshotStrategy):
             raise
 
     def _known(self, job: Job) -> int:
-        return self._pooled(job)
+        return self.pool.known(job)
 
     def _shape(self, piece: Piece[State | None]) -> Hashable:
         job, start, end, state = piece
@@ -45,7 +46,7 @@ class HybridStrategy(PooledStrategy, SnapshotStrategy):
 
     def _admit(self, piece: Piece[State | None]) -> bool:
         job, start, end, _ = piece
-        tree = self.pool.tree
+        tree = self.pool
         node, path = tree.match(job.adapter_id, job.tokens.slice(0, end))
         if end - len(path) > tree.capacity - tree.pinned:
             return False
@@ -69,6 +70,3 @@ class HybridStrategy(PooledStrategy, SnapshotStrategy):
             pool_size=self.pool.size(),
         )
         return self._network.run_hybrid(packed, len(batch), rows, cache)
-
-    def _bytes_kept(self) -> int:
-        return super()._bytes_kept() + self.pool.resident_bytes

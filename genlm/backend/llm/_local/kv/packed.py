@@ -7,22 +7,24 @@ from ..._schedule.jobs import Job, Piece
 from ..._tokens import unpack
 from ..engine import Chunks
 from ..network import Branch, Network, Packed
-from .slots import PooledStrategy, SlotPool, measure_slot
+from .slots import SlotPool, measure_slot
+from .strategy import Strategy
 
 
-class PackedStrategy(PooledStrategy):
+class PackedStrategy(Strategy):
     name = "packed"
 
     def __init__(self, network: Network, budget: int) -> None:
         super().__init__(network)
         slot_bytes = measure_slot(network, lambda one: list(network.run_packed(one, [one.slots])))
         self.pool = SlotPool(network, budget, slot_bytes)
-        self.max_length = self.pool.tree.capacity
+        self._stores.append(self.pool)
+        self.max_length = self.pool.capacity
 
     def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
         try:
             packed, wanted = self._pack(jobs, pieces, max_tokens)
-            self.peak_bytes = max(self.peak_bytes, self.pool.resident_bytes)
+            self._note_peak()
             rows, chunks = self._in_chunks(wanted)
             yield from zip(self._network.run_packed(packed, rows), chunks, strict=True)
         except BaseException:
@@ -30,13 +32,13 @@ class PackedStrategy(PooledStrategy):
             raise
 
     def cached(self, job: Job) -> int:
-        return self._pooled(job)
+        return self.pool.known(job)
 
     def _pack(
         self, jobs: list[Job], pieces: list[Piece], max_tokens: int
     ) -> tuple[Packed, list[tuple[Job, int, Indices]]]:
         """Take as much of the jobs as fits in one step."""
-        tree = self.pool.tree
+        tree = self.pool
         tree.begin_step()
         branches: list[Branch] = []
         tokens: list[Indices] = []
@@ -46,7 +48,7 @@ class PackedStrategy(PooledStrategy):
             limit = self.stable_end(job)
             node, path = tree.match(job.adapter_id, job.tokens.slice(0, limit))
             start = min(len(path), job.first)
-            room = self.pool.token_limit(max_tokens) - len(row_of)
+            room = tree.token_limit(max_tokens) - len(row_of)
             end = min(limit, start + room, len(path) + tree.capacity - tree.pinned)
             if end <= start:
                 break

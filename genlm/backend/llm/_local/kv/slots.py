@@ -6,7 +6,6 @@ import numpy as np
 
 from ..._schedule.jobs import Job
 from ..network import Branch, Network, Packed
-from .strategy import Strategy
 from .tree import KVTree
 
 _MIN_SLOTS = 256
@@ -24,59 +23,34 @@ def measure_slot(network: Network, run: Callable[[Packed], object]) -> int:
         network.release_pool()
 
 
-class SlotPool:
+class SlotPool(KVTree):
+    _size: int  # the slots that the network's pool has
+
     def __init__(self, network: Network, budget: int, slot_bytes: int) -> None:
-        self.slot_bytes = slot_bytes
-        self.tree = KVTree(budget // (slot_bytes or _MIN_SLOT_BYTES))
-        self._network = network
-        self._size = 0
+        self.slot_bytes, self._network = slot_bytes, network
         self._reserve = network.lazy_bytes // slot_bytes if slot_bytes else 0
+        super().__init__(budget // (slot_bytes or _MIN_SLOT_BYTES))
 
     @property
-    def resident_bytes(self) -> int:
-        return (self.tree.extent if self._reserve else self._size) * self.slot_bytes
+    def nbytes(self) -> int:
+        """The memory that is resident."""
+        return (self.extent if self._reserve else self._size) * self.slot_bytes
+
+    def known(self, job: Job) -> int:
+        """How many of a job's tokens have KV here, up to its first wanted position."""
+        return min(job.first, self.cached(job.adapter_id, job.tokens.packed()))
 
     def token_limit(self, max_tokens: int) -> int:
         """`max_tokens`, or fewer if the step's attention mask would be too large."""
-        return min(max_tokens, max(1, _MAX_MASK // (self.tree.pinned + max_tokens)))
+        return min(max_tokens, max(1, _MAX_MASK // (self.pinned + max_tokens)))
 
     def size(self) -> int:
         """How many slots the network's pool must have for the tree as it is now."""
-        extent = self.tree.extent
-        if extent > self._size:
-            self._size = min(self.tree.capacity, max(_MIN_SLOTS, self._reserve, extent * 3 // 2))
+        if self.extent > self._size:
+            self._size = min(self.capacity, max(_MIN_SLOTS, self._reserve, self.extent * 3 // 2))
         return self._size
 
     def clear(self) -> None:
-        self.tree.clear()
+        super().clear()
         self._size = 0
         self._network.release_pool()
-
-
-class PooledStrategy(Strategy):
-    """A strategy that keeps attention's KV in a `SlotPool`."""
-
-    pool: SlotPool
-
-    def take_evicted(self) -> int:
-        evicted, self.pool.tree.evicted = self.pool.tree.evicted, 0
-        return evicted + super().take_evicted()
-
-    def discard(self, job: Job) -> None:
-        super().discard(job)
-        self.pool.tree.discard(job.adapter_id, job.tokens.packed())
-
-    def drop(self, adapter_id: int) -> None:
-        super().drop(adapter_id)
-        self.pool.tree.drop(adapter_id)
-
-    def clear(self) -> None:
-        super().clear()
-        self.pool.clear()
-
-    def audit(self) -> None:
-        self.pool.tree.audit()
-
-    def _pooled(self, job: Job) -> int:
-        """How many of a job's tokens have KV in the pool, up to its first wanted position."""
-        return min(job.first, self.pool.tree.cached(job.adapter_id, job.tokens.packed()))

@@ -26,6 +26,7 @@ class SnapshotStrategy(Strategy):
     def __init__(self, network: Network, budget: int, one_by_one: bool) -> None:
         super().__init__(network)
         self._store = StateStore(budget)
+        self._stores.append(self._store)
         self._one_by_one = one_by_one
 
     def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
@@ -39,23 +40,10 @@ class SnapshotStrategy(Strategy):
         for (job, _, end, _), state in zip(batch, split_cache(self._network, cache), strict=True):
             favoured = job.favoured and end >= job.first
             self._store.put((job.adapter_id, job.tokens.truncated(end)), state, favoured)
-            self.peak_bytes = max(self.peak_bytes, self._bytes_kept())
+            self._note_peak()
 
     def cached(self, job: Job) -> int:
         return self._store.longest(job.adapter_id, job.tokens.truncated(job.first))[0]
-
-    def take_evicted(self) -> int:
-        evicted, self._store.evicted = self._store.evicted, 0
-        return evicted
-
-    def discard(self, job: Job) -> None:
-        self._store.discard(job.adapter_id, job.tokens)
-
-    def drop(self, adapter_id: int) -> None:
-        self._store.drop(adapter_id)
-
-    def clear(self) -> None:
-        self._store.clear()
 
     def _choose_batch(self, jobs: list[Job], max_tokens: int) -> list[Piece[State | None]]:
         """The first job, and the others that can run in one batch with it."""
@@ -111,6 +99,3 @@ class SnapshotStrategy(Strategy):
         self, batch: list[Piece[State | None]], tokens: Indices, rows: list[Indices], cache: object
     ) -> tuple[Iterator[torch.Tensor], object]:
         return self._network.run_batch(tokens, batch[0].job.adapter_id, rows, batch[0].start, cache)
-
-    def _bytes_kept(self) -> int:
-        return self._store.nbytes

@@ -11,6 +11,8 @@ from ..._schedule.steps import in_chunks
 from ..._tokens import unpack
 from ..engine import Chunks
 from ..network import Network
+from .slots import SlotPool
+from .states import StateStore
 
 
 class Strategy(ABC):
@@ -19,6 +21,7 @@ class Strategy(ABC):
 
     def __init__(self, network: Network) -> None:
         self._network = network
+        self._stores: list[SlotPool | StateStore] = []  # in which it keeps state
         self.max_length = network.info.max_context_length  # of the contexts that it takes
 
     @abstractmethod
@@ -36,19 +39,34 @@ class Strategy(ABC):
 
     def take_evicted(self) -> int:
         """As `Runner.take_evicted`."""
-        return 0
+        evicted = 0
+        for store in self._stores:
+            evicted, store.evicted = evicted + store.evicted, 0
+        return evicted
 
-    def discard(self, job: Job) -> None:  # noqa: B027
+    def discard(self, job: Job) -> None:
         """Forget the state that a job used."""
+        for store in self._stores:
+            store.discard(job.adapter_id, job.tokens)
 
-    def drop(self, adapter_id: int) -> None:  # noqa: B027
+    def drop(self, adapter_id: int) -> None:
         """Forget an adapter's state."""
+        for store in self._stores:
+            store.drop(adapter_id)
 
-    def clear(self) -> None:  # noqa: B027
+    def clear(self) -> None:
         """Forget all state."""
+        for store in self._stores:
+            store.clear()
 
-    def audit(self) -> None:  # noqa: B027
+    def audit(self) -> None:
         """Assert that the records of the state are consistent."""
+        for store in self._stores:
+            if isinstance(store, SlotPool):
+                store.audit()
+
+    def _note_peak(self) -> None:
+        self.peak_bytes = max(self.peak_bytes, sum(store.nbytes for store in self._stores))
 
     def _as_batch(
         self, pieces: Sequence[Piece]

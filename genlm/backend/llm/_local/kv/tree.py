@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._reduce.reduce import Indices
-from ..._tokens import TOKEN_BYTES, common_length
+from ..._tokens import TOKEN_BYTES, Tokens, common_length
 
 _NO_SLOTS: Indices = np.empty(0, dtype=np.int64)
 
@@ -127,10 +127,10 @@ class KVTree:
     def drop(self, adapter_id: int) -> None:
         self._free_all(self._roots.pop(adapter_id, None))
 
-    def discard(self, adapter_id: int, tokens: bytes) -> None:
+    def discard(self, adapter_id: int, tokens: Tokens) -> None:
         """Forget every context that starts as `tokens` does."""
         if (root := self._roots.get(adapter_id)) is not None:
-            self._free_all(root.children.pop(tokens[:TOKEN_BYTES], None))
+            self._free_all(root.children.pop(tokens.slice(0, 1), None))
 
     def audit(self) -> None:
         """Assert that every slot is free or has one owner, and that eviction finds leaves."""
