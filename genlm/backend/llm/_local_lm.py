@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-from abc import abstractmethod
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from ._checkpoints.adapter_sources import AdapterSource
-from ._checkpoints.process_state import preserved_state
-from ._local.engine import Runner, ThreadEngine
+from ._local.engine import ThreadEngine
 from ._local.follower import Follower
 from ._local.runner import LocalOptions, LocalRunner
 from .base import AsyncLM
@@ -22,17 +20,20 @@ class _LocalLM(AsyncLM):
     """Runs a copy of a model's module tree, over the same weights, and follows its changes."""
 
     def __init__(
-        self, model: object, tokenizer: PreTrainedTokenizerBase, options: LocalOptions
+        self,
+        follower: Follower,
+        tokenizer: PreTrainedTokenizerBase,
+        options: LocalOptions,
+        on_thread: AbstractContextManager[None],
     ) -> None:
-        self.model: Any = model
+        self.model, self._follower = follower.model, follower
         self._as_saved: dict[str, Any] = {}  # the config, if the model was loaded by name
-        with preserved_state():
-            self._follower = self._follow(model)
-            runner = functools.partial(LocalRunner, self._follower.copies, options)
-            super().__init__(
-                tokenizer, functools.partial(self._start_engine, runner), options.common
-            )
-        self._follower.attach(self._front)
+        runner = functools.partial(LocalRunner, follower.copies, options)
+        engine = functools.partial(
+            ThreadEngine, runner, on_thread=on_thread, device=follower.device
+        )
+        super().__init__(tokenizer, engine, options.common)
+        follower.attach(self._front)
 
     def clear_kv_cache(self) -> None:
         """Drop all KV state, and compute later rows with the model as it is now."""
@@ -51,9 +52,3 @@ class _LocalLM(AsyncLM):
         super().cleanup()
         self._follower.close()
         self.model = None
-
-    @abstractmethod
-    def _follow(self, model: Any) -> Follower: ...
-
-    @abstractmethod
-    def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine: ...

@@ -26,7 +26,7 @@ class Follower(ABC):
     device: torch.device | None = None  # of a torch model
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self.model = model
         self._lock = threading.RLock()
         # Set from when a change is taken note of until the caches are rid of it. Meanwhile the
         # model seems unchanged. It stays set after an error, so that the next call starts again.
@@ -45,7 +45,7 @@ class Follower(ABC):
         if not (self._is_written() or self._is_rearranged() or self._is_behind):
             return
         with exclusive(self.device), self._lock:
-            if self._model is None:
+            if self.model is None:
                 return
             was_behind, self._is_behind = self._is_behind, True
             written = self._take_written()
@@ -61,7 +61,7 @@ class Follower(ABC):
         """Copy this model and drop all KV state. Rows stay unless the model has changed."""
         with exclusive(self.device), self._lock:
             has_changed = self._is_behind or self._is_written() or self._is_rearranged()
-            self._model, self._is_behind = model, True
+            self.model, self._is_behind = model, True
             self._renew_copy()
             # The engine's thread gets here after `update_weights`, where earlier calls keep theirs.
             if threading.current_thread() is self._engine.thread:
@@ -75,7 +75,7 @@ class Follower(ABC):
 
     def close(self) -> None:
         """Let go of the model."""
-        self._model = None
+        self.model = None
         self._forget()
 
     @abstractmethod

@@ -60,7 +60,7 @@ class TorchFollower(Follower):
 
     def catch_up(self) -> None:
         # Only a `with model.disable_adapter():` that held no call is meant to last.
-        if self._is_just_cleared and self._leaves_lora_off and (model := self._model) is not None:
+        if self._is_just_cleared and self._leaves_lora_off and (model := self.model) is not None:
             self._leaves_lora_off = applies_lora(model)
         self._is_just_cleared = False
         super().catch_up()
@@ -70,7 +70,7 @@ class TorchFollower(Follower):
         if (
             not self._began_with_lora
             and isinstance(source, nn.Module)
-            and shares_lora(self._model, source)
+            and shares_lora(self.model, source)
         ):
             with exclusive(self.device), self._lock:
                 self._is_behind |= not self._leaves_lora_off
@@ -91,7 +91,7 @@ class TorchFollower(Follower):
             self._batcher.refusal = None
 
     def _copy(self) -> Callable[[], Network]:
-        model = self._model
+        model = self.model
         settle(model)
         originals_logits = logits_if_patched(model)  # first, since a pass may set attributes
         copy = copy_modules(model, originals_logits, self._accept, self._leaves_lora_off)

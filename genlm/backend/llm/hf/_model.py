@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
@@ -16,8 +16,6 @@ from .._checkpoints.load_options import take_load_options
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
 from .._checkpoints.weights.pairs import WeightSource
-from .._local.engine import Runner, ThreadEngine
-from .._local.follower import Follower
 from .._local.runner import parse_local_options
 from .._local_lm import _LocalLM
 from ..remote import accepts_address
@@ -71,8 +69,11 @@ class AsyncTransformer(_LocalLM):
         **options: Any,
     ) -> None:
         parsed = parse_local_options(**options)
-        self._prepack_weights = prepack_weights
-        super().__init__(hf_model, hf_tokenizer, parsed)
+        with preserved_state():
+            from ._follower import TorchFollower
+
+            follower = TorchFollower(hf_model, prepack_weights)
+            super().__init__(follower, hf_tokenizer, parsed, _running_on(follower.device))
 
     @property
     def device(self) -> torch.device:
@@ -154,14 +155,6 @@ class AsyncTransformer(_LocalLM):
                 layout.own[name].copy_(tensor)
 
         return functools.partial(self._engine.call, write)
-
-    def _follow(self, model: nn.Module) -> Follower:
-        from ._follower import TorchFollower
-
-        return TorchFollower(model, self._prepack_weights)
-
-    def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine:
-        return ThreadEngine(make_runner, width, _running_on(self.device), self.device)
 
 
 @contextlib.contextmanager

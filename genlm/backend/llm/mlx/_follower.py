@@ -34,7 +34,7 @@ class MlxFollower(Follower):
         super().__init__(model)
 
     def _copy(self) -> Callable[[], Network]:
-        model = self._model
+        model = self.model
         if not issubclass(type(model), nn.Module):  # a compiled one passes `isinstance`
             raise TypeError(f"mlx_lm_model must be an MLX module, not {type(model).__name__}")
         evaluate(model)

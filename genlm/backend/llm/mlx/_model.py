@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,8 +14,6 @@ from .._checkpoints.load_options import nest, take_load_options, without_dtype
 from .._checkpoints.process_state import preserved_state, require_module
 from .._checkpoints.special_tokens import end_ids
 from .._checkpoints.weights.pairs import WeightSource
-from .._local.engine import Runner, ThreadEngine
-from .._local.follower import Follower
 from .._local.runner import parse_local_options
 from .._local_lm import _LocalLM
 from ..remote import accepts_address
@@ -53,18 +51,17 @@ class AsyncMlxLM(_LocalLM):
         **options: Any,
     ) -> None:
         parsed = parse_local_options(**options)
-        self._end_ids = end_ids(tokenizer)
         self._config: dict[str, Any] = {}  # `_as_saved`, with the user's overrides
         _require_mlx_lm()
         with preserved_state():
             from mlx_lm.tokenizer_utils import TokenizerWrapper
 
             from ._checkpoint import find_config
+            from ._follower import MlxFollower
 
-        if isinstance(tokenizer, TokenizerWrapper):
-            tokenizer = tokenizer._tokenizer
-        self._found_config = find_config(mlx_lm_model, tokenizer)
-        super().__init__(mlx_lm_model, tokenizer, parsed)
+            own = tokenizer._tokenizer if isinstance(tokenizer, TokenizerWrapper) else tokenizer
+            follower = MlxFollower(mlx_lm_model, end_ids(tokenizer), find_config(mlx_lm_model, own))
+            super().__init__(follower, own, parsed, _using_mlx())
 
     @classmethod
     @accepts_address
@@ -104,14 +101,6 @@ class AsyncMlxLM(_LocalLM):
 
         write = prepare_update(self.model, source, self._config, self._as_saved)
         return functools.partial(self._engine.call, write)
-
-    def _follow(self, model: nn.Module) -> Follower:
-        from ._follower import MlxFollower
-
-        return MlxFollower(model, self._end_ids, self._found_config)
-
-    def _start_engine(self, make_runner: Callable[[], Runner], width: int) -> ThreadEngine:
-        return ThreadEngine(make_runner, width, _using_mlx())
 
 
 def _require_mlx_lm() -> None:
