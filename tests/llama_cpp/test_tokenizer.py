@@ -75,7 +75,7 @@ def every_pair():
 def test_each_pre_tokenizer(every_pair, tmp_path, pre):
     path = write_byte_level(tmp_path / "m.gguf", *every_pair, tokenizer_pre=pre)
     texts = ["a aaa 123", *random_texts(PARTS, 100)]
-    assert_same_ids(load_gguf_tokenizer(path, ""), path, texts)
+    assert_same_ids(load_gguf_tokenizer(path), path, texts)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_vocabularies_that_spell_a_space_with_a_mark(tmp_path, metadata):
     with serve(path) as lm:
         assert_same_ids(lm.tokenizer, path, texts)
         assert lm.tokenizer.decode(lm.tokenizer.encode("ab a", add_special_tokens=False)) == "ab a"
-    assert_same_ids(load_gguf_tokenizer(path, ""), path, texts)
+    assert_same_ids(load_gguf_tokenizer(path), path, texts)
 
 
 def test_sentencepiece_without_byte_tokens(tmp_path):
@@ -188,7 +188,7 @@ def test_a_guess_is_refused(tmp_path, metadata, doubt, load):
 
 @pytest.mark.parametrize("load", [serve, AsyncTransformer.from_name])
 def test_llama_cpps_guess_of_an_end_token_is_not_kept(tmp_path, load):
-    own = load_gguf_tokenizer(write_byte_level(tmp_path / "whole.gguf"), "")
+    own = load_gguf_tokenizer(write_byte_level(tmp_path / "whole.gguf"))
     with load(write_byte_level(tmp_path / "m.gguf", eos_token_id=None), tokenizer=own) as lm:
         assert set(engine_of(lm).info.end_ids) == {0}
 

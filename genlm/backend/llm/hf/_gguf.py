@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _REMEDY = "give the name of the model that it was made from, or use backend='llama_cpp'"
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 
 
 def find_file(name: str, opts: dict[str, Any]) -> Path | None:
@@ -31,7 +31,7 @@ def find_file(name: str, opts: dict[str, Any]) -> Path | None:
     if path is None and file:
         from huggingface_hub import hf_hub_download
 
-        where = {key: opts[key] for key in _HUB_OPTIONS if key in opts}
+        where = {key: opts[key] for key in HUB_OPTIONS if key in opts}
         path = Path(hf_hub_download(name, file, **where))
     if path and len(shard_names(path.name)) > 1:
         raise ValueError(
@@ -50,7 +50,7 @@ def load_gguf_model(path: Path, opts: dict[str, object]) -> PreTrainedModel:
     entries = dict(read_entries(path))
     values = {key: entry.value for key, entry in entries.items()}
     family = values.get("general.architecture", b"").decode()
-    opts = {k: v for k, v in opts.items() if k not in _HUB_OPTIONS} | {"gguf_file": str(path)}
+    opts = {k: v for k, v in opts.items() if k not in HUB_OPTIONS} | {"gguf_file": str(path)}
     try:
         tensors = {tensor.name: tensor for tensor in GGUFReader(path).tensors}
         scalings = tensors.keys() & {ROPE_FACTORS, *LONGROPE_FACTORS}

@@ -21,21 +21,13 @@ from .._local_lm import _LocalLM
 from ..remote import accepts_address
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
-from ._gguf import find_file, load_gguf_model
+from ._gguf import HUB_OPTIONS, find_file, load_gguf_model
 from ._weight_watch import unwatched
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_SHARED_WITH_TOKENIZER = (
-    "revision",
-    "token",
-    "trust_remote_code",
-    "cache_dir",
-    "local_files_only",
-    "subfolder",
-)
-_TOKENIZER_REMEDY = "give the original model's name or tokenizer as the option tokenizer"
+_SHARED_WITH_TOKENIZER = (*HUB_OPTIONS, "trust_remote_code")
 
 
 class AsyncTransformer(_LocalLM):
@@ -111,7 +103,7 @@ class AsyncTransformer(_LocalLM):
         with preserved_state():
             from transformers import BitsAndBytesConfig
 
-            from .._checkpoints.gguf.tokenizer import check_gguf_tokenizer, load_gguf_tokenizer
+            from .._checkpoints.gguf.tokenizer import load_gguf_tokenizer
 
             if bitsandbytes_opts:
                 if given.get("quantization_config") is not None:
@@ -122,10 +114,7 @@ class AsyncTransformer(_LocalLM):
                 trust = given.get("trust_remote_code")
                 tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust)
             if path := find_file(name, given | ({"gguf_file": gguf_file} if gguf_file else {})):
-                if tokenizer is None:
-                    tokenizer = load_gguf_tokenizer(path, _TOKENIZER_REMEDY)
-                else:
-                    check_gguf_tokenizer(tokenizer, path, _TOKENIZER_REMEDY)
+                tokenizer = load_gguf_tokenizer(path, tokenizer)
                 model, config = load_gguf_model(path, given), {}
             else:
                 config = check_model(name, applies_adapter=True, **shared)

@@ -52,16 +52,20 @@ class AsyncLlamaCppLM(AsyncLM):
         require_module("llama_cpp", _NOT_INSTALLED)
         path = _find_file(name, None, {})
         with preserved_state():
+            from .._checkpoints.gguf.tokenizer import load_gguf_tokenizer
             from ._loaded_model import LoadedModel
             from ._log import captured_log
             from ._runner import LlamaCppRunner
-            from ._tokenizer import get_tokenizer
+
+            if isinstance(tokenizer, str | os.PathLike):
+                tokenizer = load_tokenizer(tokenizer)
 
             with captured_log():
                 weights = LoadedModel(path, parsed)
                 runner = functools.partial(LlamaCppRunner, name, weights, parsed)
                 engine = functools.partial(ThreadEngine, runner, on_thread=captured_log())
-                tokenizer = get_tokenizer(path, weights.tokenizer, tokenizer)
+                own = weights.tokenizer
+                tokenizer = load_gguf_tokenizer(path, tokenizer, own.vocabulary, own.encode)
                 super().__init__(tokenizer, engine, parsed.common)
 
     @classmethod

@@ -11,15 +11,15 @@ from transformers import PreTrainedTokenizerBase
 from .sample_texts import sample_texts
 from .vocabulary import MATCHED_WHOLE, TokenKind, Vocabulary
 
+REMEDY = "give the original model's name or tokenizer as the option tokenizer"
+
 _SPACE = "\u2581"
 _MIN_AGREEMENT = 0.95  # converters respell a few tokens, such as runs of spaces
 _SAMPLED_TOKENS = 2500  # so a small vocabulary is tried whole
 _TRIED_TIES = 5000
 
 
-def check_ids(
-    tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary, path: Path, remedy: str
-) -> None:
+def check_ids(tokenizer: PreTrainedTokenizerBase, vocabulary: Vocabulary, path: Path) -> None:
     """Refuse a tokenizer that is another model's."""
     count = min(len(tokenizer), len(vocabulary.tokens))
     pieces = (token.decode(errors="replace") for token in vocabulary.tokens)
@@ -29,7 +29,7 @@ def check_ids(
         index, ours, its = different[0]
         raise ValueError(
             f"the tokenizer does not belong to {str(path)!r}: {len(different)} ids differ, such as "
-            f"{index}, which is {ours!r} in the tokenizer and {its!r} in the file; {remedy}"
+            f"{index}, which is {ours!r} in the tokenizer and {its!r} in the file; {REMEDY}"
         )
 
 

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ....tokenization._spelling import ALIAS_PATTERN, alias_piece
-from .comparing import broken_ties, check_ids, differences
+from .comparing import REMEDY, broken_ties, check_ids, differences
 from .header import read_entries
 from .markers import apply_markers
 from .splitting import SPLITTINGS
@@ -20,31 +20,24 @@ from .vocabulary import MATCHED_WHOLE, SPECIAL, TokenKind, Vocabulary, read_voca
 _SPACE = "\u2581"
 
 
-def load_gguf_tokenizer(path: Path, remedy: str) -> PreTrainedTokenizerFast:
-    """`build_tokenizer` for a file, without llama.cpp."""
-    vocabulary = read_vocabulary(dict(read_entries(path)), path)
-    apply_markers(vocabulary)
-    return build_tokenizer(vocabulary, path, remedy)
-
-
-def check_gguf_tokenizer(tokenizer: PreTrainedTokenizerBase, path: Path, remedy: str) -> None:
-    """`check_ids` for a file, without llama.cpp."""
-    check_ids(tokenizer, read_vocabulary(dict(read_entries(path)), path), path, remedy)
-
-
-def build_tokenizer(
-    vocabulary: Vocabulary,
+def load_gguf_tokenizer(
     path: Path,
-    remedy: str,
+    given: PreTrainedTokenizerBase | None = None,
+    vocabulary: Vocabulary | None = None,
     encode: Callable[[str], list[int]] | None = None,
-) -> PreTrainedTokenizerFast:
-    """A tokenizer with exactly the file's tokens, less any padding at the end.
+) -> PreTrainedTokenizerBase:
+    """The `given` tokenizer, or else one with exactly the file's tokens, less padding at the end.
 
-    It is compared with llama.cpp's `encode`, if that is given.
+    With llama.cpp at hand, give the `vocabulary` as it has it, and its `encode` to compare with.
 
     Raises:
-        ValueError: If none can be built, or it may not be the model's own. It ends with `remedy`.
+        ValueError: If none can be built, or it may not be the model's own.
     """
+    if vocabulary is None:
+        apply_markers(vocabulary := read_vocabulary(dict(read_entries(path)), path))
+    if given is not None:
+        check_ids(given, vocabulary, path)
+        return given
     try:
         _refuse_guesses(vocabulary)
         pieces = _pieces(vocabulary)
@@ -52,7 +45,7 @@ def build_tokenizer(
         _name_special_tokens(tokenizer, vocabulary, pieces)
     except Exception as error:  # the tokenizers library raises plain `Exception`
         raise ValueError(
-            f"could not build a tokenizer from {str(path)!r} ({error}); {remedy}"
+            f"could not build a tokenizer from {str(path)!r} ({error}); {REMEDY}"
         ) from error
     tokenizer.name_or_path = str(path)  # the constructor might look it up on the hub
     templates = vocabulary.templates
@@ -64,7 +57,7 @@ def build_tokenizer(
     if wrong:
         raise ValueError(
             f"a tokenizer built from {str(path)!r} would split some text otherwise than llama.cpp "
-            f"does, such as {min(wrong, key=len)!r}; {remedy}"
+            f"does, such as {min(wrong, key=len)!r}; {REMEDY}"
         )
     _warn_of_repeats(vocabulary, path)
     return tokenizer
@@ -214,5 +207,5 @@ def _warn_of_repeats(vocabulary: Vocabulary, path: Path) -> None:
         warnings.warn(
             f"{str(path)!r} has repeated tokens, such as {text!r}, which is encoded as id "
             f"{repeats[token]} and never as {token}",
-            stacklevel=6,
+            stacklevel=5,
         )
