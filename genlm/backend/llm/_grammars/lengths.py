@@ -1,7 +1,4 @@
-"""Removes the rules that hold no text, and refuses a grammar that would force a huge one.
-
-llguidance would follow either to the end while it holds the GIL.
-"""
+"""Finds how long an expression's texts can be."""
 
 import math
 
@@ -9,7 +6,17 @@ from . import expressions as ex
 from .expressions import MAX_SPELLED, Expr
 
 
+def length_bounds(texts: Expr) -> tuple[float, float]:
+    """No text of a regular expression is shorter than the first, or longer than the second."""
+    shortest = ex.settled(texts, 0.0, _shortest_length)[texts]
+    return shortest, ex.settled(texts, 0.0, _longest_length)[texts]
+
+
 def without_endless_rules(root: Expr) -> Expr:
+    """Remove the rules that hold no text, and refuse a grammar that would force a huge one.
+
+    llguidance would follow either to the end while it holds the GIL.
+    """
     lengths = ex.settled(root, math.inf, _shortest_length)
     if lengths[root] == math.inf:
         rules = [each for each in lengths if isinstance(each, ex.Rule) and each.body.parts]
@@ -44,3 +51,20 @@ def _shortest_length(expr: Expr, inner: list[float]) -> float:
         case _:
             length = sum(inner)
     return length if length == math.inf else min(length, MAX_SPELLED + 1)
+
+
+def _longest_length(expr: Expr, inner: list[float]) -> float:
+    match expr:
+        case ex.Chars():
+            return 1
+        case ex.Literal(text):
+            return len(text)
+        case ex.Seq():
+            return sum(inner)
+        case ex.Alt():
+            return max(inner, default=0)
+        case ex.And():
+            return min(inner)
+        case ex.Repeat(_, int(most)):
+            return most * inner[0]
+    return math.inf

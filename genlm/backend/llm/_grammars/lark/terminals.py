@@ -10,6 +10,7 @@ from .. import expressions as ex
 from ..automata import Automata
 from ..characters import CharSet
 from ..expressions import Expr
+from ..lengths import length_bounds
 
 _DECIMAL = r"(?:[0-9]+\.[0-9]*|\.[0-9]+)"
 _EXPONENT = "[eE][+-]?[0-9]+"
@@ -81,7 +82,8 @@ def ending_early(item: Expr) -> Expr:
     start, end = lazy[-1], len(parts)
     while end > start + 1 and parts[end - 1].is_nullable:
         end -= 1
-    if end == start + 1 or _length(ex.seq(*parts[start].parts, *parts[start + 1 : end])) is None:
+    shortest, longest = length_bounds(ex.seq(*parts[start].parts, *parts[start + 1 : end]))
+    if end == start + 1 or shortest != longest:
         return item
     return ex.seq(*parts[:start], ex.shortest(ex.seq(*parts[start:end])), *parts[end:])
 
@@ -122,26 +124,3 @@ def _repeated(item: Expr) -> CharSet:
     ]
     sets = (each.members for each in ex.walk(ex.alt(*loops)) if isinstance(each, ex.Chars))
     return functools.reduce(operator.or_, sets, 0)
-
-
-def _length(item: Expr) -> int | None:
-    """The length that all its texts have, if they plainly have one."""
-    lengths: dict[Expr, int | None] = {}
-    for each in ex.walk(item):
-        inner = [length for part in each.parts if (length := lengths[part]) is not None]
-        match each:
-            case _ if len(inner) < len(each.parts):
-                lengths[each] = None
-            case ex.Chars():
-                lengths[each] = 1
-            case ex.Literal(text):
-                lengths[each] = len(text)
-            case ex.Seq():
-                lengths[each] = sum(inner)
-            case ex.Repeat(least, most) if least == most:
-                lengths[each] = least * inner[0]
-            case ex.Alt() if len(set(inner)) == 1:
-                lengths[each] = inner[0]
-            case _:
-                lengths[each] = None
-    return lengths[item]

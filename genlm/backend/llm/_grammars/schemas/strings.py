@@ -1,11 +1,11 @@
 """The characters of the strings that schemas allow, before they are spelled as JSON."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 from .. import expressions as ex
 from ..automata import Automata
 from ..expressions import Expr
+from ..lengths import length_bounds
 from ..patterns import Pattern
 from .numbers import Numbers
 from .schema import Schema, counts, stated
@@ -55,7 +55,7 @@ class Strings:
         return self._automata.is_empty(others, max_states=100)
 
     def _of_length(self, texts: Expr, least: int, most: int | None) -> Expr:
-        shortest, longest = _lengths(texts)
+        shortest, longest = length_bounds(texts)
         if most is not None and (most < max(least, shortest)):
             return ex.NOTHING
         if most is not None and most > _MAX_LENGTH:
@@ -74,26 +74,3 @@ class Strings:
 def _number_texts(schema: Schema) -> Expr:
     shapes = Shapes().of([schema])
     return ex.alt(*(Numbers(s.schemas, "fraction" not in s.kinds).regular_texts() for s in shapes))
-
-
-def _lengths(texts: Expr) -> tuple[float, float]:
-    """No text of a regular expression is shorter than the first, or longer than the second."""
-    found: dict[Expr, tuple[float, float]] = {}
-    for expr in ex.walk(texts):
-        lows, highs = [found[p][0] for p in expr.parts], [found[p][1] for p in expr.parts]
-        match expr:
-            case ex.Chars():
-                found[expr] = 1, 1
-            case ex.Literal(text):
-                found[expr] = len(text), len(text)
-            case ex.Seq():
-                found[expr] = sum(lows), sum(highs)
-            case ex.Alt():
-                found[expr] = min(lows, default=0), max(highs, default=0)
-            case ex.And():
-                found[expr] = max(lows), min(highs)
-            case ex.Repeat(least, most):
-                found[expr] = least * lows[0], math.inf if most is None else most * highs[0]
-            case _:
-                found[expr] = 0, math.inf
-    return found[texts]
