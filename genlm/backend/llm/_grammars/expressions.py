@@ -348,6 +348,10 @@ def children(expr: Expr) -> tuple[Expr, ...]:
 
 def walk(root: Expr) -> Iterator[Expr]:
     """Each expression that `root` leads to, once, and after its children unless they lead back."""
+    return post_order(root, children)
+
+
+def post_order(root: V, children: Callable[[V], Iterable[V]]) -> Iterator[V]:
     seen, stack = {root}, [(root, iter(children(root)))]
     while stack:
         for child in stack[-1][1]:

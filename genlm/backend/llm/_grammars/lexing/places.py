@@ -4,7 +4,6 @@ The graph lets a rule return to any of its callers, so it errs on the side of to
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import expressions as ex
@@ -33,7 +32,10 @@ class Graph:
         self._copied_depth = _COPIED_DEPTH
         while not self._lay_out_all(root):
             self._copied_depth -= 1
-        self.order = list(self._successors_first())
+        following = defaultdict(list, {node: [*others] for node, others in self.skips.items()})
+        for place in self.places:
+            following[place.start].append(place.end)
+        self.order = list(ex.post_order(0, lambda node: reversed(following[node])))
 
     def _lay_out_all(self, root: Expr) -> bool:
         self.places: list[Place] = []
@@ -99,18 +101,6 @@ class Graph:
             self.skips[last] += [end] if expr.most == 1 else [first, end]
         else:
             self._left += [(child, start, end, depth) for child in ex.children(expr)]
-
-    def _successors_first(self) -> Iterator[int]:
-        following = {node: list(others) for node, others in self.skips.items()}
-        for place in self.places:
-            following.setdefault(place.start, []).append(place.end)
-        seen, stack = {0}, [0]
-        while stack:
-            if not (others := following.get(stack[-1])):
-                yield stack.pop()
-            elif (other := others.pop()) not in seen:
-                seen.add(other)
-                stack.append(other)
 
 
 def _is_copied(rule: ex.Rule) -> bool:
