@@ -1,6 +1,19 @@
 """A byte string that knows its token id."""
 
+import operator
+from collections.abc import Callable
 from typing import Any, Self
+
+
+def _comparison(name: str) -> Callable[["Token", object], bool]:
+    by_id, by_content = getattr(operator, name), getattr(bytes, name)
+
+    def compare(self: "Token", other: object) -> bool:
+        if isinstance(other, Token):
+            return by_id(self.token_id, other.token_id)
+        return by_content(self, other)
+
+    return compare
 
 
 class Token(bytes):
@@ -56,32 +69,6 @@ class Token(bytes):
     def __hash__(self) -> int:
         return hash(self.token_id)
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Token):
-            return self.token_id == other.token_id
-        return bytes.__eq__(self, other)
-
-    def __ne__(self, other: object) -> bool:
-        if isinstance(other, Token):
-            return self.token_id != other.token_id
-        return bytes.__ne__(self, other)
-
-    def __lt__(self, other: bytes) -> bool:
-        if isinstance(other, Token):
-            return self.token_id < other.token_id
-        return bytes.__lt__(self, other)
-
-    def __le__(self, other: bytes) -> bool:
-        if isinstance(other, Token):
-            return self.token_id <= other.token_id
-        return bytes.__le__(self, other)
-
-    def __gt__(self, other: bytes) -> bool:
-        if isinstance(other, Token):
-            return self.token_id > other.token_id
-        return bytes.__gt__(self, other)
-
-    def __ge__(self, other: bytes) -> bool:
-        if isinstance(other, Token):
-            return self.token_id >= other.token_id
-        return bytes.__ge__(self, other)
+    __eq__, __ne__ = _comparison("__eq__"), _comparison("__ne__")
+    __lt__, __le__ = _comparison("__lt__"), _comparison("__le__")
+    __gt__, __ge__ = _comparison("__gt__"), _comparison("__ge__")
