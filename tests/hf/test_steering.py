@@ -104,6 +104,13 @@ def test_a_hook_that_tells_positions_apart(served, name, rng):
         grow(*served, rng)
 
 
+def test_a_hook_under_one_of_torchs_decorators_is_still_the_users(rng):
+    model = build().cpu()
+    steer = torch.no_grad()(lambda _, args, out: after_the_prompt(out))
+    with model.model.layers[0].register_forward_hook(steer), serve(model) as lm:
+        grow(lm, model, rng)
+
+
 @pytest.mark.parametrize("name", POSITION_WISE)
 def test_a_position_wise_hook_keeps_kv(served, name, rng):
     with hooked(served[1], POSITION_WISE[name]):

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -120,7 +121,7 @@ def custom_hooks(model: nn.Module) -> list[object]:
     return [
         *torch_module._global_forward_pre_hooks.values(),
         *torch_module._global_forward_hooks.values(),
-        *(hook for hook in hooks if not all(map(is_known_code, (hook, inspect.unwrap(hook))))),
+        *(hook for hook in hooks if not is_known_code(hook)),
     ]
 
 
@@ -140,8 +141,13 @@ def has_global_hooks() -> bool:
 
 
 def is_known_code(code: object) -> bool:
-    """Whether a class or a callable comes from torch, transformers or the like."""
-    return _origin(code).startswith(_KNOWN_CODE)
+    """Whether a class or a callable, with all it wraps, is from torch, transformers or the like."""
+
+    def is_unknown(each: object) -> bool:
+        return not _origin(each).startswith(_KNOWN_CODE)
+
+    function: Any = getattr(code, "func", code)
+    return not is_unknown(inspect.unwrap(function, stop=is_unknown))
 
 
 def structure(model: nn.Module, configs: list[PreTrainedConfig]) -> int:
