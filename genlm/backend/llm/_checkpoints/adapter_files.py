@@ -2,13 +2,15 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from .adapter_config import AdapterError
+from .._schedule.engine import SavedAdapter
+from .adapter_config import AdapterError, check_peft_config
 from .layer_names import is_for_other_media
 
 Matrix = TypeVar("Matrix")
@@ -68,6 +70,19 @@ def pair_matrices(
         scale = config["lora_parameters"]["scale"] if from_mlx else _peft_scale(config, name, rank)
         layers[name] = Factors(pair["a"].contiguous(), (pair["b"] * scale).contiguous())
     return layers
+
+
+def checked_factors(
+    saved: SavedAdapter, find_parameter: Callable[[str], torch.Tensor | None]
+) -> dict[str, Factors[torch.Tensor]]:
+    """An adapter's factors by layer name. Raises if it would change the model in any other way."""
+    if "lora_parameters" not in saved.config:  # which is mlx-lm's format
+        check_peft_config(saved.config)
+    matrices, parameters = sort_weights(saved.tensors)
+    for name, whole in parameters.items():
+        if reason := why_parameter_differs(name, whole, find_parameter(name)):
+            raise AdapterError(reason)
+    return pair_matrices(saved.config, matrices)
 
 
 def why_parameter_differs(name: str, saved: torch.Tensor, own: torch.Tensor | None) -> str | None:

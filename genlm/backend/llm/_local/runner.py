@@ -12,8 +12,8 @@ import torch
 from .._batch import BASE_MODEL
 from .._calls.options import Options, parse_options
 from .._calls.validation import check_int
-from .._checkpoints.adapter_config import AdapterError, check_peft_config
-from .._checkpoints.adapter_files import Factors, pair_matrices, sort_weights, why_parameter_differs
+from .._checkpoints.adapter_config import AdapterError
+from .._checkpoints.adapter_files import Factors, checked_factors
 from .._schedule.engine import Origin, SavedAdapter
 from .._schedule.jobs import Job, Piece
 from .engine import Chunks, Runner
@@ -132,14 +132,7 @@ class LocalRunner(Runner):
     @torch.no_grad()
     def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
         self._use_newest_copy()
-        config = saved.config
-        if "lora_parameters" not in config:  # which is mlx-lm's format
-            check_peft_config(config)
-        weights = sort_weights(saved.tensors)
-        for name, whole in weights.parameters.items():
-            if reason := why_parameter_differs(name, whole, self.network.find_parameter(name)):
-                raise AdapterError(reason)
-        factors = pair_matrices(config, weights.matrices)
+        factors = checked_factors(saved, self.network.find_parameter)
         self._apply_adapter(adapter_id, factors, saved.origin)
         self._adapters[adapter_id] = factors, saved.origin
 

@@ -10,13 +10,8 @@ from mlx import nn
 from mlx_lm.models.cache import make_prompt_cache
 from transformers.utils import cached_file
 
-from .._checkpoints.adapter_config import AdapterError, check_peft_config
-from .._checkpoints.adapter_files import (
-    WEIGHT_FILES,
-    pair_matrices,
-    sort_weights,
-    why_parameter_differs,
-)
+from .._checkpoints.adapter_config import AdapterError
+from .._checkpoints.adapter_files import WEIGHT_FILES, checked_factors
 from .._checkpoints.adapter_sources import read_adapter
 from .._schedule.engine import SavedAdapter
 from ._layers import Layers
@@ -70,15 +65,10 @@ def find_adapter(name: str, revision: str | None) -> OwnAdapter | None:
 
 def apply_adapter(model: nn.Module, saved: SavedAdapter) -> None:
     """Make the adapter a part of the model, or raise `AdapterError`."""
-    if "lora_parameters" not in saved.config:  # which is mlx-lm's format
-        check_peft_config(saved.config)
-    modules, weights = dict(model.named_modules()), sort_weights(saved.tensors)
+    modules = dict(model.named_modules())
     called, num_embeddings = _trace(model)
     layers = Layers(modules, num_embeddings)
-    for name, whole in weights.parameters.items():
-        if reason := why_parameter_differs(name, whole, layers.find_parameter(name)):
-            raise AdapterError(reason)
-    for given, factors in pair_matrices(saved.config, weights.matrices).items():
+    for given, factors in checked_factors(saved, layers.find_parameter).items():
         name, *shape = layers.find_layer(given) or ("",)
         down, up = (mx.array(matrix.numpy()) for matrix in factors)
         if shape != [len(down), up.shape[1]]:
