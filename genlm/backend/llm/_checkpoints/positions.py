@@ -11,13 +11,19 @@ Rope = dict[str, Any]
 
 
 def rope_settings(config: object) -> list[Rope]:
-    """The config's RoPE settings: one, or one for each type of layer, or none."""
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    """A config's or a dict's RoPE settings: one, or one for each type of layer, or none."""
+    get = config.get if isinstance(config, dict) else lambda key: getattr(config, key, None)
+    rope = get("rope_parameters") or get("rope_scaling") or {}
     return [each for each in rope.values() if isinstance(each, dict)] or ([rope] if rope else [])
 
 
 def rope_type(rope: Rope) -> str:
     return str(rope.get("rope_type") or rope.get("type") or "default")
+
+
+def scalings(config: object) -> set[str]:
+    """The types of a config's RoPE, other than the plain one."""
+    return set(map(rope_type, rope_settings(config))) - {"default"}
 
 
 def stated_length(config: object) -> int:

@@ -91,7 +91,8 @@ class Folder:
     def check_settings(self, new: Settings, served: Settings, as_saved: Settings) -> None:
         """Raise if a setting that affects rows is neither as `served` nor `as_saved`."""
         ropes = [new.get("rope_parameters"), new.get("rope_scaling")]
-        is_scaled = any(_is_scaled(rope) for rope in ropes if isinstance(rope, dict))
+        kinds = (positions.scalings({"rope_scaling": r}) for r in ropes if isinstance(r, dict))
+        is_scaled = any(each - {"linear", "llama3"} for each in kinds)  # by the longest context
         for key, value in sorted(new.items()):
             if _HARMLESS.search(key) or (key == "max_position_embeddings" and not is_scaled):
                 continue
@@ -150,15 +151,6 @@ def _model_types(config: Settings) -> set[str]:
 
 def _arguments(config_class: type) -> set[str]:
     return set(inspect.signature(config_class).parameters)
-
-
-def _is_scaled(rope: Settings) -> bool:
-    """Whether rotary settings, or those of any kind of layer, may depend on the longest context."""
-    nested = [each for each in rope.values() if isinstance(each, dict)]
-    return any(
-        positions.rope_type(each) not in ("default", "linear", "llama3")
-        for each in nested or [dict(rope)]
-    )
 
 
 def _plain(value: object) -> object:

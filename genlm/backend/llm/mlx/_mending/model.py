@@ -1,7 +1,6 @@
 """Mends a whole model, by its saved config or else by the part of that which mlx-lm has kept."""
 
 import dataclasses
-import types
 from collections.abc import Iterator
 
 from mlx import nn
@@ -72,7 +71,8 @@ def _mend_by_arguments(model: nn.Module) -> Iterator[str]:
     if (config := transformers_config(settings | {"pad_token_id": None})) is None:
         yield from _check_unknown_family(model, settings)
         return
-    if _is_scaled(settings) and "rope_type" in (getattr(config, "rope_parameters", None) or {}):
+    is_alike = "rope_type" in (getattr(config, "rope_parameters", None) or {})  # in all layers
+    if positions.scalings(settings) and is_alike:
         yield from mend_ropes(model, config, keep_edits=True)
     if family in (*ALL_WINDOWED, "gemma2") and not has_windows(model):
         yield from mend_windows(model, config)
@@ -83,7 +83,7 @@ def _check_unknown_family(model: nn.Module, settings: Config) -> Iterator[str]:
     settings = settings.get("text_config") or settings
     rotary = [module for module in model.modules() if "rope" in type(module).__name__.lower()]
     is_plain = rotary and all(type(each) is nn.RoPE and each.scale == 1 for each in rotary)
-    for rope in _rope_settings(settings):
+    for rope in positions.rope_settings(settings):
         kind = positions.rope_type(rope)
         if is_plain and kind not in ("default", "mrope", "dynamic") and rope.get("factor") != 1:
             yield f"its {kind!r} RoPE scaling"
@@ -93,14 +93,6 @@ def _check_unknown_family(model: nn.Module, settings: Config) -> Iterator[str]:
             isinstance(each, SuScaledRoPE) for each in rotary
         ):
             yield "LongRoPE's short_factor"
-
-
-def _is_scaled(settings: Config) -> bool:
-    return any(positions.rope_type(rope) != "default" for rope in _rope_settings(settings))
-
-
-def _rope_settings(settings: Config) -> list[positions.Rope]:
-    return positions.rope_settings(types.SimpleNamespace(**settings))
 
 
 def _arguments(model: nn.Module) -> Config:

@@ -66,7 +66,7 @@ def mend_ropes(model: nn.Module, config: PreTrainedConfig, keep_edits: bool) -> 
     """
     rotary, found = _transformers_rotary(config), _find_ropes(model)
     if rotary is None or not found:
-        if scaled := {*map(positions.rope_type, positions.rope_settings(config))} - {"default"}:
+        if scaled := positions.scalings(config):
             yield f"its {min(scaled)!r} RoPE scaling"
         return
     as_built = functools.cache(lambda: _find_ropes(type(model)(copy.deepcopy(model.args))))
