@@ -1,5 +1,6 @@
 """Options, the marks that are derived, and the models that a whole run shares."""
 
+import contextlib
 import gc
 import os
 import random
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from .support import MockOracle, Oracle, load, load_plain, models, save_tiny_model, warm_start
 from .support.backends import OPTIONS
 from .support.gguf_writer import write_gguf
+from .support.internals import overlapping
 
 os.environ["VLLM_NO_USAGE_STATS"] = "1"
 os.environ["VLLM_HOST_IP"] = "127.0.0.1"
@@ -86,6 +88,13 @@ def backend(request):
 @pytest.fixture
 def lm(shared, backend):
     return shared(backend)
+
+
+@pytest.fixture
+def no_guesses(lm, backend):
+    """For exact counts of steps and tokens, to which vLLM adds its guesses on a GPU."""
+    with overlapping(lm, False) if backend == "vllm" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ async def test_an_analysis_reuses_its_context_and_takes_one_pass(lm, rng):
 
 @with_hidden_states
 @pytest.mark.equivalence
+@pytest.mark.usefixtures("no_guesses")
 async def test_hidden_states_are_transformers_and_cost_no_further_token(lm, oracle, rng):
     context = tokens(rng, 40)
     contexts = [context, context[:-1], tokens(rng, 3), context[:-2]]

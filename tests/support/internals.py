@@ -32,11 +32,11 @@ def runner_of(lm):
 
 
 @contextlib.contextmanager
-def overlapping(lm):
-    """Have an idle vLLM engine overlap its steps for a while, as it would on a GPU."""
+def overlapping(lm, overlaps=True):
+    """Have an idle vLLM engine overlap its steps for a while, as it would on a GPU, or not."""
     engine = engine_of(lm)
     before = engine.report.overlaps
-    assert engine.allow_overlap(True)
+    assert engine.allow_overlap(overlaps) == overlaps
     try:
         yield
     finally:
