@@ -70,6 +70,7 @@ def test_stats_can_be_subtracted():
 
 
 @pytest.mark.equivalence
+@pytest.mark.usefixtures("no_guesses")
 def test_the_debug_log_has_a_line_for_each_step(lm, backend, rng, caplog):
     with caplog.at_level(logging.DEBUG, "genlm.backend"), counted(lm) as used:
         lm.batch_generate_sync([tokens(rng, 7), tokens(rng, 9)], 5, stop_ids=[])

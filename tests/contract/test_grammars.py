@@ -134,6 +134,7 @@ async def test_a_rollout_in_pieces_equals_the_whole_one(lm, rng, pattern, stop):
 
 
 @pytest.mark.equivalence
+@pytest.mark.usefixtures("no_guesses")
 async def test_forced_tokens_take_no_passes_of_their_own(lm, rng):
     await assert_a_pass_for_each_choice(lm, rng)
     grammar = Grammar.regex("it is [0-9], they said")

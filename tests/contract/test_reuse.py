@@ -107,6 +107,7 @@ async def test_a_caller_that_misses_a_pass_joins_the_others(lm, backend, rng):
     assert used.forward_steps <= (52 if backend == "remote" else 36)
 
 
+@pytest.mark.usefixtures("no_guesses")
 async def test_a_thousand_particles_draw_in_one_pass(lm, backend, rng):
     prompt = tokens(rng, 31)
     await lm.batch_next_token_logprobs([[*prompt, a] for a in range(2)])
