@@ -1,8 +1,13 @@
 """With any hook, a row is that of a plain pass over its context. Position-wise ones keep KV."""
 
+import functools
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers.models.llama import modeling_llama as llama
+
+from genlm.backend.llm.hf._traits import custom_hooks, has_custom_code
 
 from ..support import Oracle, assert_rows, counted, tokens
 from ..support.models import build, serve, strategy_of
@@ -109,6 +114,23 @@ def test_a_hook_under_one_of_torchs_decorators_is_still_the_users(rng):
     steer = torch.no_grad()(lambda _, args, out: after_the_prompt(out))
     with model.model.layers[0].register_forward_hook(steer), serve(model) as lm:
         grow(lm, model, rng)
+
+
+def test_a_users_class_is_not_known_by_its_attribute_func():
+    class Steered(torch.nn.Module):
+        func = staticmethod(torch.nn.functional.relu)
+
+    assert has_custom_code(Steered())
+
+
+def test_a_users_hook_is_seen_in_a_partial_of_torchs_code():
+    def steer(module, args, out):
+        return out
+
+    hook = functools.partial(checkpoint, steer, use_reentrant=False)
+    layer = torch.nn.Identity()
+    layer.register_forward_hook(functools.update_wrapper(hook, steer))
+    assert custom_hooks(layer) == [hook]
 
 
 @pytest.mark.parametrize("name", POSITION_WISE)

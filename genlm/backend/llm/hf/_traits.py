@@ -121,7 +121,7 @@ def custom_hooks(model: nn.Module) -> list[object]:
     return [
         *torch_module._global_forward_pre_hooks.values(),
         *torch_module._global_forward_hooks.values(),
-        *(hook for hook in hooks if not is_known_code(hook)),
+        *(hook for hook in hooks if not all(map(is_known_code, (hook, inspect.unwrap(hook))))),
     ]
 
 
@@ -146,7 +146,7 @@ def is_known_code(code: object) -> bool:
     def is_unknown(each: object) -> bool:
         return not _origin(each).startswith(_KNOWN_CODE)
 
-    function: Any = getattr(code, "func", code)
+    function: Any = code if isinstance(code, type) else getattr(code, "func", code)
     return not is_unknown(inspect.unwrap(function, stop=is_unknown))
 
 
