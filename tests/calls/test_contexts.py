@@ -1,6 +1,7 @@
 """A context is packed as it is now, whatever was packed before."""
 
 import random
+import sys
 import tracemalloc
 from array import array
 from concurrent.futures import ThreadPoolExecutor
@@ -150,3 +151,22 @@ def test_the_lists_that_are_kept_count_towards_the_limit(monkeypatch):
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < 4 << 20
+
+
+def test_the_limit_may_be_a_numpy_integer():
+    packer = ContextPacker(np.int64(LIMIT))  # as after `resize_token_embeddings(ids.max() + 1)`
+    assert packed(packer, [LIMIT - 1]) == tokens_of([LIMIT - 1])
+    with pytest.raises(ValueError, match="out of range"):
+        packed(packer, [LIMIT])
+
+
+def test_a_new_packer_has_no_type_left_to_compile():
+    """msgspec 0.19 crashes if a second thread uses a type that the first is still compiling."""
+    packer, modules = ContextPacker(LIMIT), set()
+    before = sys.getprofile()
+    sys.setprofile(lambda frame, *_: modules.add(frame.f_globals["__name__"]))
+    try:
+        packed(packer, [1, 2, 3])
+    finally:
+        sys.setprofile(before)
+    assert not [name for name in modules if name.startswith(("msgspec", "typing"))]

@@ -53,8 +53,10 @@ class ContextPacker:
         self._last_list: _List | None = None
         self._last_array: _Array | None = None
         # msgspec checks a list of ints in C. It compiles the type only once if that is a struct.
-        field = "ids", list[Annotated[int, msgspec.Meta(ge=0, lt=limit)]]
+        field = "ids", list[Annotated[int, msgspec.Meta(ge=0, lt=int(limit))]]
         self._plain_ids: Any = msgspec.defstruct("PlainIds", [field], array_like=True, gc=False)
+        # Compile it now, since msgspec 0.19 crashes if another thread comes while it does that.
+        msgspec.convert(([],), self._plain_ids)
 
     def pack(self, ids: TokenIds, length: int) -> Tokens:
         """Pack what `count_ids` has accepted."""
