@@ -125,9 +125,8 @@ def in_order(adapter_ids: Iterable[int], contexts: Sequence[Tokens]) -> list[int
     order = sorted(range(len(contexts)), key=[each.suffix for each in contexts].__getitem__)
     starts = list(zip(adapter_ids, [each.prefix for each in contexts], strict=True))
     if starts.count(starts[0]) < len(starts):
-        stride = (
-            _OUTLINE_STRIDE  # a sample of each prefix comes first, to spare comparing long ones
-        )
+        # A sample of each prefix comes first, to spare comparing long ones.
+        stride = _OUTLINE_STRIDE
         keys = sorted([(i, p[::stride] + p[-stride:], p) for i, p in set(starts)])
         ranks = {(i, prefix): rank for rank, (i, _, prefix) in enumerate(keys)}
         order.sort(key=list(map(ranks.__getitem__, starts)).__getitem__)

@@ -53,7 +53,8 @@ class Call:
 
     def restart(self, epoch: int) -> None:
         """Forget any answers taken from the row cache, because the weights have changed since."""
-        self.epoch, ops = epoch, self.batch.ops  # how often the caches had been cleared
+        self.epoch = epoch  # how often the caches had been cleared
+        ops = self.batch.ops
         indices: Iterable[int] = range(len(ops))
         self.unsent = list(indices if self.span else compress(indices, per_op(span_of, ops)))
         self.missing = len(self.unsent)  # how many queries lack an answer

@@ -122,6 +122,7 @@ class CallQueue:
         for query_id in call.sent:
             if (places := self._running.get(query_id)) is None:
                 continue
+            # Other places of withdrawn calls stay, so the last is always one that is wanted.
             while places and places[-1][0].caller is None:
                 places.pop()
             if not places:

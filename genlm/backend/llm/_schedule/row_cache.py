@@ -6,9 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from .._batch import Floats
 from .._tokens import Tokens
 
-RowKey = tuple[
-    int, int, Tokens
-]  # how often the cache had been cleared, an adapter id and a context
+# How often the cache had been cleared, an adapter id and a context.
+RowKey = tuple[int, int, Tokens]
 
 _DEFAULT_BYTES = 256 << 20
 _DEFAULT_MAX_ROWS = 4096  # keys take memory too, which matters when rows are small

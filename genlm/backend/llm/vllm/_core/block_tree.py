@@ -243,10 +243,8 @@ class BlockTree:
         """
         holders: list[Block | None] = []
         for last, block, tokens in guesses:
-            size, token = (
-                (tokens.length - 1) % self._size * TOKEN_BYTES,
-                tokens.suffix[-TOKEN_BYTES:],
-            )
+            size = (tokens.length - 1) % self._size * TOKEN_BYTES
+            token = tokens.suffix[-TOKEN_BYTES:]
             if not (last.ids and block.ids):
                 holders.append(None)
                 continue
