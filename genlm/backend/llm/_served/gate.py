@@ -8,7 +8,7 @@ while some of its queries wait for a grammar's trial. All of this runs on the se
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from typing import Protocol
 
 
@@ -25,7 +25,7 @@ class Sender(Protocol):
 class UpdateGate:
     def __init__(self) -> None:
         self._mid_call: set[Sender] = set()
-        self._holders: set[Sender] = set()
+        self._holders: set[Hashable] = set()
         self._kept_out: dict[Sender, None] = {}  # in order of arrival
         self._one_at_a_time = asyncio.Lock()
         self._has_left = asyncio.Event()
@@ -43,9 +43,12 @@ class UpdateGate:
             self.forget(sender)
         return True
 
-    def hold(self, sender: Sender, is_held: bool) -> None:
-        """Say whether updates must wait for queries that were let in but cannot start."""
-        (self._holders.add if is_held else self._holders.discard)(sender)
+    def hold(self, holder: Hashable) -> None:
+        """Keep updates waiting until `release`, for queries that were let in but cannot start."""
+        self._holders.add(holder)
+
+    def release(self, holder: Hashable) -> None:
+        self._holders.discard(holder)
         self._has_left.set()
 
     def waits_for(self, sender: Sender) -> bool:

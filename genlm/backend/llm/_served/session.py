@@ -34,7 +34,7 @@ from .protocol import (
     too_heavy,
     weight,
 )
-from .trials import Trials
+from .trials import Trials, Untried
 from .updates import Updates
 
 _STALLED_TICKS = 15  # for a client with open queries or unread answers, or that holds up an update
@@ -94,6 +94,7 @@ class Session:
         self._loop = asyncio.get_running_loop()
         self._intake = Intake(self._front.width, self._info)
         self._trials = trials
+        self._untried: Untried[AnyBatch] = Untried(trials, gate, self._after_trial)
         self._updates = Updates(lm, self._adapters, gate) if allow_updates else None
         # The request that is being carried out, which may outlast the connection.
         self._request: asyncio.Task[Answer | Exception] | None = None
@@ -101,7 +102,6 @@ class Session:
         self._weights: dict[int, int] = {}  # by id, until its outcome is sent
         self._open_weight = 0
         self._arrived: dict[int, AnyBatch] = {}  # each query by id, until the gate lets it in
-        self._untried: dict[int, AnyBatch] = {}  # and then until its grammar has passed its trial
         self._has_more = False  # as its last `Submit` said
         self._must_ask_to_finish = False
         self._calls: dict[int, Call] = {}
@@ -130,7 +130,6 @@ class Session:
             for each in self._calls, self._arrived, self._untried, self._pins, self._ended:
                 each.clear()
             self._has_more = False
-            self._update_trials()
             self._gate.forget(self)
             if self._request is None or self._request.done():
                 self._leave()
@@ -142,16 +141,18 @@ class Session:
         self._has_ended.set()
 
     def start_queries(self) -> None:
-        has_passed = self._trials.has_passed
-        new = [
-            i for i, query in self._arrived.items() if (g := _grammar(query)) and not has_passed(g)
-        ]
+        grammars = {
+            query_id: op.grammar
+            for query_id, query in self._arrived.items()
+            if type(op := query.ops[0]) is Generate and op.grammar
+        }
+        new = {each for each in set(grammars.values()) if not self._trials.has_passed(each)}
         if not self._gate.lets_in(self, self._has_more, needs_trials=bool(new)):
             return
         arrived, self._arrived = self._arrived, {}
-        if new:
-            self._untried |= {query_id: arrived.pop(query_id) for query_id in new}
-            self._update_trials()
+        for query_id, grammar in grammars.items():
+            if grammar in new:
+                self._untried.add(query_id, grammar, arrived.pop(query_id))
         self._start(arrived)
 
     def end(self, query_id: int, outcome: Answer | Exception) -> None:
@@ -170,29 +171,12 @@ class Session:
             for query_id in queries:
                 self.end(query_id, error)
 
-    def _update_trials(self) -> None:
-        self._trials.want(self._after_trial, map(_grammar, self._untried.values()))
-        self._gate.hold(self, bool(self._untried))
-
-    def _after_trial(self, grammar: bytes, error: Exception | None) -> None:
-        ids = [query_id for query_id, query in self._untried.items() if _grammar(query) == grammar]
-        queries = {query_id: self._untried.pop(query_id) for query_id in ids}
+    def _after_trial(self, queries: dict[int, AnyBatch], error: Exception | None) -> None:
         if error is None:
             self._start(queries)
         else:
             for query_id in queries:
                 self.end(query_id, error)
-        self._update_trials()
-
-    def _drop(self, ids: list[int]) -> None:
-        untried = len(self._untried)
-        for query_id in ids:
-            waiting = self._arrived.pop(query_id, None) or self._untried.pop(query_id, None)
-            if waiting or query_id in self._calls:
-                self._forget_call(query_id)
-                self.end(query_id, _DROPPED)
-        if len(self._untried) < untried:
-            self._update_trials()
 
     def _leave(self) -> None:
         if self._updates is not None:
@@ -209,7 +193,11 @@ class Session:
             if isinstance(message, Submit):
                 self._submit(message)
             elif isinstance(message, Drop):
-                self._drop(message.ids)
+                for query_id in message.ids:
+                    waiting = self._arrived.pop(query_id, None) or self._untried.pop(query_id)
+                    if waiting or query_id in self._calls:
+                        self._forget_call(query_id)
+                        self.end(query_id, _DROPPED)
             else:
                 self._open(message.id, LEAST_WEIGHT)
                 self.end(message.id, await self._carry_out(message))
@@ -364,10 +352,6 @@ class Session:
         outcome = await asyncio.shield(self._request)
         self._is_busy, self._request = False, None
         return outcome
-
-
-def _grammar(query: AnyBatch) -> bytes:
-    return op.grammar if type(op := query.ops[0]) is Generate else b""
 
 
 async def _outcome(updates: Updates, request: Request) -> Answer | Exception:
