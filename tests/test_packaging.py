@@ -70,4 +70,5 @@ def test_importing_loads_no_model_code_and_no_engine():
         "print(*sys.modules)"
     )
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"transformers.modeling_utils", "peft", "mlx", "vllm", "llama_cpp"} & {*imported}
+    heavy = {"transformers.modeling_utils", "peft", "mlx", "vllm", "llama_cpp", "genlm.control"}
+    assert not heavy & {*imported}
