@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 from . import constrained, lockstep
 from .models import options
 from .populations import STOPWATCH
+from .timed import MILLISECONDS
 from .workloads import Cold, Control, Prefixes, Ragged, Rollouts, Scoring, Smc, whole
 
 INCUMBENT_BATCH_SIZE = 32
@@ -29,7 +30,9 @@ class Library:
     def __init__(self, path, backend, dtype, engine_opts, **extra):
         from genlm.backend import load_model_by_name
 
-        self.lm = load_model_by_name(path, backend, options(backend, dtype, **engine_opts) | extra)
+        llm_opts = options(backend, dtype, **engine_opts) | extra
+        self.load = functools.partial(load_model_by_name, backend=backend, llm_opts=llm_opts)
+        self.lm, self.drafts = self.load(path), {}
         self.loop = asyncio.new_event_loop()
 
     def ask(self, workload, *traffic, **how):
@@ -52,13 +55,15 @@ class Library:
         return lambda: self.loop.run_until_complete(workload.roll_out(self.lm, prompt))
 
     def smc(self, workload, prompt):
-        return lambda: workload.smc(self.lm, prompt)
+        draft = workload.draft and self._timed_model(*workload.draft)
+        return lambda: self.loop.run_until_complete(workload.run(self.lm, prompt, draft))
 
-    def awrs_smc(self, workload, prompt, sampler="AWRS"):
-        return lambda: self.loop.run_until_complete(workload.control_smc(self.lm, prompt, sampler))
-
-    def eager_smc(self, workload, prompt):
-        return self.awrs_smc(workload, prompt, "eager")
+    def _timed_model(self, path, milliseconds):
+        """A second model, on a timed device of its own."""
+        if path not in self.drafts:
+            os.environ[MILLISECONDS] = str(milliseconds)
+            self.drafts[path] = self.load(path)
+        return self.drafts[path]
 
 
 class Incumbent(Library):
@@ -239,6 +244,12 @@ class StockAsync:
     def roll_out(self, workload, prompt):
         prompts = [prompt] * workload.size
         return lambda: self.loop.run_until_complete(self.generate(prompts, **json_params()))
+
+    def decode(self, workload, prompt):
+        prompts, params = [prompt] * workload.size, {"max_tokens": workload.steps}
+        return lambda: self.loop.run_until_complete(
+            self.generate(prompts, ignore_eos=True, **params)
+        )
 
 
 class Transformers:

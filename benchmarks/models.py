@@ -15,7 +15,7 @@ from transformers.utils import logging
 PROSE = inspect.getdoc(textwrap.TextWrapper)  # English that every Python has
 PROSE_TOKENS = 128  # how much of it is used
 SMOLLM, _SMOLLM_COMMIT = "HuggingFaceTB/SmolLM2-135M", "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"
-WEIGHTLESS, BARE, BARE_WORDS = "weightless", "bare", "bare-words"
+WEIGHTLESS, BARE, BARE_WORDS, BARE_DRAFT = "weightless", "bare", "bare-words", "bare-draft"
 _TWO_LAYERS = {
     "model_type": "llama",
     "vocab_size": 49152,
@@ -42,6 +42,7 @@ _WINDOWED = _NEXT_TO_NOTHING | {  # so that attention costs the same at any leng
 RANDOM_MODELS = {
     BARE: _WINDOWED,
     BARE_WORDS: _WINDOWED | {"vocab_size": 2048, "eos_token_id": 0},
+    BARE_DRAFT: _WINDOWED | {"vocab_size": 2048, "eos_token_id": 0, "intermediate_size": 16},
     "bare-recurrent": _NEXT_TO_NOTHING
     | {
         "model_type": "mamba2",
@@ -141,9 +142,9 @@ class Plain:
         self.positions = getattr(self.model.config, "max_position_embeddings", 1 << 20)
 
     @torch.no_grad()
-    def score(self, context, continuation):
+    def score(self, context, continuation, temperature=1):
         logits = self.model(torch.tensor([context + continuation[:-1]])).logits[0]
-        rows = logits[len(context) - 1 :, : self.width].log_softmax(1)
+        rows = (logits[len(context) - 1 :, : self.width] / temperature).log_softmax(1)
         return rows[range(len(continuation)), continuation]
 
     @torch.no_grad()

@@ -1,12 +1,11 @@
-"""Time rollouts under a JSON schema against stock vLLM, and whole SMC runs against genlm-control.
+"""Time rollouts under a JSON schema against stock vLLM.
 
-Every text is checked against its constraint, and our logprobs against a plain forward pass.
+Every text is checked against the schema, and our logprobs against a plain forward pass.
 """
 
 import contextlib
 import itertools
 import json
-import re
 import statistics
 import sys
 
@@ -15,8 +14,9 @@ import torch
 from tqdm import tqdm
 from transformers import AutoTokenizer
 
-from ..constrained import PATTERN, PROMPT, SCHEMA, Constrained
+from ..constrained import PROMPT, SCHEMA, Constrained
 from ..models import SMOLLM, WEIGHTLESS, Plain, download_smollm, located
+from ..report import print_table
 from .speed import Host, has_gpu, tolerance
 
 # By heading: the host, and its method.
@@ -25,11 +25,6 @@ ROLLOUTS = {
     "Stock, llguidance": ("guidance", "roll_out"),
     "Stock, xgrammar": ("xgrammar", "roll_out"),
 }
-SMC = {
-    "Ours": ("ours", "smc"),
-    "genlm-control, AWRS": ("ours", "awrs_smc"),
-    "genlm-control, eager": ("ours", "eager_smc"),
-}
 
 
 def add_arguments(parser):
@@ -37,7 +32,6 @@ def add_arguments(parser):
     parser.add_argument("--backend", default="vllm", choices=["vllm", "hf", "mlx"])
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--sizes", nargs="*", type=int, default=[1, 32], help="of rollouts")
-    parser.add_argument("--particles", nargs="*", type=int, default=[32])
     parser.add_argument("--repeats", type=int, default=5)
 
 
@@ -92,35 +86,13 @@ class Bench:
         others = [f"{rate:,.0f} ({rates[0] / rate:.2f})" for rate in rates[1:]]
         return [f"{forced:.0%}", f"{rates[0]:,.0f}", *others]
 
-    def smc(self, size):
-        runs = self.runs(SMC, size)
-        for heading, each in runs.items():
-            if not all(
-                found and all(re.fullmatch(PATTERN, a[1]) for a in found) for _, found in each
-            ):
-                sys.exit(f"{heading} found no text, or one that does not match")
-        times = [statistics.median(seconds for seconds, _ in each) for each in runs.values()]
-        return [f"{times[0]:.2f}", *(f"{each:.2f} ({each / times[0]:.1f})" for each in times[1:])]
-
-
-def print_table(headings, rows):
-    if not rows:
-        return
-    print(f"| {' | '.join(headings)} |\n|---{'|--:' * (len(headings) - 1)}|")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |")
-    print()
-
 
 def main(args):
     columns = {k: v for k, v in ROLLOUTS.items() if v[0] == "ours" or args.backend == "vllm"}
-    rollouts, smc = [], []
+    rollouts = []
     for model in args.models:
         name = model.split("/")[-1]
         with with_real_tokens(model) as path, contextlib.ExitStack() as stack:
             bench = Bench(path, args, stack, {"gpu_memory_utilization": 0.3} if has_gpu() else {})
             rollouts += [[name, size, *bench.rollouts(columns, size)] for size in args.sizes]
-            if model != WEIGHTLESS:  # on random weights AWRS rejects nearly the whole vocabulary
-                smc += [[name, size, *bench.smc(size)] for size in args.particles]
     print_table(["Model", "Rollouts", "Forced", *columns], rollouts)
-    print_table(["Model", "Particles", *SMC], smc)

@@ -18,8 +18,9 @@ from transformers import PreTrainedTokenizerFast
 
 from .. import timed
 from ..models import BARE, BARE_WORDS, RANDOM_MODELS, Plain, download_smollm, located
+from ..report import print_table
 from ..timed.traffic import Traffic
-from .json import Bench, print_table
+from .json import Bench
 from .speed import Host, tolerance
 
 SHORT = 5  # steps. Taking off such a run leaves out the intake of the prompts.
@@ -111,9 +112,16 @@ def first_tokens_of_smollm(count):
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|endoftext|>")
 
 
+@contextlib.contextmanager
+def with_words(model):
+    """The folder of a random model that has as many of SmolLM2's tokens as fit."""
+    with located(model) as path:
+        first_tokens_of_smollm(RANDOM_MODELS[model]["vocab_size"]).save_pretrained(path)
+        yield path
+
+
 def time_rollouts(args):
-    with located(BARE_WORDS) as path, contextlib.ExitStack() as stack:
-        first_tokens_of_smollm(RANDOM_MODELS[BARE_WORDS]["vocab_size"]).save_pretrained(path)
+    with with_words(BARE_WORDS) as path, contextlib.ExitStack() as stack:
         bench = Bench(path, args, stack, ENGINE)
         rows = [[size, *bench.rollouts(ROLLOUTS, size)] for size in args.rollouts]
     print_table(["Rollouts", "Forced", *ROLLOUTS], rows)
