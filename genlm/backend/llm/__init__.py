@@ -18,6 +18,7 @@ from .hf import AsyncTransformer
 from .llama_cpp import AsyncLlamaCppLM
 from .mlx import AsyncMlxLM
 from .mock import MockAsyncLM
+from .posterior import Particle, Posterior
 from .remote import RemoteLM
 from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 from .vllm import AsyncVirtualLM
@@ -40,6 +41,8 @@ __all__ = [
     "MockAsyncLM",
     "ModelClosedError",
     "NonFiniteError",
+    "Particle",
+    "Posterior",
     "QueryResetError",
     "ReferenceVirtualLM",
     "RemoteLM",

@@ -28,7 +28,10 @@ from ._checkpoints.special_tokens import (
 from ._checkpoints.weights.pairs import WeightSource
 from ._reduce.ops import ROW, Chosen, Top, Warm
 from ._schedule.engine import Engine, ModelInfo
+from ._smc.sampler import Sampler
+from ._smc.settings import Potential, Settings
 from .grammar import Grammar
+from .posterior import Posterior
 from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 
 if TYPE_CHECKING:
@@ -339,6 +342,96 @@ class AsyncLM:
         """`stream`, for a plain `for`."""
         return cast(Stream, self.stream(token_ids, max_tokens, **options))
 
+    async def smc(
+        self,
+        prompt: TokenIds,
+        max_tokens: int,
+        particles: int = 32,
+        *,
+        grammar: Grammar | None = None,
+        potential: Potential | None = None,
+        every: int | str | None = None,
+        power: float = 1.0,
+        draft: AsyncLM | None = None,
+        resample_below: float = 0.5,
+        temperature: float | None = None,
+        stop_ids: int | Iterable[int] | None = None,
+        stop: str | Iterable[str] = (),
+        allowed: Allowed | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        seed: int | None = None,
+        lora_name: str | None = None,
+        progress: bool = False,
+    ) -> Posterior:
+        """Estimate a distribution over continuations by sequential Monte Carlo.
+
+        The target gives a continuation `x` the mass `p(x | prompt) ** power * exp(potential(x))`,
+        if `grammar` and `allowed` admit it. Its stop is paid for like any token. One that is cut at
+        `max_tokens` or the context's limit counts as it is, but has no weight under a grammar.
+
+        Args:
+            prompt: Token ids.
+            max_tokens: The most tokens of a continuation, its stop included.
+            particles: How many continuations grow side by side.
+            grammar: As for `generate`.
+            potential: A function, sync or async, from a list of distinct particles to a log value
+                for each. `-inf` rules one out. It may call this model or another.
+            every: The length of a round, after which the particles may be resampled: a number of
+                tokens, or up to the token that completes a string. The potential then also gets
+                unfinished particles. Those values only guide, and the final one counts once. By
+                default a round is one choice of a token, and the potential runs at the end.
+            power: Above 1, it favours the continuations that are likely as a whole.
+            draft: A faster model with the same vocabulary. It proposes each round's tokens, by
+                default 8, and this model scores them in one pass. The target stays the same.
+            resample_below: Resample when the effective sample size is below this share of
+                `particles`. 0 is never.
+            temperature: Of the draws, by default `1 / power`. The weights correct for it.
+            stop_ids: As for `generate`.
+            stop: As for `generate`.
+            allowed: As for `generate`.
+            logit_bias: Shapes the draws, and the weights correct for it. It cannot ban a token.
+            seed: Gives the same particles whatever else the model is doing.
+            lora_name: The adapter of this model. The draft runs without one.
+            progress: Show a progress bar.
+        """
+        bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar)
+        settings = Settings.check(particles, every, power, resample_below, seed)
+        proposal = _front_of_draft(draft), temperature, logit_bias, lora_name
+        sampler = Sampler(self._front, [prompt], bounds, settings, potential, *proposal)
+        return (await sampler.run(progress))[0]
+
+    async def batch_smc(
+        self,
+        prompts: Iterable[TokenIds],
+        max_tokens: int,
+        particles: int = 32,
+        *,
+        grammar: Grammar | Iterable[Grammar | None] | None = None,
+        potential: Potential | Iterable[Potential | None] | None = None,
+        every: int | str | None = None,
+        power: float = 1.0,
+        draft: AsyncLM | None = None,
+        resample_below: float = 0.5,
+        temperature: float | None = None,
+        stop_ids: int | Iterable[int] | None = None,
+        stop: str | Iterable[str] = (),
+        allowed: Allowed | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        seed: int | None = None,
+        lora_name: str | None = None,
+        progress: bool = False,
+    ) -> list[Posterior]:
+        """`smc` for each prompt, in shared steps. Item `i`'s draws depend on the seed and on `i`.
+
+        Give one `grammar` and one `potential` for all, or one for each. A potential gets the
+        particles of one prompt at a time.
+        """
+        bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar)
+        settings = Settings.check(particles, every, power, resample_below, seed)
+        proposal = _front_of_draft(draft), temperature, logit_bias, lora_name
+        sampler = Sampler(self._front, prompts, bounds, settings, potential, *proposal, True)
+        return await sampler.run(progress)
+
     async def sample(
         self,
         prompt_token_ids: TokenIds,
@@ -380,6 +473,8 @@ class AsyncLM:
     batch_sample_next_sync = blocking(batch_sample_next)
     generate_sync = blocking(generate)
     batch_generate_sync = blocking(batch_generate)
+    smc_sync = blocking(smc)
+    batch_smc_sync = blocking(batch_smc)
     sample_sync = blocking(sample)
     batch_sample_sync = blocking(batch_sample)
 
@@ -496,3 +591,13 @@ class AsyncLM:
     def _prepare_update(self, source: WeightSource) -> Write:
         """Check new weights, and return the function that puts them in place."""
         raise ValueError(f"{type(self).__name__} has no weights that can be updated")
+
+
+def _front_of_draft(draft: object) -> Front | None:
+    if draft is None:
+        return None
+    if not isinstance(draft, AsyncLM):
+        raise TypeError(
+            f"draft must be a loaded model, not {type(draft).__name__}; use load_model_by_name"
+        )
+    return draft._front

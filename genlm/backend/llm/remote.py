@@ -133,6 +133,7 @@ class RemoteLM(AsyncLM):
         engine.check_may_wait()
         with uploaded(engine, weight_files(source)), self._front.batcher.paused():
             engine.request("update_weights")
+            self._front.committer.updates += 1
 
     def cleanup(self) -> None:
         """Close the connection. The server goes on, and so do other copies."""

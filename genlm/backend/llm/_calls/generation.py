@@ -25,7 +25,7 @@ def make_generation(
     context: Tokens, op: Generate, answer: Floats, vocab: Sequence[bytes]
 ) -> Generation:
     """Make a `Generation` of the answer to a `Generate` op. It has yet to get its verdict."""
-    draws, ending = _split(op, answer)
+    draws, ending = split_answer(op, answer)
     ids = draws[:, 0].astype(int).tolist()
     whole = _so_far(context, op) + ids
     content = b"".join([vocab[token] for token in whole])
@@ -41,7 +41,7 @@ def make_generation(
     )
 
 
-def _split(op: Generate, answer: Floats) -> tuple[Floats, Ending]:
+def split_answer(op: Generate, answer: Floats) -> tuple[Floats, Ending]:
     """An answer's draws, and what the engine says of their end.
 
     The draws are [tokens, 4]: the id, its logprob as drawn, the log of the allowed mass, and the
@@ -141,7 +141,7 @@ class Stream:
         context, first = self._context, op.first_step()
         batch = replace(self._batch, contexts=[context], ops=[first], seeds=[self._seed])
         (answer,) = await self._batcher.ask(batch)
-        (draws, ending), why_dead = _split(op, answer), None
+        (draws, ending), why_dead = split_answer(op, answer), None
         if ending.cause is not Cause.UNFINISHED:
             made = make_generation(context, first, answer, self._vocab)
             why_dead = (await self._judge.review([made], [self._grammar]))[0].why_dead

@@ -1,0 +1,1 @@
+"""Sequential Monte Carlo, as rounds of the queries that `generate` and `score` make."""
