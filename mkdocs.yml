@@ -32,6 +32,7 @@ validation:
 nav:
   - Guides:
       - Getting started: index.md
+      - SMC: smc.md
       - Writing a sampler: samplers.md
       - Grammars: grammars.md
       - Research recipes: research.md

@@ -1,4 +1,6 @@
-"""Sequential Monte Carlo on this library alone: continue a text without the letter "e".
+"""Sequential Monte Carlo by hand: continue a text without the letter "e".
+
+`lm.smc(prompt, 12, allowed=allowed)` does this in one call. Start here for a sampler of your own.
 
 Usage: python examples/constrained_smc.py [BACKEND]
 """

@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 
 QUICK_BACKENDS = {"custom", "mock"}
-QUICK_FOLDERS = {"calls", "grammars", "reduce", "transport"}
+QUICK_FOLDERS = {"calls", "grammars", "reduce", "smc", "transport"}
 COSTLY_FIXTURES = {"engines", "prompted", "wheel"}
 
 

@@ -1,5 +1,6 @@
 """The examples and the code in the docs. To save time, only the first gets a new process."""
 
+import ast
 import json
 import re
 import runpy
@@ -14,7 +15,7 @@ from .support import TOLERANCE, load_plain, with_lora
 from .support.backends import with_weights
 from .support.pages import ROOT, blocks
 
-GUIDES = "index", "samplers", "grammars", "research", "slow"
+GUIDES = "index", "smc", "samplers", "grammars", "research", "slow"
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_multiple_choice(run):
 
 
 def test_json_smc(run):
-    answer = json.loads(run("examples/json_smc.py"))
+    answer = json.loads(ast.literal_eval(run("examples/json_smc.py").splitlines()[1][13:]))
     assert {key: type(value) for key, value in answer.items()} == {"city": str, "is_capital": bool}
 
 
@@ -66,6 +67,28 @@ def test_power_sampling(run):
         run("examples/power_sampling.py"),
         re.DOTALL,
     )
+
+
+def test_text_to_sql(run):
+    printed = run("examples/text_to_sql.py").splitlines()
+    assert printed[1].endswith("SELECT name FROM cities WHERE country = 'Italy';\"")
+    assert re.fullmatch(r"SELECT .*; gives \[\(.+\)\]", printed[-1])
+
+
+def test_text_to_sql_runs_only_short_reads(tmp_path):
+    example = runpy.run_path(str(ROOT / "examples/text_to_sql.py"))
+    database, run_query = example["make_database"](), example["run_query"]
+    for query in (
+        "SELECT town FROM cities",
+        "DELETE FROM cities",
+        "SELECT 1; DROP TABLE cities",
+        f"ATTACH '{tmp_path / 'new.db'}' AS new",
+        "SELECT zeroblob(100000000)",
+        "SELECT count(*) FROM " + ", ".join(["cities"] * 30),
+    ):
+        assert run_query(database, query, seconds=0.01) is None
+    assert run_query(database, "SELECT * FROM cities", seconds=60) == example["ROWS"]
+    assert not list(tmp_path.iterdir())
 
 
 def test_surprisal(run):

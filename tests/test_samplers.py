@@ -11,42 +11,8 @@ import numpy as np
 import pytest
 import torch
 
-from genlm.backend.llm import CustomLM, Grammar
-
-from .support import make_tokenizer
+from .support.bigram import Bigram, probability
 from .support.pages import ROOT, blocks
-
-# The probability of each next piece, after the piece that names the row. "$" is the end token.
-TABLE = {
-    "?": {"1": 0.4, "2": 0.25, "3": 0.15, "0": 0.05, ".": 0.1, "$": 0.05},
-    "1": {"0": 0.35, "1": 0.05, "2": 0.1, ".": 0.1, "$": 0.4},
-    "2": {"0": 0.04, "1": 0.03, "3": 0.8, ".": 0.08, "$": 0.05},
-    "3": {"0": 0.45, ".": 0.55},  # a dead end for a sampler that allows neither
-    "0": {"1": 0.1, "2": 0.15, ".": 0.05, "$": 0.7},
-    ".": {"1": 0.6, "$": 0.4},
-    "$": {"2": 0.9, "$": 0.1},
-}
-
-
-class Bigram(CustomLM):
-    def __init__(self):
-        super().__init__(make_tokenizer(257))
-        self.ids = {piece: self.tokenizer.encode(piece)[0] for piece in TABLE} | {"$": 0}
-        self.table = torch.zeros(257, 257)
-        self.table[:, 0] = 1
-        for last, row in TABLE.items():
-            self.table[self.ids[last], 0] = 0
-            for piece, probability in row.items():
-                self.table[self.ids[last], self.ids[piece]] = probability
-
-    def compute_logits(self, contexts):
-        return self.table[[context[-1] for context in contexts]].log()
-
-    def encode(self, text):
-        return [self.ids[piece] for piece in text]
-
-    def decode(self, ids):
-        return "".join(self.str_vocab[i] if i else "$" for i in ids)
 
 
 @pytest.fixture(scope="module")
@@ -70,10 +36,6 @@ def example(name):
     return runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["smc"]
 
 
-def probability(text):
-    return math.prod(TABLE[a].get(b, 0) for a, b in itertools.pairwise(f"?{text}"))
-
-
 def texts(length, pieces="0123.$"):
     return list(map("".join, itertools.product(pieces, repeat=length)))
 
@@ -92,32 +54,11 @@ def assert_follows(found, exact, tolerance=0.04):
     assert abs(ours / ours.sum() - right / right.sum()).sum() / 2 < tolerance
 
 
-def test_json_smc(bigram):
-    schema = {"type": "integer", "minimum": 1, "maximum": 10}
-    found = example("json_smc")(bigram, bigram.encode("?"), Grammar.json(schema), 3000, stride=1)
-    assert_follows(found, {str(n): probability(f"{n}$") for n in (1, 2, 3, 10)})
-    assert sum(found.values()) == pytest.approx(1, abs=1e-3)
-
-
 async def test_constrained_smc(bigram):
     smc = example("constrained_smc")
     found, weights = await smc(bigram, bigram.encode("?"), bigram.encode("123$"), 3000, 3)
     exact = {text: probability(text) for text in texts(3, "123$")}
     assert_follows(totals(map(bigram.decode, found), weights), exact, 0.07)
-
-
-def test_power_sampling(bigram):
-    found = example("power_sampling")(bigram, bigram.encode("?"), 2, 3000, rounds=2, length=2)
-    ended = {re.match(r"\d*[.$]?", text)[0] for text in texts(4)}
-    exact = {text: probability(text) ** 2 for text in ended}
-    assert_follows(Counter(map(bigram.decode, found)), exact, 0.07)
-
-
-def test_power_sampling_drops_rollouts_that_meet_a_dead_end():
-    with Bigram() as lm:
-        lm.table[lm.ids["1"]] = 0
-        found = example("power_sampling")(lm, lm.encode("?"), 2, 100, rounds=1, length=2)
-        assert not any(text.startswith("1") for text in map(lm.decode, found))
 
 
 @pytest.mark.filterwarnings("ignore:Common vocabulary")

@@ -10,6 +10,7 @@ import sys
 
 from .llm import BackendError, load_model_by_name
 from .llm._check import check
+from .llm._sampling import add_arguments, sample
 from .llm._serving import serve
 from .llm.vllm._caller.joining import join
 
@@ -21,6 +22,7 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m genlm.backend")
     commands = parser.add_subparsers(required=True, dest="command")
     commands.add_parser("lm-eval", help="run lm-evaluation-harness, which then has --model genlm")
+    add_arguments(_add_command(commands, "sample", "print the posterior of a prompt, by SMC"))
     checker = _add_command(commands, "check", "check a model's rows and speed on this machine")
     checker.add_argument("--length", type=int, default=300, help="of the contexts, in tokens")
     server = _add_command(commands, "serve", "share a model with other processes and hosts")
@@ -47,6 +49,8 @@ def main(arguments: list[str]) -> int:
     args = parser.parse_args(arguments)
     load = functools.partial(load_model_by_name, args.model, args.backend, args.opts)
     try:
+        if args.command == "sample":
+            return 0 if sample(load, args) else 1
         if args.command == "serve":
             serve(
                 load,

@@ -4,7 +4,6 @@ import asyncio
 import json
 import math
 import re
-import runpy
 from collections import defaultdict
 
 import llguidance
@@ -23,7 +22,6 @@ from ..support.grammars import (
     spellings,
 )
 from ..support.internals import audit
-from ..support.pages import ROOT
 from ..support.serving import serving
 
 INTEGERS = {"type": "integer", "minimum": 1, "maximum": 12}
@@ -322,13 +320,10 @@ async def test_a_generation_that_has_filled_the_context_gains_nothing(lm, rng):
 
 @pytest.mark.parametrize("backend", ["mock"])
 async def test_a_clients_lower_limit_ends_generations_and_smc(lm, rng):
-    smc = runpy.run_path(str(ROOT / "examples/json_smc.py"))["smc"]
     with serving(lm) as server, RemoteLM(server.address, max_context_length=12) as client:
         await assert_generations_end_at_the_limit(client, rng)
-        for stride in (
-            3,
-            4,
-        ):  # nine tokens fit, so the last one ends a round or falls inside one
-            found = smc(client, [1] * 4, Grammar.regex("1|2[0-9]{50}"), 40, stride)
-            assert found == {"1": pytest.approx(1)}
-        assert not smc(client, [1], Grammar.regex("[0-9]{50}"))
+        for every in None, 3, 4:  # nine tokens fit, so the last ends a round or falls inside one
+            grammar = Grammar.regex("1|2[0-9]{50}")
+            found = await client.smc([1] * 4, 99, 40, grammar=grammar, every=every)
+            assert found.probabilities == {"1": 1}
+        assert not (await client.smc([1], 99, grammar=Grammar.regex("[0-9]{50}"))).probabilities

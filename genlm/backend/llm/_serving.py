@@ -3,15 +3,14 @@
 import asyncio
 import contextlib
 import logging
-import os
 import signal
 import ssl
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TextIO
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ._served.address import Address, is_address
 from ._served.server import Listener, Server, log
+from ._stdout import own_stdout
 from .base import AsyncLM
 
 _STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
@@ -45,7 +44,7 @@ def serve(
     with (
         contextlib.suppress(KeyboardInterrupt),
         contextlib.closing(Listener(given, tls, allow_unencrypted)) as listener,
-        _own_stdout() as stdout,
+        own_stdout() as stdout,
         load() as lm,
     ):
         # A token that the user chose stays out of the output, which is often a job's log.
@@ -63,12 +62,3 @@ def serve(
 
         asyncio.run(run())
     log.info("stopped")
-
-
-@contextlib.contextmanager
-def _own_stdout() -> Iterator[TextIO]:
-    """Keep standard output for the address. What engines print goes to standard error."""
-    sys.stdout.flush()
-    with os.fdopen(os.dup(1), "w") as stdout:
-        os.dup2(2, 1)
-        yield stdout
