@@ -7,7 +7,9 @@ from argparse import Namespace
 
 import pytest
 
-from tests.support import save_tiny_model
+from genlm.backend import decode_vocab
+from tests.support import Oracle, load_plain, make_tokenizer, save_tiny_model
+from tests.support.grammars import END, spellings
 from tests.support.pages import ROOT
 
 from .__main__ import COMMANDS, main
@@ -41,6 +43,33 @@ def test_the_host_command():
     command = [sys.executable, "-m", "benchmarks", *arguments.split()]
     headings, _, row = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     assert row.startswith("| 4 | 120 |") and row.count("|") == headings.count("|") == 10
+
+
+@pytest.mark.filterwarnings("ignore:Common vocabulary")
+def test_the_commands_that_compare_samplers(tmp_path, capsys):
+    tiny_model, texts = save_tiny_model(tmp_path / "model"), ["at", "tea"]
+    common = "--backend", "hf", "--particles", "3"
+    main(["smc-control", *common, "--models", tiny_model, "--pattern", "at|tea", "--repeats", "1"])
+    assert capsys.readouterr().out.splitlines()[2].count("(") == 4
+
+    options = "--model", tiny_model, "--seconds", "0", "--out", str(tmp_path / "run")
+    main(["smc-error", *common, *options, "--prompt", "so", "--texts", *texts])
+    results = json.loads((tmp_path / "run.json").read_text())
+    assert len(results["points"]) == 5
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+    tokenizer, oracle = make_tokenizer(), Oracle(load_plain(tiny_model))
+    prompt, vocab = tokenizer.encode("so"), decode_vocab(tokenizer)[0]
+    masses = [
+        sum(
+            oracle.score(prompt, [*ids, END]).sum().exp().item()
+            for ids in spellings(text.encode(), vocab)
+        )
+        for text in texts
+    ]
+    expected = [mass / sum(masses) for mass in masses]
+    assert list(results["exact"].values()) == pytest.approx(
+        expected, abs=1e-5 + results["exact_within"]
+    )
 
 
 def test_the_benchmarks_engines_fit_on_one_gpu():

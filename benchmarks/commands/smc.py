@@ -19,12 +19,12 @@ from .. import timed
 from ..constrained import PROMPT, SCHEMA
 from ..models import BARE_DRAFT, BARE_WORDS, Plain
 from ..report import print_table
-from ..timed.particles import DRAFTED, Particles
+from ..timed.particles import Particles
 from .json import Bench
 from .speed import tolerance
 from .timed import ENGINE, with_words
 
-POWER = 4
+POWER, EVERY = 4, 8
 
 
 def add_arguments(parser):
@@ -38,10 +38,12 @@ def add_arguments(parser):
 
 def cases(plain, draft):
     """By heading: our call, and stock vLLM's method that it is set against."""
+    schema, drafted = replace(plain, has_schema=True), replace(plain, draft=draft, every=EVERY)
     return {
         f"`power={POWER}`": (replace(plain, power=POWER), "decode"),
-        "The JSON schema": (replace(plain, has_schema=True), "roll_out"),
-        f"A {draft[1]:g} ms draft, `every={DRAFTED}`": (replace(plain, draft=draft), "decode"),
+        "The JSON schema": (schema, "roll_out"),
+        f"The same, `every={EVERY}`": (replace(schema, every=EVERY), "roll_out"),
+        f"A {draft[1]:g} ms draft, `every={EVERY}`": (drafted, "decode"),
     }
 
 

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from ..constrained import MAX_TOKENS, SCHEMA, Constrained
 
-DRAFTED = 8  # tokens in a round
-
 
 @dataclass(frozen=True)
 class Particles(Constrained):
@@ -15,6 +13,7 @@ class Particles(Constrained):
     power: float = 1
     has_schema: bool = False
     draft: tuple[str, float] | None = None  # its folder, and its device's milliseconds for a step
+    every: int | None = None
     resample_below: float = 0.5
 
     async def run(self, lm, prompt, draft):
@@ -23,12 +22,12 @@ class Particles(Constrained):
         options = {"max_tokens": self.steps, "stop_ids": []}
         if self.has_schema:
             options = {"max_tokens": MAX_TOKENS, "grammar": Grammar.json(SCHEMA)}
-        if draft is not None:
-            options |= {"draft": draft, "every": DRAFTED}
         posterior = await lm.smc(
             prompt,
             particles=self.size,
             power=self.power,
+            draft=draft,
+            every=self.every,
             resample_below=self.resample_below,
             **options,
         )
