@@ -52,7 +52,7 @@ async def samplers(lm, pattern):
 
     ends = llm.token_maps.eos_idxs
     eager = eager_token_sampler(llm, automaton)
-    rejecting = AWRS(llm, automaton.coerce(llm, f=b"".join))
+    rejecting = AWRS(llm, automaton.coerce(llm, f=b"".join), seed=0)
     found = {SMC: smc, WITH_OURS: control(GrammarSampler(llm, grammar))}
     found |= dict(zip(THEIR_OWN, map(control, [eager, rejecting]), strict=True))
     found[MASKING] = masking

@@ -47,9 +47,21 @@ def test_the_host_command():
 
 @pytest.mark.filterwarnings("ignore:Common vocabulary")
 def test_the_commands_that_compare_samplers(tmp_path, capsys):
-    tiny_model, texts = save_tiny_model(tmp_path / "model"), ["at", "tea"]
-    common = "--backend", "hf", "--particles", "3"
-    main(["smc-control", *common, "--models", tiny_model, "--pattern", "at|tea", "--repeats", "1"])
+    tiny_model = save_tiny_model(tmp_path / "model")
+    texts = ["he is", "to run", "lad"]  # with fewer letters, AWRS fails an assertion of its own
+    common = "--backend", "hf", "--particles", "2"
+    main(
+        [
+            "smc-control",
+            *common,
+            "--models",
+            tiny_model,
+            "--pattern",
+            "|".join(texts),
+            "--repeats",
+            "1",
+        ]
+    )
     assert capsys.readouterr().out.splitlines()[2].count("(") == 4
 
     options = "--model", tiny_model, "--seconds", "0", "--out", str(tmp_path / "run")
