@@ -6,17 +6,19 @@ Usage: python examples/with_genlm_control.py [BACKEND]
 import asyncio
 import sys
 
-from genlm.control import AWRS, BoolFSA, PromptedLLM
+from genlm.control import PromptedLLM
 
-from genlm.backend import load_model_by_name
+from genlm.backend import Grammar, load_model_by_name
+from genlm.backend.control import GrammarSampler
 
 
 async def smc(lm, prompt, pattern, count=8):
     """Returns each text that `count` particles found, with its estimated probability."""
     llm = PromptedLLM(lm)
     llm.set_prompt_from_str(prompt)
-    constraint = BoolFSA.from_regex(pattern).coerce(llm, f=b"".join)
-    sequences = await AWRS(llm, constraint).smc(n_particles=count, ess_threshold=0.5, max_tokens=8)
+    # In place of AWRS(llm, BoolFSA.from_regex(pattern).coerce(llm, f=b"".join))
+    sampler = GrammarSampler(llm, Grammar.regex(pattern))
+    sequences = await sampler.smc(n_particles=count, ess_threshold=0.5, max_tokens=8)
     return sequences.decoded_posterior
 
 

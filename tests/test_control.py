@@ -191,6 +191,14 @@ async def test_particles_share_one_step_for_each_token(lm, rng, temperature):
     assert used.forward_steps == 4 and used.tokens_computed <= 6 + 3 * 8
 
 
+async def test_a_cancelled_draw_leaves_the_others_of_its_step(skewed):
+    sampler = ours(PromptedLLM(skewed, [1]))
+    first, second = (asyncio.create_task(sampler.sample([])) for _ in range(2))
+    await asyncio.sleep(0)
+    first.cancel()
+    assert (await second)[0] in (b"a", b"at") and first.cancelled()
+
+
 async def test_seeds(skewed):
     llm, grammar = PromptedLLM(skewed, [1]), Grammar.regex("[at]{6}")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = [
     "",
+    ".control",
     ".harness",
     ".llm",
     ".llm.hf",

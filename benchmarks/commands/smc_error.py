@@ -37,7 +37,7 @@ def add_arguments(parser):
     parser.add_argument("--prompt", default=PROMPT)
     parser.add_argument("--texts", nargs="+", default=TEXTS)
     parser.add_argument("--particles", nargs="+", type=int, default=[4, 16, 64, 256, 1024])
-    parser.add_argument("--seconds", type=float, default=7, help="of runs for each point")
+    parser.add_argument("--seconds", type=float, default=6, help="of runs for each point")
     parser.add_argument(
         "--longest",
         type=float,

@@ -1,18 +1,21 @@
 """A token sampler for genlm-control (`pip install genlm-control`) that draws under a `Grammar`."""
 
 import asyncio
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from genlm.control import EOS, Potential, PromptedLLM
 from genlm.control.sampler import TokenSampler
 
-from .llm import AsyncLM, Generation, Grammar
+from .llm import AsyncLM, Generation, Grammar, SampledToken
 from .tokenization import Token
 
 __all__ = ["GrammarSampler"]
+
+Context = Sequence[Token]
 
 # Holds only the empty text. A grammar that has it as a part forces no spelling.
 _EVERY_SPELLING = '%llguidance {"no_forcing": true}\nstart: ""'
@@ -57,17 +60,35 @@ class GrammarSampler(TokenSampler):
                 f"{type(grammar).__name__}; give a potential to smc as its critic"
             )
         super().__init__(_Constrained(llm, Grammar.lark(_EVERY_SPELLING) + grammar))
+        self._llm = llm
+        self._gathering: dict[Hashable, tuple[list[Context], asyncio.Task[list[_Draw]]]] = {}
         self._rng = None if seed is None else torch.Generator().manual_seed(seed)
 
-    async def sample(self, context: Sequence[Token], draw: None = None) -> tuple[Any, float, float]:
+    async def sample(self, context: Context, draw: None = None) -> tuple[Any, float, float]:
         """A token or `EOS`, its log weight, and the logprob with which it was drawn.
 
         At a dead end, or if the finished text fails its verdict, that is `EOS` with weight `-inf`.
         """
         if draw is not None:
             raise ValueError("tokens are drawn inside the engine, so draw cannot be used; omit it")
+        # A prompt belongs to its task, so runs side by side may each have their own.
+        key = asyncio.get_running_loop(), id(self._llm.prompt_ids)
+        contexts, task = self._gathering.get(key, ([], None))
+        if task is None or task.done():
+            task = asyncio.create_task(self._draw_together(key, contexts := []))
+            self._gathering[key] = contexts, task
+        index = len(contexts)
+        contexts.append(list(context))
+        return (await asyncio.shield(task))[index]
+
+    async def _draw_together(self, key: Hashable, contexts: list[Context]) -> list[_Draw]:
+        """Make one call for a step's particles, which takes far less Python than one for each."""
+        try:
+            await asyncio.sleep(0)
+        finally:
+            del self._gathering[key]
         seed = int(torch.randint(1 << 62, (), generator=self._rng, device="cpu"))
-        return await self.target.draw(context, seed=seed)
+        return await self.target.draw(contexts, seed=seed)
 
 
 class _Constrained(Potential):
@@ -77,67 +98,73 @@ class _Constrained(Potential):
         super().__init__(llm.vocab, tables=llm.tables)
         self._llm, self._grammar = llm, grammar
 
-    async def prefix(self, context: Sequence[Token]) -> float:
+    async def prefix(self, context: Context) -> float:
         total = 0.0
         for i, token in enumerate(self._llm.encode_tokens(context)):
-            total += (await self.draw(context[:i], [token])).log_weight
+            total += (await self.draw([context[:i]], [token]))[0].log_weight
             if total == -math.inf:
                 break
         return total
 
-    async def complete(self, context: Sequence[Token]) -> float:
+    async def complete(self, context: Context) -> float:
         total = await self.prefix(context)
         return total if total == -math.inf else total + await self.logw_eos(context)
 
-    async def logw_eos(self, context: Sequence[Token]) -> float:
-        return (await self.draw(context, self._llm.token_maps.eos_idxs)).log_weight
+    async def logw_eos(self, context: Context) -> float:
+        return (await self.draw([context], self._llm.token_maps.eos_idxs))[0].log_weight
 
-    async def logw_next(self, context: Sequence[Token]) -> NoReturn:
+    async def logw_next(self, context: Context) -> NoReturn:
         raise NotImplementedError(
             "a grammar's masks stay in the engine, so this target has no rows; "
             "for those, multiply the PromptedLLM by one of genlm-control's constraints"
         )
 
     async def draw(
-        self, context: Sequence[Token], allowed: list[int] | None = None, seed: int | None = None
-    ) -> _Draw:
-        """Draw the next token. Its weight is the total probability of those that were possible."""
+        self, contexts: list[Context], allowed: list[int] | None = None, seed: int | None = None
+    ) -> list[_Draw]:
+        """Draw each next token. Its weight is the total probability of those that were possible."""
         llm, temperature = self._llm, self._llm.temperature
         if not 0 < temperature < math.inf:
             raise ValueError(f"the PromptedLLM's temperature must be above 0, not {temperature}")
-        prompt, so_far, ends = llm.prompt_ids, llm.encode_tokens(context), llm.token_maps.eos_idxs
+        prompt, so_far = llm.prompt_ids, list(map(llm.encode_tokens, contexts))
         options = {"temperature": temperature, "lora_name": llm.lora_name, "seed": seed}
-        step = llm.model.generate(
-            prompt,
+        masked = llm.model.batch_generate(
+            [prompt] * len(contexts),
             1,
             grammar=self._grammar,
             so_far=so_far,
-            stop_ids=ends,
+            stop_ids=llm.token_maps.eos_idxs,
             allowed=allowed,
             **options,
         )
         if temperature == 1:
-            made, free = await step, None
+            steps, unmasked = await masked, [None] * len(contexts)
         else:
-            made, free = await asyncio.gather(
-                step, llm.model.sample_next(prompt + so_far, **options)
+            whole = [prompt + ids for ids in so_far]
+            steps, unmasked = await asyncio.gather(
+                masked, llm.model.batch_sample_next(whole, **options)
             )
-        if not made.token_ids and made.finish_reason == "length":
+        weigh = functools.partial(self._weigh, temperature)
+        return list(map(weigh, contexts, steps, unmasked))
+
+    def _weigh(
+        self, temperature: float, context: Context, step: Generation, unmasked: SampledToken | None
+    ) -> _Draw:
+        llm = self._llm
+        if not step.token_ids and step.finish_reason == "length":
             raise ValueError(
-                f"the prompt and {len(so_far)} more tokens fill the model's context of "
-                f"{llm.model.max_context_length}; lower max_tokens, or raise max_context_length"
+                f"the prompt and {len(context)} more tokens pass the model's max_context_length "
+                f"({llm.model.max_context_length}); lower max_tokens, or raise that limit"
             )
-        if not made.token_ids or made.finish_reason == "dead":
+        if not step.token_ids or step.finish_reason == "dead":
             return _DEAD
-        logprob, proposal = made.logprobs.item(), made.proposal_logprobs.item()
-        if free is not None:
+        logprob, proposal = step.logprobs.item(), step.proposal_logprobs.item()
+        if unmasked is not None:
             # Their temperature is part of the target. An unmasked draw shows the row's normaliser.
-            logprob = free.logprob + (logprob - free.model_logprob) / temperature
-        if (token := made.token_ids[0]) not in ends:
+            logprob = unmasked.logprob + (logprob - unmasked.model_logprob) / temperature
+        if (token := step.token_ids[0]) not in llm.token_maps.eos_idxs:
             return _Draw(llm.token_maps.decode[token], logprob - proposal, proposal)
-        return _Draw(EOS, logprob - proposal, proposal) if _ends(made, context) else _DEAD
-
-
-def _ends(made: Generation, context: Sequence[Token]) -> bool:
-    """Whether an end token has followed a complete text. Unlike ours, theirs is never text."""
-    return made.finish_reason == "stop" and made.text == b"".join(context).decode(errors="replace")
+        # A grammar may take an end token, such as a line break, as text. Their target never does.
+        if step.finish_reason != "stop" or step.text != b"".join(context).decode(errors="replace"):
+            return _DEAD
+        return _Draw(EOS, logprob - proposal, proposal)
