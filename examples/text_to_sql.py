@@ -59,11 +59,11 @@ def main(backend=None):
     with load_model_by_name("HuggingFaceTB/SmolLM2-135M", backend) as lm:
         prompt, grammar = lm.tokenizer.encode(PROMPT), Grammar.lark(SQL)
         posterior = lm.smc_sync(
-            prompt, 32, particles=8, grammar=grammar, potential=finds_rows, stop="\n", seed=0
+            prompt, 32, particles=16, grammar=grammar, potential=finds_rows, stop="\n", seed=0
         )
     print(posterior)
-    query = posterior.sample(seed=0).text
-    print(query, "gives", run_query(database, query))
+    for query in posterior.probabilities:
+        print(query, "gives", run_query(database, query))
 
 
 if __name__ == "__main__":

@@ -70,9 +70,9 @@ def test_power_sampling(run):
 
 
 def test_text_to_sql(run):
-    printed = run("examples/text_to_sql.py").splitlines()
-    assert printed[1].endswith("SELECT name FROM cities WHERE country = 'Italy';\"")
-    assert re.fullmatch(r"SELECT .*; gives \[\(.+\)\]", printed[-1])
+    printed = run("examples/text_to_sql.py")
+    assert "country = 'Italy'; gives [('Rome',), ('Milan',)]" in printed
+    assert "gives None" not in printed and "gives []" not in printed
 
 
 def test_text_to_sql_runs_only_short_reads(tmp_path):

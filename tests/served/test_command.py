@@ -95,7 +95,7 @@ def test_listening_beyond_loopback_without_tls_must_be_asked_for(monkeypatch, ca
     monkeypatch.setattr(server.log, "handlers", [])
     monkeypatch.setattr(server.log, "propagate", True)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setattr(_serving, "_own_stdout", contextlib.nullcontext)
+    monkeypatch.setattr(_serving, "own_stdout", contextlib.nullcontext)
     for host in "0.0.0.0", "[::]", "192.0.2.1", "gpu-host.invalid":
         assert main(["serve", "./absent", "--listen", f"{host}:0"]) == 2
         assert "--allow-unencrypted" in capsys.readouterr().err and not bound

@@ -52,6 +52,25 @@ def test_a_round_is_a_choice_and_its_forced_run(mock):
 
 
 @pytest.mark.parametrize(
+    "grammar",
+    [
+        None,
+        Grammar.regex(r"(the toes are [a-z]{1,3}, ){2}[0-9]+"),
+        Grammar.text(until=" ta", max_tokens=3) + Grammar.json({"enum": [{"toe": 1}, "é e"]}),
+    ],
+)
+def test_the_length_of_a_round_changes_no_draw_and_no_weight(shared, grammar):
+    lm = shared("mock")
+    options = {"grammar": grammar, "stop": ["e ", "\n"], "power": 2, "resample_below": 0, "seed": 0}
+    whole = lm.smc_sync([1], 24, 6, **options)
+    assert len(whole.ess) == 1 and whole.probabilities
+    for every in 1, 5, "e", " t":
+        pieces = lm.smc_sync([1], 24, 6, potential=zeros, every=every, **options)
+        for ours, theirs in zip(pieces.particles, whole.particles, strict=True):
+            assert vars(ours) == vars(theirs) | {"log_weight": pytest.approx(theirs.log_weight)}
+
+
+@pytest.mark.parametrize(
     ("options", "expected"),
     [
         ({}, ["ab\ncd\ne"]),

@@ -390,7 +390,7 @@ class AsyncLM:
             stop: As for `generate`.
             allowed: As for `generate`.
             logit_bias: Shapes the draws, and the weights correct for it. It cannot ban a token.
-            seed: Gives the same particles whatever else the model is doing.
+            seed: Gives the same particles whatever else the model is doing, up to rounding.
             lora_name: The adapter of this model. The draft runs without one.
             progress: Show a progress bar.
         """

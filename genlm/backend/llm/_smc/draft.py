@@ -6,11 +6,12 @@ import weakref
 from array import array
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from .._batch import Adapter, Batch, Floats
 from .._calls.front import Front
-from .._reduce.ops import ROW, Score
+from .._reduce.ops import ROW, Op, Score
 from .._tokens import TOKEN_BYTES, Tokens, unpack
 from .population import Path, Problem
 from .proposal import Proposal, has_context_bans
@@ -53,7 +54,7 @@ class DraftProposal:
         await self._proposal.extend(paths, progress)
         readable = min(self._front.width, self._front.info.num_embeddings)
         places: dict[Place, None] = {}
-        queries: dict[Path, tuple[Tokens, Score]] = {}
+        queries: dict[Path, tuple[Tokens, Op[torch.Tensor]]] = {}
         for path, context in zip(paths, contexts, strict=True):
             tokens = path.last_tokens(path.context.length - context.length)
             if max(memoryview(tokens).cast("i"), default=0) >= readable:

@@ -57,11 +57,13 @@ class Sampler:
         )
 
     async def run(self, progress: bool) -> list[Posterior]:
-        size, committer = self._settings.particles, self._front.committer
+        count, size = len(self._problems), self._settings.particles
+        committer = self._front.committer
         most = max((_IN_ROUNDS if self._has_rounds else _AT_ONCE) // size, 1)
         active: dict[int, Population] = {}  # by the prompt's index, as are the posteriors
         done: dict[int, Posterior] = {}
-        updates, is_first = committer.updates, True
+        # An update of the weights waits for one batch, but not for the next.
+        updates, is_one_batch = committer.updates, not self._has_rounds and count <= most
         with contextlib.ExitStack() as stack:
             loop = stack.enter_context(contextlib.closing(SpareLoop()))
             bar = None
@@ -69,16 +71,15 @@ class Sampler:
                 total = sum(problem.op.max_tokens for problem in self._problems)
                 bar = stack.enter_context(tqdm(total=total, desc=_LABEL, unit="token"))
             settled = 0  # the bar's share of the prompts that are done
-            while len(done) < len(self._problems):
-                last = min(len(done) + most, len(self._problems))
+            while len(done) < count:
+                last = min(len(done) + most, count)
                 active |= {i: self._start(i) for i in range(len(done) + len(active), last)}
                 await self._round(list(active.values()), loop, progress and bar is None)
-                if committer.updates != updates and not is_first:
+                if committer.updates != updates and not is_one_batch:
                     raise BackendError(
                         "the weights were updated during smc, whose result would mix two models; "
                         "call it again, and update them between calls"
                     )
-                is_first = False
                 for index in [index for index, each in active.items() if not each.unfinished()]:
                     done[index] = active.pop(index).to_posterior()
                     settled += self._problems[index].op.max_tokens
