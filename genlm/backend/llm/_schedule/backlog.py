@@ -1,6 +1,7 @@
 """An engine's unfinished jobs: the order to serve them in, and their answers so far."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from .._batch import Answer, Answers
@@ -16,6 +17,7 @@ from .order import FairOrder
 from .work import ShortageWatch, StepCounts, Work
 
 USUAL_STEP_TOKENS = 512
+_LIKELY = 0.5
 _MOMENT = 0.002  # seconds
 
 Result = tuple[AnyStep, list[Job], Answers[Answer]]  # as from `step_of`, and from its `Reduction`
@@ -88,15 +90,26 @@ class Backlog:
         False if that is up to the caller. None if no step of one token is likely to follow.
         """
         verdicts: list[bool | None] = []
+        # By caller: the forced runs to expect in its next call, and where its verdicts are.
+        runs: defaultdict[int, float] = defaultdict(float)
+        places: list[tuple[int, int]] = []
         for read in reads:
             if read.id not in self._open:
                 verdicts.append(None)
             elif type(op := read.op) is Generate:
                 verdicts.append(len(read.parts) + 1 < op.max_tokens)
             elif (guided := self._guided.get(read.id)) is not None:
-                verdicts.append(guided.goes_on)
+                goes_on, share = guided.goes_on, guided.forced_share
+                if goes_on is False:
+                    runs[guided.job.caller] += share
+                    places.append((guided.job.caller, len(verdicts)))
+                verdicts.append(None if share > _LIKELY else goes_on)
             else:
                 verdicts.append(False if type(op) is Draw else None)
+        # Forced tokens need a step of their own, and a call waits for all of its generations.
+        for caller, place in places:
+            if runs[caller] > _LIKELY:
+                verdicts[place] = None
         return verdicts
 
     def set_vocabulary(self, vocab: Sequence[bytes], facts: TokenizerFacts | None) -> None:

@@ -65,15 +65,19 @@ class Guided:
 
     @property
     def goes_on(self) -> bool | None:
-        """Whether a step of one token is due after the planned one, or else is up to the caller.
+        """Whether a step is due after the planned one, or else is up to the caller.
 
-        None if the text ends, or if forced tokens will probably follow and need a step anyway.
+        None if the text ends.
         """
         if self._ending is not UNFINISHED or self.matcher is None:
             return None
-        if 2 * self.matcher.compilation.forced_runs > self.matcher.compilation.draws + 1:
-            return None
         return self._left > 1 and not self.op.is_streamed
+
+    @property
+    def forced_share(self) -> float:
+        """How likely it is that forced tokens follow its draw, by the grammar's draws so far."""
+        compilation = self.matcher and self.matcher.compilation
+        return compilation.forced_runs / (compilation.draws + 1) if compilation else 0
 
     def catch_up(self) -> Iterator[None]:
         """Give the matcher the tokens that it lacks, one for each item. May set `error`."""
