@@ -237,6 +237,14 @@ async def test_a_template_with_forced_text_after_each_choice_takes_no_further_st
     assert steps[0] <= 7 + 2 and steps[1] == 7
 
 
+async def test_a_round_of_smc_takes_one_step_though_some_particle_has_forced_text(lm, rng):
+    grammar, prompt = Grammar.regex("([0-9]{2,7} and then ){3}"), tokens(rng, 5)
+    for seed in range(2):  # the first shows what the grammar is like
+        with counted(lm) as used:
+            posterior = await lm.smc(prompt, 99, 16, grammar=grammar, stop_ids=0, seed=seed)
+    assert len(posterior.ess) <= used.forward_steps <= len(posterior.ess) + 1
+
+
 async def test_cache_kv_computes_a_guessed_context_again(lm, oracle, rng):
     (context,) = await draw_step(lm, oracle, rng, [tokens(rng, 5)])
     with counted(lm) as used:
