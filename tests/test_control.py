@@ -18,8 +18,8 @@ from .support.grammars import END, spellings
 
 pytestmark = pytest.mark.filterwarnings("ignore:Common vocabulary")
 
-# "at" is forced, and has two spellings.
-PATTERN, TEXTS = "at[at]?", ["at", "ata", "att"]
+# After "t", the rest is forced, and has two spellings.
+PATTERN, TEXTS = "at[at]?|tat", ["at", "ata", "att", "tat"]
 END_NAME, BONUS = b"<|end|>", 1.2
 
 
@@ -140,7 +140,7 @@ async def test_several_end_tokens_count_as_one(skewed):
     sampler = ours(llm)
     for sequence, mass in enumerated(llm, TEXTS).items():
         assert await sampler.target.score(sequence) == pytest.approx(math.log(mass), abs=1e-4)
-    assert await sampler.target.prefix(llm.tokenize("tat")) == -math.inf
+    assert await sampler.target.prefix(llm.tokenize("tta")) == -math.inf
     assert await sampler.target.complete(llm.tokenize("a")) == -math.inf
     await assert_follows(sampler, llm)
 
@@ -196,7 +196,7 @@ async def test_a_cancelled_draw_leaves_the_others_of_its_step(skewed):
     first, second = (asyncio.create_task(sampler.sample([])) for _ in range(2))
     await asyncio.sleep(0)
     first.cancel()
-    assert (await second)[0] in (b"a", b"at") and first.cancelled()
+    assert (await second)[0] in (b"a", b"at", b"t") and first.cancelled()
 
 
 async def test_seeds(skewed):

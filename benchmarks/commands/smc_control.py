@@ -23,7 +23,7 @@ COLUMNS = SMC, WITH_OURS, *THEIR_OWN
 
 
 def add_arguments(parser):
-    parser.add_argument("--models", nargs="+", default=["openai-community/gpt2", SMOLLM])
+    parser.add_argument("--models", nargs="+", default=[SMOLLM])
     parser.add_argument("--backend", default="vllm", choices=["vllm", "hf", "mlx"])
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--pattern", default=RECORD)

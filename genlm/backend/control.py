@@ -1,4 +1,4 @@
-"""A token sampler for genlm-control (`pip install genlm-control`) that draws under a `Grammar`."""
+"""A token sampler for genlm-control that draws under a `Grammar`."""
 
 import asyncio
 import functools
@@ -7,8 +7,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from genlm.control import EOS, Potential, PromptedLLM
-from genlm.control.sampler import TokenSampler
+
+try:
+    from genlm.control import EOS, Potential, PromptedLLM
+    from genlm.control.sampler import TokenSampler
+except ModuleNotFoundError as error:
+    if error.name != "genlm.control":
+        raise
+    raise ImportError("this needs genlm-control: install this package's `control` extra") from error
 
 from .llm import AsyncLM, Generation, Grammar, SampledToken
 from .tokenization import Token
