@@ -1,6 +1,7 @@
 """Time `lm.smc` on a simulated GPU, against as many rollouts on stock vLLM with async scheduling.
 
-The device takes `--ms` for each forward pass, and no CPU. Use an idle machine.
+The device takes `--ms` for each forward pass, and no CPU. Use an idle machine. With `--model`, a
+real model runs on this machine's own device, and there is no draft.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ POWER, EVERY = 4, 8
 
 
 def add_arguments(parser):
+    parser.add_argument("--model")
     parser.add_argument("--ms", type=float, default=20, help="the device's time for a step")
     parser.add_argument("--draft-ms", type=float, default=2)
     parser.add_argument("--particles", type=int, default=32)
@@ -38,13 +40,16 @@ def add_arguments(parser):
 
 def cases(plain, draft):
     """By heading: our call, and stock vLLM's method that it is set against."""
-    schema, drafted = replace(plain, has_schema=True), replace(plain, draft=draft, every=EVERY)
-    return {
+    schema = replace(plain, has_schema=True)
+    found = {
         f"`power={POWER}`": (replace(plain, power=POWER), "decode"),
         "The JSON schema": (schema, "roll_out"),
-        f"The same, `every={EVERY}`": (replace(schema, every=EVERY), "roll_out"),
-        f"A {draft[1]:g} ms draft, `every={EVERY}`": (drafted, "decode"),
     }
+    if draft is not None:
+        drafted = replace(plain, draft=draft, every=EVERY)
+        found[f"The same, `every={EVERY}`"] = replace(schema, every=EVERY), "roll_out"
+        found[f"A {draft[1]:g} ms draft, `every={EVERY}`"] = drafted, "decode"
+    return found
 
 
 def check(bench, workload):
