@@ -21,8 +21,8 @@ from ..constrained import PROMPT, SCHEMA
 from ..models import BARE_DRAFT, BARE_WORDS, Plain
 from ..report import print_table
 from ..timed.particles import Particles
-from .json import Bench
-from .speed import tolerance
+from .json import Bench, with_real_tokens
+from .speed import has_gpu, tolerance
 from .timed import ENGINE, with_words
 
 POWER, EVERY = 4, 8
@@ -84,16 +84,18 @@ def measure(bench, workload, stock_method):
 
 def main(args):
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        os.environ.update(timed.environment(folder, args.ms))
-        path, draft = (stack.enter_context(with_words(each)) for each in (BARE_WORDS, BARE_DRAFT))
-        bench = Bench(path, args, stack, ENGINE)
+        if args.model:
+            path, draft = stack.enter_context(with_real_tokens(args.model)), None
+            options = {"gpu_memory_utilization": 0.4} if has_gpu() else {"block_size": 32}
+        else:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            os.environ.update(timed.environment(folder, args.ms))
+            path, options = stack.enter_context(with_words(BARE_WORDS)), ENGINE
+            draft = stack.enter_context(with_words(BARE_DRAFT)), args.draft_ms
+        bench = Bench(path, args, stack, options)
         prompt = tuple(bench.tokenizer.encode(PROMPT))
         plain = Particles(
             args.particles, prompt, next(bench.seeds), bench.plain.vocabulary, args.steps
         )
-        rows = [
-            [heading, *measure(bench, *case)]
-            for heading, case in cases(plain, (draft, args.draft_ms)).items()
-        ]
+        rows = [[heading, *measure(bench, *case)] for heading, case in cases(plain, draft).items()]
     print_table([f"{args.particles} particles", "`lm.smc`", "Stock vLLM", "Ratio"], rows)
