@@ -98,6 +98,18 @@ def test_a_potential_gets_each_distinct_particle_at_each_pause(options, expected
                 assert seen == calls
 
 
+@pytest.mark.parametrize("resample_below", [0, 0.9])
+@pytest.mark.parametrize("guide", [-1e20, 1e300])
+def test_a_huge_guiding_value_cancels(bigram, guide, resample_below):
+    def potential(particles):
+        return [0 if particle.finish_reason else guide for particle in particles]
+
+    grammar = Grammar.regex("[12][013]")
+    options = {"grammar": grammar, "every": 1, "resample_below": resample_below, "seed": 0}
+    expected = bigram.smc_sync(bigram.prompt, 3, potential=zeros, **options)
+    assert bigram.smc_sync(bigram.prompt, 3, potential=potential, **options) == expected
+
+
 def test_a_seed_repeats_a_run_and_prompts_draw_independently(bigram):
     options = {"max_tokens": 6, "particles": 100, "power": 2, "resample_below": 1}
     alone = bigram.smc_sync(bigram.prompt, seed=-1, **options)

@@ -33,8 +33,8 @@ class Path(msgspec.Struct, eq=False, gc=False):
     seed: int = 0  # the draw of its token number n uses this plus n
     count: int = 0  # of its tokens
     content: bytes = b""  # their bytes
-    log_weight: float = 0.0
-    log_potential: float = 0.0  # the latest value, which is part of `log_weight`
+    log_weight: float = 0.0  # without the potential, since a huge value would round the rest away
+    log_potential: float = 0.0  # the latest value
     finish_reason: FinishReason | None = None
     text: str | None = None  # once it has ended
     why_dead: str | None = None
@@ -49,7 +49,8 @@ class Path(msgspec.Struct, eq=False, gc=False):
     def to_particle(self) -> Particle:
         ids = unpack(self.last_tokens(self.count)).tolist()
         text = self.content.decode(errors="replace") if self.text is None else self.text
-        return Particle(ids, text, self.log_weight, self.finish_reason, self.why_dead)
+        log_weight = self.log_weight + self.log_potential
+        return Particle(ids, text, log_weight, self.finish_reason, self.why_dead)
 
 
 class Population:
@@ -67,11 +68,13 @@ class Population:
 
     def end_round(self, resample_below: float) -> None:
         """Record the effective sample size, and resample if that is low and a round follows."""
-        log_weights = np.array([path.log_weight for path in self.paths])
-        if (top := log_weights.max()) == -np.inf:
+        values = [path.log_potential for path in self.paths if path.log_weight > -math.inf]
+        if not values:
             self.ess.append(0.0)
             return
-        weights = np.exp(log_weights - top)
+        best = max(values)  # the weights below are relative to it
+        log_weights = np.array([p.log_weight + min(p.log_potential - best, 0) for p in self.paths])
+        weights = np.exp(log_weights - (top := log_weights.max()))
         total, size = weights.sum(), len(weights)
         self.ess.append(ess := float(total * total / (weights * weights).sum()))
         if ess < resample_below * size and self.unfinished():
@@ -82,7 +85,7 @@ class Population:
             self.paths = [copy.copy(self.paths[parent]) for parent in parents.tolist()]
             log_mean = float(top) + math.log(total / size)
             for path in self.paths:
-                path.log_weight = log_mean
+                path.log_weight = log_mean - (path.log_potential - best)
             self._give_new_seeds()
 
     def to_posterior(self) -> Posterior:

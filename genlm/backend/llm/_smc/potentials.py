@@ -41,7 +41,6 @@ async def apply_potentials(work: list[tuple[Potential, list[Path]]], loop: Spare
     for (_, groups), result in zip(calls, results, strict=True):
         for paths, value in zip(groups, _check_values(result, groups), strict=True):
             for path in paths:
-                path.log_weight += value - path.log_potential
                 path.log_potential = value
                 if value == -math.inf:
                     path.kill(_RULED_OUT)
