@@ -110,6 +110,21 @@ def test_a_huge_guiding_value_cancels(bigram, guide, resample_below):
     assert bigram.smc_sync(bigram.prompt, 3, potential=potential, **options) == expected
 
 
+def test_a_potential_may_reuse_its_array_for_the_next_prompt(bigram):
+    values = np.zeros(32)
+
+    def potential(particles):
+        values[: len(particles)] = [0 if each.text == "1" else -math.inf for each in particles]
+        return values[: len(particles)]
+
+    async def later(particles):
+        return potential(particles)
+
+    for each in potential, later:
+        posteriors = bigram.batch_smc_sync([bigram.prompt] * 4, 2, potential=each, seed=0)
+        assert [posterior.probabilities for posterior in posteriors] == [{"1": 1}] * 4
+
+
 def test_a_seed_repeats_a_run_and_prompts_draw_independently(bigram):
     options = {"max_tokens": 6, "particles": 100, "power": 2, "resample_below": 1}
     alone = bigram.smc_sync(bigram.prompt, seed=-1, **options)
@@ -237,6 +252,7 @@ async def test_cancelling_or_a_potentials_error_ends_that_call_alone(mock):
         (lambda ps: ["1" in p.text for p in ps], TypeError, "not booleans"),
         (lambda ps: torch.ones(len(ps)) > 0, TypeError, "not booleans"),
         (lambda ps: torch.zeros(len(ps), 1), TypeError, "must be a number, not list"),
+        (lambda ps: ps.reverse() or zeros(ps), ValueError, "reordered its list"),
         ([zeros], TypeError, "potential must be a function"),
     ],
 )

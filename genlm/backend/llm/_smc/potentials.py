@@ -21,29 +21,62 @@ _RULED_OUT = "the potential gave -inf"
 
 async def apply_potentials(work: list[tuple[Potential, list[Path]]], loop: SpareLoop) -> None:
     """Call each potential on the distinct ones of its particles. Async ones run side by side."""
-    calls = [(potential, groups) for potential, paths in work if (groups := _distinct(paths))]
-    results: list[object] = []
-    token = is_blocking.set(False)  # a potential may run an event loop of its own
+    calls = [_Call(each, groups) for each, paths in work if (groups := _distinct(paths))]
     try:
-        for potential, groups in calls:
-            results.append(potential([paths[0].to_particle() for paths in groups]))
-    except BaseException:
-        for coroutine in filter(inspect.iscoroutine, results):
-            coroutine.close()
-        raise
+        token = is_blocking.set(False)  # a potential may run an event loop of its own
+        try:
+            for call in calls:
+                call.start()
+        finally:
+            is_blocking.reset(token)
+        if pending := [call for call in calls if call.pending is not None]:
+            gathering = _gather(pending)
+            if is_blocking.get():
+                loop.run(gathering)
+            else:
+                await gathering
     finally:
-        is_blocking.reset(token)
-    if pending := {i: each for i, each in enumerate(results) if inspect.isawaitable(each)}:
-        gathering = _gather(list(pending.values()))
-        awaited = loop.run(gathering) if is_blocking.get() else await gathering
-        for index, result in zip(pending, awaited, strict=True):
-            results[index] = result
-    for (_, groups), result in zip(calls, results, strict=True):
-        for paths, value in zip(groups, _check_values(result, groups), strict=True):
+        for call in calls:
+            if inspect.iscoroutine(call.pending):
+                call.pending.close()
+    for call in calls:
+        for paths, value in zip(call.groups, call.values, strict=True):
             for path in paths:
                 path.log_potential = value
                 if value == -math.inf:
                     path.kill(_RULED_OUT)
+
+
+class _Call:
+    """One call of a potential. Its values are copied at once, as the next may reuse their array."""
+
+    def __init__(self, potential: Potential, groups: list[list[Path]]) -> None:
+        self._potential, self.groups = potential, groups
+        self._particles = [paths[0].to_particle() for paths in groups]
+        self._given = self._particles.copy()
+        self.pending: Awaitable[object] | None = None  # a result that nothing awaits yet
+        self.values: list[float] = []
+
+    def start(self) -> None:
+        result = self._potential(self._given)
+        if inspect.isawaitable(result):
+            self.pending = result
+        else:
+            self._take(result)
+
+    async def finish(self) -> None:
+        pending, self.pending = self.pending, None
+        assert pending is not None
+        self._take(await pending)
+
+    def _take(self, result: object) -> None:
+        self.values = _check_values(result, self.groups)
+        before, after = list(map(id, self._particles)), list(map(id, self._given))
+        if before != after and set(before) == set(after):
+            raise ValueError(
+                "the potential reordered its list of particles, so its values may belong to "
+                "others; sort a copy, and return the values in the order of the list as given"
+            )
 
 
 def _distinct(paths: list[Path]) -> list[list[Path]]:
@@ -55,13 +88,14 @@ def _distinct(paths: list[Path]) -> list[list[Path]]:
     return list(groups.values())
 
 
-async def _gather(awaitables: list[Awaitable[object]]) -> list[object]:
-    """`asyncio.gather`, which also ends the others if one raises."""
-    if len(awaitables) == 1:
-        return [await awaitables[0]]
-    futures = [asyncio.ensure_future(each) for each in awaitables]
+async def _gather(calls: list[_Call]) -> None:
+    """Finish calls side by side, and end the others if one raises."""
+    if len(calls) == 1:
+        await calls[0].finish()
+        return
+    futures = [asyncio.ensure_future(call.finish()) for call in calls]
     try:
-        return await asyncio.gather(*futures)
+        await asyncio.gather(*futures)
     finally:
         for future in futures:
             future.cancel()
