@@ -266,7 +266,9 @@ def test_a_bad_potential_is_refused(bigram, potential, error, message):
     [
         ({"particles": 0}, ValueError, "particles must be at least 1"),
         ({"power": 0}, ValueError, "power must be"),
+        ({"power": 1e308}, ValueError, "power must be"),
         ({"temperature": 0}, ValueError, "raise power"),
+        ({"temperature": 1e-6, "power": 2}, ValueError, "at least 0.05"),
         ({"resample_below": 16}, ValueError, "from 0 to 1"),
         ({"every": 0}, ValueError, "every must be at least 1"),
         ({"every": ""}, ValueError, "every=1"),
@@ -315,7 +317,9 @@ def test_a_draft_must_have_the_vocabulary_and_the_room():
         assert {"stop", "length"} <= ends  # at the model's end token, which the draft lacks
 
 
-@pytest.mark.parametrize("row", [{"0": 1}, {}], ids=["a gap", "a dead end"])
+@pytest.mark.parametrize(
+    "row", [{"0": 1}, {"0": 1, ".": 1e-37}, {}], ids=["a gap", "a low logit", "a dead end"]
+)
 def test_a_draft_that_rules_out_what_the_model_does_not_is_refused(bigram, row):
     with Bigram(TABLE | {"3": row}) as draft:
         with pytest.raises(ValueError, match=r"no probability to token \d+ \(b'\.'\) .* 0\.55"):

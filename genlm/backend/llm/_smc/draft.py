@@ -15,6 +15,7 @@ from .._reduce.ops import ROW, Op, Score
 from .._tokens import TOKEN_BYTES, Tokens, unpack
 from .population import Path, Problem
 from .proposal import Proposal, has_context_bans
+from .settings import WIDEST_GAP
 
 USUAL_STRIDE = 8
 
@@ -85,16 +86,20 @@ class DraftProposal:
         """Refuse a draft that could not have drawn a token which the model could."""
         width = self._front.width
         rows = await _rows(self._draft, [context for context, _ in places], None)
-        gaps = [
-            (context, allowed, missing)
-            for (context, mask), row in zip(places, rows, strict=True)
-            if (missing := (allowed := _unpack_mask(mask, width)) & (row == -np.inf)).any()
-        ]
-        rows = await _rows(self._front, [context for context, _, _ in gaps], self._adapter)
-        tolerance = 0 if has_context_bans(self._draft) else _NEGLIGIBLE
-        for (_, allowed, missing), row in zip(gaps, rows, strict=True):
+        gaps = []
+        for (context, mask), row in zip(places, rows, strict=True):
+            allowed = _unpack_mask(mask, width)
+            banned = allowed & (row == -np.inf)
+            # A logit such as -1e9 bans a token just as well.
+            least = row.max(where=allowed, initial=-np.inf) - WIDEST_GAP
+            if (missing := banned | (allowed & (row < least))).any():
+                gaps.append((context, allowed, banned, missing))
+        rows = await _rows(self._front, [context for context, *_ in gaps], self._adapter)
+        for (_, allowed, banned, missing), row in zip(gaps, rows, strict=True):
             probabilities = np.exp(row, dtype=np.float64)
-            if probabilities[missing].sum() > tolerance * probabilities[allowed].sum():
+            if probabilities[missing].sum() > _NEGLIGIBLE * probabilities[allowed].sum() or (
+                has_context_bans(self._draft) and probabilities[banned].any()
+            ):
                 token = int((probabilities * missing).argmax())
                 raise ValueError(
                     f"the draft gives no probability to token {token} "

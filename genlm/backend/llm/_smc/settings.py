@@ -11,7 +11,9 @@ from ..posterior import Particle
 
 Potential = Callable[[list[Particle]], Iterable[float] | Awaitable[Iterable[float]]]
 
-_WIDEST_GAP = 80  # in nats: a token that is this far below another is never drawn
+WIDEST_GAP = 80  # in nats: a token that is this far below another is never drawn
+_COLDEST = 0.1  # of temperature times power. Below it, tokens that matter are never drawn.
+_MAX_POWER = 1e30  # a draw takes no temperature beyond this or its inverse
 
 
 class Settings(NamedTuple):
@@ -34,10 +36,15 @@ class Settings(NamedTuple):
         return Settings(
             check_int(particles, "particles", 1, MAX_BATCH_SIZE),
             _check_every(every),
-            check_number(power, "power", lambda p: 0 < p < math.inf, "finite and above 0"),
+            _check_power(power),
             check_number(resample_below, "resample_below", lambda r: 0 <= r <= 1, "from 0 to 1"),
             None if seed is None else check_int(seed, "seed") % 2**64,
         )
+
+
+def _check_power(power: float) -> float:
+    least, most = 1 / _MAX_POWER, _MAX_POWER
+    return check_number(power, "power", lambda p: least <= p <= most, f"from {least:g} to {most:g}")
 
 
 def _check_every(every: object) -> int | bytes | None:
@@ -61,13 +68,14 @@ def check_proposal(
     temperature = check_number(
         1 / power if temperature is None else temperature,
         "temperature",
-        lambda t: 0 < t < math.inf,
-        "finite and above 0 (for likelier texts, raise power)",
+        lambda t: _COLDEST / power <= t < math.inf,
+        f"finite and at least {_COLDEST / power:g}, or likely tokens would never be drawn "
+        "(for likelier texts, raise power)",
     )
     if isinstance(logit_bias, Mapping):  # anything else is refused with the other arguments
         name = "each value of logit_bias"
         biases = [0, *(check_number(b, name, lambda _: True, "") for b in logit_bias.values())]
-        if max(biases) - min(biases) >= (limit := _WIDEST_GAP * temperature):
+        if max(biases) - min(biases) >= (limit := WIDEST_GAP * temperature):
             raise ValueError(
                 f"logit_bias sets tokens {limit:g} or more apart, so some would never be drawn, "
                 "and in smc it must not change the result; to ban tokens, give allowed"
