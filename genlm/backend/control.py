@@ -74,6 +74,7 @@ class GrammarSampler(TokenSampler):
         """A token or `EOS`, its log weight, and the logprob with which it was drawn.
 
         At a dead end, or if the finished text fails its verdict, that is `EOS` with weight `-inf`.
+        With several end tokens, the logprob of `EOS` is that of the one that was drawn.
         """
         if draw is not None:
             raise ValueError("tokens are drawn inside the engine, so draw cannot be used; omit it")
