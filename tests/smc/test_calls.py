@@ -98,6 +98,33 @@ def test_a_potential_gets_each_distinct_particle_at_each_pause(options, expected
                 assert seen == calls
 
 
+@pytest.mark.parametrize("resample_below", [0, 0.9])
+@pytest.mark.parametrize("guide", [-1e20, 1e300])
+def test_a_huge_guiding_value_cancels(bigram, guide, resample_below):
+    def potential(particles):
+        return [0 if particle.finish_reason else guide for particle in particles]
+
+    grammar = Grammar.regex("[12][013]")
+    options = {"grammar": grammar, "every": 1, "resample_below": resample_below, "seed": 0}
+    expected = bigram.smc_sync(bigram.prompt, 3, potential=zeros, **options)
+    assert bigram.smc_sync(bigram.prompt, 3, potential=potential, **options) == expected
+
+
+def test_a_potential_may_reuse_its_array_for_the_next_prompt(bigram):
+    values = np.zeros(32)
+
+    def potential(particles):
+        values[: len(particles)] = [0 if each.text == "1" else -math.inf for each in particles]
+        return values[: len(particles)]
+
+    async def later(particles):
+        return potential(particles)
+
+    for each in potential, later:
+        posteriors = bigram.batch_smc_sync([bigram.prompt] * 4, 2, potential=each, seed=0)
+        assert [posterior.probabilities for posterior in posteriors] == [{"1": 1}] * 4
+
+
 def test_a_seed_repeats_a_run_and_prompts_draw_independently(bigram):
     options = {"max_tokens": 6, "particles": 100, "power": 2, "resample_below": 1}
     alone = bigram.smc_sync(bigram.prompt, seed=-1, **options)
@@ -225,6 +252,7 @@ async def test_cancelling_or_a_potentials_error_ends_that_call_alone(mock):
         (lambda ps: ["1" in p.text for p in ps], TypeError, "not booleans"),
         (lambda ps: torch.ones(len(ps)) > 0, TypeError, "not booleans"),
         (lambda ps: torch.zeros(len(ps), 1), TypeError, "must be a number, not list"),
+        (lambda ps: ps.reverse() or zeros(ps), ValueError, "reordered its list"),
         ([zeros], TypeError, "potential must be a function"),
     ],
 )
@@ -238,7 +266,9 @@ def test_a_bad_potential_is_refused(bigram, potential, error, message):
     [
         ({"particles": 0}, ValueError, "particles must be at least 1"),
         ({"power": 0}, ValueError, "power must be"),
+        ({"power": 1e308}, ValueError, "power must be"),
         ({"temperature": 0}, ValueError, "raise power"),
+        ({"temperature": 1e-6, "power": 2}, ValueError, "at least 0.05"),
         ({"resample_below": 16}, ValueError, "from 0 to 1"),
         ({"every": 0}, ValueError, "every must be at least 1"),
         ({"every": ""}, ValueError, "every=1"),
@@ -287,7 +317,9 @@ def test_a_draft_must_have_the_vocabulary_and_the_room():
         assert {"stop", "length"} <= ends  # at the model's end token, which the draft lacks
 
 
-@pytest.mark.parametrize("row", [{"0": 1}, {}], ids=["a gap", "a dead end"])
+@pytest.mark.parametrize(
+    "row", [{"0": 1}, {"0": 1, ".": 1e-37}, {}], ids=["a gap", "a low logit", "a dead end"]
+)
 def test_a_draft_that_rules_out_what_the_model_does_not_is_refused(bigram, row):
     with Bigram(TABLE | {"3": row}) as draft:
         with pytest.raises(ValueError, match=r"no probability to token \d+ \(b'\.'\) .* 0\.55"):
