@@ -107,11 +107,8 @@ class Backlog:
             else:
                 verdicts.append(False if type(op) is Draw else None)
         # Forced tokens need a step of their own, and a call waits for all of its generations.
-        # Where one of those has just had a run, others are mostly about to.
-        guiding = self._guided.values() if places else ()
-        forcing = {each.job.caller for each in guiding if each.step and each.step.forced}
         for caller, place in places:
-            if caller in forcing and runs[caller] > _LIKELY:
+            if runs[caller] > _LIKELY:
                 verdicts[place] = None
         return verdicts
 
