@@ -397,6 +397,7 @@ async def test_the_python_calls_of_a_steady_step_do_not_grow_with_its_contexts(
             if call == "generation":
                 for length in 3, 19:
                     lm.clear_cache()
+                    engine_of(lm).allow_overlap(overlaps)  # so each last token is guessed alike
                     take()
                     await lm.batch_generate(contexts, length, stop="never", **ENDLESS)
                     counts.append(take())
