@@ -98,7 +98,7 @@ class Reduction:
             for index, low, high in zip(indices, edges, edges[1:], strict=False):
                 part: Any = data[low:high]
                 answers.values[index] = part.copy() if is_row else part
-        if any(is_nan := list(map(math.isnan, self._first_column.tolist()))):
+        if any(is_nan := list(map(math.isnan, self._first_column.numpy().tolist()))):
             for query_id, row, size in zip(step.ids, step.rows, step.sizes, strict=True):
                 if any(is_nan[row : row + size]):
                     answers.errors[query_id] = NonFiniteError()
