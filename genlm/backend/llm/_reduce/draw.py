@@ -38,7 +38,7 @@ Draws = Step[Settings]
 Chooser = Callable[[torch.Tensor, Draws], torch.Tensor]  # from a row for each draw
 
 _TINY = 1e-30  # keeps divisions finite in float32
-_LOG_NEGLIGIBLE = -80  # of a weight, where the likeliest token has 1
+WIDEST_GAP = 80  # in nats, once tempered: a token this far below another is never drawn
 # A draw needs up to five temporaries of this size. An accelerator gains more from fewer kernels.
 _WEIGHTS_AT_ONCE, _CPU_WEIGHTS_AT_ONCE = 1 << 25, 1 << 22
 # For each byte of a packed mask, what its 8 tokens' logprobs gain: 0 or -inf.
@@ -171,8 +171,8 @@ def _weigh(gaps: torch.Tensor, temperature: torch.Tensor | None) -> torch.Tensor
 
     Weights too small to be normal floats, which slow a CPU many times, become 0.
     """
-    weights = _tempered(gaps, temperature).clamp_(min=_LOG_NEGLIGIBLE - 1).exp_()
-    return torch.threshold_(weights, math.exp(_LOG_NEGLIGIBLE), 0)
+    weights = _tempered(gaps, temperature).clamp_(min=-WIDEST_GAP - 1).exp_()
+    return torch.threshold_(weights, math.exp(-WIDEST_GAP), 0)
 
 
 def _argmax(rows: torch.Tensor) -> torch.Tensor:

@@ -48,7 +48,6 @@ class Op(
 ):
     """A question about the rows at `span` consecutive positions, whose result is a `T`."""
 
-    draws_tokens: ClassVar[bool] = False  # it is a `Drawing`
     generates: ClassVar[bool] = False  # it is, or is part of, a generation
     blob_fields: ClassVar[tuple[str, ...]] = ()  # of large bytes that many queries may share
 
@@ -266,7 +265,6 @@ class Drawing(Op[T], frozen=True):
     min_p: float
     bias: bytes | None  # int32 ids, and then a float32 for each
 
-    draws_tokens: ClassVar = True
     blob_fields: ClassVar[tuple[str, ...]] = ("bias",)
 
     def values_per_row(self, rows: Rows) -> int:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from .._batch import Answer, Answers, Step
 from ..errors import NonFiniteError
-from .ops import Hidden, Op, Row, Rows, per_op
+from .ops import Drawing, Hidden, Op, Row, Rows, per_op
 from .transfer import start_download, upload
 
 Indices = NDArray[np.int64]
@@ -80,7 +80,7 @@ class Reduction:
             widths = per_op(operator.methodcaller("values_per_row", rows), some.ops)
             counts = list(map(operator.mul, widths, some.sizes))
             self._kinds.append((indices, counts, start_download(values)))
-            if some.ops[0].draws_tokens:
+            if isinstance(some.ops[0], Drawing):
                 self.draws.append((some, values))
 
     def answers(self) -> Answers[Answer]:

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from .._batch import Adapter, Batch, Floats
 from .._calls.front import Front
+from .._reduce.draw import WIDEST_GAP
 from .._reduce.ops import ROW, Op, Score
 from .._tokens import TOKEN_BYTES, Tokens, unpack
 from .population import Path, Problem
 from .proposal import Proposal, has_context_bans
-from .settings import WIDEST_GAP
 
 USUAL_STRIDE = 8
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from .._calls.draws import Shaping
 from .._calls.validation import MAX_BATCH_SIZE, check_int, check_number
+from .._reduce.draw import WIDEST_GAP
 from ..posterior import Particle
 
 Potential = Callable[[list[Particle]], Iterable[float] | Awaitable[Iterable[float]]]
 
-WIDEST_GAP = 80  # in nats: a token that is this far below another is never drawn
 _COLDEST = 0.1  # of temperature times power. Below it, tokens that matter are never drawn.
 _MAX_POWER = 1e30  # a draw takes no temperature beyond this or its inverse
 

@@ -96,7 +96,7 @@ class StepPlan(msgspec.Struct):
 
     blocks_to_zero: list[int] = []  # this is done before the step's block copies
     # For the requests that continue from the last step, but for the guesses, which come last. None
-    # if vLLM's own scheduler has made the step.
+    # if vLLM's own scheduler has made the step. A step that leaves the runner out needs none.
     next_tokens: list[int] | None = None
     inner: list[Reading] = []  # of the positions before each request's last
     last: Reading | None = None  # of the last positions, unless the step overlaps

@@ -119,7 +119,7 @@ class RunAhead:
         return guesses
 
     def will_guess_after(self, pieces: Sequence[Piece[Placement]]) -> bool:
-        draws = any(kind.draws_tokens for kind in op_types([p[0] for p in pieces]))
+        draws = any(issubclass(kind, Drawing) for kind in op_types([p[0] for p in pieces]))
         return draws and bool(self._guesses_after(_ends(pieces)))
 
     def launched(self, pieces: Sequence[Piece[Placement]], guesses: Sequence[Guess]) -> None:
@@ -181,7 +181,7 @@ class RunAhead:
             for query_id, op, job, value in zip(
                 step.ids, step.ops, jobs, answers.values, strict=True
             )
-            if op.draws_tokens and query_id in ended
+            if isinstance(op, Drawing) and query_id in ended
         }.values()
         if last:
             draws = b"".join([bytes(value[-DRAW_BYTES:]) for _, value in last])

@@ -68,8 +68,7 @@ class ByToken(Mode):
         )
         guesses = [guess for guess in guesses if guess.placement is not None]
         if not (pieces or guesses):  # the runner is left out, so that its requests can continue
-            plan = StepPlan(next_tokens=[], overlap=Overlap([], ahead.number))
-            plan.kept_steps = ahead.kept_steps
+            plan = StepPlan(overlap=Overlap([], ahead.number), kept_steps=ahead.kept_steps)
             return core.empty_step([], set()), plan, {}, answered
         step, plan, by_request = self._build(pieces, fresh, copies, guesses)
         if must_read or guesses or ahead.will_guess_after(pieces):

@@ -21,8 +21,8 @@ class Requests:
     def assign(self, placements: list[Placement], in_order: bool) -> set[str]:
         """Give each piece's placement a request. Returns those of the last step that have ended.
 
-        With `in_order`, the rows of logits must come in the order of the placements. On a CPU,
-        whole rows then go straight into shared memory, which saves more than continuing does.
+        With `in_order`, none continues if the pieces don't follow the last step's one for one. On
+        a CPU, whole rows that are in order go straight into shared memory, which saves more.
         """
         is_reordered = in_order and [each.parent for each in placements] != self._last
         may_continue, left = self._may_continue and not is_reordered, set(self._last)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 
+from ..._reduce.ops import Drawing
 from ..._schedule.jobs import Job
 from ..._schedule.snapshots import Key
 from .guess import Guess
@@ -35,7 +36,7 @@ class Uptake:
 
     def rate(self, jobs: Sequence[Job], guessed: Mapping[Key, Guess]) -> None:
         """Give the jobs of a message their streaks, before they go to the backlog."""
-        drawing = {job.caller for job in jobs if job.reads[-1].op.draws_tokens}
+        drawing = {job.caller for job in jobs if isinstance(job.reads[-1].op, Drawing)}
         streaks = dict.fromkeys(drawing, 0)  # by caller
         if guessed or self._expected:
             streaks = self._streaks(jobs, guessed)
@@ -58,7 +59,7 @@ class Uptake:
             key = job.adapter_id, tokens if end == tokens.length else tokens.truncated(end)
             if (guess := guessed.get(key)) is not None and guess.is_open:
                 streak = guess.job.streak + 1
-            elif job.reads[-1].op.draws_tokens:
+            elif isinstance(job.reads[-1].op, Drawing):
                 streak = self._expected.pop(key, -1) + 1  # to draw from it again is to reject
             else:
                 streak = self._expected.get(key, -1) + 1
