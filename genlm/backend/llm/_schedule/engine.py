@@ -19,6 +19,7 @@ import torch
 
 from .._batch import Answer, Answers, Batch
 from .._grammars.vocabulary import TokenizerFacts
+from .._inputs import Input
 from .._reduce.ops import Op
 from ..errors import BackendError, EngineDeadError, ModelClosedError, NonFiniteError
 from .work import Work
@@ -57,6 +58,7 @@ class ModelInfo(NamedTuple):
     why_slower: str | None = None  # set if that is not the fastest kind of KV reuse
     kv_option: str = ""  # the option that sets the size of the KV cache
     placeholder_ids: Collection[int] = ()  # they stand for images or sounds, so are refused
+    embedding_size: int | None = None  # of an `Input`. None if the engine takes none.
 
 
 Origin = weakref.ref[torch.Tensor] | None  # one of an adapter's weights in its peft model
@@ -187,6 +189,13 @@ class Engine(ABC):
     def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
         """Load an adapter, or raise. Adapter ids are never reused."""
 
+    def load_inputs(self, inputs: Sequence[Input]) -> None:
+        """Hold all of these for later contexts, or raise `ValueError` with the cause."""
+        raise ValueError(
+            f"the {self.info.backend} backend reads only text; for images and embeddings, load the "
+            'model with backend="vllm" or backend="hf"'
+        )
+
     @abstractmethod
     def audit(self) -> None:
         """Assert that an idle engine holds no job, and has lost none of its memory."""
@@ -218,6 +227,9 @@ class Engine(ABC):
     @abstractmethod
     def unload_adapter(self, adapter_id: int) -> None:
         """Drop an adapter that no job uses."""
+
+    def unload_input(self, ids: range) -> None:  # noqa: B027 - most engines hold none
+        """Drop an input that no query uses."""
 
     # For subclasses.
 
