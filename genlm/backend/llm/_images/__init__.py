@@ -1,0 +1,1 @@
+"""Turns images into the embeddings that engines take, by transformers' processor and tower."""
