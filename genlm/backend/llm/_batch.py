@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ._inputs import Hold
 from ._tokens import Tokens
 
 OpType = TypeVar("OpType", covariant=True)
@@ -28,6 +29,7 @@ class Adapter:
     """A registered LoRA adapter. Its weights stay loaded while anything refers to this object."""
 
     id: int
+    adapts_images: bool = False  # it has weights for the vision encoder, which are not applied
 
 
 class Batch(msgspec.Struct, Generic[OpType], gc=False):
@@ -45,13 +47,18 @@ class Batch(msgspec.Struct, Generic[OpType], gc=False):
     # The queue sets these when it passes the queries on:
     ids: list[int] = []  # by which answers find their queries, so an engine never reuses one
     caller: int = 0  # an engine shares its steps equally among callers
+    # Only in a call's own batch, which the queue keeps until the engine is done with its queries:
+    inputs: tuple[Hold, ...] = ()  # the images and soft prompts in its contexts
 
     @staticmethod
     def of(
-        contexts: list[Tokens], ops: list[Value], adapter: Adapter | None = None
+        contexts: list[Tokens],
+        ops: list[Value],
+        adapter: Adapter | None = None,
+        inputs: tuple[Hold, ...] = (),
     ) -> "Batch[Value]":
         """Queries that draw nothing."""
-        return Batch(contexts, ops, [None] * len(ops), [0] * len(ops), adapter)
+        return Batch(contexts, ops, [None] * len(ops), [0] * len(ops), adapter, inputs=inputs)
 
     @property
     def adapter_id(self) -> int:
@@ -62,7 +69,7 @@ class Batch(msgspec.Struct, Generic[OpType], gc=False):
         columns = self.contexts, self.ops, self.masks, self.seeds, self.ids
         contexts, ops, masks, seeds, ids = [_some(column, indices) for column in columns]
         return type(self)(
-            contexts, ops, masks, seeds, self.adapter, self.isolated, ids, self.caller
+            contexts, ops, masks, seeds, self.adapter, self.isolated, ids, self.caller, self.inputs
         )
 
 

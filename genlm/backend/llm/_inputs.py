@@ -4,7 +4,7 @@ Those ids lie above every vocabulary, and never get another meaning. So caches, 
 handle them like any other token, and two different inputs never share a row or KV.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -24,3 +24,26 @@ class Input:
     # have. The next token's position is one past the highest. None if it counts as text does.
     positions: NDArray[np.int32] | None = None
     is_two_way: bool = False  # each of its positions attends to all of them
+
+
+@dataclass(eq=False)
+class Entry:
+    """What the store knows of one image or soft prompt. No engine sees this."""
+
+    digest: bytes
+    is_image: bool
+    runs: list[range] = field(default_factory=list)  # the ids of its `Input`s
+    why_outdated: str | None = None  # set once the encoder that made it has changed
+
+    def may_start_at(self, token: int) -> bool:
+        return not self.is_image or any(token == run[0] for run in self.runs)
+
+    def may_end_at(self, token: int) -> bool:
+        return not self.is_image or any(token == run[-1] for run in self.runs)
+
+
+@dataclass(eq=False)
+class Hold:
+    """An entry's inputs stay loaded while anything refers to this object."""
+
+    entry: Entry

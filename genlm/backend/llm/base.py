@@ -35,6 +35,8 @@ from .posterior import Posterior
 from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopLogprobs
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from transformers import PreTrainedTokenizerBase
 
 
@@ -527,6 +529,24 @@ class AsyncLM:
     def remove_lora(self, lora_name: str) -> None:
         """Unregister an adapter. It is unloaded once the calls already made have finished."""
         self._front.adapters.remove(lora_name)
+
+    def add_embeddings(self, embeddings: torch.Tensor | NDArray[np.floating]) -> list[int]:
+        """Hold a copy of a soft prompt, and return an id for each of its positions.
+
+        The ids may stand anywhere in a context, in any order, until `remove_inputs`. While they
+        are held, equal embeddings get the same ids.
+
+        Args:
+            embeddings: `[positions, embedding size]`, as transformers' `inputs_embeds` has them.
+        """
+        return self._front.inputs.add_embeddings(embeddings)
+
+    def remove_inputs(self, token_ids: TokenIds) -> None:
+        """Undo one add of each image and soft prompt that has an id in `token_ids`.
+
+        After its last add is undone, its ids raise `ValueError`. Calls already made still finish.
+        """
+        self._front.inputs.remove(token_ids)
 
     def update_weights(self, source: WeightSource) -> None:
         """Replace some or all of the model's weights, blocking until that is done.

@@ -50,7 +50,7 @@ class AdapterRegistry:
 
     def add(self, saved: SavedAdapter, name: str) -> None:
         name = check_name(name)
-        adapter = Adapter(next(self._ids))
+        adapter = Adapter(next(self._ids), saved.adapts_images)
         self._engine.load_adapter(adapter.id, saved)
         self._unload_when_unused(adapter)
         self._by_name[name] = adapter

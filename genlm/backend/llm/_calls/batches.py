@@ -10,6 +10,7 @@ from .._schedule.engine import ModelInfo
 from .._tokens import TOKEN_BYTES, Tokens
 from .adapters import AdapterRegistry
 from .contexts import ContextPacker
+from .inputs import InputStore
 from .validation import MAX_BATCH_SIZE, TokenIds, check_batch, check_int, count_ids
 
 T = TypeVar("T")
@@ -22,8 +23,10 @@ MAX_BATCH_TOKENS = 1 << 28  # far above real use, so that an endless generator i
 class BatchBuilder:
     """Makes batches that are within one model's limits. Used from every caller's thread."""
 
-    def __init__(self, width: int, info: ModelInfo, adapters: AdapterRegistry) -> None:
-        self._adapters = adapters
+    def __init__(
+        self, width: int, info: ModelInfo, adapters: AdapterRegistry, inputs: InputStore
+    ) -> None:
+        self._adapters, self._inputs = adapters, inputs
         self._readable = min(width, info.num_embeddings)  # the ids that may stand in a context
         self._placeholders = info.placeholder_ids
         self.forget_prefixes()
@@ -32,7 +35,10 @@ class BatchBuilder:
 
     def one(self, token_ids: TokenIds, lora_name: str | None, op: Op[T]) -> Batch[Op[T]]:
         tokens = self._packer.pack(token_ids, self._length(token_ids))
-        return Batch([tokens], [op], [None], [0], self._adapters.find(lora_name))
+        batch = Batch([tokens], [op], [None], [0], self._adapters.find(lora_name))
+        if self._inputs.is_used:
+            self._inputs.attach(batch)
+        return batch
 
     def many(
         self, token_ids_list: Iterable[TokenIds], lora_name: str | None, op: Op[T]
@@ -43,7 +49,10 @@ class BatchBuilder:
             length = self._length(ids)
             _check_size(size := size + length)
             contexts.append(self._packer.pack(ids, length))
-        return Batch.of(contexts, [op] * len(contexts), adapter)
+        batch = Batch.of(contexts, [op] * len(contexts), adapter)
+        if self._inputs.is_used:
+            self._inputs.attach(batch)
+        return batch
 
     def pairs(
         self,
@@ -88,10 +97,14 @@ class BatchBuilder:
             contexts += [tokens] * len(own)
             ops += [make_op(targets[low:high]) for low, high in itertools.pairwise(edges)]
             windows.append([*own])
-        return Batch.of(contexts, ops, adapter), windows
+        batch = Batch.of(contexts, ops, adapter)
+        if self._inputs.is_used:
+            self._inputs.attach(batch, list(itertools.chain(*windows)))
+        return batch, windows
 
     def forget_prefixes(self) -> None:
-        self._packer = ContextPacker(self._readable, self._placeholders)
+        inputs = self._inputs
+        self._packer = ContextPacker(self._readable, self._placeholders, lambda: inputs.is_used)
 
     def _length(self, ids: TokenIds, may_be_long: bool = False) -> int:
         length = len(ids) if type(ids) is list else count_ids(ids, "the context")

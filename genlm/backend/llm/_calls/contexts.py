@@ -1,7 +1,7 @@
 """Packs callers' contexts. A prefix that is in use is only compared, and not packed again."""
 
 from array import array
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -43,8 +43,14 @@ class ContextPacker:
     with that prefix's, so a caller is free to change or reuse its lists and arrays.
     """
 
-    def __init__(self, limit: int, placeholders: Collection[int] = ()) -> None:
-        self._limit = limit  # ids lie below this
+    def __init__(
+        self,
+        limit: int,
+        placeholders: Collection[int] = (),
+        takes_inputs: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._limit = limit  # the ids of text lie below this
+        self._takes_inputs = takes_inputs  # if so, their ids are left for the store to check
         self._placeholders = [pack_one(token) for token in placeholders if 0 <= token < limit]
         self._prefixes: Recent[bytes] = Recent()  # by themselves
         self._arrays: Recent[_Array] = Recent()  # by a sample, as are the lists
@@ -69,8 +75,8 @@ class ContextPacker:
             prefix, rest = self._prefix_of_array(ids[:cut]) if cut else b"", ids[cut:].tolist()
         try:
             suffix = array("I", msgspec.convert((rest,), self._plain_ids).ids).tobytes()
-        except msgspec.ValidationError:  # it has a bad id, or integers of other types
-            suffix = pack_counted(rest, _NAME, self._limit)
+        except msgspec.ValidationError:  # it has a bad id, an input's, or integers of other types
+            suffix = pack_counted(rest, _NAME, self._limit, self._takes_inputs())
         if self._placeholders:
             self._refuse_placeholders(suffix, _NAME)
         if len(prefix) + len(suffix) != length * TOKEN_BYTES:
@@ -79,7 +85,7 @@ class ContextPacker:
 
     def pack_part(self, ids: TokenIds, name: str = _NAME) -> bytes:
         """Check and pack ids that the model will read, without looking for a prefix."""
-        packed = pack_counted(ids, name, self._limit)
+        packed = pack_counted(ids, name, self._limit, name == _NAME and self._takes_inputs())
         self._refuse_placeholders(packed, name)
         return packed
 
@@ -89,8 +95,9 @@ class ContextPacker:
             if needle in packed and (token := unpack(needle)[0]) in unpack(packed):
                 raise ValueError(
                     f"{name} holds the token {token}, which stands for an image, a video or a "
-                    "sound, and only text can be read; leave those out of the prompt. If a sampler "
-                    "drew that token, keep it from doing so with allowed or logit_bias"
+                    "sound; get a prompt with images from lm.add_images, and leave out video and "
+                    "sound. If a sampler drew that token, keep it from doing so with allowed or "
+                    "logit_bias"
                 )
 
     def _prefix_of_array(self, ids: NDArray[np.integer]) -> bytes:

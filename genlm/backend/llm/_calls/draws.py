@@ -168,7 +168,8 @@ class DrawBuilder:
         if shaping.logit_bias is not None or not all(map(operator.is_, shaping, last)):
             self._last_draw = _, op = shaping, Draw(*self._check(shaping))
         ops = [op] * count
-        return Batch(batch.contexts, ops, masks, _seeds(seed, count), batch.adapter)
+        seeds = _seeds(seed, count)
+        return Batch(batch.contexts, ops, masks, seeds, batch.adapter, inputs=batch.inputs)
 
     def generations(
         self,
@@ -194,7 +195,7 @@ class DrawBuilder:
         if any(sources):
             masks = self._without_banned(masks, settings[-1])
         earlier = pack_so_far(bounds.so_far, count, min(self._width, self._embeddings))
-        batch: Batch[Generate] = Batch([], [], masks, [], prompts.adapter)
+        batch: Batch[Generate] = Batch([], [], masks, [], prompts.adapter, inputs=prompts.inputs)
         for prompt, first, source, so_far in zip(
             prompts.contexts, seeds, sources, earlier, strict=True
         ):

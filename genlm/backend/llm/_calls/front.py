@@ -22,6 +22,7 @@ from .batcher import Batcher
 from .batches import BatchBuilder, Pairs
 from .draws import Bounds, DrawBuilder, Shaping
 from .generation import make_generation
+from .inputs import InputStore
 from .options import Options
 from .rows import RowFetcher
 from .validation import TokenIds, check_int
@@ -56,7 +57,8 @@ class Front:
         rows = default_capacity(width) if options.cache_size is None else options.cache_size
         self.batcher = Batcher(engine, width, rows)
         self.adapters = adapters
-        self.batches = BatchBuilder(width, info, self.adapters)
+        self.inputs = InputStore(engine, info, options.max_input_bytes)
+        self.batches = BatchBuilder(width, info, self.adapters, self.inputs)
         self.committer = Committer(engine, self.batcher)
         self.end_ids = {token for token in info.end_ids if 0 <= token < width}
         readable = min(width, info.num_embeddings)
@@ -141,6 +143,14 @@ class Front:
         )
         return [g.token_ids[: -1 if g.finish_reason == "stop" else None] for g in generations]
 
+    def drop_images(self, cause: str) -> None:
+        """Make the images that were added so far unusable, once their encoder has changed.
+
+        `cause` completes "was dropped because". Any thread may call this.
+        """
+        if self.inputs.drop_images(cause):
+            self.batcher.outdate_rows()
+
     def release_memory(self) -> None:
         """Free what is kept only to make the caller's side of later calls faster."""
         self.rows.memory.release()
@@ -149,6 +159,7 @@ class Front:
 
     def close(self) -> None:
         self.batcher.close()
+        self.inputs.clear()
         self.release_memory()
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from .._schedule.engine import ModelInfo
+from .inputs import DEFAULT_BYTES
 from .validation import check_int
 
 
@@ -14,6 +15,7 @@ class Options:
     cache_size: int | None
     device: torch.device | None  # of results; None for the CPU
     max_context_length: int | None = None
+    max_input_bytes: int = DEFAULT_BYTES  # of the images and soft prompts that are held
 
     def limit(self, info: ModelInfo) -> ModelInfo:
         """An engine's description of its model, within `max_context_length`."""
@@ -31,6 +33,7 @@ def parse_options(
     cache_size: int | None = None,
     device: str | torch.device | None = None,
     max_context_length: int | None = None,
+    max_input_bytes: int = DEFAULT_BYTES,
     **others: object,
 ) -> Options:
     """Check the common options. Call it before loading anything large."""
@@ -44,11 +47,12 @@ def parse_options(
         cache_size = check_int(cache_size, "cache_size", 0)
     if max_context_length is not None:
         max_context_length = check_int(max_context_length, "max_context_length", 1)
+    limits = max_context_length, check_int(max_input_bytes, "max_input_bytes", 0)
     if device is None:
-        return Options(cache_size, None, max_context_length)
+        return Options(cache_size, None, *limits)
     try:
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, ImportError) as error:  # varies with the torch build
         raise ValueError(f"rows cannot be placed on device {device!r}: {error}") from error
     device = torch.device(device)
-    return Options(cache_size, None if device.type == "cpu" else device, max_context_length)
+    return Options(cache_size, None if device.type == "cpu" else device, *limits)

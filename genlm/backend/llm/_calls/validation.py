@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._inputs import FIRST_INPUT_ID
 from .mask_shapes import refuse_integer_mask
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ TokenIds = Sequence[int] | NDArray[np.integer] | torch.Tensor
 # Far above real use. They are there so that an endless generator is refused.
 MAX_BATCH_SIZE = 1 << 20
 MAX_IDS = 1 << 22  # in `allowed`, `candidates` or `eos_token_ids`
+END_OF_IDS = 1 << 31  # those of images and soft prompts too are int32
 
 BOOLS = (bool, np.bool_)
 _FEW_IDS = 128  # NumPy takes longer to start than Python takes for these
@@ -28,6 +30,10 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _TEXT = (str, bytes, bytearray)
 _HELD = (list, tuple, set, frozenset, range, np.ndarray, torch.Tensor, *_TEXT)
 _MEDIA_KEY = re.compile("pixel_values|input_features|^(image|video|audio)_")  # of a processor
+_ONLY_IN_CONTEXTS = (
+    "; an id from add_images or add_embeddings has no probability and no text, and can stand only "
+    "in a context or prompt of the model that gave it"
+)
 
 
 def check_int(value: object, name: str, low: int | None = None, high: int | None = None) -> int:
@@ -71,7 +77,7 @@ def _counted(items: Iterable[T], name: str) -> Iterator[T]:
 def _hint(value: object) -> str:
     """The likely cause, for a value that stands where token ids should."""
     if isinstance(value, Mapping) and any(_MEDIA_KEY.search(str(key)) for key in value):
-        return "; this has images, video or audio, and only text can be read, so leave those out"
+        return "; give images to lm.add_images, which returns ids, and leave out video and audio"
     if isinstance(value, Mapping) and "input_ids" in value:
         return "; take ['input_ids'] from what the tokenizer or its chat template returned"
     if isinstance(value, Mapping) and "role" in value:
@@ -105,8 +111,8 @@ def pack_ids(ids: TokenIds, name: str, limit: int) -> bytes:
     return pack_counted(ids, name, limit)
 
 
-def pack_counted(ids: TokenIds, name: str, limit: int) -> bytes:
-    """`pack_ids`, for what `count_ids` has accepted."""
+def pack_counted(ids: TokenIds, name: str, limit: int, takes_inputs: bool = False) -> bytes:
+    """`pack_ids`, for what `count_ids` has accepted. It may let any id of an input pass."""
     if (
         len(ids) > _FEW_IDS
         and type(ids) is np.ndarray
@@ -119,17 +125,19 @@ def pack_counted(ids: TokenIds, name: str, limit: int) -> bytes:
     try:
         packed = array("I", ids).tobytes()
     except (TypeError, OverflowError):
-        _check_each(ids, name, limit)
+        _check_each(ids, name, limit, takes_inputs)
         raise
     # One pass finds both the ids that are too large and, wrapping around, the 0s and 1s, which
     # `array` also takes from booleans.
     suspects = (np.frombuffer(packed, dtype=np.uint32) - np.uint32(2) >= limit - 2).nonzero()[0]
+    if len(suspects) and takes_inputs:
+        suspects = suspects[np.frombuffer(packed, dtype=np.int32)[suspects] < FIRST_INPUT_ID]
     if len(suspects):
-        _check_each([ids[i] for i in suspects.tolist()], name, limit)
+        _check_each([ids[i] for i in suspects.tolist()], name, limit, takes_inputs)
     return packed
 
 
-def _check_each(ids: Iterable[object], name: str, limit: int) -> None:
+def _check_each(ids: Iterable[object], name: str, limit: int, takes_inputs: bool) -> None:
     for item in ids:
         value = item.tolist() if isinstance(item, np.ndarray | torch.Tensor) else item
         if isinstance(value, BOOLS) or not hasattr(value, "__index__"):
@@ -137,8 +145,13 @@ def _check_each(ids: Iterable[object], name: str, limit: int) -> None:
                 f"{name} must be a flat sequence of integer token ids, "
                 f"but holds a {type(value).__name__}{_hint(value)}"
             )
-        if not 0 <= operator.index(value) < limit:
-            raise ValueError(f"token id {value} in {name} is out of range: 0 to {limit - 1}")
+        token = operator.index(value)
+        is_input = FIRST_INPUT_ID <= token < END_OF_IDS
+        if not (0 <= token < limit or (is_input and takes_inputs)):
+            raise ValueError(
+                f"token id {value} in {name} is out of range: 0 to {limit - 1}"
+                + (_ONLY_IN_CONTEXTS if is_input else "")
+            )
 
 
 def pack_id_set(given: object, name: str, limit: int, padded_limit: int = 0) -> bytes:

@@ -13,6 +13,7 @@ from torch import nn
 from .._schedule.engine import SavedAdapter
 from .adapter_config import AdapterError
 from .adapter_files import PEFT_PREFIX, read_tensors
+from .layer_names import is_for_other_media
 from .locating import read_json
 from .weights.names import is_adapter_weight, is_unused, unwrapped
 from .weights.pairs import copy_pairs
@@ -31,7 +32,8 @@ def read_adapter(source: AdapterSource) -> SavedAdapter:
             f"no LoRA adapter at {str(path)!r}: give the folder with adapter_config.json that "
             "peft's save_pretrained or huggingface_hub.snapshot_download made"
         )
-    return SavedAdapter(read_json(config), read_tensors(path))
+    settings, tensors = read_json(config), read_tensors(path)
+    return SavedAdapter(settings, tensors, adapts_images=_adapts_images(tensors))
 
 
 def applies_lora_weight(model: nn.Module, weight: torch.Tensor) -> bool:
@@ -85,9 +87,19 @@ def _copy_from_model(wrapped: nn.Module) -> SavedAdapter:
         if weight.requires_grad and not is_adapter_weight(key) and ".modules_to_save." not in key
     }
     named = {_saved_name(key): tensor for key, tensor in tensors.items()}
-    copies = copy_pairs(named, lambda key: not is_unused(key)) if named else {}
+    copies = copy_pairs(named, lambda k: is_for_other_media(k) or not is_unused(k)) if named else {}
     origin = next((w for key, w in own.items() if ".lora_" in key and name in key.split(".")), None)
-    return SavedAdapter(config, copies, None if origin is None else weakref.ref(origin))
+    reference = None if origin is None else weakref.ref(origin)
+    return SavedAdapter(config, copies, reference, _adapts_images(copies))
+
+
+def _adapts_images(tensors: dict[str, torch.Tensor]) -> bool:
+    """A LoRA that has only been trained on text still has zeros as each B there."""
+    return any(
+        ".lora_B." not in key or tensor.any()
+        for key, tensor in tensors.items()
+        if is_for_other_media(key) and "audio" not in key and ".lora_A." not in key
+    )
 
 
 def _holds_peft_config(module: nn.Module) -> bool:

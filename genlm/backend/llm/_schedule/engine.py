@@ -70,6 +70,7 @@ class SavedAdapter(NamedTuple):
     config: dict[str, Any]
     tensors: dict[str, torch.Tensor]
     origin: Origin = None
+    adapts_images: bool = False  # it has weights that change the vision encoder or its projector
 
 
 class Client(Protocol):

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from .._batch import Adapter, Answer, Answers, Batch, Floats
+from .._batch import Answer, Answers, Batch, Floats
 from .._reduce.ops import floats
 from .._reduce.transfer import ACCELERATORS
 from .._tokens import Tokens
@@ -47,7 +47,7 @@ class CallQueue:
         self._row_keys: dict[int, RowKey] = {}  # of those for whole rows
         self._spare: set[int] = set()  # those in the spare places
         self._row_ids: dict[RowKey, int] = {}  # the rows that further queries may share
-        self._unwanted: dict[int, Adapter | None] = {}  # to drop; adapters stay loaded till then
+        self._unwanted: dict[int, AnyBatch] = {}  # to drop; adapters and inputs stay till then
         # While `poll` runs: the batches for the engine, and the calls that it has ended.
         self._taken: dict[Hashable, AnyBatch] = {}
         self._ending: dict[Call, Exception | None] = {}
@@ -129,7 +129,7 @@ class CallQueue:
                 del self._running[query_id]
                 self._forget_rows([query_id])
                 self._spare.discard(query_id)
-                self._unwanted[query_id] = call.batch.adapter
+                self._unwanted[query_id] = call.batch
 
     def poll(self) -> float | None:
         if self._unwanted:
@@ -214,6 +214,8 @@ class CallQueue:
         callers: dict[Hashable, Caller] = {}
         for call in calls:
             if call.ended or call.caller is not None:
+                continue
+            if call.batch.inputs and _fail_if_outdated(call):
                 continue
             if call.epoch < self._weights_epoch:
                 call.restart(self.epoch)
@@ -379,3 +381,13 @@ class CallQueue:
             self.withdraw(call)
             call.ended = True
         return ends
+
+
+def _fail_if_outdated(call: Call) -> bool:
+    """Fail a call whose images were encoded with other weights than it would be answered with."""
+    for hold in call.batch.inputs:
+        if reason := hold.entry.why_outdated:
+            call.ended = True
+            call.fail(ValueError(reason))
+            return True
+    return False

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from .._batch import Adapter, Batch, Floats
 from .._calls.front import Front
+from .._inputs import Hold
 from .._reduce.draw import WIDEST_GAP
 from .._reduce.ops import ROW, Op, Score
 from .._tokens import TOKEN_BYTES, Tokens, unpack
@@ -20,6 +21,7 @@ from .proposal import Proposal, has_context_bans
 USUAL_STRIDE = 8
 
 Place = tuple[Tokens, bytes | None]  # the context and the mask of a draw
+Held = tuple[Adapter | None, tuple[Hold, ...]]
 
 _ROWS_AT_ONCE = 64
 # A share of the model's probability. A small network may lack some added tokens of its larger kin.
@@ -36,17 +38,24 @@ class DraftProposal:
         self,
         front: Front,
         adapter: Adapter | None,
+        inputs: tuple[Hold, ...],
         power: float,
         stride: int | bytes,
         draft: Front,
         problems: list[Problem],
     ) -> None:
-        self._front, self._adapter, self._power, self._draft = front, adapter, power, draft
-        self._proposal = Proposal(draft, None, 0.0, stride)
+        self._front, self._power, self._draft = front, power, draft
         if _vocabulary_digest(front) != _vocabulary_digest(draft):
             raise ValueError(_describe_difference(front, draft))
         for problem in problems:
-            _check_prompt(problem, draft)
+            _check_length(problem, draft)
+        try:
+            own = draft.batches.many((unpack(p.prompt.packed()) for p in problems), None, ROW)
+        except ValueError as error:
+            raise ValueError(f"the draft cannot read the prompt: {error}") from None
+        # What each model's batches carry. Only one that shares its inputs can read such a prompt.
+        self._held, self._held_by_draft = (adapter, inputs), (own.adapter, own.inputs)
+        self._proposal = Proposal(draft, *self._held_by_draft, 0.0, stride)
         if any(problem.grammar for problem in problems):
             draft.prepare_for_grammars()
 
@@ -68,7 +77,7 @@ class DraftProposal:
         for start in range(0, len(listed), _ROWS_AT_ONCE):
             await self._check_support(listed[start : start + _ROWS_AT_ONCE])
         contexts, ops = [q[0] for q in queries.values()], [q[1] for q in queries.values()]
-        scores = await self._front.batcher.ask(Batch.of(contexts, ops, self._adapter))
+        scores = await self._front.batcher.ask(Batch.of(contexts, ops, *self._held))
         for path, logprobs in zip(queries, scores, strict=True):
             path.log_weight += self._power * sum(logprobs.tolist())
             if path.log_weight == -math.inf:
@@ -85,7 +94,7 @@ class DraftProposal:
     async def _check_support(self, places: list[Place]) -> None:
         """Refuse a draft that could not have drawn a token which the model could."""
         width = self._front.width
-        rows = await _rows(self._draft, [context for context, _ in places], None)
+        rows = await _rows(self._draft, [context for context, _ in places], self._held_by_draft)
         gaps = []
         for (context, mask), row in zip(places, rows, strict=True):
             allowed = _unpack_mask(mask, width)
@@ -94,7 +103,7 @@ class DraftProposal:
             least = row.max(where=allowed, initial=-np.inf) - WIDEST_GAP
             if (missing := banned | (allowed & (row < least))).any():
                 gaps.append((context, allowed, banned, missing))
-        rows = await _rows(self._front, [context for context, *_ in gaps], self._adapter)
+        rows = await _rows(self._front, [context for context, *_ in gaps], self._held)
         for (_, allowed, banned, missing), row in zip(gaps, rows, strict=True):
             probabilities = np.exp(row, dtype=np.float64)
             if probabilities[missing].sum() > _NEGLIGIBLE * probabilities[allowed].sum() or (
@@ -109,10 +118,10 @@ class DraftProposal:
                 )
 
 
-async def _rows(front: Front, contexts: list[Tokens], adapter: Adapter | None) -> list[Floats]:
+async def _rows(front: Front, contexts: list[Tokens], held: Held) -> list[Floats]:
     if not contexts:
         return []
-    rows = await front.rows.matrix(Batch.of(contexts, [ROW] * len(contexts), adapter))
+    rows = await front.rows.matrix(Batch.of(contexts, [ROW] * len(contexts), *held))
     return list(rows.cpu().numpy())
 
 
@@ -138,7 +147,7 @@ def _describe_difference(front: Front, draft: Front) -> str:
     return f"the draft has another vocabulary: {first}; use a draft with the model's tokenizer"
 
 
-def _check_prompt(problem: Problem, draft: Front) -> None:
+def _check_length(problem: Problem, draft: Front) -> None:
     limit, length = draft.info.max_context_length, problem.prompt.length
     if length + max(problem.op.max_tokens - 1, 0) > limit:
         remedy = f"lower max_tokens to {limit - length + 1}" if length <= limit else "shorten it"
@@ -146,7 +155,3 @@ def _check_prompt(problem: Problem, draft: Front) -> None:
             f"the draft's max_context_length ({limit}) is too low for a prompt of {length} tokens "
             f"and {problem.op.max_tokens} more; {remedy}, or use a draft with a longer context"
         )
-    try:
-        draft.batches.one(unpack(problem.prompt.packed()), None, ROW)
-    except ValueError as error:
-        raise ValueError(f"the draft cannot read the prompt: {error}") from None

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from .._batch import Adapter, Batch, Floats
 from .._calls.front import Front
 from .._calls.generation import make_generation, split_answer
+from .._inputs import Hold
 from .._reduce.ops import Generate
 from .._schedule.grammars.ending import UNFINISHED, Cause
 from ..results import Generation
@@ -22,15 +23,22 @@ class Proposal:
     Args:
         front: That of the model which draws.
         adapter: Its adapter.
+        inputs: Its holds on the images and soft prompts in the prompts.
         power: 0 for a draft, whose own logprobs are no part of the target.
         stride: How far a particle goes in a round: this many tokens, or up to the token that
             completes these bytes. None is one choice of a token, with the forced ones before it.
     """
 
     def __init__(
-        self, front: Front, adapter: Adapter | None, power: float, stride: int | bytes | None
+        self,
+        front: Front,
+        adapter: Adapter | None,
+        inputs: tuple[Hold, ...],
+        power: float,
+        stride: int | bytes | None,
     ) -> None:
         self._front, self._adapter, self._power, self._stride = front, adapter, power, stride
+        self._inputs = inputs
         self._pause = stride if isinstance(stride, bytes) else b""
 
     async def extend(self, paths: list[Path], progress: str | None = None) -> None:
@@ -39,7 +47,8 @@ class Proposal:
         while paths:
             ops = list(map(self._op, paths))
             contexts, masks = [p.context for p in paths], [p.problem.mask for p in paths]
-            batch = Batch(contexts, ops, masks, [p.seed + p.count for p in paths], self._adapter)
+            seeds = [p.seed + p.count for p in paths]
+            batch = Batch(contexts, ops, masks, seeds, self._adapter, inputs=self._inputs)
             answers = await self._front.batcher.ask(batch, progress)
             ended = {
                 path: made

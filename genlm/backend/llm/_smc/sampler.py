@@ -49,7 +49,7 @@ class Sampler:
         self._problems = problems
         self._has_rounds = any(_needs_rounds(front, each, settings, draft) for each in problems)
         stride = settings.every if self._has_rounds else sys.maxsize
-        model = front, batch.adapter, settings.power
+        model = front, batch.adapter, batch.inputs, settings.power
         self._proposal = (
             Proposal(*model, stride)
             if draft is None
