@@ -37,7 +37,10 @@ from .results import Analysis, Generation, SampledToken, Stats, StreamStep, TopL
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
+    from PIL.Image import Image
     from transformers import PreTrainedTokenizerBase
+
+    from ._images.encoder import ImageEncoder
 
 
 class AsyncLM:
@@ -530,6 +533,21 @@ class AsyncLM:
         """Unregister an adapter. It is unloaded once the calls already made have finished."""
         self._front.adapters.remove(lora_name)
 
+    def add_images(self, text: str, images: Image | Sequence[Image], **options: Any) -> list[int]:
+        """Encode a prompt's images, blocking, and return the ids of the whole prompt.
+
+        An image's positions get ids above the vocabulary. They may stand anywhere in a context,
+        together and in order, until `remove_inputs`. While they are held, an equal image gets the
+        same ids, and is not encoded again.
+
+        Args:
+            text: What the chat template of the model's processor wrote.
+            images: A PIL image for each that the text marks.
+            **options: For the image processor, such as `size`.
+        """
+        self._front.batcher.freshness.check()
+        return self._front.inputs.add_images(self._image_encoder, text, images, options)
+
     def add_embeddings(self, embeddings: torch.Tensor | NDArray[np.floating]) -> list[int]:
         """Hold a copy of a soft prompt, and return an id for each of its positions.
 
@@ -606,6 +624,13 @@ class AsyncLM:
         return info._replace(
             end_ids={*info.end_ids, *end_ids(self.tokenizer)},
             placeholder_ids=with_tokenizers_placeholders(info.placeholder_ids, self.tokenizer),
+        )
+
+    def _image_encoder(self) -> ImageEncoder:
+        """Called by the first `add_images`, and again after `Front.drop_images` or an error."""
+        raise ValueError(
+            f"{type(self).__name__} cannot encode images; load a model that reads them, with "
+            'backend="vllm" or backend="hf"'
         )
 
     def _prepare_update(self, source: WeightSource) -> Write:

@@ -159,7 +159,7 @@ class Front:
 
     def close(self) -> None:
         self.batcher.close()
-        self.inputs.clear()
+        self.inputs.close()
         self.release_memory()
 
     def to_device(self, tensor: torch.Tensor) -> torch.Tensor:

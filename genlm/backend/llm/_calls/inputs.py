@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import hashlib
 import os
@@ -12,7 +13,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,9 @@ from .._schedule.engine import AnyBatch, Engine, ModelInfo
 from .._tokens import unpack
 from .input_checks import InputFinder, check_embeddings
 from .validation import END_OF_IDS, TokenIds, count_ids, pack_counted
+
+if TYPE_CHECKING:
+    from .._images.encoder import ImageEncoder
 
 DEFAULT_BYTES = 1 << 30
 # What the records about an input count for, besides its embeddings.
@@ -74,6 +78,8 @@ class _Common:
         self.stores: weakref.WeakSet[InputStore] = weakref.WeakSet()
         self.sizes: dict[Entry, int] = {}  # in bytes, of all that are loaded or being encoded
         self.dropped = range(0), ""  # the ids that were given out before `drop_images`, and why
+        self.encoder: ImageEncoder | None = None
+        self.loading = threading.RLock()  # of the encoder
 
 
 class InputStore:
@@ -113,6 +119,30 @@ class InputStore:
         whole = [Input(range(len(tensor)), tensor)]
         (entry,) = self._add([_Content(digest, False, len(tensor), lambda: whole)])
         return list(entry.runs[0])
+
+    def add_images(
+        self,
+        load_encoder: Callable[[], ImageEncoder],
+        text: str,
+        images: object,
+        options: Mapping[str, Any],
+    ) -> list[int]:
+        self._check_may_add()
+        common, dropped = self._common, self._common.dropped
+        with common.loading:
+            encoder = common.encoder or load_encoder()
+            with common.lock:
+                common.encoder = encoder if common.dropped is dropped else None
+        prompt = encoder.prepare(text, images, self._info.max_context_length, options)
+        contents = [
+            _Content(i.digest, True, sum(map(len, i.runs)), functools.partial(encoder.encode, i))
+            for i in prompt.images
+        ]
+        ids = list(prompt.ids)
+        for image, entry in zip(prompt.images, self._add(contents, dropped), strict=True):
+            for places, run in zip(image.runs, entry.runs, strict=True):
+                ids[places.start : places.stop] = run
+        return ids
 
     def remove(self, token_ids: TokenIds) -> None:
         """Undo one add of each input that has an id here. If one is not held, nothing changes."""
@@ -160,6 +190,7 @@ class InputStore:
         common = self._common
         with common.lock:
             common.dropped = range(_ids.first, _ids.next), cause
+            common.encoder = None
             images = [entry for entry in common.sizes.copy() if entry.is_image]
             for entry in images:
                 entry.why_outdated = f"an image {_dropped(cause)}"
@@ -173,14 +204,21 @@ class InputStore:
         for each in self._held, self._by_digest, self._adds:
             each.clear()
 
+    def close(self) -> None:
+        self.clear()
+        self._common.encoder = None
+
     def _check_may_add(self) -> None:
         self._engine.check_may_wait()
         if self._info.embedding_size is None:
             self._engine.load_inputs([])  # which knows the cause
             raise ValueError("this model reads only text, and neither images nor embeddings")
 
-    def _add(self, contents: Sequence[_Content]) -> list[Entry]:
-        """Add all or none, and return each one's entry. Equal contents count as one add."""
+    def _add(self, contents: Sequence[_Content], dropped: object = None) -> list[Entry]:
+        """Add all or none, and return each one's entry. Equal contents count as one add.
+
+        For images, `dropped` is the common one from before their encoder was taken.
+        """
         distinct = {content.digest: content for content in contents}
         with self._adding, contextlib.ExitStack() as undo:
             holds = {key: hold for key in distinct if (hold := self._by_digest.get(key))}
@@ -200,9 +238,8 @@ class InputStore:
             if inputs:
                 self._engine.load_inputs(inputs)
             with self._common.lock:
-                for hold in holds.values():
-                    if reason := hold.entry.why_outdated:
-                        raise ValueError(reason)
+                if dropped and dropped is not self._common.dropped:
+                    raise ValueError(f"an image {_dropped(self._common.dropped[1])}")
                 self.is_used = True
                 for entry in new:
                     for run in entry.runs:
