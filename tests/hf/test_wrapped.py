@@ -91,7 +91,7 @@ WRAPPERS = {
     "steered-last-token": ("recompute", steered((slice(None), -1))),
     "steered-late-tokens": ("recompute", steered((slice(None), slice(20, None)))),
     "steered-first-context": ("recompute", steered(0)),
-    "prompt-tuning": ("recompute", tuned(peft.PromptTuningConfig)),
+    "prompt-tuning": ("packed", tuned(peft.PromptTuningConfig)),
     "prefix-tuning": ("recompute", tuned(peft.PrefixTuningConfig)),
 }
 

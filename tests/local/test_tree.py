@@ -5,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from genlm.backend.llm._local.inputs import HeldInputs
 from genlm.backend.llm._local.kv.packed import PackedStrategy
 from genlm.backend.llm._local.kv.tree import KVTree
 from genlm.backend.llm._local.network import visibility
@@ -22,6 +23,7 @@ class Recorder:
     """A token's logits spell out its adapter and everything that it attends to."""
 
     info = ModelInfo("recorder", 100, num_embeddings=1 << 21)  # so that a chunk is four rows
+    inputs = HeldInputs()
     lazy_bytes = 0
     stable_length = 100
 

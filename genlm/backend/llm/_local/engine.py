@@ -6,12 +6,13 @@ import queue
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import torch
 
 from .._batch import Answer, Answers
+from .._inputs import Input
 from .._reduce.ops import Rows
 from .._reduce.reduce import Reduction, normalise, with_dead_ends, with_masks
 from .._reduce.transfer import exclusive, wait_for
@@ -80,6 +81,13 @@ class Runner(ABC):
     def unload_adapter(self, adapter_id: int) -> None:  # noqa: B027
         """Drop an adapter and its KV state."""
 
+    def load_inputs(self, inputs: Sequence[Input]) -> None:
+        """As `Engine.load_inputs`. Needed only if `info` has an embedding size."""
+        raise NotImplementedError
+
+    def unload_input(self, ids: range) -> None:  # noqa: B027
+        """Drop an input that no job uses."""
+
     def audit(self) -> None:  # noqa: B027
         """Assert that the records of KV state are consistent."""
 
@@ -126,6 +134,11 @@ class ThreadEngine(Engine):
     def load_adapter(self, adapter_id: int, saved: SavedAdapter) -> None:
         self.call(lambda: self.runner.load_adapter(adapter_id, saved))
 
+    def load_inputs(self, inputs: Sequence[Input]) -> None:
+        if self.info.embedding_size is None:
+            return super().load_inputs(inputs)
+        return self.call(lambda: self.runner.load_inputs(inputs))
+
     def audit(self) -> None:
         def check() -> None:
             assert not (self._backlog or self._backlog.open_reads or self._halves)
@@ -147,6 +160,9 @@ class ThreadEngine(Engine):
 
     def unload_adapter(self, adapter_id: int) -> None:
         self.runner.unload_adapter(adapter_id)
+
+    def unload_input(self, ids: range) -> None:
+        self.runner.unload_input(ids)
 
     def _release(self) -> None:
         self.post(lambda: None)  # wakes the thread

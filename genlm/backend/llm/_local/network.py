@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from .._reduce.reduce import Indices
 from .._schedule.engine import ModelInfo
+from .inputs import HeldInputs, InputKind, Runs, reach
 from .lora import Adapters
 
 
@@ -54,6 +55,12 @@ class Branch(NamedTuple):
     adapter_id: int
     path: Indices  # the slot of each position of the context, up to the last of these tokens
     positions: Indices  # ascending
+    runs: Runs = ()
+
+    @property
+    def reach(self) -> Indices:
+        """The last position that each token attends to."""
+        return reach(self.runs, self.positions) if self.runs else self.positions
 
 
 @dataclass
@@ -91,9 +98,8 @@ def visibility(branches: Sequence[Branch]) -> tuple[Indices, Indices, NDArray[np
     The mask is [tokens, slots], and shows each token only its own context.
     """
     if len(branches) == 1:
-        _, path, positions = branches[0]
-        depths = np.arange(len(path))
-        return path, depths, depths <= positions[:, None]
+        depths = np.arange(len(branches[0].path))
+        return branches[0].path, depths, depths <= branches[0].reach[:, None]
     # Only what follows the prefix common to all differs between the branches.
     lead = branches[0].path
     for branch in branches:
@@ -108,12 +114,12 @@ def visibility(branches: Sequence[Branch]) -> tuple[Indices, Indices, NDArray[np
     on_path = np.zeros((len(branches), len(slots)), dtype=np.bool_)
     on_path[:, :shared] = True
     on_path[np.repeat(np.arange(len(branches)), [len(tail) for tail in tails]), columns] = True
-    positions = np.concatenate([branch.positions for branch in branches])
+    last = np.concatenate([branch.reach for branch in branches])
     mask = np.repeat(on_path, [len(branch.positions) for branch in branches], axis=0)
-    return slots, depths, mask & (depths <= positions[:, None])
+    return slots, depths, mask & (depths <= last[:, None])
 
 
-def plain_attributes(owner: object) -> str:
+def plain_attributes(owner: object, without: Collection[str] = ()) -> str:
     """An object's flags, numbers and names, as text that differs if one of them does."""
 
     def is_plain(value: object) -> bool:
@@ -121,7 +127,7 @@ def plain_attributes(owner: object) -> str:
             return all(map(is_plain, value.values() if isinstance(value, dict) else value))
         return value is None or isinstance(value, int | float | str)
 
-    return repr([item for item in vars(owner).items() if is_plain(item[1])])
+    return repr([(k, v) for k, v in vars(owner).items() if k not in without and is_plain(v)])
 
 
 class Network(ABC, Generic[Array]):
@@ -134,6 +140,9 @@ class Network(ABC, Generic[Array]):
 
     info: ModelInfo  # the runner fills in the kind of KV reuse
     adapters: Adapters[Array]
+    inputs = HeldInputs()  # the runner puts its own here
+    # Of a learned prompt. Steps that keep KV must put it first themselves, as the ids below 0.
+    prompt_length = 0
     array_type: type[Array]
     default_kv_bytes = 2 << 30
     default_step_size = 2048
@@ -151,6 +160,7 @@ class Network(ABC, Generic[Array]):
     on_cpu: bool
     logits_dtype: torch.dtype | None = None  # if `reference` returns a wider one
     why_only_whole_passes: str | None = None
+    window = 0  # of its sliding attention, if that is known
 
     _pool: Pool[Array]
 
@@ -180,10 +190,12 @@ class Network(ABC, Generic[Array]):
         rows: list[Indices],
         start: int | None,
         state: object,
+        runs: Sequence[Runs] = (),
     ) -> tuple[Iterator[torch.Tensor], object]:
         """Run [contexts, length] tokens, and return the model's own cache after them.
 
         `state` is that cache after `start` tokens, and is used up. `start=None` makes no cache.
+        `runs` are those of each context, if any has some.
         """
 
     @abstractmethod
@@ -198,6 +210,14 @@ class Network(ABC, Generic[Array]):
         Attention uses the pool. `state` is that of the recurrent layers before, and is used up.
         """
         raise UnsupportedModelError("its recurrent state can't be kept apart from its KV")
+
+    def why_no_inputs(self, kind: InputKind) -> str | None:
+        """What rules a kind of input out before any trial."""
+        return "it reads only text"
+
+    def embed(self, tokens: Indices) -> torch.Tensor:
+        """The embeddings of text. Needed only if it may take inputs."""
+        raise NotImplementedError
 
     def pool_bytes(self) -> int:
         return sum(array.nbytes for layer in self._pool.values() for array in layer)

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,10 +14,12 @@ from .._calls.options import Options, parse_options
 from .._calls.validation import check_int
 from .._checkpoints.adapter_config import AdapterError
 from .._checkpoints.adapter_files import Factors, checked_factors
+from .._inputs import Input
 from .._schedule.engine import Origin, SavedAdapter
 from .._schedule.jobs import Job, Piece
 from .engine import Chunks, Runner
-from .kv.packed import PackedStrategy
+from .input_check import Verdict, check_inputs
+from .inputs import HeldInputs, InputKind
 from .kv.strategy import Strategy
 from .network import Network, UnsupportedModelError
 from .self_check import Choice, Probe
@@ -61,6 +63,8 @@ class LocalRunner(Runner):
         # As saved, so that they outlive a network.
         self._adapters: dict[int, tuple[dict[str, Factors[torch.Tensor]], Origin]] = {}
         self._choices: dict[int, Choice] = {}  # by the network's structure
+        self._inputs = HeldInputs()
+        self._unfit: set[InputKind] = set()  # their kinds that are refused or recomputed
         self._warnings: set[str] = set()
         self._cleared = False
         self._failure: Exception | None = None  # of the newest copy
@@ -79,9 +83,12 @@ class LocalRunner(Runner):
 
     def prepare(self) -> None:
         self._use_newest_copy()
+        self._unfit = {kind for kind in self._inputs.kinds if any(self._verdict(kind))}
 
     def kind(self, job: Job) -> Strategy:
         if job.isolated or job.first >= self.network.stable_length:
+            return self._plain
+        if self._unfit and not self._unfit.isdisjoint(self._inputs.kinds_in(job.tokens)):
             return self._plain
         if (length := self.strategy.stable_end(job)) > self.strategy.max_length:
             self._warn_once(
@@ -93,7 +100,7 @@ class LocalRunner(Runner):
         return self.strategy
 
     def first_job_shapes_step(self, job: Job) -> bool:
-        return not isinstance(self.kind(job), PackedStrategy)
+        return self.kind(job).name != "packed"
 
     def cost(self, job: Job) -> int:
         return job.length - self.kind(job).cached(job)
@@ -106,6 +113,8 @@ class LocalRunner(Runner):
         max_tokens = self._step_size or default
         if self._choice.checked_length is not None:
             self._check_lengths(jobs, max_tokens, self._choice.checked_length)
+        for job in jobs if self._unfit else ():
+            self._refuse_unfit(self._inputs.kinds_in(job.tokens))
         if self._choice.has_unread_code and self._choice.kv == "packed":
             max_tokens = min(max_tokens, self._choice.step_limit)
         return self.kind(jobs[0]).forward(jobs, pieces, max_tokens)
@@ -127,6 +136,8 @@ class LocalRunner(Runner):
         self._cleared = True
 
     def reread_weights(self, parameter_ids: Collection[int]) -> None:
+        # A refusal may have come from NaN in them.
+        self._verdicts = {kind: v for kind, v in self._verdicts.items() if not v.why_refused}
         self.network.reread_weights(parameter_ids)
 
     @torch.no_grad()
@@ -141,7 +152,16 @@ class LocalRunner(Runner):
         self.network.adapters.loaded.pop(adapter_id, None)
         self.strategy.drop(adapter_id)
 
+    def load_inputs(self, inputs: Sequence[Input]) -> None:
+        self._use_newest_copy()
+        self._refuse_unfit(set(map(InputKind.of, inputs)))
+        self._inputs.add(inputs)
+
+    def unload_input(self, ids: range) -> None:
+        self._inputs.remove(ids)
+
     def close(self) -> None:
+        self.network.inputs = self._inputs = HeldInputs()
         self._copies.clear()
         self._adapters.clear()
         self.strategy.clear()
@@ -175,6 +195,8 @@ class LocalRunner(Runner):
     @torch.no_grad()
     def _make_strategies(self) -> None:
         self._adapted: set[str] = set()
+        self.network.inputs = self._inputs
+        self._verdicts: dict[InputKind, Verdict] = {}
         self._use(self._choose(keep_kv=self._kv_bytes > 0))
 
     def _check_lengths(self, jobs: list[Job], max_tokens: int, checked: int) -> None:
@@ -229,6 +251,22 @@ class LocalRunner(Runner):
                 self._choices.clear()
             self._choices[network.structure] = choice
         return choice
+
+    def _verdict(self, kind: InputKind) -> Verdict:
+        """How the network takes a kind of input, from a trial when that is first asked."""
+        if kind not in self._verdicts:
+            self._verdicts[kind] = verdict = check_inputs(self.network, self._choice, kind)
+            if reason := verdict.why_recomputed:
+                self._warn_once(
+                    "inputs", f"contexts with such inputs are computed afresh each time: {reason}"
+                )
+        return self._verdicts[kind]
+
+    def _refuse_unfit(self, kinds: set[InputKind]) -> None:
+        for kind in kinds:
+            if reason := self._verdict(kind).why_refused:
+                what = "these images" if any(kind) else "images or embeddings"
+                raise UnsupportedModelError(f"this model can't take {what}: {reason}")
 
     def _apply_adapter(
         self, adapter_id: int, factors: dict[str, Factors[torch.Tensor]], origin: Origin

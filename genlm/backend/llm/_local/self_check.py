@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from .._schedule.jobs import Job, Piece
 from .._tokens import Tokens
 from .kv.hybrid import HybridStrategy
 from .kv.packed import PackedStrategy
+from .kv.prompted import PromptedStrategy
 from .kv.snapshot import SnapshotStrategy
 from .kv.strategy import RecomputeStrategy, Strategy
 from .network import PROBE_ERRORS, CodeTraits, Network, UnsupportedModelError
@@ -50,26 +51,33 @@ class Choice(NamedTuple):
 
     def make_strategy(self, network: Network, budget: int) -> Strategy:
         network.split_head = self.split_head
+        if self.kv is None:
+            return RecomputeStrategy(network, self.causal, self.batched)
         if self.kv == "packed":
-            return PackedStrategy(network, budget)
-        if self.kv is not None:
+            strategy: Strategy = PackedStrategy(network, budget)
+        else:
             kind = HybridStrategy if self.kv == "hybrid" else SnapshotStrategy
-            return kind(network, budget, self.one_by_one)
-        return RecomputeStrategy(network, self.causal, self.batched)
+            strategy = kind(network, budget, self.one_by_one)
+        return PromptedStrategy(network, strategy) if network.prompt_length else strategy
 
 
 class Probe:
-    """Compares the strategies with the model's ordinary forward pass, on a few random sequences."""
+    """Compares the strategies with the model's ordinary forward pass, on a few random sequences.
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    Each holds `input_ids` after its first two tokens.
+    """
+
+    def __init__(self, network: Network, input_ids: Sequence[int] = ()) -> None:
+        self._network, self._input_end = network, 2 + len(input_ids)
         wanted = _LENGTH_FOR_CUSTOM_CODE if network.has_custom_code else _LENGTH
+        wanted = max(wanted, self._input_end + 6)
         self._length = length = min(wanted, network.info.max_context_length, network.stable_length)
         self._fork = fork = max(length - 5, 1)
         rng = np.random.default_rng(0)
         for _ in range(_ATTEMPTS):
             ids = rng.integers(network.info.num_embeddings, size=_LENGTH * 2)
             self._sequences = rng.choice(ids, size=(3, length))
+            self._sequences[:, 2 : self._input_end] = input_ids
             self._sequences[2, :fork] = self._sequences[0, :fork]
             self._expected = [self._reference(index) for index in range(3)]
             self.has_nan = any(bool(logits.isnan().any()) for logits in self._expected)
@@ -89,6 +97,19 @@ class Probe:
                 step_limit=self._length,
             )
         return choice
+
+    def failure_after_input(self, choice: Choice) -> str | None:
+        """Why the choice can't be used for contexts with the probe's input, if so."""
+        if self.has_nan:
+            return "its logits are NaN"
+        end, fork, length = self._input_end, self._fork, self._length
+        trials = [
+            [(0, end - 1, end)],
+            [(0, end, fork), (1, end - 1, fork)],
+            [(index, fork, fork + 1) for index in range(3)],
+        ]
+        last_rows = [(index, length - 1, length) for index in range(3)]
+        return self._failure(choice, [*(trials if choice.causal else ()), last_rows])
 
     def check_longer(self, choice: Choice, length: int, max_tokens: int) -> Choice:
         """The choice, if it also holds for contexts of this length, and otherwise a plainer one.

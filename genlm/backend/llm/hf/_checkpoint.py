@@ -29,10 +29,15 @@ def parse_hf_opts(
     return opts
 
 
-def load_model(name: str, opts: dict[str, object], config: dict[str, Any]) -> PreTrainedModel:
-    """Load a model. `opts` are for `from_pretrained`, and `config` is the model's as saved."""
+def load_model(
+    name: str, opts: dict[str, object], config: dict[str, Any]
+) -> tuple[PreTrainedModel, set[str]]:
+    """Load a model. `opts` are for `from_pretrained`, and `config` is the model's as saved.
+
+    Also returns the names of the weights for other media that were missing, and so are random.
+    """
     loader = _auto_class(name, config)
-    model = _load_whole(loader, name, {"dtype": "auto"} | opts)
+    model, absent = _load_whole(loader, name, {"dtype": "auto"} | opts)
     if (
         "dtype" not in opts
         and model.dtype.itemsize < 4
@@ -42,7 +47,7 @@ def load_model(name: str, opts: dict[str, object], config: dict[str, Any]) -> Pr
     ):
         del model  # not cast, since the files may hold more bits than the config's dtype kept
         return _load_whole(loader, name, opts | {"dtype": torch.float32})
-    return model
+    return model, absent
 
 
 def _auto_class(name: str, config: dict[str, Any]) -> type[PreTrainedModel]:
@@ -66,7 +71,7 @@ def _auto_class(name: str, config: dict[str, Any]) -> type[PreTrainedModel]:
 
 def _load_whole(
     loader: type[PreTrainedModel], name: str, opts: Mapping[str, object]
-) -> PreTrainedModel:
+) -> tuple[PreTrainedModel, set[str]]:
     """Load a model, and refuse it if weights are missing. transformers would make those random."""
     from ._traits import keep_attention_whole
 
@@ -82,4 +87,4 @@ def _load_whole(
             + (f"; it has unexpected keys instead, such as {min(unused)!r}" if unused else "")
         )
     keep_attention_whole(model)
-    return model
+    return model, absent

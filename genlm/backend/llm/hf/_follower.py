@@ -18,6 +18,7 @@ from ..errors import BackendError
 from ._module_copy import copy_modules, logits_if_patched, settle
 from ._module_watch import ModuleWatch
 from ._network import TorchNetwork
+from ._tower_watch import TowerWatch
 from ._training import watch_optimizers
 from ._traits import custom_forwards, custom_hooks, find_calls
 from ._trial import Trial
@@ -27,6 +28,7 @@ _IN_A_STEP = (
     "an optimizer is writing to this model's weights, so ask between its steps; "
     "if its last step failed, call clear_cache()"
 )
+_NEW_TOWER = "the model's vision tower or projector has changed"
 
 
 class TorchFollower(Follower):
@@ -43,6 +45,7 @@ class TorchFollower(Follower):
             raise TypeError(f"hf_model must be a torch module, not {type(model).__name__}")
         self._prepack_weights = prepack_weights
         self._weights, self._modules = WeightWatch(), ModuleWatch(nn.Module())
+        self._tower: TowerWatch | None = None  # once an image has been encoded
         self._leaves_lora_off = False
         self._is_just_cleared = False  # no call has come since `start_afresh`
         self._began_with_lora = applies_lora(model)  # as of that, or of loading
@@ -50,6 +53,7 @@ class TorchFollower(Follower):
 
     def attach(self, front: Front) -> None:
         super().attach(front)
+        self._drop_images = front.drop_images
         watch_optimizers(self)
 
     def start_afresh(self, model: nn.Module) -> None:
@@ -75,6 +79,19 @@ class TorchFollower(Follower):
             with exclusive(self.device), self._lock:
                 self._is_behind |= not self._leaves_lora_off
                 self._leaves_lora_off, self._is_just_cleared = True, False
+
+    def copy_for_images(self) -> nn.Module:
+        """A copy of the model to encode an image with. Its tower is watched from now on."""
+        with exclusive(self.device), self._lock:
+            self._engine.check_alive()
+            copied = self._plain_copy()
+            self._tower = self._tower or TowerWatch(self.model, copied)
+            return copied
+
+    def after_encoding(self) -> None:
+        with self._lock:
+            if self._tower is not None:
+                self._tower.accept_records()
 
     def before_writes(self) -> None:
         with contextlib.suppress(BackendError):  # it is closed, or this is its own thread
@@ -113,6 +130,23 @@ class TorchFollower(Follower):
         self.parameter_ids = set(map(id, [*model.parameters(), *read])) - unused
         return functools.partial(TorchNetwork, copy, self._prepack_weights)
 
+    def _plain_copy(self) -> nn.Module:
+        return copy_modules(self.model, None, self._accept, self._leaves_lora_off).model
+
+    def _renew_copy(self) -> None:
+        super()._renew_copy()
+        if (old := self._tower) is not None:
+            new = TowerWatch(self.model, self._plain_copy())
+            if old.differs_from(new):
+                self._drop_images(_NEW_TOWER)
+            self._tower = new
+
+    def _reread(self, weight_ids: Collection[int]) -> None:
+        super()._reread(weight_ids)
+        if self._tower is not None and self._tower.is_changed_by(weight_ids):
+            self._drop_images(_NEW_TOWER)
+            self._tower = None
+
     def _accept(self, module: nn.Module, attributes: Mapping[str, object]) -> None:
         self._modules.accept(module, attributes)
 
@@ -120,6 +154,7 @@ class TorchFollower(Follower):
         self._code = CodeWatch([], [], [], bool, version_of)
         self._modules, self.parameter_ids = ModuleWatch(nn.Module()), set()
         self._weights.watch([])
+        self._tower = None
 
     def _is_rearranged(self) -> bool:
         return self._weights.has_moved or self._modules.has_changed() or self._code.has_changed()

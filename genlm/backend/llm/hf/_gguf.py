@@ -66,7 +66,7 @@ def load_gguf_model(path: Path, opts: dict[str, object]) -> PreTrainedModel:
         if packing := getattr(transformers, "GgufConfig", None):
             # Otherwise some families stay packed, for kernels that are fetched from the hub.
             usual["quantization_config"] = packing(dequantize=True)
-        model = load_model(str(path.parent), usual | opts | {"dtype": dtype}, {})
+        model, _ = load_model(str(path.parent), usual | opts | {"dtype": dtype}, {})
         _check_tensors(model, tensors)
     except (LookupError, RuntimeError, StrictDataclassError, TypeError, ValueError) as error:
         raise ValueError(

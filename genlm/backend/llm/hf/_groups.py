@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .._local.inputs import two_way
 from .._local.network import Branch, shared_length, visibility
 from .._reduce.reduce import Indices
 from .._reduce.transfer import upload
@@ -59,7 +60,7 @@ def make_groups(
         stop = start + sum(len(branch.positions) for branch in members)
         length = len(members[0].path)
         whole = all(len(b.positions) == len(b.path) == length for b in members)
-        if fused and whole and length <= (window.size or length):
+        if fused and whole and length <= (window.size or length) and _is_causal(members):
             last = groups[-1] if groups else None
             if isinstance(last, Prompts) and last.stop - last.start == last.count * length:
                 groups[-1] = Prompts(last.start, stop, last.count + len(members))
@@ -70,6 +71,10 @@ def make_groups(
             groups.append(Masked(start, stop, *_keys_and_mask(members, window, fold, like), fold))
         start = stop
     return groups
+
+
+def _is_causal(members: list[Branch]) -> bool:
+    return not any(two_way(branch.runs) for branch in members if branch.runs)
 
 
 def _cluster(branches: list[Branch], call_cost: int) -> Iterator[list[Branch]]:
@@ -109,7 +114,9 @@ def _keys_and_mask(
     hidden = upload(~visible, like.device)
     if allows is not None:  # a chunk may allow less than a window. This stays on the device.
         zero = torch.zeros((), dtype=torch.int64, device=like.device)
-        hidden |= ~allows(zero, zero, upload(positions, like.device), upload(depths, like.device))
+        query, key = upload(positions, like.device), upload(depths, like.device)
+        # A window limits only how far back a two-way image looks.
+        hidden |= ~allows(zero, zero, query, key if _is_causal(members) else key.minimum(query))
     mask = like.new_zeros(len(hidden), fold, hidden.shape[1])
     return keys, mask.masked_fill_(hidden[:, None], -torch.inf).flatten(0, 1)
 

@@ -22,10 +22,12 @@ from ..remote import accepts_address
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
 from ._gguf import HUB_OPTIONS, find_file, load_gguf_model
-from ._weight_watch import unwatched
+from ._weight_watch import unwatched, version_of
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+    from .._images.encoder import ImageEncoder
 
 _SHARED_WITH_TOKENIZER = (*HUB_OPTIONS, "trust_remote_code")
 
@@ -42,6 +44,7 @@ class AsyncTransformer(_LocalLM):
         hf_model: A causal language model, already on its device. It may be wrapped, as by peft,
             `torch.compile` or `DataParallel`.
         hf_tokenizer: Its tokenizer.
+        processor: Its processor, for `add_images`. By default, that of the model's checkpoint.
         prepack_weights: On an x86 CPU, keep a second copy of a float32 model's linear layers in a
             faster layout, if that takes at most 2 GiB.
         **options: `kv_cache_bytes` bounds the KV state that is kept, and `prefill_step_size` the
@@ -57,10 +60,14 @@ class AsyncTransformer(_LocalLM):
         hf_model: nn.Module,
         hf_tokenizer: PreTrainedTokenizerBase,
         *,
+        processor: ProcessorMixin | None = None,
         prepack_weights: bool = True,
         **options: Any,
     ) -> None:
         parsed = parse_local_options(**options)
+        self._processor = processor
+        self._loaded_from: tuple[str, dict[str, Any]] | None = None  # a name, and its options
+        self._random_weights: dict[str, int | None] = {}  # of the tower, with their versions
         with preserved_state():
             from ._follower import TorchFollower
 
@@ -98,6 +105,7 @@ class AsyncTransformer(_LocalLM):
             **options: Those of `load_model_by_name`, and of the constructor.
         """
         prepack_weights, common = options.pop("prepack_weights", True), take_load_options(options)
+        processor = options.pop("processor", None)
         parse_local_options(**options)  # to fail before anything is loaded
         given, name = parse_hf_opts(hf_opts, common), locate(model_id)
         with preserved_state():
@@ -115,15 +123,48 @@ class AsyncTransformer(_LocalLM):
                 tokenizer = load_tokenizer(tokenizer, trust_remote_code=trust)
             if path := find_file(name, given | ({"gguf_file": gguf_file} if gguf_file else {})):
                 tokenizer = load_gguf_tokenizer(path, tokenizer)
-                model, config = load_gguf_model(path, given), {}
+                model, config, absent = load_gguf_model(path, given), {}, set[str]()
             else:
                 config = check_model(name, applies_adapter=True, **shared)
                 if tokenizer is None:
                     tokenizer = load_tokenizer(name, **shared)
-                model = load_model(name, given, config)
-        lm = cls(model, tokenizer, prepack_weights=prepack_weights, **options)
-        lm._as_saved = config
+                model, absent = load_model(name, given, config)
+        lm = cls(model, tokenizer, processor=processor, prepack_weights=prepack_weights, **options)
+        lm._as_saved, lm._loaded_from = config, ("" if path else name, shared)
+        lm._random_weights = {
+            key: version_of(weight)
+            for key, weight in model.named_parameters()
+            if key in absent and "audio" not in key
+        }
         return lm
+
+    def _image_encoder(self) -> ImageEncoder:
+        from .._images.source import ImageSource
+        from ._follower import TorchFollower
+        from ._images import FollowedEncoder
+        from ._traits import find_language_model
+
+        inner = find_language_model(self.model)
+        commit = {"revision": getattr(inner.config, "_commit_hash", None)}
+        name, options = self._loaded_from or (inner.name_or_path, commit)
+        weights = dict(inner.named_parameters())
+        for key, version in self._random_weights.items():
+            if key not in weights or version_of(weights[key]) == version:
+                raise ValueError(
+                    f"{name!r} lacks weights of its vision tower, such as {key!r}, which are "
+                    "random; use a checkpoint that has them, or give them to update_weights"
+                )
+        follower = cast(TorchFollower, self._follower)
+        source = ImageSource(
+            name,
+            {key: value for key, value in options.items() if key in HUB_OPTIONS},
+            bool(options.get("trust_remote_code")),
+            inner.dtype,
+            self.device,
+            copy_model=follower.copy_for_images,
+            processor=self._processor,
+        )
+        return FollowedEncoder(source, follower)
 
     def _prepare_update(self, source: WeightSource) -> Write:
         from .._checkpoints.weights.layout import Layout

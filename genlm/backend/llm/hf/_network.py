@@ -1,10 +1,11 @@
 """A transformers model as a `Network`."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,18 @@ from .._checkpoints import positions
 from .._checkpoints.adapter_sources import applies_lora_weight
 from .._checkpoints.layer_names import LayerNames
 from .._checkpoints.special_tokens import end_ids, placeholder_ids
+from .._inputs import FIRST_INPUT_ID
+from .._local.inputs import InputKind, Runs
 from .._local.lora import Adapters
 from .._local.network import PROBE_ERRORS, CodeTraits, Network, Packed, UnsupportedModelError
 from .._reduce.reduce import Indices
 from .._reduce.transfer import upload
 from .._schedule.engine import ModelInfo
-from . import _traits
+from .._tokens import Tokens
+from . import _inputs, _traits
 from ._attention import IMPLEMENTATION, PooledAttention, RecurrentCache, current_attention
 from ._device import without_cudnn_attention
+from ._learned_prompt import LearnedPrompt
 from ._module_copy import ModuleCopy, sample_logits
 from ._position_trace import trace_positions
 from ._prepack import PrepackedLinear, linear_is_patched, prepack
@@ -55,14 +60,18 @@ class TorchNetwork(Network[torch.Tensor]):
             _traits.keep_attention_whole(model)
             self._not_pooled = _traits.why_attention_is_its_own(model, config)
         self._own_attention = [(c, c._attn_implementation) for c in configs]
+        self._attention = config._attn_implementation
         self._packing = False
+        self._prompt = LearnedPrompt(model)
+        self.prompt_length = self._prompt.length
         for each in configs:
             each.output_hidden_states = each.output_attentions = False
         if (trunk := self._inner.get_decoder()) is not self._inner:
             trunk.forward = functools.partial(self._run_trunk, trunk.forward)
         parameters = inspect.signature(type(self._inner).forward).parameters
         self._cache_name = next((n for n in _CACHE_NAMES if n in parameters), _CACHE_NAMES[0])
-        self._takes_positions = self._counts_from_zero() and "position_ids" in parameters
+        with self._prompt.left_out():
+            self._takes_positions = self._counts_from_zero() and "position_ids" in parameters
         self._note_hidden_size()
         self._not_packed = _traits.why_not_packed(self._inner, config)
         if not self._takes_positions:
@@ -71,7 +80,17 @@ class TorchNetwork(Network[torch.Tensor]):
     def reference(self, tokens: Indices, **inputs: object) -> torch.Tensor:
         self._set_packing(False)
         self.adapters.route(np.zeros(tokens.size, dtype=np.int64))
-        return self._call({"input_ids": self._tensor(tokens), "use_cache": False, **inputs})[0]
+        if self.inputs.kinds and (is_input := tokens >= FIRST_INPUT_ID).any():
+            embeddings = self.embed(np.where(is_input, 0, tokens))
+            given = self.inputs.embeddings(tokens[is_input]).to(embeddings)
+            embeddings[upload(is_input, embeddings.device)] = given
+            runs = [self.inputs.runs(Tokens.from_ids(row)) for row in tokens]
+            # Without positions, Qwen would go on from those of the last image that it was given.
+            inputs |= self._layout(tokens, 0, runs, needs_positions=not self._virtual_tokens)
+            inputs["inputs_embeds"] = embeddings
+        else:
+            inputs["input_ids"] = self._tensor(tokens)
+        return self._call({"use_cache": False, **inputs}, tokens.shape[1])[0]
 
     def run_batch(
         self,
@@ -80,21 +99,18 @@ class TorchNetwork(Network[torch.Tensor]):
         rows: list[Indices],
         start: int | None,
         state: object,
+        runs: Sequence[Runs] = (),
     ) -> tuple[Iterator[torch.Tensor], object]:
         self._set_packing(False)
-        inputs: dict[str, object] = {
-            "input_ids": self._tensor(tokens),
-            "use_cache": start is not None,
-        }
+        inputs = self._layout(tokens, start or 0, runs, needs_positions=bool(start))
+        inputs["use_cache"] = start is not None
         if state is not None:
             inputs[self._cache_name] = state
-        if start and self._takes_positions:
-            span = np.arange(start, start + tokens.shape[1])
-            inputs["position_ids"] = self._tensor(np.tile(span, (len(tokens), 1)))
+        call = self._caller(tokens, inputs, keeps_kv=start is not None)
 
         def call_model() -> torch.Tensor:
             nonlocal state
-            logits, state = self._call(inputs)
+            logits, state = call()
             return logits
 
         chunks = self._run(call_model, np.full(tokens.size, adapter_id), rows)
@@ -123,6 +139,19 @@ class TorchNetwork(Network[torch.Tensor]):
         inputs = {self._cache_name: state, "use_cache": True}
         return self._run_on_pool(packed, contexts, rows, inputs), state
 
+    def why_no_inputs(self, kind: InputKind) -> str | None:
+        if any(kind) and self._virtual_tokens:
+            return "peft's learned prompts drop an image's own positions and attention"
+        is_stable = self.stable_length >= self.info.max_context_length
+        if kind.axes and not (self._takes_positions and is_stable):
+            return "it can't be told the positions of an image"
+        return _inputs.why_no_inputs(self._inner, self._attention, kind)
+
+    def embed(self, tokens: Indices) -> torch.Tensor:
+        self.adapters.route(np.zeros(tokens.size, dtype=np.int64))
+        embeddings: torch.Tensor = self._embeddings(self._tensor(tokens))
+        return embeddings
+
     def read_custom_code(self) -> CodeTraits:
         def forward(*shape: int) -> torch.Tensor:
             return self.reference(np.random.default_rng(0).integers(limit, size=shape))
@@ -131,7 +160,8 @@ class TorchNetwork(Network[torch.Tensor]):
         sizes = {size for parameter in self._model.parameters() for size in parameter.shape}
         settings = (value for config, _ in self._own_attention for value in vars(config).values())
         sizes |= {value for value in settings if isinstance(value, int)}
-        return trace_positions(forward, sizes, self.info.max_context_length)
+        with self._prompt.left_out():  # which would hide the length from the trace
+            return trace_positions(forward, sizes, self.info.max_context_length)
 
     def join(self, arrays: list[torch.Tensor]) -> torch.Tensor:
         return torch.cat(arrays)
@@ -190,19 +220,70 @@ class TorchNetwork(Network[torch.Tensor]):
         if self._not_pooled:
             raise UnsupportedModelError(self._not_pooled)
         self._set_packing(True)
-        inputs["input_ids"] = self._tensor(packed.tokens.reshape(contexts, -1))
-        if self._takes_positions:
+        if self.inputs.kinds and (grid := self._grid_of(packed)) is not None:
+            inputs["position_ids"] = self._tensor(grid.reshape(len(grid), contexts, -1))
+        elif self._takes_positions:
             inputs["position_ids"] = self._tensor(packed.positions.reshape(contexts, -1))
+        call = self._caller(packed.tokens.reshape(contexts, -1), inputs, keeps_kv=True)
         attention = PooledAttention(packed, self._pool)
         token = current_attention.set(attention)
         try:
             with self._fastest_mode():
-                logits = self._run(lambda: self._call(inputs)[0], packed.adapter_ids, rows)
+                logits = self._run(lambda: call()[0], packed.adapter_ids, rows)
         finally:
             current_attention.reset(token)
         if attention.calls != len(self._pool):
             raise UnsupportedModelError("it attends a different number of times in each step")
         return logits
+
+    def _grid_of(self, packed: Packed) -> Indices | None:
+        runs, positions = zip(*((b.runs, b.positions) for b in packed.branches), strict=True)
+        return _inputs.m_rope_positions(runs, positions)
+
+    def _layout(
+        self, tokens: Indices, start: int, runs: Sequence[Runs], needs_positions: bool
+    ) -> dict[str, object]:
+        """The arguments that say where a batch's tokens stand, and which are two-way."""
+        end = start + tokens.shape[1]
+        span, arrays = np.arange(start, end), _inputs.token_types(self._inner, runs, start, end)
+        if (grid := _inputs.m_rope_positions(runs, [span] * len(runs))) is not None:
+            arrays["position_ids"] = grid.reshape(-1, *tokens.shape)
+        elif needs_positions and self._takes_positions:
+            arrays["position_ids"] = np.tile(span, (len(tokens), 1))
+        return {name: self._tensor(array) for name, array in arrays.items()}
+
+    def _caller(
+        self, tokens: Indices, inputs: dict[str, object], keeps_kv: bool
+    ) -> Callable[[], tuple[torch.Tensor, object]]:
+        """What calls the model on [contexts, length] tokens, of which some may be no text."""
+        call = functools.partial(self._call, inputs, tokens.shape[1])
+        if not (self.inputs.kinds or self.prompt_length):
+            inputs["input_ids"] = self._tensor(tokens)
+            return call
+        is_given = (tokens < 0) | (tokens >= FIRST_INPUT_ID)
+        stand_in = self.info.num_embeddings - 1
+        inputs["input_ids"] = self._tensor(np.where(is_given, stand_in, tokens))
+        given = self._given(tokens[is_given]) if is_given.any() else None
+
+        def call_with_embeddings() -> tuple[torch.Tensor, object]:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self._prompt.left_out(keeps_kv))
+                if given is not None:
+                    stack.enter_context(_inputs.embedding_as(self._embeddings, is_given, given))
+                return call()
+
+        return call_with_embeddings
+
+    def _given(self, ids: Indices) -> torch.Tensor:
+        """The embeddings for ids of inputs and of the learned prompt."""
+        if not (in_prompt := ids < 0).any():
+            return self.inputs.embeddings(ids)
+        prompt = self._prompt.embeddings()
+        given = prompt[upload(np.minimum(ids, 0), prompt.device)]
+        if not in_prompt.all():
+            others = self.inputs.embeddings(ids[~in_prompt])
+            given[upload(~in_prompt, given.device)] = others.to(given)
+        return given
 
     @functools.cached_property
     def _names(self) -> LayerNames:
@@ -210,7 +291,7 @@ class TorchNetwork(Network[torch.Tensor]):
 
     def _read_traits(self, config: PreTrainedConfig, configs: list[PreTrainedConfig]) -> None:
         model = self._model
-        virtual = _traits.virtual_tokens(model)
+        self._virtual_tokens = virtual = _traits.virtual_tokens(model)
         self.info = ModelInfo(
             "hf",
             max_context_length=positions.context_limit(config) - virtual,
@@ -220,7 +301,10 @@ class TorchNetwork(Network[torch.Tensor]):
             device=str(self._device),
             end_ids=end_ids(getattr(self._inner, "generation_config", None), config),
             placeholder_ids=placeholder_ids(self._inner.config),
+            embedding_size=getattr(self._embeddings, "embedding_dim", None)
+            or getattr(config, "hidden_size", None),
         )
+        self.window = getattr(config, "sliding_window", None) or 0
         self.stable_length = positions.longrope_length(config) - virtual
         calls = _traits.find_calls(model, configs)
         self.has_custom_code = bool(calls.patched) or _traits.has_custom_code(model)
@@ -242,13 +326,13 @@ class TorchNetwork(Network[torch.Tensor]):
     def _tensor(self, array: Indices) -> torch.Tensor:
         return upload(array, self._device)
 
-    def _call(self, inputs: dict[str, Any]) -> tuple[torch.Tensor, object]:
+    def _call(self, inputs: dict[str, Any], length: int) -> tuple[torch.Tensor, object]:
         """The model's logits and its cache."""
         with without_cudnn_attention():
             output = self._model(**inputs, return_dict=True)
         logits = output.logits
         if self._trunk_output is None:  # prompt tuning puts its own positions first
-            logits = logits[:, -inputs["input_ids"].shape[1] :]
+            logits = logits[:, -length:]
         return logits, getattr(output, self._cache_name, None)
 
     @torch.no_grad()
@@ -289,7 +373,8 @@ class TorchNetwork(Network[torch.Tensor]):
         self, trunk_output: ModelOutput, select: Callable[[torch.Tensor], torch.Tensor]
     ) -> object:
         output = copy.copy(trunk_output)
-        output["last_hidden_state"] = select(output["last_hidden_state"])
+        hidden, added = output["last_hidden_state"], self._prompt.added
+        output["last_hidden_state"] = select(hidden[:, added:] if added else hidden)
         return output
 
 

@@ -20,6 +20,7 @@ _NOT_IN_SDPA = ("attn_logit_softcapping", "sinks")  # attributes of attention la
 _KNOWN_CODE = (
     *("torch.", "transformers.", "accelerate.hooks", "bitsandbytes.", "compressed_tensors."),
     *("peft.peft_model", "peft.tuners.lora.", "peft.utils."),
+    *("peft.tuners.prompt_tuning.", "peft.tuners.p_tuning."),
 )
 
 

@@ -70,7 +70,13 @@ class MlxNetwork(Network[mx.array]):
         return to_torch(self._model(_array(tokens), cache=make_prompt_cache(self._model)))
 
     def run_batch(
-        self, tokens: Indices, adapter_id: int, rows: list[Indices], start: int | None, state: Any
+        self,
+        tokens: Indices,
+        adapter_id: int,
+        rows: list[Indices],
+        start: int | None,
+        state: Any,
+        runs: object = (),
     ) -> tuple[Iterator[torch.Tensor], object]:
         if state is None:
             state = make_prompt_cache(self._model)

@@ -55,7 +55,9 @@ class HybridStrategy(SnapshotStrategy):
             path = np.concatenate([path, slots])
         if job.favoured and end == job.length:
             tree.favour(node)
-        self._branches.append(Branch(job.adapter_id, path, np.arange(start, end)))
+        inputs = self._network.inputs
+        runs = inputs.runs(job.tokens) if inputs.kinds else ()
+        self._branches.append(Branch(job.adapter_id, path, np.arange(start, end), runs))
         return True
 
     def _run(

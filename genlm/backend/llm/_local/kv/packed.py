@@ -6,6 +6,7 @@ from ..._reduce.reduce import Indices
 from ..._schedule.jobs import Job, Piece
 from ..._tokens import unpack
 from ..engine import Chunks
+from ..inputs import nearest_ends
 from ..network import Branch, Network, Packed
 from .slots import SlotPool, measure_slot
 from .strategy import Strategy
@@ -38,7 +39,7 @@ class PackedStrategy(Strategy):
         self, jobs: list[Job], pieces: list[Piece], max_tokens: int
     ) -> tuple[Packed, list[tuple[Job, int, Indices]]]:
         """Take as much of the jobs as fits in one step."""
-        tree = self.pool
+        tree, inputs = self.pool, self._network.inputs
         tree.begin_step()
         branches: list[Branch] = []
         tokens: list[Indices] = []
@@ -49,7 +50,11 @@ class PackedStrategy(Strategy):
             node, path = tree.match(job.adapter_id, job.tokens.slice(0, limit))
             start = min(len(path), job.first)
             room = tree.token_limit(max_tokens) - len(row_of)
-            end = min(limit, start + room, len(path) + tree.capacity - tree.pinned)
+            most = min(limit, len(path) + tree.capacity - tree.pinned)
+            end = min(most, start + room)
+            if (runs := inputs.runs(job.tokens) if inputs.kinds else ()) and end > start:
+                before, after = nearest_ends(runs, end)
+                end = after if after <= most else before
             if end <= start:
                 break
             if end > len(path):
@@ -60,7 +65,7 @@ class PackedStrategy(Strategy):
             rows = [row_of.setdefault(slot, len(row_of)) for slot in needed]
             pieces.append(Piece(job, end - len(positions), end))
             if len(positions):
-                branches.append(Branch(job.adapter_id, path[: positions[-1] + 1], positions))
+                branches.append(Branch(job.adapter_id, path[: positions[-1] + 1], positions, runs))
                 ids = unpack(job.tokens.slice(start, end))
                 tokens.append(ids[positions - start].astype(np.int64))
             if end > job.first:

@@ -8,6 +8,7 @@ from ..._reduce.reduce import Indices
 from ..._schedule.jobs import Job, Piece
 from ..._schedule.snapshots import MIN_SAVING, SnapshotPoints
 from ..engine import Chunks
+from ..inputs import nearest_ends
 from ..network import Network
 from .states import State, StateStore, join_states, split_cache
 from .strategy import Strategy
@@ -69,16 +70,19 @@ class SnapshotStrategy(Strategy):
         latest = job.first if known is None else known
         start, state = self._store.longest(job.adapter_id, job.tokens.truncated(latest))
         lost = start < job.done  # its last step's snapshot was too large, or was evicted
+        inputs = self._network.inputs
+        runs = inputs.runs(job.tokens) if inputs.kinds else ()
         if self._one_by_one:
-            if state is not None and limit - start <= MIN_SAVING and not lost:
+            is_near = limit - start <= MIN_SAVING and not (runs and runs[-1].end > start)
+            if state is not None and is_near and not lost:
                 return Piece(job, start, start + 1, state)
             return Piece(job, 0, limit, None)
         if lost:
             return Piece(job, start, limit, state)
-        end = points.choose(job, start, known)
-        return (
-            None if end is None else Piece(job, start, min(end, limit, start + max_tokens), state)
-        )
+        if (end := points.choose(job, start, known)) is None:
+            return None
+        end = min(end, limit, start + max_tokens)
+        return Piece(job, start, nearest_ends(runs, end)[1] if runs else end, state)
 
     # What a subclass may do otherwise.
 
@@ -98,4 +102,6 @@ class SnapshotStrategy(Strategy):
     def _run(
         self, batch: list[Piece[State | None]], tokens: Indices, rows: list[Indices], cache: object
     ) -> tuple[Iterator[torch.Tensor], object]:
-        return self._network.run_batch(tokens, batch[0].job.adapter_id, rows, batch[0].start, cache)
+        job, start, _, _ = batch[0]
+        runs = self._runs_of(batch)
+        return self._network.run_batch(tokens, job.adapter_id, rows, start, cache, runs)

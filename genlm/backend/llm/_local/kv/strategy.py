@@ -1,5 +1,6 @@
 """The interface of the ways to compute rows and keep KV state, and the plainest of them."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from ..._schedule.jobs import Job, Piece
 from ..._schedule.steps import in_chunks
 from ..._tokens import unpack
 from ..engine import Chunks
+from ..inputs import Runs
 from ..network import Network
 from .slots import SlotPool
 from .states import StateStore
@@ -17,12 +19,12 @@ from .states import StateStore
 
 class Strategy(ABC):
     name: str
+    max_length = sys.maxsize  # of the contexts that it has room for
     peak_bytes = 0  # the most memory that KV state has taken
 
     def __init__(self, network: Network) -> None:
         self._network = network
         self._stores: list[SlotPool | StateStore] = []  # in which it keeps state
-        self.max_length = network.info.max_context_length  # of the contexts that it takes
 
     @abstractmethod
     def forward(self, jobs: list[Job], pieces: list[Piece], max_tokens: int) -> Chunks:
@@ -79,6 +81,10 @@ class Strategy(ABC):
             wanted.append((job, first, np.arange(first, end) - start + index * (end - start)))
         return np.stack(tokens).astype(np.int64), *self._in_chunks(wanted)
 
+    def _runs_of(self, pieces: Sequence[Piece]) -> list[Runs]:
+        inputs = self._network.inputs
+        return [inputs.runs(piece.job.tokens) for piece in pieces] if inputs.kinds else []
+
     def _in_chunks(
         self, wanted: list[tuple[Job, int, Indices]]
     ) -> tuple[list[Indices], list[list[Piece]]]:
@@ -105,7 +111,8 @@ class RecomputeStrategy(Strategy):
         size = max(1, max_tokens // end) if self._batched else 1
         pieces += [Piece(job, 0, end) for job in alike[:size]]
         tokens, rows, chunks = self._as_batch(pieces)
-        logits, _ = self._network.run_batch(tokens, adapter_id, rows, None, None)
+        runs = self._runs_of(pieces)
+        logits, _ = self._network.run_batch(tokens, adapter_id, rows, None, None, runs)
         return zip(logits, chunks, strict=True)
 
     def _end(self, job: Job) -> int:
