@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import pickle
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -127,7 +128,8 @@ class ImageEncoder:
         known = self._processor.image_processor.valid_kwargs.__annotations__.keys() - _NOT_OPTIONS
         if unknown := options.keys() - known:
             raise TypeError(
-                f"the image processor has no option {min(unknown)!r}, only {', '.join(sorted(known))}"
+                f"the image processor has no option {min(unknown)!r}; "
+                f"it takes {', '.join(sorted(known))}"
             )
         return options
 
@@ -186,16 +188,21 @@ def _runs(places: Sequence[int]) -> list[range]:
 
 def _has_pixels_of(whole: Mapping[str, Any], alone: list[dict[str, Any]], key: str) -> bool:
     """Whether a batch's values are those of its images in order, but for the zeros that pad it."""
-    if not (isinstance(whole[key], torch.Tensor) and whole[key].is_floating_point()):
-        return True
-    batch, parts = whole[key].numpy(), [each[key].numpy() for each in alone]
-    return np.array_equal(batch[batch != 0], np.concatenate([part[part != 0] for part in parts]))
+    batches = whole, *alone
+    if not isinstance(whole[key], torch.Tensor) or all(
+        each[key].shape[:2] == each["input_ids"].shape for each in batches
+    ):
+        return True  # it is about the tokens
+    own, *parts = (each[key][each[key] != 0] for each in batches)
+    return torch.equal(own, torch.cat(parts))
 
 
 def _digest(inputs: Mapping[str, Any]) -> bytes:
     digest = hashlib.sha256()
     for key, value in sorted(inputs.items()):
-        array = np.ascontiguousarray(value)
-        digest.update(f"{key} {array.dtype} {array.shape}".encode())
-        digest.update(array.data)
+        if isinstance(value, torch.Tensor):
+            digest.update(f"{key} {value.dtype} {value.shape}".encode())
+            digest.update(value.flatten().contiguous().view(torch.uint8).numpy().data)
+        else:
+            digest.update(pickle.dumps((key, value)))
     return digest.digest()
