@@ -24,6 +24,15 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _NOT_OPTIONS = {"return_tensors", "device", "data_format", "input_data_format"}
+# Families whose towers were seen to encode an image beside others as they do alone. Not all do:
+# in MiniMax M3's, the images of a prompt attend to each other.
+_TAKE_SEVERAL = {
+    *("aya_vision", "cohere2_vision", "deepseek_vl", "exaone4_5", "gemma3", "gemma4_unified"),
+    *("glm46v", "glm4v", "glm4v_moe", "glm5_next", "glm_ocr", "hyperclovax_vision_v2", "idefics2"),
+    *("idefics3", "internvl", "janus", "kimi_k25", "lfm2_vl", "lighton_ocr", "llama4", "llava"),
+    *("llava_next", "llava_next_video", "mistral3", "paddleocr_vl", "qwen2_5_vl", "qwen2_vl"),
+    *("qwen3_5", "qwen3_5_moe", "smolvlm", "step3p7", "video_llama_3", "video_llava", "vipllava"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,12 +88,18 @@ class ImageEncoder:
         """
         if not isinstance(text, str):
             raise TypeError(f"the text must be a str, not {type(text).__name__}")
+        text.encode()  # raises for surrogates, where the tokenizer would not say why
         options = self._checked(options or {})
         count = len(images) if isinstance(images, list | tuple) else 1
         if (marked := text.count(self._marker)) != count:
             raise ValueError(
                 f"the text marks {marked} images with {self._marker!r}, but {count} were given; "
                 "write it with the processor's apply_chat_template"
+            )
+        if count > 1 and self._config.model_type not in _TAKE_SEVERAL:
+            raise ValueError(
+                f"the tower of a {self._config.model_type!r} model may treat an image differently "
+                "beside others; give each prompt one image"
             )
         _check_length(count, max_length)
         loaded = load_images(images)
@@ -139,15 +154,17 @@ class ImageEncoder:
         """Call the processor as its `apply_chat_template` does."""
         bos = self._processor.tokenizer.bos_token
         no_second_bos = {"add_special_tokens": False} if bos and text.startswith(bos) else {}
-        return dict(
-            self._processor(
+        try:
+            inputs = self._processor(
                 text=text,
                 images=[images] if images else None,
                 images_kwargs=dict(options),
                 return_tensors="pt",
                 **no_second_bos,
             )
-        )
+        except StopIteration as error:
+            raise unsupported(self._config, "its processor places the images itself") from error
+        return dict(inputs)
 
     def _places(self, inputs: Mapping[str, Any]) -> list[int]:
         return list(np.flatnonzero(inputs["input_ids"][0].numpy() == self._placeholder).tolist())
@@ -167,8 +184,8 @@ class ImageEncoder:
             raise ValueError(f"the text holds token {self._placeholder} outside its images")
         if not is_same or not all(_has_pixels_of(whole, alone, key) for key in whole):
             raise ValueError(
-                f"the processor of this {self._config.model_type!r} model treats an image "
-                "differently beside others; give each prompt one image"
+                f"the processor of this {self._config.model_type!r} model gives an image other "
+                "inputs in this prompt than alone; try one image in each prompt"
             )
         return images
 
@@ -193,8 +210,8 @@ def _has_pixels_of(whole: Mapping[str, Any], alone: list[dict[str, Any]], key: s
         each[key].shape[:2] == each["input_ids"].shape for each in batches
     ):
         return True  # it is about the tokens
-    own, *parts = (each[key][each[key] != 0] for each in batches)
-    return torch.equal(own, torch.cat(parts))
+    own, *parts = (each[key].float().numpy() for each in batches)
+    return np.array_equal(own[own != 0], np.concatenate([part[part != 0] for part in parts]))
 
 
 def _digest(inputs: Mapping[str, Any]) -> bytes:

@@ -6,6 +6,7 @@ This serves any family, and shows when one needs more than an `Input` can carry.
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
 _NAMES = ("language_model", "text_model")
-_ONLY_ABOUT_OUTPUT = ("use_cache", "return_dict", "logits_to_keep", "output_hidden_states")
+_ABOUT_OUTPUT = re.compile(r"use_cache|return_dict|logits_to_keep|output_\w+")
 
 
 def unsupported(config: PreTrainedConfig, cause: str) -> ValueError:
@@ -91,19 +92,20 @@ def run_tower(
     except _Reached as reached:
         given = {key: value for key, value in reached.args[0].items() if value is not None}
     except (AttributeError, TypeError) as error:
-        raise unsupported(config, f"its tower does not run on its own ({error})") from error
+        cause = f"it needs parts of its language model to encode one ({error})"
+        raise unsupported(config, cause) from error
     else:
         raise unsupported(config, "it does not call its language model")
 
     embeddings, positions, masks = (
         given.pop(key, None) for key in ("inputs_embeds", "position_ids", "attention_mask")
     )
-    for key, value in given.items():
-        is_unread = value is moved.get(key) and key not in stand_in.signature.parameters
-        if key not in _ONLY_ABOUT_OUTPUT and value is not False and not is_unread:
-            raise unsupported(config, f"its language model takes {key} beside the embeddings")
+    # A model passes on those of the processor's outputs that it has no use for.
+    unread = {k for k in given if given[k] is moved.get(k)} - {*stand_in.signature.parameters}
+    if extra := sorted(k for k in given.keys() - unread if not _ABOUT_OUTPUT.fullmatch(k)):
+        raise unsupported(config, f"its language model also takes {', '.join(extra)}")
     embeddings = embeddings[0].cpu()
-    if not torch.equal(embeddings[is_text], marks[is_text]):
+    if len(embeddings) != length or not torch.equal(embeddings[is_text], marks[is_text]):
         raise unsupported(config, "an image changes the embeddings of the text around it")
     if not embeddings.isfinite().all():
         raise ValueError(
@@ -148,6 +150,8 @@ def _offsets(
 
 def _is_two_way(config: PreTrainedConfig, masks: Any, runs: Sequence[range], length: int) -> bool:
     """Whether each run attends to all of itself. The masks must be causal everywhere else."""
+    if not isinstance(masks, dict) and _is_blank(masks):
+        return False
     text_config = config.get_text_config()
     causal = torch.ones(length, length, dtype=torch.bool).tril()
     two_way = causal.clone()
@@ -157,7 +161,7 @@ def _is_two_way(config: PreTrainedConfig, masks: Any, runs: Sequence[range], len
     found = set()
     for kind in set(kinds):
         mask = masks.get(kind) if isinstance(masks, dict) else masks
-        if mask is None or (mask.ndim == 2 and mask.all()):
+        if _is_blank(mask):
             found.add(False)
             continue
         seen = (mask == 0 if mask.is_floating_point() else mask.bool()).squeeze().cpu()
@@ -171,3 +175,8 @@ def _is_two_way(config: PreTrainedConfig, masks: Any, runs: Sequence[range], len
     if len(found) > 1:
         raise unsupported(config, "attention inside an image is two-way in only some layers")
     return found.pop()
+
+
+def _is_blank(mask: torch.Tensor | None) -> bool:
+    """Whether it leaves the language model to make its usual mask."""
+    return mask is None or (mask.ndim == 2 and bool(mask.all()))
