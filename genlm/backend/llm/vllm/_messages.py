@@ -41,6 +41,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     report_id: int | None = None  # asks for a `Report`
     counts_path: str | None = None  # the file of the `SharedCounts`
     rank: int = 0  # of the data-parallel engine that it goes to
+    two_way: list[tuple[int, int]] | None = None  # the ranges of ids of all two-way inputs
     logs_steps: bool = False  # from now on, every step is replied to, with its line of the log
 
 
@@ -49,6 +50,7 @@ class Report(msgspec.Struct):
 
     max_context_length: int
     block_size: int
+    step_tokens: int  # the most that a step holds
     window: int  # the largest attention window of any layer, or 0 if none has one
     recurrent: bool
     why_by_block: str | None  # None if KV is reused by token

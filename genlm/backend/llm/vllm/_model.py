@@ -6,19 +6,22 @@ import contextlib
 import os
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from .._calls.options import parse_options
 from .._calls.weight_updates import Write
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
 from .._checkpoints.weights.pairs import WeightSource
+from .._images.encoder import ImageEncoder
 from .._schedule.engine import Engine
 from ..base import AsyncLM
 from ..errors import EngineStartError
 from ..remote import accepts_address
-from ._caller.config import JOIN_SECONDS, check_engine_opts, check_join_timeout
+from ._caller.config import JOIN_SECONDS, check_engine_opts, check_join_timeout, on_one_host
+from ._caller.engine import VllmEngine
 from ._caller.hosting import require_vllm
+from ._caller.images import Tower
 from ._caller.start_up import start_checked_engine
 from ._caller.weights import WeightUpdater
 
@@ -74,7 +77,8 @@ class AsyncVirtualLM(AsyncLM):
             engine = start_checked_engine(
                 name, opts, width, asked, shared_memory, common, join_timeout
             )
-            self._updater = WeightUpdater(engine, as_saved)
+            self._tower = Tower(engine.launch.llm.vllm_config, on_one_host(opts))
+            self._updater = WeightUpdater(engine, as_saved, self._tower)
             reason = engine.report.why_by_block
             self.token_exact_kv = reason is None
             if token_exact_kv and reason:
@@ -84,6 +88,7 @@ class AsyncVirtualLM(AsyncLM):
 
         with preserved_state():
             super().__init__(tokenizer, start_engine, common)
+        cast(VllmEngine, self._engine).inputs.ask = self._front.batcher.ask_sync
 
     @classmethod
     @accepts_address
@@ -97,7 +102,10 @@ class AsyncVirtualLM(AsyncLM):
         return cls(model_name, engine_opts, **options)
 
     def _prepare_update(self, source: WeightSource) -> Write:
-        return self._updater.prepare(source)
+        return self._updater.prepare(source, self._front.drop_images)
+
+    def _image_encoder(self) -> ImageEncoder:
+        return self._tower.encoder()
 
 
 def _load_config_and_tokenizer(

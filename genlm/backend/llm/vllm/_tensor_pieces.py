@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 MESSAGE_BYTES = 16 << 20
-WEIGHTS = 0  # the transfer that carries the model's own weights; an adapter's has its id
+# The transfer that carries the model's own weights. An adapter's has its id, and one of inputs has
+# minus their first id.
+WEIGHTS = 0
 
 # A tensor's name, dtype and shape, then an offset in its bytes and the bytes from there on.
 TensorPiece = tuple[str, str, Sequence[int], int, bytes | memoryview]

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import multiprocessing.util
 from collections import defaultdict
-from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from itertools import compress, repeat
 from typing import TYPE_CHECKING, Any, cast
 
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ..._batch import Answer, Answers
 from ..._checkpoints.positions import context_limit
 from ..._checkpoints.special_tokens import end_ids, placeholder_ids
+from ..._inputs import Input
 from ..._reduce.ops import Generate, Row
 from ..._schedule.engine import (
     SPARE_PLACES,
@@ -35,6 +36,7 @@ from .._shared_counts import SharedCounts
 from .._shared_rows import SharedRows
 from .._tensor_pieces import cut_into_messages
 from .adapters import check_room, check_verdicts, prepare_adapter
+from .inputs import InputLoader
 from .launch import Launch
 from .links import Note
 from .routing import Router
@@ -68,6 +70,8 @@ class VllmEngine(Engine):
         self._has_vocab: set[int] = set()  # ranks
         self._has_facts: set[int] = set()
         self._adapter_ids: set[int] = set()  # of those that the workers hold
+        self.inputs = InputLoader(self, width)
+        self._two_way: set[range] = set()  # the ids of such inputs
         self._max_lent = 0  # how many row buffers may be lent at once
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
@@ -102,6 +106,7 @@ class VllmEngine(Engine):
         model, why = self._config.model_config, self.report.why_by_block
         text = model.hf_text_config
         by_block = "block" if self._config.cache_config.enable_prefix_caching else "none"
+        size = getattr(text, "word_embed_proj_dim", None) or model.get_hidden_size()
         self._info = ModelInfo(
             "vllm",
             max_context_length=min(report.max_context_length for report in reports),
@@ -111,11 +116,12 @@ class VllmEngine(Engine):
             dtype=str(model.dtype).removeprefix("torch."),
             device=str(self._config.device_config.device),
             end_ids=end_ids(model.try_get_generation_config(), text),
-            hidden_size=getattr(text, "word_embed_proj_dim", None) or model.get_hidden_size(),
+            hidden_size=size,
             kv_reuse=by_block if why else "token+snapshot" if self.report.recurrent else "token",
             why_slower=why,
             kv_option=_kv_option(self._config),
             placeholder_ids=placeholder_ids(model.hf_config),
+            embedding_size=size,
         )
 
     @property
@@ -189,6 +195,10 @@ class VllmEngine(Engine):
             self.post(lambda: self.unload_adapter(adapter_id))
             raise
 
+    def load_inputs(self, inputs: Sequence[Input]) -> None:
+        if inputs:
+            self.inputs.load(inputs)
+
     @property
     def accepts_batches(self) -> bool:
         # Hold new queries until an idle engine's first step replies, so that they go as one batch.
@@ -222,6 +232,17 @@ class VllmEngine(Engine):
         for rank in self._ranks:
             self._send(rank, Message())  # it cancels any postponed guess under this adapter
         self._spawn(self.launch.llm.call_all_workers("genlm_remove_adapter", (adapter_id,)))
+
+    def add_two_way(self, ids: Collection[range]) -> None:
+        """Tell the engine cores of all the two-way inputs, which now include these."""
+        self._two_way.update(ids)
+        for rank in self._ranks:
+            self._send(rank, Message(two_way=[(ids.start, ids.stop) for ids in self._two_way]))
+
+    def unload_input(self, ids: range) -> None:
+        self._two_way.discard(ids)
+        self.add_two_way([])  # any message also cancels a postponed guess, which may follow it
+        self._spawn(self.launch.llm.call_all_workers("genlm_on_inputs", ("remove", ids.start)))
 
     def _release(self) -> None:
         self._at_exit.cancel()

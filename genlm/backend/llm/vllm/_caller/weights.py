@@ -3,7 +3,9 @@
 import copy
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
 
 from ..._calls.weight_updates import NothingWrittenError, Write
 from ..._checkpoints.layer_names import is_for_other_media
@@ -12,6 +14,7 @@ from ..._checkpoints.weights.layout import Layout, NewWeights, empty_model
 from ..._checkpoints.weights.pairs import Tensors, WeightSource
 from .._tensor_pieces import WEIGHTS
 from .engine import VllmEngine
+from .images import Tower
 
 _BATCH_BYTES = 256 << 20  # a worker holds this much, and the rest of a decoder layer, at once
 _DECODER_LAYER = re.compile(r".*?\.\d+\.")
@@ -21,17 +24,17 @@ _EXPERT = re.compile(r"(.*\.experts\.)\d+\.")
 class WeightUpdater:
     """Updates one engine's weights. `as_saved` is the config that the model was loaded from."""
 
-    def __init__(self, engine: VllmEngine, as_saved: Settings) -> None:
-        self._engine = engine
+    def __init__(self, engine: VllmEngine, as_saved: Settings, tower: Tower) -> None:
+        self._engine, self._tower = engine, tower
         self._as_saved = as_saved
         self._config = engine.launch.llm.vllm_config.model_config
 
-    def prepare(self, source: WeightSource) -> Write:
+    def prepare(self, source: WeightSource, drop_images: Callable[[str], None]) -> Write:
         """Check the weights, and return the function that loads them."""
         weights = self._layout.read(source)
         self._check_experts(weights.names)
         self._check_head(weights.names)
-        return functools.partial(self._write, weights)
+        return functools.partial(self._write, weights, drop_images)
 
     @functools.cached_property
     def _layout(self) -> Layout:
@@ -67,9 +70,15 @@ class WeightUpdater:
                     "give both, as model.state_dict() does"
                 )
 
-    def _write(self, weights: NewWeights) -> None:
-        changed = False
-        for batch in _batches(weights):
+    def _write(self, weights: NewWeights, drop_images: Callable[[str], None]) -> None:
+        changed, checksums = False, {}
+
+        def noted() -> Iterator[tuple[str, torch.Tensor]]:
+            for pair in weights:
+                checksums.update(self._tower.checksums([pair]))
+                yield pair
+
+        for batch in _batches(noted()):
             self._engine.send_tensors(WEIGHTS, self._layout.names.as_saved(batch))
             errors, changes = zip(*self._engine.on_workers("genlm_reload_weights"), strict=True)
             changed |= any(changes)
@@ -79,9 +88,11 @@ class WeightUpdater:
             if error is not None:
                 kind = RuntimeError if changed else NothingWrittenError
                 raise kind(f"vLLM could not load the weights: {error}")
+        if self._tower.take_update(checksums):
+            drop_images("update_weights changed the vision tower")
 
 
-def _batches(weights: NewWeights) -> Iterator[Tensors]:
+def _batches(weights: Iterable[tuple[str, torch.Tensor]]) -> Iterator[Tensors]:
     """The weights that text passes through, in batches that never split a decoder layer."""
     batch: Tensors = {}
     size, last_layer = 0, ""

@@ -58,6 +58,9 @@ class ByToken(Mode):
             limits = self._max_length, max_rows(self._width), self._stock.max_sequences
             self.ahead = RunAhead(self._backlog, self._planner, *limits)
 
+    def set_two_way(self, ids: list[range]) -> None:
+        self._planner.two_way.ids = ids
+
     def schedule(self, *args: object, **kwargs: object) -> Scheduled:
         if (ahead := self.ahead) is None:
             return *self._build(*self._planner.plan(self._backlog)), []

@@ -16,6 +16,7 @@ from .block_pool import BlockPool, Copies, Holder
 from .block_tree import Block, BlockTree, Case
 from .guess import Claim, Guess
 from .placement import Placement
+from .two_way import TwoWayRuns
 
 
 class Limits(NamedTuple):
@@ -55,6 +56,7 @@ class Planner:
         self._block_tokens, self._groups = block_tokens, groups
         self._recurrent = [False] * groups  # by layer group
         self._limits = limits
+        self.two_way = TwoWayRuns(self._tree, self._pool, block_tokens, groups)
         self._waited: set[Job] = set()  # in the last step. A job waits for a copy only once.
         self._ended: dict[Key, Placement] = {}  # of the jobs that the last step finished
         self._loose: set[Holder] = set()  # those of guesses
@@ -209,7 +211,10 @@ class Planner:
         if match.case is Case.WAIT:
             return None
         start = min(match.known, job.first)
-        end, last = self._tree.place(match, start, min(job.tokens.length, start + max_tokens))
+        end, leads = min(job.tokens.length, start + max_tokens), max_tokens == self._limits.tokens
+        if self.two_way.ids and (end := self.two_way.limit(job, match, start, end, leads)) <= start:
+            return None
+        end, last = self._tree.place(match, start, end)
         if end <= start:
             return None
         return Piece(job, start, end, Placement(self._recurrent, match.anchor, last))

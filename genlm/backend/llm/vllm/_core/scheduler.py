@@ -79,6 +79,8 @@ class _JobScheduler(core.SchedulerMixin):
             self._backlog.clear_caches()
         if message.overlaps is not None:
             self._mode.allow_overlap(message.overlaps)
+        if message.two_way is not None and isinstance(self._mode, ByToken):
+            self._mode.set_two_way([range(*ids) for ids in message.two_way])
         if message.report_id is not None:
             self._next_reply.report_ids.append(message.report_id)
         self._decoder.keep(message.packet)
@@ -185,6 +187,7 @@ class _JobScheduler(core.SchedulerMixin):
         return Report(
             layout.longest_context(by_token=self._why_by_block is None),
             layout.block_size,
+            self._genlm_stock.max_tokens,
             layout.window,
             any(layout.recurrent),
             self._why_by_block,

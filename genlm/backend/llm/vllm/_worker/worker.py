@@ -22,6 +22,7 @@ from .._shared_rows import SharedRows
 from .._tensor_pieces import WEIGHTS, TensorInbox, TensorPiece
 from .adapters import WorkerAdapters
 from .capture import GlobalLogprobsCapture, read
+from .inputs import Outcome, WorkerInputs, outcome_of
 from .kv_blocks import KvBlocks
 from .reload import Reloader
 from .weight_check import load_and_check
@@ -44,6 +45,7 @@ class _CaptureWorker:
         # Of the last overlapped step: the runner's output until that is read, and the step's end.
         self._genlm_output: internals.Output | None = None
         self._genlm_step_end: torch.Event | None = None
+        self._genlm_inputs: WorkerInputs | None = None  # from the first image or soft prompt on
         self._genlm_inbox = TensorInbox()
         self._genlm_reloader = Reloader(self)
         internals.skip_installed_logits_processors()
@@ -104,6 +106,15 @@ class _CaptureWorker:
     def genlm_remove_adapter(self, adapter_id: int) -> None:
         self._genlm_inbox.take(adapter_id)  # in case its transfer was interrupted
         self._genlm_adapters.remove(adapter_id)
+
+    def genlm_open_inputs(self, scale: float) -> Outcome:
+        def start() -> None:
+            self._genlm_inputs = self._genlm_inputs or WorkerInputs(self, self._genlm_inbox, scale)
+
+        return outcome_of(start)
+
+    def genlm_on_inputs(self, method: str, *args: object) -> Outcome:
+        return outcome_of(lambda: getattr(self._genlm_inputs, method)(*args))
 
     def genlm_describe_weights(self) -> tuple[str | None, bool]:
         return self._genlm_reloader.describe()
@@ -171,8 +182,16 @@ class _CaptureWorker:
         return internals.from_first_tensor_rank(drawn).clamp(0, highest).int()
 
     def _genlm_launch(self, step: internals.SchedulerOutput, plan: StepPlan) -> object:
+        if self._genlm_inputs is None:
+            return self._genlm_run(step, plan, plan.next_tokens)
+        with self._genlm_inputs.in_step(step, plan.next_tokens) as next_tokens:
+            return self._genlm_run(step, plan, next_tokens)
+
+    def _genlm_run(
+        self, step: internals.SchedulerOutput, plan: StepPlan, next_tokens: list[int] | None
+    ) -> object:
         if self._genlm_capture is not None:
-            self._genlm_sampling.extend(step, plan.next_tokens)
+            self._genlm_sampling.extend(step, next_tokens)
         if self._genlm_blocks is not None:
             self._genlm_blocks.prepare(step, plan.blocks_to_zero)
         return self._genlm_stock.execute_model(step)
