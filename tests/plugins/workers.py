@@ -158,6 +158,16 @@ class Inspector:
             for group in groups
         ]
 
+    def read_token_ids(self, is_on):
+        """Have the model use its ids for more than their embeddings, as one with n-grams does."""
+        layer = self.model_runner.get_model().get_language_model().model.embed_tokens
+        if is_on:
+            self.hook = layer.register_forward_hook(
+                lambda _, ids, out: out + (ids[0] == 0)[:, None]
+            )
+        else:
+            self.hook.remove()
+
     def environment(self, name):
         return os.environ.get(name)
 

@@ -17,6 +17,7 @@ from ..support.grammars import assert_a_pass_for_each_choice
 from ..support.internals import audit, engine_of, on_workers
 from ..support.research import assert_takes_a_peft_model, exercise_research
 from ..support.updates import exercise_updates
+from ..support.vllm_inputs import exercise_soft_prompts
 
 IN_CI = ("gemma3_text", "granitemoehybrid", "lfm2")
 STARVED = {
@@ -110,6 +111,7 @@ async def test_a_family_on_vllm(family, tmp_path, rng):
         await assert_a_fork_after_a_long_run(lm, oracle, rng)
         await assert_a_pass_for_each_choice(lm, rng)
         await run_overlapped_traffic(lm, {None: oracle}, rng, rounds=6, size=14)
+        await exercise_soft_prompts(lm, {None: oracle}, rng)
         exercise_research(lm, oracle, rng)
         audit(lm)
         exercise_updates(lm, oracle, tmp_path, tmp_path / "updates", rng, singles=4)
@@ -126,4 +128,5 @@ async def test_a_hybrid_with_an_adapter_on_two_workers(tmp_path, rng, monkeypatc
         lm.add_new_lora(tmp_path / "a", "a")
         await assert_one_token_per_context(lm, oracles, rng)
         await run_overlapped_traffic(lm, oracles, rng, rounds=4, size=10)
+        await exercise_soft_prompts(lm, oracles, rng)
         assert_takes_a_peft_model(lm, oracles[None], rng)

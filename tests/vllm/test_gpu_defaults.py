@@ -24,6 +24,7 @@ from ..support.engines import start
 from ..support.grammars import assert_a_pass_for_each_choice
 from ..support.internals import audit, engine_of
 from ..support.traffic import run_traffic
+from ..support.vllm_inputs import exercise_soft_prompts
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +60,7 @@ async def test_a_compiled_model(tiny_model, tiny_oracle, tmp_path, rng):
         assert engine_of(lm).launch.llm.vllm_config.compilation_config.mode > 0
         assert lm.token_exact_kv
         await run_overlapped_traffic(lm, {None: tiny_oracle}, rng, rounds=3, size=12)
+        await exercise_soft_prompts(lm, {None: tiny_oracle}, rng)
         new = Oracle(load_plain(save_tiny_model(tmp_path, seed=1)))
         lm.update_weights(tmp_path)
         await run_traffic(lm, {None: new}, rng, rounds=1, size=24)
@@ -92,7 +94,9 @@ async def test_experts_under_data_parallelism(tmp_path, rng, monkeypatch):
     opts = {"data_parallel_size": 2, "worker_cls": "tests.plugins.workers.RoutesBetweenEngines"}
     with start(folder, opts) as lm:
         assert lm.token_exact_kv
-        await run_overlapped_traffic(lm, {None: Oracle(load_plain(folder))}, rng, rounds=3, size=12)
+        oracles = {None: Oracle(load_plain(folder))}
+        await run_overlapped_traffic(lm, oracles, rng, rounds=3, size=12)
+        await exercise_soft_prompts(lm, oracles, rng)
         audit(lm)
 
 

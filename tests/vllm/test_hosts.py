@@ -28,6 +28,7 @@ from ..support.internals import audit
 from ..support.serving import command
 from ..support.sockets import listening_addresses
 from ..support.traffic import run_traffic
+from ..support.vllm_inputs import exercise_soft_prompts
 
 SECRET = "a secret of the tests"
 
@@ -83,6 +84,7 @@ async def exercise(lm, model, oracle, tmp_path, rng):
     oracles = {None: oracle, "a": save_adapter(model, tmp_path / "a", 0)}
     lm.add_new_lora(tmp_path / "a", "a")
     await run_traffic(lm, oracles, rng, rounds=1, size=24, longest=40)
+    await exercise_soft_prompts(lm, oracles, rng, overlaps=False, rounds=1)
     new = Oracle(load_plain(save_tiny_model(tmp_path / "new", seed=1)))
     lm.update_weights(new.model.named_parameters())
     contexts = [tokens(rng, 9) for _ in range(6)]

@@ -401,6 +401,30 @@ def test_an_oldest_job_that_needs_all_the_kv_is_not_evicted_for_ever():
     assert oldest <= machine.answered
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_no_piece_ends_inside_a_two_way_image(seed):
+    """Contexts fill the pool, and part from each other where an image starts."""
+    rng, images = random.Random(seed), [range(100, 106), range(106, 113), range(120, 129)]
+    machine = Machine(blocks=6, max_tokens=rng.choice([9, 12, 30]))
+    machine.planner.two_way.ids, execute = images, machine.execute
+
+    def check(pieces, *others):
+        for job, _, end, _ in pieces:
+            (last,) = unpack(job.tokens.slice(end - 1, end))
+            assert not any(last in image[:-1] for image in images)
+        execute(pieces, *others)
+
+    def context():
+        ids = []
+        while len(ids + (part := list(rng.choice([*images, [1], [1, 2, 3]])))) <= 24:
+            ids += part
+        return ids
+
+    machine.execute = check
+    for _ in range(30):
+        machine.extend(*[context() for _ in range(rng.randint(1, 4))])
+
+
 def test_a_discarded_sequence_is_recomputed_and_others_are_not():
     machine, bad, other = Machine(groups=HYBRID), [1] * 6, [2] * 6
     machine.extend(bad, other)

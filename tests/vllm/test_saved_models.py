@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from genlm.backend import AsyncVirtualLM
 from genlm.backend.llm._checkpoints.folder_adapter import FolderAdapter
+from genlm.backend.llm._inputs import FIRST_INPUT_ID, Input
 
 from ..support import (
     Oracle,
@@ -17,11 +18,15 @@ from ..support import (
     save_adapter,
     save_tiny_model,
     tokens,
+    vision,
     with_lora,
 )
 from ..support.engines import engine_processes, start
-from ..support.media import IMAGE, assert_placeholders_are_refused, save_llava
+from ..support.input_traffic import assert_inputs_stay_apart
+from ..support.internals import engine_of
+from ..support.media import assert_placeholders_are_refused
 from ..support.models import build
+from ..support.vllm_inputs import exercise_images
 
 
 def install_a_logits_processor(folder, monkeypatch):
@@ -69,14 +74,18 @@ def test_a_wide_float32_model_with_an_adapter_in_its_folder_on_vllm(tmp_path, rn
 
 
 async def test_a_vision_language_model_whose_kv_layout_cannot_be_read(tmp_path, rng):
-    oracle = save_llava(tmp_path)
+    oracle = vision.save("llava", tmp_path)
     with pytest.warns(UserWarning, match="whole blocks only.*KV layout cannot be read"):
         lm = start(tmp_path, {"scheduler_cls": "tests.plugins.schedulers.HasAnotherLayout"})
     with lm:
-        prompt = tokens(rng, 70, IMAGE)
+        prompt = tokens(rng, 70, vision.TEXT_WIDTH)
         for context in prompt, [*prompt, 1], [*prompt, 2]:
             assert_close(await lm.next_token_logprobs(context), oracle.row(context))
         assert_placeholders_are_refused(lm)
+        assert_inputs_stay_apart(lm, oracle, *await exercise_images(lm, oracle, rng, False))
+        ids = range(FIRST_INPUT_ID, FIRST_INPUT_ID + 2)
+        with pytest.raises(ValueError, match=r"reused by token, but .*KV layout cannot be read"):
+            engine_of(lm).load_inputs([Input(ids, torch.zeros(2, 64), is_two_way=True)])
 
 
 @pytest.mark.parametrize("has_own_tokenizer", [True, False])

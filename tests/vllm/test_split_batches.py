@@ -26,6 +26,7 @@ from ..support.engines import BLOCK_BYTES, once_the_engine_is_busy, start
 from ..support.internals import audit, engine_of, on_workers, overlapping
 from ..support.prefixes import forgetting_after
 from ..support.traffic import run_traffic
+from ..support.vllm_inputs import exercise_soft_prompts
 
 CRAMPED = {
     "worker_cls": "tests.plugins.workers.Slowed",
@@ -76,6 +77,12 @@ async def test_a_users_processor_runs_and_changes_no_row(engines, rng):
     context = tokens(rng, 5)
     assert_close(await lm.next_token_logprobs(context), oracle.row(context))
     assert (folder / "vandal").read_text() == "512"
+
+
+@pytest.mark.equivalence
+async def test_soft_prompts_that_span_steps(engine, rng):
+    lm, oracle = engine
+    await exercise_soft_prompts(lm, {None: oracle}, rng, overlaps=lm.token_exact_kv)
 
 
 @pytest.mark.equivalence
