@@ -17,7 +17,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from genlm.backend import RemoteLM
-from genlm.backend.llm import EngineDeadError, EngineStartError
+from genlm.backend.llm import EngineDeadError, EngineStartError, remote
 from genlm.backend.llm._reduce.ops import (
     ROW,
     Analyze,
@@ -31,9 +31,9 @@ from genlm.backend.llm._reduce.ops import (
     Top,
     Warm,
 )
-from genlm.backend.llm._served import connecting, protocol
+from genlm.backend.llm._served import protocol
 from genlm.backend.llm._served import server as server_module
-from genlm.backend.llm._served.protocol import Drop, Request
+from genlm.backend.llm._served.protocol import Drop, Pin, Request
 from genlm.backend.llm._served.session import ServerSocket
 from genlm.backend.llm._tokens import pack
 from genlm.backend.llm._wire import WireBatch, encode
@@ -134,8 +134,8 @@ def test_updates_need_the_flag(server, tiny_model):
 
 @on_mock
 def test_another_protocol_is_named(server, monkeypatch):
-    monkeypatch.setattr(connecting, "PROTOCOL", 77)
-    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 5"):
+    monkeypatch.setattr(remote, "PROTOCOL", 77)
+    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 6"):
         RemoteLM(server.address)
 
 
@@ -245,7 +245,7 @@ def test_no_message_harms_the_engine_or_another_client(server, lm, oracle):
     def send(queries, blobs, data):
         wires = [as_sent(n, *query) for n, query in enumerate(queries)]
         new = PREFIXES + [(n, 0, blob) for n, blob in enumerate(blobs, 10)]
-        message = bytearray(submit(wires, new, pins={1: "nobody"}))
+        message = bytearray(submit(wires, new, pins={1: Pin("nobody")}))
         is_mangled = data.draw(st.integers(0, 4)) == 0
         for _ in range(3 * is_mangled):
             message[data.draw(st.integers(0, 150))] = data.draw(st.integers(0, 255))

@@ -2,6 +2,8 @@
 
 import contextlib
 
+from genlm.backend.llm._images.encoder import ImageEncoder
+
 
 def adapter_names(lm):
     return list(lm._front.adapters._by_name)
@@ -58,3 +60,19 @@ def checks_of(lm):
         yield checks
     finally:
         freshness.catch_up = catch_up
+
+
+def loaded_inputs(lm):
+    """A function that gives the ids of the inputs loaded from now on that the engine still has."""
+    engine, loaded = engine_of(lm), []
+    load, unload = engine.load_inputs, engine.unload_input
+    engine.load_inputs = lambda inputs: (load(inputs), loaded.extend(each.ids for each in inputs))
+    engine.unload_input = lambda ids: (unload(ids), ids in loaded and loaded.remove(ids))
+    return lambda: engine.call(lambda: None) or engine.call(loaded.copy)
+
+
+def encoded_images(monkeypatch):
+    """A list that grows each time that a vision tower runs."""
+    encoded, encode = [], ImageEncoder.encode
+    monkeypatch.setattr(ImageEncoder, "encode", lambda *args: encoded.append(1) or encode(*args))
+    return encoded

@@ -50,6 +50,6 @@ def assert_placeholders_are_refused(lm):
     for call in calls * 2:
         with pytest.raises(ValueError, match=f"token {IMAGE}, which stands for an image"):
             call()
-    with pytest.raises(TypeError, match="give images to lm.add_images"):
+    with pytest.raises(TypeError, match="add_images, which returns ids"):
         lm.next_token_logprobs_sync({"input_ids": [5, IMAGE], "pixel_values": None})
     assert lm.generate_sync([5], 1, so_far=[IMAGE], stop_ids=[]).token_ids

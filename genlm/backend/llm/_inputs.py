@@ -11,6 +11,12 @@ import torch
 from numpy.typing import NDArray
 
 FIRST_INPUT_ID = 1 << 24
+END_OF_IDS = 1 << 31
+
+
+def up_to_last_input(packed: bytes) -> bytes:
+    """Packed ids without the text at their end. Only an input's id has a highest byte above 0."""
+    return packed[: 4 * len(packed[3::4].rstrip(b"\0"))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +38,7 @@ class Entry:
 
     digest: bytes
     is_image: bool
-    runs: list[range] = field(default_factory=list)  # the ids of its `Input`s
+    runs: list[range] = field(default_factory=list)  # the ids of its `Input`s, with no gap between
     why_outdated: str | None = None  # set once the encoder that made it has changed
 
     def may_start_at(self, token: int) -> bool:

@@ -1,6 +1,7 @@
 """Gives llamppl any of our models."""
 
-from typing import TYPE_CHECKING
+import copy
+from typing import TYPE_CHECKING, Any
 
 from .base import AsyncLM
 from .hf import AsyncTransformer
@@ -10,8 +11,16 @@ if TYPE_CHECKING:
 
 
 def for_llamppl(lm: AsyncLM) -> "CachedCausalLM":
-    """Wrap any model for llamppl, whose own `CachedCausalLM(lm)` takes only four of the classes."""
+    """Wrap any model for llamppl, whose own `CachedCausalLM(lm)` takes only four of the classes.
+
+    With the result, `LMContext` also takes a list of ids as its prompt, such as `add_images` gives.
+    """
     from llamppl import CachedCausalLM
+
+    def encode(text: Any, *args: Any, **kwargs: Any) -> list[int]:
+        if isinstance(text, list) and text and all(type(item) is int for item in text):
+            return text.copy()
+        return list(lm.tokenizer.encode(text, *args, **kwargs))
 
     # Its constructor checks the class and reads the vocabulary. Every model has the calls that it
     # then makes of this class.
@@ -19,5 +28,6 @@ def for_llamppl(lm: AsyncLM) -> "CachedCausalLM":
     stand_in.tokenizer = lm.tokenizer
     stand_in.byte_vocab, stand_in.str_vocab = lm.byte_vocab, lm.str_vocab
     wrapped = CachedCausalLM(stand_in)
-    wrapped.model = lm
+    wrapped.model, wrapped.tokenizer = lm, copy.copy(lm.tokenizer)
+    wrapped.tokenizer.encode = encode
     return wrapped

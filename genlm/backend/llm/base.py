@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import torch
@@ -15,6 +15,7 @@ from ._calls.blocking import blocking
 from ._calls.draws import Allowed, Bitmask, Bounds, Shaping
 from ._calls.front import Front
 from ._calls.generation import Stream
+from ._calls.inputs import InputStore, MakeStore
 from ._calls.options import Options
 from ._calls.validation import TokenIds, check_int, pack_ids
 from ._calls.weight_updates import Write
@@ -612,10 +613,16 @@ class AsyncLM:
     async def __aexit__(self, *exc_info: object) -> None:
         self.cleanup()
 
-    def _attach(self, engine: Engine, options: Options, adapters: AdapterRegistry) -> None:
+    def _attach(
+        self,
+        engine: Engine,
+        options: Options,
+        adapters: AdapterRegistry,
+        store: MakeStore = InputStore,
+    ) -> None:
         """Put the calls in front of an engine. The tokenizer and the vocabularies must be set."""
         self._engine, info = engine, self._complete(engine.info)
-        self._front = Front(engine, self.tokenizer, self.byte_vocab, info, options, adapters)
+        self._front = Front(engine, self.tokenizer, self.byte_vocab, info, options, adapters, store)
         self.max_context_length = self._front.info.max_context_length
         self._close = weakref.finalize(self, self._front.close)
 

@@ -21,7 +21,8 @@ from ._schedule.engine import ModelInfo
 from ._served.address import Address, is_address
 from ._served.engine import RemoteEngine
 from ._served.load_options import check_options, context_limit
-from ._served.protocol import SHARED
+from ._served.protocol import PROTOCOL, SHARED, Greeting
+from ._served.remote_inputs import RemoteInputs
 from ._served.tokenizer_files import load_vocabulary
 from ._served.tokenizer_pickles import PickledTokenizer, dump_tokenizer, load_pickled_tokenizer
 from ._served.uploads import RemoteAdapters, uploaded, weight_files
@@ -58,8 +59,8 @@ class RemoteLM(AsyncLM):
     """A model that `python -m genlm.backend serve` runs, in another process or on another host.
 
     It needs no weights and no engine's package. It can be copied or pickled, and it survives a
-    fork. Its copies have its adapters, and those in one process share a connection, which opens
-    when one is first used. A pickle holds the token, and the tokenizer as it is then.
+    fork. Its copies have its adapters and inputs, and those in one process share a connection,
+    which opens when one is first used. A pickle holds the token, and the tokenizer as it is then.
 
     Args:
         address: What `serve` printed: `ws://HOST:PORT/?token=...`, `wss://...` or `unix:///PATH`.
@@ -201,7 +202,8 @@ class RemoteLM(AsyncLM):
         given = settings.tokenizer
         if isinstance(given, PickledTokenizer):
             given = load_pickled_tokenizer(given)
-        engine = RemoteEngine(settings.address, settings.owner, has_copies=bool(settings.server_id))
+        greeting = Greeting(PROTOCOL, settings.owner, settings.client_id)
+        engine = RemoteEngine(settings.address, greeting, has_copies=bool(settings.server_id))
         try:
             hello = engine.hello
             if settings.server_id not in ("", hello.server_id):
@@ -216,7 +218,8 @@ class RemoteLM(AsyncLM):
         hello.tokenizer_files = {}
         self._settings = settings._replace(server_id=hello.server_id)
         self.tokenizer, self.byte_vocab, self.str_vocab = vocabulary
-        self._attach(engine, settings.options, RemoteAdapters(engine))
+        adapters = RemoteAdapters(engine)
+        self._attach(engine, settings.options, adapters, functools.partial(RemoteInputs, adapters))
         if given is None:
             note_end_ids(self.tokenizer, self.end_ids)
         _connected.add(self)

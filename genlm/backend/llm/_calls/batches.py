@@ -27,6 +27,7 @@ class BatchBuilder:
         self, width: int, info: ModelInfo, adapters: AdapterRegistry, inputs: InputStore
     ) -> None:
         self._adapters, self._inputs = adapters, inputs
+        self._on_input = inputs.note_use if info.embedding_size else None
         self._readable = min(width, info.num_embeddings)  # the ids that may stand in a context
         self._placeholders = info.placeholder_ids
         self.forget_prefixes()
@@ -37,7 +38,7 @@ class BatchBuilder:
         tokens = self._packer.pack(token_ids, self._length(token_ids))
         batch = Batch([tokens], [op], [None], [0], self._adapters.find(lora_name))
         if self._inputs.is_used:
-            self._inputs.attach(batch)
+            self._attach_inputs(batch)
         return batch
 
     def many(
@@ -51,7 +52,7 @@ class BatchBuilder:
             contexts.append(self._packer.pack(ids, length))
         batch = Batch.of(contexts, [op] * len(contexts), adapter)
         if self._inputs.is_used:
-            self._inputs.attach(batch)
+            self._attach_inputs(batch)
         return batch
 
     def pairs(
@@ -79,7 +80,7 @@ class BatchBuilder:
             if length > limit and not stride:
                 name = "the context of the continuation's last token"
                 raise self._too_long(length, name, "; for a longer text, give a stride")
-            targets = self._packer.pack_part(continuation, "the continuation")
+            targets = self._packer.pack_text(continuation, "the continuation")
             tokens = head.extended(targets[:-TOKEN_BYTES])
             _check_size(size := size + tokens.length)
             if length <= limit or not stride or not targets:
@@ -99,12 +100,15 @@ class BatchBuilder:
             windows.append([*own])
         batch = Batch.of(contexts, ops, adapter)
         if self._inputs.is_used:
-            self._inputs.attach(batch, list(itertools.chain(*windows)))
+            self._attach_inputs(batch, list(itertools.chain(*windows)))
         return batch, windows
 
     def forget_prefixes(self) -> None:
-        inputs = self._inputs
-        self._packer = ContextPacker(self._readable, self._placeholders, lambda: inputs.is_used)
+        self._packer = ContextPacker(self._readable, self._placeholders, self._on_input)
+
+    def _attach_inputs(self, batch: Batch[Op[T]], windows: Sequence[range | None] = ()) -> None:
+        self._packer.check_suffixes(batch.contexts)
+        self._inputs.attach(batch, windows)
 
     def _length(self, ids: TokenIds, may_be_long: bool = False) -> int:
         length = len(ids) if type(ids) is list else count_ids(ids, "the context")

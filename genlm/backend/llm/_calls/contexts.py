@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .._inputs import END_OF_IDS, FIRST_INPUT_ID, up_to_last_input
 from .._recent import Recent
 from .._tokens import PREFIX_UNIT, TOKEN_BYTES, Tokens, outline, pack_one, prefix_length, unpack
 from .validation import TokenIds, pack_counted
@@ -17,6 +18,18 @@ _NAME = "the context"
 _SAMPLED = 8  # how many of a list's ids are taken from all over its prefix, and from that one's end
 _POINTER_BYTES, _INT_BYTES = 8, 32
 _INTEGER_TENSORS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
+
+def _list_of_ids(limit: int) -> Any:
+    """msgspec checks a list of ints in C. It compiles the type only once if that is a struct."""
+    field = "ids", list[Annotated[int, msgspec.Meta(ge=0, lt=int(limit))]]
+    kind = msgspec.defstruct("PlainIds", [field], array_like=True, gc=False)
+    # Compile it now, since msgspec 0.19 crashes if another thread comes while it does that.
+    msgspec.convert(([],), kind)
+    return kind
+
+
+_ANY_IDS = _list_of_ids(END_OF_IDS)
 
 
 class _Array(NamedTuple):
@@ -41,16 +54,19 @@ class ContextPacker:
 
     A sample of a context finds the prefix that it may have. All of its tokens are then compared
     with that prefix's, so a caller is free to change or reuse its lists and arrays.
+
+    With `on_input`, the ids of images and soft prompts pass, and are left for their store to check.
+    It is called at the first. From then on, packed contexts must go through `check_suffixes`.
     """
 
     def __init__(
         self,
         limit: int,
         placeholders: Collection[int] = (),
-        takes_inputs: Callable[[], bool] = lambda: False,
+        on_input: Callable[[], None] | None = None,
     ) -> None:
         self._limit = limit  # the ids of text lie below this
-        self._takes_inputs = takes_inputs  # if so, their ids are left for the store to check
+        self._on_input = on_input
         self._placeholders = [pack_one(token) for token in placeholders if 0 <= token < limit]
         self._prefixes: Recent[bytes] = Recent()  # by themselves
         self._arrays: Recent[_Array] = Recent()  # by a sample, as are the lists
@@ -58,11 +74,7 @@ class ContextPacker:
         # A context mostly has the prefix of the one before it.
         self._last_list: _List | None = None
         self._last_array: _Array | None = None
-        # msgspec checks a list of ints in C. It compiles the type only once if that is a struct.
-        field = "ids", list[Annotated[int, msgspec.Meta(ge=0, lt=int(limit))]]
-        self._plain_ids: Any = msgspec.defstruct("PlainIds", [field], array_like=True, gc=False)
-        # Compile it now, since msgspec 0.19 crashes if another thread comes while it does that.
-        msgspec.convert(([],), self._plain_ids)
+        self._plain_ids = _list_of_ids(limit)
 
     def pack(self, ids: TokenIds, length: int) -> Tokens:
         """Pack what `count_ids` has accepted."""
@@ -75,18 +87,32 @@ class ContextPacker:
             prefix, rest = self._prefix_of_array(ids[:cut]) if cut else b"", ids[cut:].tolist()
         try:
             suffix = array("I", msgspec.convert((rest,), self._plain_ids).ids).tobytes()
-        except msgspec.ValidationError:  # it has a bad id, an input's, or integers of other types
-            suffix = pack_counted(rest, _NAME, self._limit, self._takes_inputs())
+        except msgspec.ValidationError:  # it has a bad id, or integers of other types
+            suffix = self._pack_context(rest)
         if self._placeholders:
             self._refuse_placeholders(suffix, _NAME)
         if len(prefix) + len(suffix) != length * TOKEN_BYTES:
             raise ValueError("the context changed its length while it was being read")
         return Tokens(prefix, suffix, length)
 
-    def pack_part(self, ids: TokenIds, name: str = _NAME) -> bytes:
-        """Check and pack ids that the model will read, without looking for a prefix."""
-        packed = pack_counted(ids, name, self._limit, name == _NAME and self._takes_inputs())
+    def pack_text(self, ids: TokenIds, name: str) -> bytes:
+        """Check and pack tokens that the model will read, without looking for a prefix."""
+        packed = pack_counted(ids, name, self._limit)
         self._refuse_placeholders(packed, name)
+        return packed
+
+    def check_suffixes(self, contexts: list[Tokens]) -> None:
+        """Refuse ids between those of text and of inputs. That is much faster for many at once."""
+        ids = unpack(b"".join([context.suffix for context in contexts]))
+        if len(wrong := ids[(ids >= self._limit) & (ids < FIRST_INPUT_ID)]):
+            pack_counted(wrong, _NAME, self._limit)
+
+    def _pack_context(self, ids: TokenIds) -> bytes:
+        packed = pack_counted(ids, _NAME, self._limit, self._on_input is not None)
+        if self._on_input and self._plain_ids is not _ANY_IDS and up_to_last_input(packed):
+            self._on_input()
+            self._plain_ids = _ANY_IDS
+        self._refuse_placeholders(packed, _NAME)
         return packed
 
     def _refuse_placeholders(self, packed: bytes, name: str) -> None:
@@ -113,7 +139,7 @@ class ContextPacker:
         key = ids.dtype, len(given), outline(given)
         seen = self._arrays.get(key)
         if seen is None or seen.given != given:
-            prefix = self._shared(self.pack_part(np.frombuffer(given, ids.dtype)))
+            prefix = self._shared(self._pack_context(np.frombuffer(given, ids.dtype)))
             seen = _Array(prefix, prefix if given == prefix else given, ids.dtype)
             self._arrays.put(key, seen, len(prefix) + (seen.given is not prefix) * len(given))
         self._last_array = seen
@@ -137,7 +163,7 @@ class ContextPacker:
             return seen.prefix
         prefix, known = self._shorter_prefix(ids, cut - PREFIX_UNIT)
         added = ids[len(known) : cut]
-        prefix = self._shared(prefix + self.pack_part(added))
+        prefix = self._shared(prefix + self._pack_context(added))
         is_in_use = known or (seen is not None and seen.prefix == prefix)
         if is_in_use and _cannot_change(added):
             size = len(prefix) + _POINTER_BYTES * cut + _INT_BYTES * len(added)

@@ -22,7 +22,7 @@ from .batcher import Batcher
 from .batches import BatchBuilder, Pairs
 from .draws import Bounds, DrawBuilder, Shaping
 from .generation import make_generation
-from .inputs import InputStore
+from .inputs import MakeStore
 from .options import Options
 from .rows import RowFetcher
 from .validation import TokenIds, check_int
@@ -47,6 +47,7 @@ class Front:
         info: ModelInfo,
         options: Options,
         adapters: AdapterRegistry,
+        make_store: MakeStore,
     ) -> None:
         """`info` is the engine's, with the special tokens that it does not know of."""
         self._tokenizer = tokenizer
@@ -57,7 +58,7 @@ class Front:
         rows = default_capacity(width) if options.cache_size is None else options.cache_size
         self.batcher = Batcher(engine, width, rows)
         self.adapters = adapters
-        self.inputs = InputStore(engine, info, options.max_input_bytes)
+        self.inputs = make_store(engine, info, options.max_input_bytes)
         self.batches = BatchBuilder(width, info, self.adapters, self.inputs)
         self.committer = Committer(engine, self.batcher)
         self.end_ids = {token for token in info.end_ids if 0 <= token < width}

@@ -119,6 +119,7 @@ class Stream:
         if not self._steps and self._op is not None:
             await self._fetch(self._op)
         if not self._steps:
+            self.close()
             raise StopAsyncIteration
         return self._steps.popleft()
 
@@ -126,6 +127,7 @@ class Stream:
         if not self._steps and self._op is not None:
             blocking(self._fetch)(self._op)
         if not self._steps:
+            self.close()
             raise StopIteration
         return self._steps.popleft()
 
@@ -135,6 +137,7 @@ class Stream:
     def close(self) -> None:
         self._op = None
         self._steps.clear()
+        self._batch = replace(self._batch, adapter=None, inputs=())
 
     async def _fetch(self, op: Generate) -> None:
         """Get the next steps. If that raises or is cancelled, the stream stays where it was."""

@@ -1,15 +1,20 @@
 """Checks callers' embeddings, and the images and soft prompts in their contexts."""
 
+import sys
 from collections.abc import Callable, Iterable
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from .._inputs import FIRST_INPUT_ID, Entry
+from .._inputs import FIRST_INPUT_ID, Entry, up_to_last_input
 from .._recent import Recent
 from .._reduce.transfer import exclusive
 from .._schedule.engine import ModelInfo
 from .._tokens import TOKEN_BYTES, Tokens, pack_one, unpack
+
+T = TypeVar("T")
 
 _TEXT = pack_one(0)  # stands for whatever text is next to a part of a context
 _PERIOD_BYTES = 16 << 20
@@ -30,7 +35,11 @@ def check_embeddings(given: object, info: ModelInfo) -> torch.Tensor:
             f"embeddings must have the shape [positions, {info.embedding_size}] for this model, "
             f"with at least one position, not {list(given.shape)}"
         )
-    check_positions(shape[0], "the soft prompt", info)
+    if shape[0] > info.max_context_length:
+        raise ValueError(
+            f"the embeddings have {shape[0]} positions, more than max_context_length "
+            f"({info.max_context_length})"
+        )
     if isinstance(given, np.ndarray):  # torch takes neither every dtype nor every stride
         given = torch.from_numpy(np.array(given, np.float64 if given.itemsize > 4 else np.float32))
     if given.is_meta or given.layout != torch.strided:
@@ -46,67 +55,52 @@ def check_embeddings(given: object, info: ModelInfo) -> torch.Tensor:
     return copy
 
 
-def check_positions(count: int, name: str, info: ModelInfo) -> None:
-    if count > info.max_context_length:
-        raise ValueError(
-            f"{name} has {count} positions, more than max_context_length "
-            f"({info.max_context_length})"
-        )
+class InputFinder(Generic[T]):
+    """Finds the inputs in contexts, and reads each part of those once. Any thread may use it.
 
-
-class InputFinder:
-    """Finds the inputs in contexts, and refuses images that are cut. Any thread may use it.
-
-    It remembers what it has read. That stays true, since an id never gets another meaning.
+    What it remembers stays true, since an id never gets another meaning.
 
     Args:
-        entry: Gives the input that an id belongs to, or raises.
+        read: Gives the inputs among some ids, or raises. It gets every two ids that are next to
+            each other in a context, where one is an input's. Text stands for a context's ends.
     """
 
-    def __init__(self, entry: Callable[[int], Entry]) -> None:
-        self._entry = entry
-        self._prefixes: Recent[set[Entry]] = Recent(period_bytes=_PERIOD_BYTES)
-        self._suffixes: Recent[set[Entry]] = Recent(period_bytes=_PERIOD_BYTES)
+    def __init__(self, read: Callable[[NDArray[np.int32]], set[T]]) -> None:
+        self._read = read
+        self._prefixes: Recent[set[T]] = Recent(period_bytes=_PERIOD_BYTES)
+        self._suffixes: Recent[set[T]] = Recent(period_bytes=_PERIOD_BYTES)
 
-    def find(self, contexts: Iterable[Tokens]) -> set[Entry]:
-        found: set[Entry] = set()
-        for prefix, head in parts_with_inputs(contexts):
+    def find(self, contexts: Iterable[Tokens]) -> set[T]:
+        found: set[T] = set()
+        for prefix, head in {(each.prefix, up_to_last_input(each.suffix)) for each in contexts}:
             if prefix:
                 found |= self._recall(self._prefixes, prefix, _TEXT, b"")
-            found |= self._recall(
-                self._suffixes, (prefix[-TOKEN_BYTES:] or _TEXT) + head, b"", _TEXT
-            )
+            head = (prefix[-TOKEN_BYTES:] or _TEXT) + head
+            found |= self._recall(self._suffixes, head, b"", _TEXT)
         return found
 
-    def _recall(
-        self, known: Recent[set[Entry]], part: bytes, before: bytes, after: bytes
-    ) -> set[Entry]:
-        if (entries := known.get(part)) is None:
-            known.put(part, entries := self._read(before + part + after), len(part))
-        return entries
-
-    def _read(self, packed: bytes) -> set[Entry]:
-        ids = unpack(packed)
-        entries = set(map(self._entry, np.unique(ids[ids >= FIRST_INPUT_ID]).tolist()))
-        if any(entry.is_image for entry in entries):
-            breaks = np.flatnonzero(np.diff(ids) != 1)
-            for side, is_whole in (
-                (ids[breaks], Entry.may_end_at),
-                (ids[breaks + 1], Entry.may_start_at),
-            ):
-                for token in np.unique(side[side >= FIRST_INPUT_ID]).tolist():
-                    if not is_whole(self._entry(token), token):
-                        raise ValueError(
-                            f"the context has an image that is cut or out of order at the id "
-                            f"{token}; keep an image's ids together, as add_images gave them"
-                        )
-        return entries
+    def _recall(self, known: Recent[set[T]], part: bytes, before: bytes, after: bytes) -> set[T]:
+        if (found := known.get(part)) is None:
+            found = self._read(unpack(before + part + after))
+            known.put(part, found, len(part) + sys.getsizeof(found))
+        return found
 
 
-def parts_with_inputs(contexts: Iterable[Tokens]) -> set[tuple[bytes, bytes]]:
-    """The distinct prefixes, each with its suffixes as far as their last input id."""
-    # Only an input's id has a highest byte other than 0.
-    return {
-        (each.prefix, each.suffix[: TOKEN_BYTES * len(each.suffix[3::TOKEN_BYTES].rstrip(b"\0"))])
-        for each in contexts
-    }
+def distinct_inputs(ids: NDArray[np.int32]) -> list[int]:
+    """The ids of inputs among these, sorted."""
+    return list(np.unique(ids[ids >= FIRST_INPUT_ID]).tolist())
+
+
+def read_entries(entry_of: Callable[[int], Entry], ids: NDArray[np.int32]) -> set[Entry]:
+    """The inputs among some ids. Raises if an image's run is broken between the first and last."""
+    entries = set(map(entry_of, distinct_inputs(ids)))
+    if any(entry.is_image for entry in entries):
+        breaks = np.flatnonzero(np.diff(ids) != 1)
+        cut = [i for i in distinct_inputs(ids[breaks]) if not entry_of(i).may_end_at(i)]
+        cut += [i for i in distinct_inputs(ids[breaks + 1]) if not entry_of(i).may_start_at(i)]
+        if cut:
+            raise ValueError(
+                f"the context has an image that is cut or out of order at the id {cut[0]}; keep an "
+                "image's ids together, as add_images gave them"
+            )
+    return entries

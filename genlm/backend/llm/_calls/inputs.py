@@ -12,17 +12,16 @@ import secrets
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import torch
 
-from .._inputs import FIRST_INPUT_ID, Entry, Hold, Input
+from .._inputs import END_OF_IDS, FIRST_INPUT_ID, Entry, Hold, Input
 from .._schedule.engine import AnyBatch, Engine, ModelInfo
 from .._tokens import unpack
-from .input_checks import InputFinder, check_embeddings
-from .validation import END_OF_IDS, TokenIds, count_ids, pack_counted
+from .input_checks import InputFinder, check_embeddings, distinct_inputs, read_entries
+from .validation import TokenIds, count_ids, pack_counted
 
 if TYPE_CHECKING:
     from .._images.encoder import ImageEncoder
@@ -89,7 +88,7 @@ class InputStore:
     reference goes. So removing one does not disturb the calls that were made with it.
 
     Attributes:
-        is_used: Set for good before the first id is given out. Until then, no context is searched.
+        is_used: Set for good once a context has had an input's id. Until then none needs `attach`.
     """
 
     def __init__(
@@ -104,16 +103,19 @@ class InputStore:
         self._by_digest: dict[bytes, Hold] = {}
         self._held: dict[Entry, Hold] = {}
         self._adds: Counter[Entry] = Counter()  # that have not been undone
-        self._finder = InputFinder(self._entry)
+        self._finder = InputFinder(functools.partial(read_entries, self._entry))
         with self._common.lock:
             self._common.stores.add(self)
+
+    def note_use(self) -> None:
+        self.is_used = True
 
     def sibling(self) -> InputStore:
         """An empty store for a server's client, with ids of its own and a share of the room."""
         return InputStore(self._engine, self._info, self._max_bytes // _SHARES, self._common)
 
     def add_embeddings(self, embeddings: object) -> list[int]:
-        self._check_may_add()
+        self.check_may_add()
         tensor = check_embeddings(embeddings, self._info)
         digest = hashlib.blake2b(tensor.view(torch.uint8).numpy().data).digest()
         whole = [Input(range(len(tensor)), tensor)]
@@ -127,12 +129,8 @@ class InputStore:
         images: object,
         options: Mapping[str, Any],
     ) -> list[int]:
-        self._check_may_add()
-        common, dropped = self._common, self._common.dropped
-        with common.loading:
-            encoder = common.encoder or load_encoder()
-            with common.lock:
-                common.encoder = encoder if common.dropped is dropped else None
+        dropped = self._common.dropped
+        encoder = self.encoder(load_encoder)
         prompt = encoder.prepare(text, images, self._info.max_context_length, options)
         contents = [
             _Content(i.digest, True, sum(map(len, i.runs)), functools.partial(encoder.encode, i))
@@ -144,6 +142,16 @@ class InputStore:
                 ids[places.start : places.stop] = run
         return ids
 
+    def encoder(self, load: Callable[[], ImageEncoder]) -> ImageEncoder:
+        self.check_may_add()
+        common = self._common
+        with common.loading:
+            dropped = common.dropped
+            encoder = common.encoder or load()
+            with common.lock:
+                common.encoder = encoder if common.dropped is dropped else None
+        return encoder
+
     def remove(self, token_ids: TokenIds) -> None:
         """Undo one add of each input that has an id here. If one is not held, nothing changes."""
         self._engine.check_alive()
@@ -151,14 +159,19 @@ class InputStore:
         with self._common.lock:
             dropped, _ = self._common.dropped
             ids = [i for i in ids if i not in dropped or self._by_id.get(i) in self._held]
-            for entry in [hold.entry for hold in self.hold(ids)]:
+            for entry in [hold.entry for hold in self._holds(set(map(self._entry, ids)))]:
                 self._adds[entry] -= 1
                 if not self._adds[entry]:
                     self._forget(entry)
 
-    def hold(self, ids: Iterable[int]) -> tuple[Hold, ...]:
-        """A hold on each input that has one of these ids."""
-        return self._holds(set(map(self._entry, ids)), self._held)
+    def hold(self, spans: Iterable[tuple[int, int]]) -> dict[Entry, Hold]:
+        """Hold each input that has an id in these sorted ranges, for a later `attach`."""
+        entries, token = set(), 0
+        for start, stop in spans:
+            while (token := max(token, start)) < stop:
+                entries.add(entry := self._entry(token))
+                token = entry.runs[-1].stop
+        return {hold.entry: hold for hold in self._holds(entries)}
 
     def attach(
         self,
@@ -171,7 +184,7 @@ class InputStore:
         See `Call` for `windows`. `among` has the inputs that it may use, if not those held now.
         """
         entries = self._finder.find(batch.contexts)
-        batch.inputs = self._holds(entries, self._held if among is None else among)
+        batch.inputs = self._holds(entries, among)
         if batch.adapter and batch.adapter.adapts_images and any(e.is_image for e in entries):
             raise ValueError(
                 "this LoRA adapter has weights for the vision encoder or its projector, which are "
@@ -208,7 +221,7 @@ class InputStore:
         self.clear()
         self._common.encoder = None
 
-    def _check_may_add(self) -> None:
+    def check_may_add(self) -> None:
         self._engine.check_may_wait()
         if self._info.embedding_size is None:
             self._engine.load_inputs([])  # which knows the cause
@@ -232,15 +245,16 @@ class InputStore:
             self._reserve({entry: self._size(content) for entry, content in new.items()})
             inputs = []
             for entry, content in new.items():
-                for each in content.encode():
-                    inputs.append(dataclasses.replace(each, ids=_ids.take(len(each.ids))))
-                    entry.runs.append(inputs[-1].ids)
+                encoded, ids = content.encode(), _ids.take(content.positions)
+                for each in encoded:
+                    run, ids = ids[: len(each.ids)], ids[len(each.ids) :]
+                    inputs.append(dataclasses.replace(each, ids=run))
+                    entry.runs.append(run)
             if inputs:
                 self._engine.load_inputs(inputs)
             with self._common.lock:
                 if dropped and dropped is not self._common.dropped:
                     raise ValueError(f"an image {_dropped(self._common.dropped[1])}")
-                self.is_used = True
                 for entry in new:
                     for run in entry.runs:
                         self._by_id.update(dict.fromkeys(run, entry))
@@ -256,6 +270,7 @@ class InputStore:
 
     def _reserve(self, sizes: dict[Entry, int]) -> None:
         common, needed = self._common, sum(sizes.values())
+        is_clients = self._max_bytes < common.max_bytes  # whose server must not pause to collect
         for is_last_try in False, True:
             with common.lock:
                 own, total = sum(self._sizes.copy().values()), sum(common.sizes.copy().values())
@@ -265,13 +280,13 @@ class InputStore:
                     common.sizes |= sizes
                     return
                 removed = own - sum(self._sizes.get(entry, 0) for entry in self._held.copy())
-            if is_last_try or needed > room + removed:
+            if is_last_try or is_clients or needed > room + removed:
                 break
             # Calls that have ended may still be referred to, by the engine or by an exception.
             self._engine.call(lambda: None)
             gc.collect()
         limit = f"max_input_bytes is {common.max_bytes:,}"
-        if self._max_bytes < common.max_bytes:
+        if is_clients:
             limit = f"the server's {limit}, of which a client may fill {self._max_bytes:,}"
         in_use = f" ({removed:,} are removed, but unfinished calls use them)" if removed else ""
         raise ValueError(
@@ -289,7 +304,7 @@ class InputStore:
         for run in entry.runs:
             for token in run:
                 self._by_id.pop(token, None)
-            self._engine.post(lambda ids=run: self._engine.unload_input(ids))  # type: ignore[misc]
+            self._engine.post(functools.partial(self._engine.unload_input, run))
         self._sizes.pop(entry, None)
         self._common.sizes.pop(entry, None)
 
@@ -298,9 +313,11 @@ class InputStore:
             raise self._not_held(token)
         return entry
 
-    def _holds(self, entries: Collection[Entry], held: Mapping[Entry, Hold]) -> tuple[Hold, ...]:
+    def _holds(
+        self, entries: Iterable[Entry], among: Mapping[Entry, Hold] | None = None
+    ) -> tuple[Hold, ...]:
         try:
-            return tuple(map(held.__getitem__, entries))
+            return tuple(map((self._held if among is None else among).__getitem__, entries))
         except KeyError as error:
             raise self._not_held(error.args[0].runs[0].start) from None
 
@@ -313,11 +330,13 @@ class InputStore:
         )
 
 
+MakeStore = Callable[[Engine, ModelInfo, int], InputStore]
+
+
 def input_ids(token_ids: TokenIds) -> list[int]:
     """The distinct ids of images and soft prompts among some token ids."""
     count_ids(token_ids, "token_ids")
-    ids = unpack(pack_counted(token_ids, "token_ids", FIRST_INPUT_ID, takes_inputs=True))
-    return list(np.unique(ids[ids >= FIRST_INPUT_ID]).tolist())
+    return distinct_inputs(unpack(pack_counted(token_ids, "token_ids", END_OF_IDS)))
 
 
 def _dropped(cause: str) -> str:

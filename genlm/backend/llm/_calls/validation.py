@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._inputs import FIRST_INPUT_ID
+from .._inputs import END_OF_IDS, FIRST_INPUT_ID
 from .mask_shapes import refuse_integer_mask
 
 T = TypeVar("T")
@@ -22,7 +22,6 @@ TokenIds = Sequence[int] | NDArray[np.integer] | torch.Tensor
 # Far above real use. They are there so that an endless generator is refused.
 MAX_BATCH_SIZE = 1 << 20
 MAX_IDS = 1 << 22  # in `allowed`, `candidates` or `eos_token_ids`
-END_OF_IDS = 1 << 31  # those of images and soft prompts too are int32
 
 BOOLS = (bool, np.bool_)
 _FEW_IDS = 128  # NumPy takes longer to start than Python takes for these

@@ -71,6 +71,10 @@ class ImageEncoder:
         self._tower: PreTrainedModel | None = None
         self._processing, self._encoding = threading.Lock(), threading.Lock()
 
+    def default(self, option: str) -> Any:
+        """The image processor's own value for an option, or None."""
+        return getattr(self._processor.image_processor, option, None)
+
     def prepare(
         self,
         text: str,

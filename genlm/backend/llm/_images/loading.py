@@ -15,13 +15,13 @@ MAX_PIXELS_IN_ALL = 1 << 28
 MAX_ASPECT_RATIO = 200  # a processor may scale the short side up, and the long one with it
 
 
-def load_images(images: object) -> list[Image]:
+def load_images(images: object, max_pixels: int = MAX_PIXELS_IN_ALL) -> list[Image]:
     """Upright RGB copies of a PIL image, or of a list of them, like transformers' `load_image`."""
     require_module("PIL", EXTRA)
     given = [_checked(each) for each in (images if isinstance(images, list | tuple) else [images])]
-    if (pixels := sum(image.width * image.height for image in given)) > MAX_PIXELS_IN_ALL:
+    if (pixels := sum(image.width * image.height for image in given)) > max_pixels:
         raise ValueError(
-            f"the images have {pixels:,} pixels in all, and the limit is {MAX_PIXELS_IN_ALL:,}; "
+            f"the images have {pixels:,} pixels in all, and the limit is {max_pixels:,}; "
             "scale them down with Image.thumbnail"
         )
     return [_as_rgb(image) for image in given]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from .._calls.draws import MAX_BIAS, MAX_STOP_BYTES, MAX_STOP_STRINGS
+from .._inputs import FIRST_INPUT_ID, up_to_last_input
 from .._reduce.ops import Analyze, Chosen, Drawing, Generate, Hidden, Op, Score, ScoreWithMass, Top
 from .._schedule.engine import AnyBatch, ModelInfo
 from .._tokens import PREFIX_UNIT, TOKEN_BYTES, unpack
@@ -26,6 +27,7 @@ class Intake:
         self._readable = min(width, info.num_embeddings)
         self._decoder = Decoder(_MAX_KEPT_BYTES)
         self._sound_prefixes = {NO_BLOB}  # by id
+        self._prefixes_with_inputs: set[int] = set()
         self._sound_bias: bytes | None = None  # the last one, which the next op likely has too
 
     def keep(self, packet: Packet) -> None:
@@ -38,16 +40,24 @@ class Intake:
     def forget(self, packet: Packet) -> None:
         self._decoder.forget(packet)
         self._sound_prefixes.difference_update(packet.forgotten)
+        self._prefixes_with_inputs.difference_update(packet.forgotten)
+
+    def has_inputs(self, wire: WireBatch) -> bool:
+        """Whether a checked batch has ids of images or soft prompts, which their store checks."""
+        in_suffixes = up_to_last_input(b"".join(wire.suffixes))
+        return bool(in_suffixes) or not self._prefixes_with_inputs.isdisjoint(wire.prefix_ids)
 
     def check(self, wire: WireBatch) -> AnyBatch:
-        """The whole batch, or else `ValueError`. Its grammars and its adapter are not checked."""
+        """The whole batch, or else `ValueError`. Its grammars, adapter and inputs are unchecked."""
         batch = self._decoder.decode(wire)
         for prefix_id in set(wire.prefix_ids) - self._sound_prefixes:
             prefix = self._decoder.blobs[prefix_id]
-            if len(prefix) % _UNIT_BYTES or not _are_ids(prefix, self._readable):
+            if len(prefix) % _UNIT_BYTES or not _are_ids(_text_in(prefix), self._readable):
                 raise ProtocolError("a prefix is malformed, or has a token id that is out of range")
             self._sound_prefixes.add(prefix_id)
-        self._check_ids(b"".join(wire.suffixes), "the context", self._readable)
+            if up_to_last_input(prefix):
+                self._prefixes_with_inputs.add(prefix_id)
+        self._check_ids(_text_in(b"".join(wire.suffixes)), "the context", self._readable)
         self._check_masks(batch.masks)
         if batch.seeds and not 0 <= min(batch.seeds) <= max(batch.seeds) < 1 << 63:
             raise ValueError("a seed is out of range")
@@ -58,6 +68,10 @@ class Intake:
             if size > _UNIT_BYTES or size % TOKEN_BYTES or (tokens.prefix and not size):
                 raise ValueError("the context is malformed")
             self._check_length(op, tokens.length)
+            if isinstance(op, Generate) and op.so_far:
+                so_far = tokens.slice(tokens.length - op.so_far, tokens.length)
+                if up_to_last_input(so_far):
+                    raise ValueError("so_far holds an id of an image or a soft prompt")
         return batch
 
     def _check_length(self, op: Op[object], length: int) -> None:
@@ -125,6 +139,13 @@ class Intake:
     def _check_ids(self, packed: bytes, name: str, limit: int) -> None:
         if not _are_ids(packed, limit):
             raise ValueError(f"a token id in {name} is out of range: 0 to {limit - 1}")
+
+
+def _text_in(packed: bytes) -> bytes:
+    """A context's ids without those of inputs."""
+    if len(packed) % TOKEN_BYTES or not up_to_last_input(packed):
+        return packed
+    return (ids := unpack(packed))[ids < FIRST_INPUT_ID].tobytes()
 
 
 def _are_ids(packed: bytes, limit: int) -> bool:

@@ -54,9 +54,9 @@ async def open_socket(address: Address) -> ClientSocket:
     return socket
 
 
-async def greet(socket: ClientSocket, address: Address, owner: str) -> Hello:
+async def greet(socket: ClientSocket, address: Address, greeting: Greeting) -> Hello:
     try:
-        await socket.send(encode(Greeting(PROTOCOL, owner)))
+        await socket.send(encode(greeting))
         return msgspec.msgpack.decode(await socket.recv(decode=False), type=Hello)
     except ConnectionClosed as error:
         raise _failed(address, why_closed(error)) from None

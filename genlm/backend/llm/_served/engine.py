@@ -23,7 +23,9 @@ from .protocol import (
     NO_COPIES,
     Action,
     Drop,
+    Greeting,
     Hello,
+    Pin,
     Request,
     Submit,
     decode_reply,
@@ -39,11 +41,11 @@ class RemoteEngine(Engine):
     hello: Hello
     matches_grammars = False
 
-    def __init__(self, address: Address, owner: str, has_copies: bool) -> None:
+    def __init__(self, address: Address, greeting: Greeting, has_copies: bool) -> None:
         super().__init__()
         self.has_copies = has_copies  # of its model, which may want the adapters later
         self.uploading = threading.RLock()  # the server keeps one upload for each connection
-        self._address, self._owner = address, owner
+        self._address, self._greeting = address, greeting
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
@@ -81,8 +83,8 @@ class RemoteEngine(Engine):
         """Have the server do something, after the calls that were made so far have their pins."""
         return self.block(lambda waiter: self._send_request(waiter, action, **arguments))
 
-    def request_without_waiting(self, action: Action) -> None:
-        self.post(lambda: self._send_request(Waiter(), action))
+    def request_without_waiting(self, action: Action, **arguments: Any) -> None:
+        self.post(lambda: self._send_request(Waiter(), action, **arguments))
 
     def keep(self, thing: object, seconds: float) -> None:
         """Hold a reference to something for a while, in place of what was kept before."""
@@ -99,9 +101,9 @@ class RemoteEngine(Engine):
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._on_posted)
 
-    def pin(self, pin: int, name: str) -> None:
+    def pin(self, pin: int, meaning: Pin) -> None:
         """Note what a pin stands for. Only a later query needs it, so nobody is woken."""
-        super().post(lambda: self.outgoing.pins.update({pin: name}))
+        super().post(lambda: self.outgoing.pins.update({pin: meaning}))
 
     def load_adapter(self, adapter_id: int, saved: object) -> None:
         raise NotImplementedError("a server's adapters go by name")
@@ -156,7 +158,7 @@ class RemoteEngine(Engine):
     async def _converse(self, connected: Waiter[None]) -> None:
         async with await open_socket(self._address) as socket:
             tasks: list[asyncio.Task[object]] = [asyncio.create_task(self._watch(socket))]
-            self.hello = await greet(socket, self._address, self._owner)
+            self.hello = await greet(socket, self._address, self._greeting)
             self.outgoing = Outgoing(self.hello.width, self.hello.info)
             connected.succeed(None)
             work = self._read(socket), self._write(socket), self._closing.wait()
@@ -241,9 +243,11 @@ class RemoteEngine(Engine):
             self._loop.call_soon(self._serve)
 
     def _send_request(self, waiter: Waiter[bytes], action: Action, **arguments: Any) -> None:
-        if action in ("add_lora", "remove_lora"):
+        if action in ("add_lora", "remove_lora", "remove_inputs"):
             pins, self.outgoing.pins = self.outgoing.pins, {}
             self._send(Submit(pins=pins))
+        if action in ("add_images", "add_embeddings"):  # which may need the room of pinned inputs
+            self._release_pins()
         request = Request(next(self.ids), action, **arguments)
         self._send(request)
         self._requests[request.id] = waiter

@@ -18,7 +18,7 @@ _DTYPES = "dtype", "torch_dtype"
 _LENGTHS = {"max_context_length": 0, "n_ctx": 0, "max_model_len": 1}
 # These say where a model's files are kept, where it runs or how fast, and change no answer.
 _HARMLESS = {
-    *("cache_size", "kv_cache_bytes", "prefill_step_size"),
+    *("cache_size", "kv_cache_bytes", "max_input_bytes", "prefill_step_size"),
     *("prepack_weights", "join_timeout", "shared_memory", "token_exact_kv"),
     *("n_gpu_layers", "n_seq_max", "n_threads"),
     *("cache_dir", "download_dir", "hf_token", "local_files_only", "token", "trust_remote_code"),

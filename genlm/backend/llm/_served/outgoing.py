@@ -8,7 +8,7 @@ import msgspec
 
 from .._schedule.engine import AnyBatch, ModelInfo
 from .._wire import Encoder
-from .protocol import MAX_MESSAGE, MAX_OPEN, MAX_QUERY, Submit, too_heavy, weight
+from .protocol import MAX_MESSAGE, MAX_OPEN, MAX_QUERY, Pin, Submit, too_heavy, weight
 
 _MESSAGE_BYTES = 8 << 20  # a message is ended once it may have this many
 _QUERY_BYTES = 1 << 10  # more than a query has besides its prefix, its mask and its op's bytes
@@ -20,7 +20,7 @@ class Outgoing:
     """A client's unanswered queries."""
 
     def __init__(self, width: int, info: ModelInfo) -> None:
-        self.pins: dict[int, str] = {}  # those that the server has not been told of
+        self.pins: dict[int, Pin] = {}  # those that the server has not been told of
         self._width, self._info = width, info
         self._encoder = Encoder()
         self._held: deque[Held] = deque()

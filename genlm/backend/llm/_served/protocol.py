@@ -5,7 +5,7 @@ Then it sends `Submit`, `Drop` and `Request`, and a `Reply` has each id's value 
 """
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -15,13 +15,17 @@ from .._schedule.engine import ModelInfo
 from .._wire import Packet, decoder
 
 # Raise this with any change to these messages or to the ops.
-PROTOCOL = 5
+PROTOCOL = 6
 
 MAX_CONNECTIONS = 256
 MAX_MESSAGE = 32 << 20  # bytes from a client
 MAX_QUERY = 128 << 20  # the `weight` of one query
 MAX_OPEN = 512 << 20  # that of a client's queries whose outcomes have not been sent
 MAX_NAME = 1 << 10  # an adapter's name has fewer characters
+MAX_INPUT = 256 << 20  # bytes that one add of images or embeddings may send
+MAX_PIXELS = 1 << 26  # of its images in all
+MAX_IMAGES = 1 << 10
+MAX_TEXT = 1 << 22  # characters of its text
 LEAST_WEIGHT = 32 << 10
 _GENERATED_TOKENS = 4096  # as many as count towards a weight; a longer generation grows slowly
 
@@ -38,6 +42,11 @@ Action = Literal[
     "add_lora",
     "remove_lora",
     "update_weights",
+    "upload_input",
+    "add_images",
+    "add_embeddings",
+    "cancel_add",
+    "remove_inputs",
 ]
 # What an uploaded file is. The server chooses its name.
 FileKind = Literal["adapter_config", "adapter", "config", "shard"]
@@ -48,6 +57,7 @@ class Greeting(msgspec.Struct):
 
     protocol: int
     owner: str = SHARED  # whose adapters its names mean: a secret of the client and its copies
+    client: str = ""  # likewise for its images and soft prompts, which are never shared
 
 
 class Hello(msgspec.Struct):
@@ -61,15 +71,21 @@ class Hello(msgspec.Struct):
     option_digests: list[str]  # of the options that the model was loaded with
 
 
+class Pin(msgspec.Struct, array_like=True, gc=False):
+    adapter: str | None
+    inputs: list[tuple[int, int]] = []  # sorted ranges of ids
+
+
 class Submit(msgspec.Struct, tag=True, omit_defaults=True, gc=False):
     """Queries. A client's caller stays one caller on the server, however many messages it takes.
 
     An adapter id here is a *pin*, which stands for the adapter that a name has when the server
-    learns of the pin. Each call has its own, so it keeps one adapter while the name gets another.
+    learns of the pin, and for the inputs that some ids then have. Each call has its own, so it
+    keeps one adapter while the name gets another, and keeps inputs that are removed.
     """
 
     packet: Packet = msgspec.field(default_factory=Packet)
-    pins: dict[int, str] = {}  # new ones
+    pins: dict[int, Pin] = {}  # new ones
     released_pins: list[int] = []  # these queries may still use them
     logs_steps: bool = False  # answers are to bring the steps' lines of the log
     has_more: bool = False  # a call has queries that are still to be sent; see `gate.py`
@@ -86,10 +102,25 @@ class Request(msgspec.Struct, tag=True):
     action: Action
     name: str = ""  # of an adapter
     # For "upload". The next action that takes files gets those since the last of number 0.
+    # The requests about one add of inputs have the same number.
     kind: FileKind = "shard"
     number: int = 0
     offset: int = 0
     data: bytes = b""
+
+
+class Pixels(msgspec.Struct, array_like=True):
+    width: Annotated[int, msgspec.Meta(gt=0)]
+    height: Annotated[int, msgspec.Meta(gt=0)]
+    rgb: memoryview
+
+
+class ImagePrompt(msgspec.Struct):
+    """What is uploaded for "add_images". For "add_embeddings", it is their values alone."""
+
+    text: Annotated[str, msgspec.Meta(max_length=MAX_TEXT)]
+    images: Annotated[list[Pixels], msgspec.Meta(max_length=MAX_IMAGES)]
+    options: Annotated[bytes, msgspec.Meta(max_length=MAX_NAME)]  # JSON
 
 
 class Reply(msgspec.Struct, array_like=True):

@@ -28,6 +28,7 @@ from . import load_options, tokenizer_files
 from .address import Address, token_in
 from .checks import ProtocolError
 from .gate import UpdateGate
+from .inputs import ClientInputs, ClientStores
 from .liveness import QUIET_LOG
 from .owners import Owners
 from .protocol import MAX_CONNECTIONS, MAX_MESSAGE, MAX_NAME, PROTOCOL, Greeting, Hello
@@ -110,6 +111,7 @@ class Server:
         self.sessions: set[Session] = set()
         self._lm, self._listener, self._allow_updates = lm, listener, allow_updates
         self._gate, self._owners = UpdateGate(), Owners(lm._front.adapters)
+        self._stores = ClientStores(lm._front.inputs)
         self._trials = Trials(lm._front.prepare_for_grammars)
         self._loop = asyncio.get_running_loop()
         self._stopping = asyncio.Event()
@@ -195,9 +197,10 @@ class Server:
         try:
             if self._connections > MAX_CONNECTIONS:  # several were admitted at once
                 raise ProtocolError(f"the server has {MAX_CONNECTIONS} clients already")
-            owner = await self._greet(connection)
+            owner, client = await self._greet(connection)
             shared = self._gate, self._trials, self._owners
-            session = Session(self._lm, connection, *shared, owner, self._allow_updates)
+            inputs = ClientInputs(self._lm, self._stores, client or secrets.token_hex(16))
+            session = Session(self._lm, connection, *shared, owner, inputs, self._allow_updates)
             self.sessions.add(session)
             await session.run()
         except ConnectionClosed as closed:
@@ -213,8 +216,8 @@ class Server:
                 self.sessions.discard(session)
         log.info("%s left after %d queries: %r", peer, session.queries if session else 0, why[:200])
 
-    async def _greet(self, connection: ServerSocket) -> str:
-        """Returns the owner that the client names."""
+    async def _greet(self, connection: ServerSocket) -> tuple[str, str]:
+        """Returns the owners of the client's adapters and of its inputs."""
         try:
             async with asyncio.timeout(_GREETING_SECONDS):
                 greeting = msgspec.msgpack.decode(await connection.recv(False), type=Greeting)
@@ -226,7 +229,7 @@ class Server:
                 f"{PROTOCOL}; install one version on both"
             )
         await connection.send(encode(self._hello))
-        return greeting.owner[:MAX_NAME]
+        return greeting.owner[:MAX_NAME], greeting.client[:MAX_NAME]
 
 
 async def _close(connection: ServerConnection, why: str, code: int = CloseCode.GOING_AWAY) -> None:

@@ -3,12 +3,14 @@
 import asyncio
 import collections
 import contextlib
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
+from typing import NamedTuple
 
 import msgspec
 from websockets.asyncio.server import ServerConnection
 
 from .._batch import Adapter, Answer
+from .._inputs import Entry, Hold
 from .._reduce.ops import Generate
 from .._schedule.call import Call
 from .._schedule.engine import AnyBatch
@@ -17,6 +19,7 @@ from ..base import AsyncLM
 from ..errors import BackendError
 from .checks import Intake, ProtocolError
 from .gate import UpdateGate
+from .inputs import ADDS, ClientInputs
 from .liveness import TICK_SECONDS, Listening
 from .owners import Owners
 from .protocol import (
@@ -27,6 +30,7 @@ from .protocol import (
     MAX_QUERY,
     NO_COPIES,
     Drop,
+    Pin,
     Reply,
     Request,
     Submit,
@@ -41,6 +45,7 @@ _STALLED_TICKS = 15  # for a client with open queries or unread answers, or that
 _IDLE_TICKS = 1800  # for any other, which costs little and may be in a debugger
 _REPLY_BYTES = 2 << 20  # a message is ended once it has this many
 _MAX_PINS = 1 << 18
+_MAX_PINNED_INPUTS = 1 << 20  # counted once for each pin
 _MAX_CALLERS = 8  # a client's further callers count as one, since callers share the engine equally
 _MAX_STEP_LINES = 8192  # that wait for the next answers
 _DROPPED = BackendError("the query was dropped")
@@ -52,6 +57,11 @@ _WHOSE_ADAPTERS = (
 
 class ServerSocket(Listening, ServerConnection):
     pass
+
+
+class _Pinned(NamedTuple):
+    adapter: Adapter | None
+    inputs: dict[Entry, Hold]
 
 
 class _Waiter:
@@ -84,11 +94,12 @@ class Session:
         trials: Trials,
         owners: Owners,
         owner: str,
+        inputs: ClientInputs,
         allow_updates: bool,
     ) -> None:
         self.queries = 0
         self._lm, self._socket, self._gate = lm, socket, gate
-        self._owners, self._owner = owners, owner
+        self._owners, self._owner, self._inputs = owners, owner, inputs
         self._adapters = owners.join(owner)
         self._front, self._info = lm._front, lm._front.info
         self._loop = asyncio.get_running_loop()
@@ -97,8 +108,9 @@ class Session:
         self._untried: Untried[AnyBatch] = Untried(trials, gate, self._after_trial)
         self._updates = Updates(lm, self._adapters, gate) if allow_updates else None
         # The request that is being carried out, which may outlast the connection.
-        self._request: asyncio.Task[Answer | Exception] | None = None
-        self._pins: dict[int, Adapter | ValueError | None] = {0: None}
+        self._request: asyncio.Task[None] | None = None
+        self._pins: dict[int, _Pinned | ValueError] = {0: _Pinned(None, {})}
+        self._pinned_inputs = 0
         self._weights: dict[int, int] = {}  # by id, until its outcome is sent
         self._open_weight = 0
         self._arrived: dict[int, AnyBatch] = {}  # each query by id, until the gate lets it in
@@ -181,6 +193,7 @@ class Session:
     def _leave(self) -> None:
         if self._updates is not None:
             self._updates.discard_upload()
+        self._inputs.close()
         close = self._socket.protocol.close_rcvd
         self._owners.leave(self._owner, may_return=close is None or close.reason != NO_COPIES)
 
@@ -200,7 +213,7 @@ class Session:
                         self.end(query_id, _DROPPED)
             else:
                 self._open(message.id, LEAST_WEIGHT)
-                self.end(message.id, await self._carry_out(message))
+                await self._carry_out(message)
             del message
             await asyncio.sleep(0)  # `recv` does not yield while messages are waiting
 
@@ -273,7 +286,7 @@ class Session:
         self.queries += sum(len(wire.ids) for wire in packet.batches)
         self._intake.forget(packet)
         for pin in filter(None, message.released_pins):
-            self._pins.pop(pin, None)
+            self._unpin(pin)
 
     def _take_in(self, wire: WireBatch) -> None:
         """Open a batch's queries. If any is unsound, they all get its error."""
@@ -288,15 +301,17 @@ class Session:
             ]
             if (heaviest := max(weights, default=0)) > MAX_QUERY:
                 raise too_heavy(heaviest)
-            adapter = self._pins.get(wire.adapter_id, ValueError("the adapter was never named"))
-            if isinstance(adapter, ValueError):
-                raise ValueError(adapter)
+            pinned = self._pins.get(wire.adapter_id, ValueError("the adapter was never named"))
+            if isinstance(pinned, ValueError):
+                raise ValueError(pinned)
+            batch.adapter = pinned.adapter
+            if self._intake.has_inputs(wire):
+                self._inputs.store.attach(batch, among=pinned.inputs)
         except ValueError as error:
             for query_id in wire.ids:
                 self._open(query_id, LEAST_WEIGHT)
                 self.end(query_id, error.with_traceback(None))
             return
-        batch.adapter = adapter
         for index, query_id in enumerate(batch.ids):
             self._open(query_id, weights[index])
             self._arrived[query_id] = batch.take([index])
@@ -325,38 +340,62 @@ class Session:
             if not self._callers[call.caller_key]:
                 del self._callers[call.caller_key]
 
-    def _pin(self, names: dict[int, str]) -> None:
-        if len(self._pins) + len(names) > _MAX_PINS or 0 in names:
-            raise ProtocolError("its adapters' pins are malformed or too many")
-        for pin, name in names.items():
+    def _pin(self, pins: dict[int, Pin]) -> None:
+        if len(self._pins) + len(pins) > _MAX_PINS or not self._pins.keys().isdisjoint(pins):
+            raise ProtocolError("its pins are malformed or too many")
+        for pin, meaning in pins.items():
+            name, hint = meaning.adapter and meaning.adapter[:MAX_NAME], _WHOSE_ADAPTERS
             try:
-                self._pins[pin] = self._adapters.find(name[:MAX_NAME])
+                adapter, hint = self._adapters.find(name), ""
+                inputs = self._inputs.store.hold(meaning.inputs) if meaning.inputs else {}
             except ValueError as error:
-                self._pins[pin] = ValueError(str(error)[:200] + _WHOSE_ADAPTERS)
+                self._pins[pin] = ValueError(str(error)[: 200 if hint else None] + hint)
+                continue
+            self._pins[pin] = _Pinned(adapter, inputs)
+            self._pinned_inputs += len(inputs)
+            if self._pinned_inputs > _MAX_PINNED_INPUTS:
+                raise ProtocolError("its unfinished calls have too many inputs")
 
-    async def _carry_out(self, request: Request) -> Answer | Exception:
+    def _unpin(self, pin: int) -> None:
+        if isinstance(pinned := self._pins.pop(pin, None), _Pinned):
+            self._pinned_inputs -= len(pinned.inputs)
+
+    async def _carry_out(self, request: Request) -> None:
         if request.action == "stats":
-            counts = self._lm._engine.count_work(), self._cache_hits
-            return encode(counts)
+            self.end(request.id, encode((self._lm._engine.count_work(), self._cache_hits)))
+        elif request.action == "remove_inputs":
+            await self._answer(request.id, self._inputs.carry_out(request))
+        elif request.action in ("upload_input", "cancel_add", *ADDS):
+            await self._finish_request()
+            work = self._inputs.carry_out(request)
+            self._request = asyncio.create_task(self._answer(request.id, work))
+            if request.action not in ADDS:  # its queries go on while images are encoded
+                await self._finish_request()
+        else:
+            await self._finish_request()
+            self._request = asyncio.create_task(self._answer(request.id, self._update(request)))
+            await self._finish_request()
+
+    async def _finish_request(self) -> None:
+        if self._request is not None:
+            self._is_busy = True
+            await asyncio.shield(self._request)
+            self._is_busy, self._request = False, None
+
+    async def _answer(self, request_id: int, work: Awaitable[bytes | None]) -> None:
+        try:
+            self.end(request_id, await work or b"")
+        except Exception as error:  # noqa: BLE001 - raised again in the client
+            self.end(request_id, error.with_traceback(None))  # which would keep an upload
+
+    async def _update(self, request: Request) -> None:
         if self._updates is None:
-            return PermissionError(
+            raise PermissionError(
                 "this server was started without --allow-updates, so its adapters, weights and "
                 "caches cannot be changed"
             )
         if len(request.name) >= MAX_NAME:
-            return ValueError(f"a server takes names of fewer than {MAX_NAME} characters")
+            raise ValueError(f"a server takes names of fewer than {MAX_NAME} characters")
         if request.action == "update_weights" and self._has_more:
-            return ValueError("an update would wait for its own client's call")
-        self._is_busy = True
-        self._request = asyncio.create_task(_outcome(self._updates, request))
-        outcome = await asyncio.shield(self._request)
-        self._is_busy, self._request = False, None
-        return outcome
-
-
-async def _outcome(updates: Updates, request: Request) -> Answer | Exception:
-    try:
-        await updates.carry_out(request)
-    except Exception as error:  # noqa: BLE001 - raised again in the client
-        return error
-    return b""
+            raise ValueError("an update would wait for its own client's call")
+        await self._updates.carry_out(request)

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from safetensors.torch import save
@@ -15,12 +16,17 @@ from .._checkpoints.weights.folder import Folder
 from .._checkpoints.weights.pairs import Tensors, WeightSource, copy_pairs
 from .._schedule.engine import SavedAdapter
 from .engine import RemoteEngine
-from .protocol import MAX_NAME, FileKind
+from .protocol import MAX_NAME, FileKind, Pin
 
-_PIECE_BYTES = 8 << 20
+PIECE_BYTES = 8 << 20
 _SHARD_BYTES = 64 << 20
 
 Files = Iterable[tuple[FileKind, bytes]]
+
+
+@dataclass(eq=False)
+class _Pinned(Adapter):
+    name: str | None = None
 
 
 class RemoteAdapters(AdapterRegistry):
@@ -31,12 +37,11 @@ class RemoteAdapters(AdapterRegistry):
         self._remote = engine
 
     def find(self, name: str | None) -> Adapter | None:
-        if name is None:
-            return None
-        adapter = Adapter(next(self._ids))
-        self._remote.pin(adapter.id, _sendable(name))
-        self._unload_when_unused(adapter)
-        return adapter
+        return None if name is None else self._pin(Pin(_sendable(name)))
+
+    def with_inputs(self, found: Adapter | None, ids: list[tuple[int, int]]) -> Adapter:
+        """A pin in place of what `find` gave, which also stands for the inputs with these ids."""
+        return self._pin(Pin(found.name if isinstance(found, _Pinned) else None, ids))
 
     def add(self, saved: SavedAdapter, name: str) -> None:
         name = _sendable(name)
@@ -46,6 +51,12 @@ class RemoteAdapters(AdapterRegistry):
 
     def remove(self, name: str) -> None:
         self._remote.request("remove_lora", name=_sendable(name))
+
+    def _pin(self, meaning: Pin) -> Adapter:
+        adapter = _Pinned(next(self._ids), name=meaning.adapter)
+        self._remote.pin(adapter.id, meaning)
+        self._unload_when_unused(adapter)
+        return adapter
 
 
 def weight_files(source: WeightSource) -> Iterator[tuple[FileKind, bytes]]:
@@ -65,8 +76,8 @@ def uploaded(engine: RemoteEngine, files: Files) -> Iterator[None]:
     with engine.uploading:
         try:
             for number, (kind, content) in enumerate(files):
-                for offset in range(0, len(content), _PIECE_BYTES):
-                    data = content[offset : offset + _PIECE_BYTES]
+                for offset in range(0, len(content), PIECE_BYTES):
+                    data = content[offset : offset + PIECE_BYTES]
                     engine.request("upload", kind=kind, number=number, offset=offset, data=data)
             yield
         except BaseException:
