@@ -94,7 +94,7 @@ class InputStore:
     def __init__(
         self, engine: Engine, info: ModelInfo, max_bytes: int, common: _Common | None = None
     ) -> None:
-        self.is_used = False
+        self.is_used = self._is_cleared = False
         self._engine, self._info, self._max_bytes = engine, info, max_bytes
         self._common = common or _Common(max_bytes)
         self._adding = threading.RLock()  # so that equal content is encoded once
@@ -213,7 +213,8 @@ class InputStore:
         return bool(images)
 
     def clear(self) -> None:
-        """Remove all. It takes no lock, since a signal handler may close the model."""
+        """Remove all, for good. It takes no lock, since a signal handler may close the model."""
+        self._is_cleared = True
         for each in self._held, self._by_digest, self._adds:
             each.clear()
 
@@ -262,6 +263,8 @@ class InputStore:
                     self._by_digest[key] = self._held[hold.entry] = hold
                     self._adds[hold.entry] += 1
                 undo.pop_all()
+        if self._is_cleared:  # while this was under way
+            self.clear()
         return [holds[content.digest].entry for content in contents]
 
     def _size(self, content: _Content) -> int:
