@@ -1,5 +1,6 @@
-"""Tokens that stand for images are refused, since no call takes the image."""
+"""Tokens that stand for images are refused, where no image has taken their place."""
 
+import numpy as np
 import pytest
 from transformers import AutoConfig, AutoTokenizer
 
@@ -80,3 +81,16 @@ def test_the_placeholders_of_published_families(family, ids):
 
 def test_the_bytes_of_two_neighbours_are_no_placeholder():
     assert ContextPacker(1 << 17, [1]).pack([256, 512], 2).length == 2
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_placeholder_may_open_an_image(kind):
+    """Gemma 3's is still there after its processor. It may be the last token of a prefix."""
+    packer, image = ContextPacker(500, [9], lambda: None), [1 << 24]
+    for start in 0, 126, 127, 128, 255:
+        for end in [], [], [5] * 130:
+            ids = [5] * start + [9, *image, *end]
+            assert packer.pack(kind(ids), len(ids)).length == len(ids)
+            for wrong in [5] * start + [9, *end], [5] * start + [9, 5, *image, *end]:
+                with pytest.raises(ValueError, match="stands for an image"):
+                    packer.pack(kind(wrong), len(wrong))

@@ -204,6 +204,6 @@ def test_the_server_checks_all_again(server, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["mock"])
 def test_a_server_of_text_says_so(lm):
-    with serving(lm) as server, RemoteLM(server.address) as client:
-        with pytest.raises(ValueError, match="mock backend reads only text"):
-            client.add_images("<image>", [picture(0)])
+    refused = pytest.raises(ValueError, match="mock backend reads only text")
+    with serving(lm) as server, RemoteLM(server.address) as client, refused:
+        client.add_images("<image>", [picture(0)])

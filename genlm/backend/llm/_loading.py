@@ -52,6 +52,8 @@ def load_model_by_name(
             model and the backend take.
         cache_size: The rows in the row cache: by default as many as fit in 256 MiB, and at most
             4,096. `0` turns it off.
+        max_input_bytes: The room for images and soft prompts, by default 1 GiB. A position takes
+            its embedding's bytes in the model's dtype, and 128 more.
         device: Where returned tensors go, by default the CPU. It does not place the model.
     """
     if is_address(name):

@@ -90,7 +90,7 @@ class ContextPacker:
         except msgspec.ValidationError:  # it has a bad id, or integers of other types
             suffix = self._pack_context(rest)
         if self._placeholders:
-            self._refuse_placeholders(suffix, _NAME)
+            self._refuse_placeholders(prefix[-TOKEN_BYTES:] + suffix, _NAME)
         if len(prefix) + len(suffix) != length * TOKEN_BYTES:
             raise ValueError("the context changed its length while it was being read")
         return Tokens(prefix, suffix, length)
@@ -112,13 +112,21 @@ class ContextPacker:
         if self._on_input and self._plain_ids is not _ANY_IDS and up_to_last_input(packed):
             self._on_input()
             self._plain_ids = _ANY_IDS
-        self._refuse_placeholders(packed, _NAME)
         return packed
 
+    def _new_prefix(self, known: bytes, added: TokenIds) -> bytes:
+        packed = self._pack_context(added)
+        # Its last token is judged with what follows it.
+        self._refuse_placeholders(known[-TOKEN_BYTES:] + packed + pack_one(FIRST_INPUT_ID), _NAME)
+        return self._shared(known + packed)
+
     def _refuse_placeholders(self, packed: bytes, name: str) -> None:
+        """One may stand right before an input, since Gemma 3's processor leaves its own there."""
         for needle in self._placeholders:
-            # The search for bytes is quick, but may match across two ids.
-            if needle in packed and (token := unpack(needle)[0]) in unpack(packed):
+            if needle not in packed:  # which is quick, but may match across two ids
+                continue
+            ids, (token,) = unpack(packed + needle), unpack(needle)
+            if ((ids[:-1] == token) & (ids[1:] < FIRST_INPUT_ID)).any():
                 raise ValueError(
                     f"{name} holds the token {token}, which stands for an image, a video or a "
                     "sound; get a prompt with images from lm.add_images, and leave out video and "
@@ -139,7 +147,7 @@ class ContextPacker:
         key = ids.dtype, len(given), outline(given)
         seen = self._arrays.get(key)
         if seen is None or seen.given != given:
-            prefix = self._shared(self._pack_context(np.frombuffer(given, ids.dtype)))
+            prefix = self._new_prefix(b"", np.frombuffer(given, ids.dtype))
             seen = _Array(prefix, prefix if given == prefix else given, ids.dtype)
             self._arrays.put(key, seen, len(prefix) + (seen.given is not prefix) * len(given))
         self._last_array = seen
@@ -163,7 +171,7 @@ class ContextPacker:
             return seen.prefix
         prefix, known = self._shorter_prefix(ids, cut - PREFIX_UNIT)
         added = ids[len(known) : cut]
-        prefix = self._shared(prefix + self._pack_context(added))
+        prefix = self._new_prefix(prefix, added)
         is_in_use = known or (seen is not None and seen.prefix == prefix)
         if is_in_use and _cannot_change(added):
             size = len(prefix) + _POINTER_BYTES * cut + _INT_BYTES * len(added)

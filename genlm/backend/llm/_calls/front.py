@@ -156,6 +156,7 @@ class Front:
         """Free what is kept only to make the caller's side of later calls faster."""
         self.rows.memory.release()
         self.batches.forget_prefixes()
+        self.inputs.finder.forget()
         self.judge.forget()
 
     def close(self) -> None:

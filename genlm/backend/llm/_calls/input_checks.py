@@ -17,7 +17,6 @@ from .._tokens import TOKEN_BYTES, Tokens, pack_one, unpack
 T = TypeVar("T")
 
 _TEXT = pack_one(0)  # stands for whatever text is next to a part of a context
-_PERIOD_BYTES = 16 << 20
 
 
 def check_embeddings(given: object, info: ModelInfo) -> torch.Tensor:
@@ -67,8 +66,11 @@ class InputFinder(Generic[T]):
 
     def __init__(self, read: Callable[[NDArray[np.int32]], set[T]]) -> None:
         self._read = read
-        self._prefixes: Recent[set[T]] = Recent(period_bytes=_PERIOD_BYTES)
-        self._suffixes: Recent[set[T]] = Recent(period_bytes=_PERIOD_BYTES)
+        self.forget()
+
+    def forget(self) -> None:
+        self._prefixes: Recent[set[T]] = Recent()
+        self._suffixes: Recent[set[T]] = Recent()
 
     def find(self, contexts: Iterable[Tokens]) -> set[T]:
         found: set[T] = set()

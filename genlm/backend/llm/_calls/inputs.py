@@ -103,7 +103,7 @@ class InputStore:
         self._by_digest: dict[bytes, Hold] = {}
         self._held: dict[Entry, Hold] = {}
         self._adds: Counter[Entry] = Counter()  # that have not been undone
-        self._finder = InputFinder(functools.partial(read_entries, self._entry))
+        self.finder: InputFinder[Any] = InputFinder(functools.partial(read_entries, self._entry))
         with self._common.lock:
             self._common.stores.add(self)
 
@@ -183,7 +183,7 @@ class InputStore:
 
         See `Call` for `windows`. `among` has the inputs that it may use, if not those held now.
         """
-        entries = self._finder.find(batch.contexts)
+        entries = self.finder.find(batch.contexts)
         batch.inputs = self._holds(entries, among)
         if batch.adapter and batch.adapter.adapts_images and any(e.is_image for e in entries):
             raise ValueError(
@@ -237,12 +237,11 @@ class InputStore:
         with self._adding, contextlib.ExitStack() as undo:
             holds = {key: hold for key in distinct if (hold := self._by_digest.get(key))}
             new = {Entry(key, c.is_image): c for key, c in distinct.items() if key not in holds}
-            releases = []
             for entry in new:
                 holds[entry.digest] = Hold(entry)
-                releases.append(weakref.finalize(holds[entry.digest], self._release, entry))
-                releases[-1].atexit = False
-                undo.callback(releases[-1])  # an error's traceback would keep the hold
+                release = weakref.finalize(holds[entry.digest], self._release, entry)
+                release.atexit = False
+                undo.callback(release)  # an error's traceback would keep the hold
             self._reserve({entry: self._size(content) for entry, content in new.items()})
             inputs = []
             for entry, content in new.items():

@@ -31,7 +31,7 @@ class RemoteInputs(InputStore):
     ) -> None:
         super().__init__(engine, info, max_bytes)
         self._adapters, self._remote = adapters, cast(RemoteEngine, engine)
-        self._spans = InputFinder(_read_spans)
+        self.finder = InputFinder(_read_spans)
         self._uploading = threading.RLock()  # the server keeps one input for each connection
 
     def add_embeddings(self, embeddings: object) -> list[int]:
@@ -62,7 +62,7 @@ class RemoteInputs(InputStore):
         self, batch: AnyBatch, windows: Sequence[range | None] = (), among: object = None
     ) -> None:
         """Have the batch's pin hold its inputs. The server checks them."""
-        if spans := self._spans.find(batch.contexts):
+        if spans := self.finder.find(batch.contexts):
             batch.adapter = self._adapters.with_inputs(batch.adapter, sorted(spans))
 
     def check_may_add(self) -> None:
