@@ -69,7 +69,7 @@ class Machine:
         pieces, fresh, copies = self.planner.plan(self.backlog, list(guesses or ()))
         assert pieces or guesses is not None
         placed = {guess: token for guess, token in (guesses or {}).items() if guess.placement}
-        jobs = [Job(g.job.tokens.appended(t), g.job.adapter_id, 0, []) for g, t in placed.items()]
+        jobs = [Job(g.tokens.appended(t), g.adapter_id, 0, []) for g, t in placed.items()]
         computed = pieces + [
             Piece(job, job.length - 1, job.length, guess.placement)
             for job, guess in zip(jobs, placed, strict=True)
@@ -167,6 +167,10 @@ class Machine:
                 yield position, block, self.value(group, piece.job, position + 1)
 
 
+def guess_after(job, placement, claim):
+    return Guess(job.adapter_id, job.tokens, placement, 0, claim, job=job)
+
+
 # The ids share bytes, so that a match in the middle of a token would show.
 TOKENS = st.lists(st.sampled_from([1, 257, 65537]), max_size=14)
 MOVES = st.tuples(
@@ -226,7 +230,7 @@ def test_guesses_see_their_own_prefix_and_spoil_no_other(groups, block_size, blo
                 continue
             planner.adopt([guess])
             if placement := guess.placement:
-                sources.append((Job(guess.key[1], guess.job.adapter_id, 0, []), placement))
+                sources.append((Job(guess.key[1], guess.adapter_id, 0, []), placement))
                 adopted += 1
         for _ in range(0 if machine.backlog else rng.choice([0, 0, 1, 3])):
             ids = rng.choice(known[-6:])
@@ -234,7 +238,7 @@ def test_guesses_see_their_own_prefix_and_spoil_no_other(groups, block_size, blo
             ids = ids[: len(ids) - rng.randint(0, 2)]
             machine.backlog.add([Job(tokens_of(ids), rng.choice([0, 0, 1]), len(ids) - 1, [])])
         guesses = {
-            Guess(job, 0, placement, rng.choice(list(Claim))): rng.choice([1, 257])
+            guess_after(job, placement, rng.choice(list(Claim))): rng.choice([1, 257])
             for job, placement in rng.choices(sources[-5:], k=4 * bool(sources))
             if job.length < longest
         }
@@ -254,7 +258,7 @@ def test_a_hoped_for_guess_costs_other_contexts_nothing(groups):
             pieces, _ = machine.step()
             total += sum(piece.end - piece.start for piece in pieces)
             if claim is not None:
-                machine.step({Guess(p.job, 0, p.kv, claim): 99 for p in pieces})
+                machine.step({guess_after(p.job, p.kv, claim): 99 for p in pieces})
             contexts = [[*ids, step] for ids in contexts]
         return total, machine.tokens_for(*[[*ids[:4], 7] for ids in contexts])
 
@@ -267,14 +271,14 @@ def test_only_a_likely_guess_evicts_and_only_a_due_one_takes_a_jobs_seat():
         machine.extend([2])
         machine.backlog.add([Job(tokens_of([1] * 4), 0, 3, [])])
         (piece,), _ = machine.step()
-        machine.step({(guess := Guess(piece.job, 0, piece.kv, claim)): 1})
+        machine.step({(guess := guess_after(piece.job, piece.kv, claim)): 1})
         assert (guess.placement is not None) == (claim >= Claim.LIKELY)
 
         machine = Machine(max_seqs=1)
         machine.backlog.add([Job(tokens_of([1]), 0, 0, [])])
         (piece,), _ = machine.step()
         machine.backlog.add([Job(tokens_of([2] * 30), 0, 29, [], steps=99)])
-        pieces, _ = machine.step({(guess := Guess(piece.job, 0, piece.kv, claim)): 1})
+        pieces, _ = machine.step({(guess := guess_after(piece.job, piece.kv, claim)): 1})
         assert (guess.placement is not None) == (not pieces) == (claim is Claim.DUE)
 
 

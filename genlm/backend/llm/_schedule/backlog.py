@@ -14,7 +14,7 @@ from .grammars.guides import Guides
 from .grammars.stops import Spellings
 from .jobs import Job, Piece, Read, merge_jobs
 from .order import FairOrder
-from .work import ShortageWatch, StepCounts, Work
+from .work import ShortageWatch, StepCounts, Work, finished_by
 
 USUAL_STEP_TOKENS = 512
 _LIKELY = 0.5
@@ -143,6 +143,14 @@ class Backlog:
             for read in job.reads:
                 self._open[read.id] = job, read
 
+    def add_running(self, jobs: Iterable[Job]) -> None:
+        """Open the reads of jobs whose last rows are being read already."""
+        self._open.update({read.id: (job, read) for job in jobs for read in job.reads})
+
+    def answered(self, callers: Iterable[int]) -> None:
+        """Take note that these callers have got answers that needed no job."""
+        self._order.answered(callers)
+
     def drop(self, read_ids: Collection[int]) -> list[int]:
         """Close these reads, and return the ids of those that were open.
 
@@ -210,7 +218,7 @@ class Backlog:
     def skip(self, pieces: Sequence[Piece]) -> None:
         """Record that these pieces need no step, since they were computed ahead as guesses."""
         work = self.work
-        self.watch.note_finished(pieces, work.tokens_evicted)
+        self.watch.note_finished(finished_by(pieces), work.tokens_evicted)
         for job, start, end, _ in pieces:
             work.tokens_reused += start
             job.first = job.done = end

@@ -85,18 +85,21 @@ def only_generate(jobs: Iterable[Job]) -> bool:
 
 def jobs_of(batches: Iterable[Batch[Op[object]]]) -> list[Job]:
     """The jobs that answer these queries, merged."""
+    return merge_jobs([job for batch in batches for job in job_for_each(batch)])
+
+
+def job_for_each(batch: Batch[Op[object]]) -> list[Job]:
+    adapter_id, caller, isolated = batch.adapter_id, batch.caller, batch.isolated
+    columns = batch.ids, batch.contexts, batch.ops, batch.masks, batch.seeds
+    sizes = per_op(span_of, batch.ops), per_op(steps_of, batch.ops)
     jobs = []
-    for batch in batches:
-        adapter_id, caller, isolated = batch.adapter_id, batch.caller, batch.isolated
-        columns = batch.ids, batch.contexts, batch.ops, batch.masks, batch.seeds
-        sizes = per_op(span_of, batch.ops), per_op(steps_of, batch.ops)
-        for query_id, tokens, op, mask, seed, span, steps in zip(*columns, *sizes, strict=True):
-            first = tokens.length - span
-            reads = [Read(query_id, op, first, tokens.length, mask, seed)]
-            jobs.append(
-                Job(tokens, adapter_id, first, reads, caller, isolated, steps, type(op) is Warm)
-            )
-    return merge_jobs(jobs)
+    for query_id, tokens, op, mask, seed, span, steps in zip(*columns, *sizes, strict=True):
+        first = tokens.length - span
+        reads = [Read(query_id, op, first, tokens.length, mask, seed)]
+        jobs.append(
+            Job(tokens, adapter_id, first, reads, caller, isolated, steps, type(op) is Warm)
+        )
+    return jobs
 
 
 def merge_jobs(jobs: list[Job]) -> list[Job]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import NamedTuple
 
-from .._tokens import TOKEN_BYTES
+from .._tokens import TOKEN_BYTES, Tokens
 from ..results import Stats
 from .jobs import Job, Piece
 
-_REMEMBERED = 1 << 15  # entries, two for each context; up to twice as many are kept
+_REMEMBERED = 1 << 14  # contexts; up to twice as many are kept
 _LOOK_BACK = 512  # a context is recognised by a remembered one that is up to this much shorter
 # A shortage: so many contexts and tokens are computed again, and they are a quarter of the work.
 _LEAST_CONTEXTS, _LEAST_TOKENS, _SHARE = 4, 64, 4
@@ -63,21 +64,17 @@ class ShortageWatch:
         self.clear()
 
     def clear(self) -> None:
-        # By the hash of a finished context: the engine's evictions before its last step. Its length
-        # and last token are a key too, since those are far quicker to look for.
-        self._newer: dict[int | tuple[int, bytes], int] = {}
-        self._older: dict[int | tuple[int, bytes], int] = {}
+        # By the hash of a finished context: the engine's evictions before its last step.
+        self._newer: dict[int, int] = {}
+        self._older: dict[int, int] = {}
         self._lost_contexts = self._debt = 0
 
-    def note_finished(self, pieces: Iterable[Piece], evicted: int) -> None:
-        """Remember the contexts that these pieces finish, and the total of evictions so far."""
-        finished = self._newer
-        for job, _, end, _ in pieces:
-            if end == (tokens := job.tokens).length:
-                finished[hash(tokens) + job.adapter_id] = evicted
-                finished[end, tokens.suffix[-TOKEN_BYTES:]] = 0
-        if len(finished) > _REMEMBERED:
-            self._newer, self._older = {}, finished
+    def note_finished(self, contexts: Iterable[tuple[int, Tokens]], evicted: int) -> None:
+        """Remember these contexts, each with its adapter id, and the total of evictions so far."""
+        keys = [hash(each.prefix) + hash(each.suffix) + adapter for adapter, each in contexts]
+        self._newer.update(zip(keys, repeat(evicted)))
+        if len(self._newer) > _REMEMBERED:
+            self._newer, self._older = {}, self._newer
 
     def is_short(self, pieces: Sequence[Piece], evicted_before: int, evicted: int) -> bool:
         """Take in a step, before its jobs advance. The counts are totals, before and after it."""
@@ -88,7 +85,7 @@ class ShortageWatch:
             if evicted and is_cold and (lost := self._lost_tokens(job, start, evicted)):
                 self._lost_contexts += 1
                 debt += _SHARE * lost
-        self.note_finished(pieces, evicted_before)
+        self.note_finished(finished_by(pieces), evicted_before)
         is_short = self._lost_contexts >= _LEAST_CONTEXTS and debt >= (_SHARE - 1) * _LEAST_TOKENS
         self._debt = 0 if is_short else max(debt, 0)
         if not self._debt:
@@ -100,12 +97,18 @@ class ShortageWatch:
         if job.isolated:
             return 0
         newer, older = self._newer, self._older
-        low = max(job.first - _LOOK_BACK, start + self.slack)
-        packed = job.tokens.slice(low, job.first + 1)
-        for at in range(len(packed), 0, -TOKEN_BYTES):
-            length = low + at // TOKEN_BYTES
-            if (ending := (length, packed[at - TOKEN_BYTES : at])) in newer or ending in older:
-                key = hash(job.tokens.truncated(length)) + job.adapter_id
+        low = max(job.first - _LOOK_BACK, start + self.slack) * TOKEN_BYTES
+        tokens = job.tokens.truncated(job.first + 1)
+        while tokens.length * TOKEN_BYTES > low:
+            cut, base = len(tokens.prefix), hash(tokens.prefix) + job.adapter_id
+            for at in range(len(tokens.suffix), max(low - cut, 0), -TOKEN_BYTES):
+                key = base + hash(tokens.suffix[:at])
                 if newer.get(key, older.get(key, evicted)) < evicted:
-                    return min(length, job.first) - start
+                    return min((cut + at) // TOKEN_BYTES, job.first) - start
+            tokens = Tokens.of(tokens.prefix)
         return 0
+
+
+def finished_by(pieces: Iterable[Piece]) -> list[tuple[int, Tokens]]:
+    """The adapter id and the context of each job that these pieces finish."""
+    return [(job.adapter_id, job.tokens) for job, _, end, _ in pieces if end == job.tokens.length]

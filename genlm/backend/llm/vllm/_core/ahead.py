@@ -1,20 +1,24 @@
 """Runs ahead: launches each drawn token at once, and answers later jobs from the rows it gives.
 
 A generation's next job is answered in just the same way as a caller's next query. So stops, masks
-and resampling need no code here: they only decide which of the rows are asked for.
+and resampling need no code here: they only decide which of the rows are asked for. A query that
+wants just one of those rows is a *hit*, and is answered without a job.
 """
 
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from ..._reduce.ops import DRAW_BYTES, Drawing, floats
 from ..._schedule.backlog import Backlog, Result
-from ..._schedule.jobs import Job, Piece, Read, as_piece, op_types
+from ..._schedule.engine import AnyBatch
+from ..._schedule.jobs import Job, Piece, Read, as_piece, jobs_of, merge_jobs, op_types
 from ..._schedule.snapshots import Key
 from ..._tokens import each_appended
 from .._messages import StepResult
 from .guess import Claim, Guess
+from .hits import HitResult, Hits, split_off_hits
 from .placement import Placement
 from .planner import Planner
 from .uptake import PROVEN, Uptake
@@ -23,7 +27,10 @@ _KEPT_STEPS = 8  # how many later steps a step's rows may wait for their queries
 _CHEAP_GUESSES = 32  # an accelerator computes this many tokens about as fast as one
 _GUESSES_PER_ROW = 4  # the most that a caller may have on average, beyond those
 
-_is_open, _query_id = operator.attrgetter("is_open"), operator.attrgetter("query_id")
+_is_open, _key, _query_id, _source, _step = map(
+    operator.attrgetter, ["is_open", "key", "query_id", "source", "step"]
+)
+_guess = operator.itemgetter(3)  # of a piece
 
 
 class RunAhead:
@@ -50,11 +57,13 @@ class RunAhead:
         self._newest_job = 0  # the serial of the last that was looked up in `_rows`
         # The ends of jobs whose answers have not been read, with where their KV state is.
         self._sources: list[tuple[Job, Placement]] = []
+        self._hits: list[Hits] = []  # until a step reads them
         self._unresolved: Sequence[Guess] = ()
         self._is_late = False  # the last queries for guessed rows came after the device was done
         self._postponed: list[Guess] = []  # for the next step, unless a message comes first
         # The results since guesses were last launched, and the ids of the queries that they ended.
         self._results: list[Result] = []
+        self._hit_results: list[HitResult] = []
         self._ended: set[int] = set()
 
     @property
@@ -65,30 +74,34 @@ class RunAhead:
     def kept_steps(self) -> list[int]:
         return list(self._kept)
 
-    def take_jobs(self, jobs: Sequence[Job]) -> None:
-        """Take note of a message with these jobs, if any, before they go to the backlog."""
-        if self._postponed:  # it may have the jobs that they guess, or end their adapter
+    def take_batches(self, batches: Iterable[AnyBatch]) -> list[Job]:
+        """Take in a message with these batches, if any. Returns the jobs of all but the hits."""
+        if self._postponed:  # it may have the queries that they guess, or end their adapter
             self._postponed, self._is_late = [], False
             self._expect(())
-        self._uptake.rate(jobs, self._rows)
+        parts = [split_off_hits(batch, self._rows) for batch in batches]
+        hits, jobs = [each for own, _ in parts for each in own], jobs_of(rest for _, rest in parts)
+        self._uptake.rate(jobs, hits, self._rows)
+        self._hits += hits
+        return jobs
 
-    def answer(self) -> list[Piece[Guess]]:
-        """Take from the backlog the pieces that guessed rows answer, each with its guess."""
-        if not (self._rows and (jobs := self._backlog.newer_than(self._newest_job))):
-            return []
-        self._newest_job = jobs[-1].serial
-        pieces: list[Piece[Guess]] = []
-        adopted = []
-        for job in jobs:
-            tokens, end = job.tokens, job.first + 1
-            key = job.adapter_id, tokens if end == tokens.length else tokens.truncated(end)
-            # `cache_kv` wants the KV state itself, which a guess may have lost.
-            if (guess := self._rows.get(key)) is None or job.isolated or job.favoured:
-                continue
-            if guess.is_open:
-                guess.is_open = False
-                adopted.append(guess)
-            pieces.append(as_piece((job, job.first, end, guess)))
+    def give_up_hits(self) -> list[Job]:
+        """Turn the hits that no step has read into jobs, which can be dropped or computed anew."""
+        hits, self._hits = self._hits, []
+        return merge_jobs([job for each in hits for job in each.jobs()])
+
+    def answer(self) -> tuple[list[Piece[Guess]], list[Hits]]:
+        """Take the hits, and from the backlog the pieces that guessed rows answer."""
+        hits, self._hits = self._hits, []
+        pieces = self._guessed_pieces() if self._rows else []
+        asked = dict.fromkeys(chain.from_iterable([each.guesses for each in hits]))
+        if not (asked or pieces):
+            return [], []
+        work, keys = self._backlog.work, list(map(_key, asked))
+        work.tokens_reused += sum([guess.tokens.length for guess in asked])
+        self._backlog.watch.note_finished(keys, work.tokens_evicted)
+        asked.update(dict.fromkeys(map(_guess, pieces)))
+        adopted = list(filter(_is_open, asked))
         self._planner.adopt(adopted)
         self._sources += [
             (job, guess.placement)
@@ -97,14 +110,14 @@ class RunAhead:
         ]
         self._backlog.skip(pieces)
         # The draws that a caller has passed over must not evict other contexts.
-        for number in {guess.step for guess in adopted}:
+        for number in set(map(_step, adopted)):
             if others := [g for g in filter(_is_open, self._kept[number][1]) if g.loose]:
-                chosen_from = {guess.job for guess in adopted}
-                self._planner.demote([guess for guess in others if guess.job in chosen_from])
-        return pieces
+                chosen_from = {guess.source for guess in adopted}
+                self._planner.demote([guess for guess in others if guess.source in chosen_from])
+        return pieces, hits
 
-    def guesses(self) -> list[Guess]:
-        """The guesses that can follow the draws which are under way.
+    def guesses(self, hits: Sequence[Hits]) -> list[Guess]:
+        """The guesses that can follow the draws which are under way, and those of these hits.
 
         If callers take longer than the device does, their answers are ready at once. Then those go
         out first, and the guesses are launched while the callers work.
@@ -113,7 +126,7 @@ class RunAhead:
         if self._postponed:
             guesses, self._postponed = self._postponed, []
             return guesses
-        guesses = self._guesses_after(sources)
+        guesses = self._guesses_after(sources, hits)
         if self._is_late and not self._backlog and Claim.DUE not in [g.claim for g in guesses]:
             self._postponed, guesses = guesses, []
         return guesses
@@ -139,12 +152,19 @@ class RunAhead:
             else:
                 self._drop(self._kept.pop(number)[1])
 
-    def take_result(self, result: StepResult, results: Iterable[Result], ended: list[int]) -> None:
+    def take_result(
+        self,
+        result: StepResult,
+        results: Iterable[Result],
+        hit_results: Iterable[HitResult],
+        ended: list[int],
+    ) -> None:
         """Learn the tokens of the last step's guesses, and of the draws that have `ended`."""
         if result.is_late is not None:
             self._is_late = result.is_late
         guesses, self._unresolved = self._unresolved, ()
         self._results += results
+        self._hit_results += hit_results
         self._ended.update(ended)
         if not self._postponed:
             self._expect(guesses)
@@ -172,9 +192,11 @@ class RunAhead:
     def _expect(self, guesses: Sequence[Guess]) -> None:
         """Expect callers back with the tokens on which their queries have ended, unless guessed."""
         results, ended = self._results, self._ended.difference(map(_query_id, guesses))
-        self._results, self._ended = [], set()
+        hit_results, self._results, self._hit_results = self._hit_results, [], []
+        self._ended = set()
         if not ended:
             return
+        results += [(h.step(), h.jobs(), answers) for h, answers in hit_results if h.draws]
         last = {
             query_id: (job, value)
             for step, jobs, answers in results
@@ -190,7 +212,20 @@ class RunAhead:
             pairs = zip(last, contexts, strict=True)
             self._uptake.expect({(job.adapter_id, made): job.streak for (job, _), made in pairs})
 
-    def _guesses_after(self, sources: Iterable[tuple[Job, Placement]]) -> list[Guess]:
+    def _guessed_pieces(self) -> list[Piece[Guess]]:
+        """Of the jobs that are new, the first rows that have been guessed."""
+        pieces: list[Piece[Guess]] = []
+        for job in self._backlog.newer_than(self._newest_job):
+            self._newest_job, tokens, end = job.serial, job.tokens, job.first + 1
+            key = job.adapter_id, tokens if end == tokens.length else tokens.truncated(end)
+            # `cache_kv` wants the KV state itself, which a guess may have lost.
+            if (guess := self._rows.get(key)) is not None and not (job.isolated or job.favoured):
+                pieces.append(as_piece((job, job.first, end, guess)))
+        return pieces
+
+    def _guesses_after(
+        self, sources: Iterable[tuple[Job, Placement]], hits: Iterable[Hits] = ()
+    ) -> list[Guess]:
         draws = [
             (job, placement, read)
             for job, placement in sources
@@ -203,7 +238,13 @@ class RunAhead:
         for (job, placement, read), goes_on in zip(draws, verdicts, strict=True):
             claim = due if goes_on else likely if job.streak >= PROVEN else hoped
             if goes_on is not None and (has_credit or claim is not hoped):
-                by_caller[job.caller].append(Guess(job, read.id, placement, claim))
+                by_caller[job.caller].append(
+                    Guess(job.adapter_id, job.tokens, placement, read.id, claim, job.streak, job)
+                )
+        for each in hits:
+            if each.streak >= PROVEN or has_credit:
+                claim = likely if each.streak >= PROVEN else hoped
+                by_caller[each.batch.caller] += each.next_guesses(claim, self._max_length)
         return [guess for own in by_caller.values() if not self._is_crowded(own) for guess in own]
 
     def _is_crowded(self, guesses: Sequence[Guess]) -> bool:
@@ -212,7 +253,7 @@ class RunAhead:
         Such draws are mostly equal, or candidates of which few are kept. As jobs they then take far
         fewer seats than as guesses. Guessing only some would cost the rest a further step.
         """
-        count, rows = len(guesses), len({guess.job for guess in guesses})
+        count, rows = len(guesses), len(set(map(_source, guesses)))
         return count > max(_CHEAP_GUESSES, _GUESSES_PER_ROW * rows) or rows < self._seats < count
 
     def _drop(self, guesses: Sequence[Guess]) -> None:

@@ -48,7 +48,7 @@ class ByBlock(Mode):
         fresh = []
         if self._new_blocks:
             fresh, self._new_blocks[:] = self._new_blocks.copy(), []
-        return step, StepPlan(fresh), pieces, []
+        return step, StepPlan(fresh), pieces, ([], [])
 
     def allow_overlap(self, is_allowed: bool) -> None:
         """Do nothing. vLLM's scheduler has no place for a guess."""

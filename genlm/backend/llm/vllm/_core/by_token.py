@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from ..._reduce.ops import Row
 from ..._schedule.backlog import Backlog
@@ -24,7 +23,8 @@ from .requests import Requests
 
 _WIDE = 1 << 14  # from here on, a CPU takes longer to copy a row than to start a request
 
-_job, _placement = operator.itemgetter(0), operator.itemgetter(3)  # of a piece
+_job, _start, _piece_placement = map(operator.itemgetter, [0, 1, 3])
+_guessed_position, _placement = map(operator.attrgetter, ["tokens.length", "placement"])
 _request_id = operator.attrgetter("request_id")
 
 
@@ -63,9 +63,10 @@ class ByToken(Mode):
 
     def schedule(self, *args: object, **kwargs: object) -> Scheduled:
         if (ahead := self.ahead) is None:
-            return *self._build(*self._planner.plan(self._backlog)), []
-        answered, guesses = ahead.answer(), ahead.guesses()
-        must_read, self.has_unread = self.has_unread or answered, False
+            return *self._build(*self._planner.plan(self._backlog)), ([], [])
+        answered = ahead.answer()
+        guesses = ahead.guesses(answered[1])
+        must_read, self.has_unread = self.has_unread or any(answered), False
         pieces, fresh, copies = (
             self._planner.plan(self._backlog, guesses) if self._backlog or guesses else ([], [], [])
         )
@@ -76,7 +77,7 @@ class ByToken(Mode):
         step, plan, by_request = self._build(pieces, fresh, copies, guesses)
         if must_read or guesses or ahead.will_guess_after(pieces):
             ahead.launched(pieces, guesses)
-            fed = [(g.request_id, g.job.tokens.length, g.query_id) for g in guesses]
+            fed = [(g.request_id, g.tokens.length, g.query_id) for g in guesses]
             plan.overlap, self.has_unread = Overlap(fed, ahead.number), bool(pieces)
         else:
             ahead.make_room()
@@ -111,20 +112,21 @@ class ByToken(Mode):
         guesses: Sequence[Guess] = (),
     ) -> tuple[core.SchedulerOutput, StepPlan, dict[str, Piece]]:
         """A step, its plan, and the pieces by request id. Each guess gets its request id too."""
-        guessed = [(g.job, (at := g.job.tokens.length), at + 1, g.placement) for g in guesses]
-        computed: list[tuple[Job, int, int, Any]] = [*pieces, *guessed]
-        placements = list(map(_placement, computed))
+        placements = [*map(_piece_placement, pieces), *map(_placement, guesses)]
         in_order = self._copies_slowly and Row in op_types(map(_job, pieces))
         step = core.empty_step(copies, self._requests.assign(placements, in_order))
+        works: list[Job | Guess] = [*map(_job, pieces), *guesses]
+        starts = [*map(_start, pieces), *map(_guessed_position, guesses)]
         continued = []
-        for job, start, end, placement in computed:
+        for index, (start, placement) in enumerate(zip(starts, placements, strict=True)):
             if placement.added:
                 gained = None if placement.last is placement.parent.last else placement.gained()
                 continued.append((placement.request_id, start, placement.added, gained))
             else:  # the workers put a guessed token in place of the 0
-                tokens = job.tokens.slice(0, end).ljust(end * TOKEN_BYTES, b"\0")
+                work, end = works[index], pieces[index].end if index < len(pieces) else start + 1
+                tokens = work.tokens.slice(0, end).ljust(end * TOKEN_BYTES, b"\0")
                 tables = placement.tables()
-                core.add_request(step, placement.request_id, tokens, start, tables, job.adapter_id)
+                core.add_request(step, placement.request_id, tokens, start, tables, work.adapter_id)
         core.extend_requests(step, continued)
         request_ids = list(map(_request_id, placements))
         for guess, request_id in zip(guesses, request_ids[len(pieces) :], strict=True):

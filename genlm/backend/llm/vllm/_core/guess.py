@@ -6,7 +6,7 @@ import msgspec
 
 from ..._schedule.jobs import Job
 from ..._schedule.snapshots import Key
-from ..._tokens import NO_TOKENS
+from ..._tokens import NO_TOKENS, Tokens
 from .block_pool import Holder
 from .placement import Placement
 
@@ -20,10 +20,13 @@ class Claim(IntEnum):
 
 
 class Guess(msgspec.Struct, eq=False, gc=False):
-    job: Job  # the token follows this job's last
+    adapter_id: int
+    tokens: Tokens  # the context that is drawn from
+    source: Placement  # of that context
     query_id: int  # of the draw
-    source: Placement  # of that job
     claim: Claim
+    streak: int = 0  # as in a `Job`
+    job: Job | None = None  # of that context. A guess that is due has one.
     placement: Placement | None = None  # from when a step has room for it, until its KV is lost
     # The block and the snapshot that it has taken, until it is adopted or abandoned.
     loose: tuple[Holder, ...] = ()

@@ -7,11 +7,11 @@ from ..._schedule.jobs import Job, Piece
 from .._internals import core
 from .._messages import StepPlan
 from .ahead import RunAhead
-from .guess import Guess
+from .readings import Answered
 
-# A step in vLLM's form, our plan for it so far, its jobs' pieces by request id, and the pieces that
-# guessed rows answer.
-Scheduled = tuple[core.SchedulerOutput, StepPlan, dict[str, Piece], list[Piece[Guess]]]
+# A step in vLLM's form, our plan for it so far, its jobs' pieces by request id, and what it answers
+# from earlier steps.
+Scheduled = tuple[core.SchedulerOutput, StepPlan, dict[str, Piece], Answered]
 
 
 class Mode(ABC):

@@ -91,7 +91,9 @@ class Planner:
         ended: dict[Key, Placement] = {}
         appended: dict[Block, bytes] = {}  # new contents, which the tree gets before any search
         room, may_append = Room(self._limits), not any(self._recurrent)
-        due = {_stand_in(g.job): g for g in guesses if g.claim is Claim.DUE} if backlog else {}
+        due = {}
+        if backlog:
+            due = {_stand_in(g.job): g for g in guesses if g.job and g.claim is Claim.DUE}
         for job in backlog.in_fair_order(self._cost, self._limits.tokens, due):
             if not (room.tokens and room.sequences):
                 break
@@ -146,12 +148,12 @@ class Planner:
 
     def resolve(self, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
         """Take in the tokens of the guesses that were placed. Call it before the next `plan`."""
-        contexts = each_appended([guess.job.tokens for guess in guesses], tokens)
+        contexts = each_appended([guess.tokens for guess in guesses], tokens)
         hoped = []
         for guess, context, token in zip(guesses, contexts, pack_each(tokens), strict=True):
             placement = guess.placement
             assert placement is not None
-            guess.key, placement.parent = (guess.job.adapter_id, context), None
+            guess.key, placement.parent = (guess.adapter_id, context), None
             if placement.last is not None:
                 placement.last.guessed = token
             if guess.loose and guess.claim is Claim.HOPED:
@@ -174,7 +176,7 @@ class Planner:
         ]
         holders = iter(self._tree.adopt(attending))
         for guess in guesses:
-            placement = guess.placement
+            guess.is_open, placement = False, guess.placement
             if placement and placement.last and (last := next(holders)) is not placement.last:
                 placement = Placement(self._recurrent, placement.anchor, last) if last else None
                 guess.placement = placement
@@ -226,7 +228,7 @@ class Planner:
         for guess in guesses:
             if len(seated) == seats:
                 break
-            adapter_id, last = guess.job.adapter_id, guess.source.last
+            adapter_id, last = guess.adapter_id, guess.source.last
             has_slot = adapter_id in adapters or len(adapters) < room.max_adapters
             if has_slot and (last is None or last.ids):
                 seated.append(guess)
@@ -242,14 +244,14 @@ class Planner:
         Only those whose claim is at least `evicting` may evict.
         """
         tree = self._tree
-        slots = tree.reserve_slots([(g.source.last, g.job.tokens.length) for g in guesses])
+        slots = tree.reserve_slots([(g.source.last, g.tokens.length) for g in guesses])
         for guess, has_slot in zip(guesses, slots, strict=True):
             anchor, last = guess.source.anchor, guess.source.last
             if last is not None and not has_slot:
                 if not self._has_room(self._groups + spare, guess.claim >= evicting):
                     continue
-                last = tree.reserve_block(last, guess.job.tokens.length)
-                anchor = tree.anchor(guess.job.adapter_id, guess.job.tokens.prefix)
+                last = tree.reserve_block(last, guess.tokens.length)
+                anchor = tree.anchor(guess.adapter_id, guess.tokens.prefix)
                 self._add_loose(guess, last)
             guess.placement = Placement(self._recurrent, anchor, last, (), guess.source)
 

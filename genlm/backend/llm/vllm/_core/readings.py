@@ -1,7 +1,6 @@
 """Tells the workers which queries read which rows, and matches their answers to the jobs."""
 
 import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -9,13 +8,17 @@ import numpy as np
 
 from ..._batch import Answer, Answers
 from ..._reduce.reduce import AnyStep
-from ..._schedule.backlog import Result
+from ..._schedule.backlog import Backlog, Result
 from ..._schedule.jobs import Job, Piece
 from ..._schedule.steps import in_chunks, step_of
 from .._messages import Reading, StepPlan
 from .guess import Guess
+from .hits import HitResult, Hits
 
-Due = list[tuple[Reading, list[Job]]]  # with each query's job, and earlier positions first
+Answered = tuple[list[Piece[Guess]], list[Hits]]  # by guessed rows
+# Each reading, earlier positions first. It has a query for each of the jobs, and then the hits.
+Due = list[tuple[Reading, list[Job], Sequence[Hits]]]
+_LastRows = tuple[AnyStep, list[Job], list[str]]  # some queries, their jobs and their request ids
 
 
 def steps_in(plan: StepPlan) -> list[AnyStep]:
@@ -24,10 +27,33 @@ def steps_in(plan: StepPlan) -> list[AnyStep]:
     return [reading.step for reading in (*kept, *plan.inner, plan.last) if reading is not None]
 
 
-def match(due: Due, answers: Mapping[int, Answers[Answer]]) -> tuple[list[Result], set[Job]]:
-    """The results of a step, and the jobs whose logits never came."""
-    results = [(r.step, jobs, answers[r.number]) for r, jobs in due if r.number in answers]
-    return results, {job for r, jobs in due if r.number not in answers for job in jobs}
+def match(
+    due: Due, answers: Mapping[int, Answers[Answer]], backlog: Backlog
+) -> tuple[list[Result], list[HitResult], set[Job]]:
+    """The results of a step's jobs, those of its hits, and the jobs whose logits never came.
+
+    If a reading has gone wrong, its hits become jobs of the backlog, to be retried or failed.
+    """
+    results, hit_results, missed = [], [], set()
+    for reading, jobs, hits in due:
+        found = answers.get(reading.number)
+        if found is None or found.errors:
+            backlog.add_running(added := [job for each in hits for job in each.jobs()])
+            jobs, hits = jobs + added, ()
+        if found is None:
+            missed.update(jobs)
+            continue
+        start = len(jobs)
+        for each in hits:
+            end = start + len(each.guesses)
+            hit_results.append((each, Answers(each.batch.ids, found.values[start:end])))
+            start = end
+        if jobs and hits:
+            step = reading.step.take(range(len(jobs)))
+            results.append((step, jobs, Answers(list(step.ids), found.values[: len(jobs)])))
+        elif jobs:
+            results.append((reading.step, jobs, found))
+    return results, hit_results, missed
 
 
 class Readings:
@@ -38,11 +64,9 @@ class Readings:
         self._numbers = itertools.count()
         # Of an overlapped step, for the next: its inner readings, and its last rows' by its number.
         self._inner: Due = []
-        self._last: dict[int, tuple[AnyStep, list[Job], list[str]]] = {}
+        self._last: dict[int, _LastRows] = {}
 
-    def add(
-        self, plan: StepPlan, pieces: Mapping[str, Piece], answered: Sequence[Piece[Guess]]
-    ) -> Due:
+    def add(self, plan: StepPlan, pieces: Mapping[str, Piece], answered: Answered) -> Due:
         """Returns the readings whose answers will be in this step's result.
 
         If the step overlaps, those of its own pieces come with the next.
@@ -50,28 +74,30 @@ class Readings:
         due, self._inner = self._inner, []
         kept, self._last = self._last, {}
         by_step: defaultdict[int, list[tuple[str, Job, int]]] = defaultdict(list)
-        for job, _, end, guess in answered:
+        for job, _, end, guess in answered[0]:
             by_step[guess.step].append((guess.request_id, job, end))
         for number, ends in by_step.items():
-            more = _last_rows(ends)
-            before = kept.get(number)
-            kept[number] = tuple(map(operator.add, before, more)) if before else more
+            kept[number] = _joined(kept.get(number), _last_rows(ends))
+        hits: defaultdict[int, list[Hits]] = defaultdict(list)
+        for each in answered[1]:
+            hits[number := each.guesses[0].step].append(each)
+            kept[number] = _joined(kept.get(number), (each.step(), [], each.requests))
         for number, (step, jobs, requests) in kept.items():
             assert plan.overlap is not None
             plan.overlap.kept[number] = reading = Reading(next(self._numbers), step, requests)
-            due.append((reading, jobs))
+            due.append((reading, jobs, hits[number]))
 
         inner = self._inner_rows(pieces)
-        plan.inner = [reading for reading, _ in inner]
+        plan.inner = [reading for reading, _, _ in inner]
         ends = [(i, job, end) for i, (job, _, end, _) in pieces.items() if end > job.first]
         step, jobs, requests = last = _last_rows(ends)
         if plan.overlap is not None:
-            plan.overlap.asks_if_late = bool(answered)
+            plan.overlap.asks_if_late = any(answered)
             self._inner, self._last = inner, {plan.overlap.number: last} if jobs else {}
             return due
         if jobs:
             plan.last = Reading(next(self._numbers), step, requests)
-            inner.append((plan.last, jobs))
+            inner.append((plan.last, jobs, ()))
         return due + inner
 
     def _inner_rows(self, pieces: Mapping[str, Piece]) -> Due:
@@ -85,7 +111,7 @@ class Readings:
             (job, max(start, job.first), np.arange(max(start, job.first), end - 1))
             for job, (_, start, end) in long.items()
         ]
-        due = []
+        due: Due = []
         for chunk in in_chunks(wanted, self._width, self._device)[1]:
             runs = [
                 (long[job][0], start - long[job][1], end - start, job.adapter_id)
@@ -93,11 +119,15 @@ class Readings:
             ]
             step, jobs = step_of(chunk)
             if jobs:
-                due.append((Reading(next(self._numbers), step, runs=runs), jobs))
+                due.append((Reading(next(self._numbers), step, runs=runs), jobs, ()))
         return due
 
 
-def _last_rows(ends: Sequence[tuple[str, Job, int]]) -> tuple[AnyStep, list[Job], list[str]]:
-    """The queries of the row before each end: their step, their jobs and their request ids."""
+def _last_rows(ends: Sequence[tuple[str, Job, int]]) -> _LastRows:
+    """The queries of the row before each end."""
     step, jobs = step_of([(job, end - 1, end, None) for _, job, end in ends])
     return step, jobs, [ends[row][0] for row in step.rows]
+
+
+def _joined(before: _LastRows | None, more: _LastRows) -> _LastRows:
+    return (before[0] + more[0], before[1] + more[1], before[2] + more[2]) if before else more

@@ -98,7 +98,7 @@ class RecurrentPlanner(Planner):
 
     def _seat(self, guesses: Iterable[Guess], room: Room) -> list[Guess]:
         states = self._snapshots.values
-        sources = {g: s for g in guesses if (s := states.get((g.job.adapter_id, g.job.tokens)))}
+        sources = {g: s for g in guesses if (s := states.get((g.adapter_id, g.tokens)))}
         seated = super()._seat(sources, room)
         self._pool.pin(map(sources.__getitem__, seated))
         return seated
@@ -108,9 +108,8 @@ class RecurrentPlanner(Planner):
             if self._has_room(self._states, guess.claim >= evicting):
                 super()._place_guesses([guess], evicting, self._states)
             if guess.placement is not None:
-                job = guess.job
-                source = self._snapshots.values[job.adapter_id, job.tokens]
-                snapshot = self._take_snapshot((job.adapter_id, NO_TOKENS), source)
+                source = self._snapshots.values[guess.adapter_id, guess.tokens]
+                snapshot = self._take_snapshot((guess.adapter_id, NO_TOKENS), source)
                 self._add_loose(guess, snapshot)
                 guess.placement.states = snapshot.ids
 

@@ -18,9 +18,8 @@ from .._mixins import mix
 from .._shared_counts import SharedCounts
 from .by_block import ByBlock
 from .by_token import ByToken
-from .guess import Guess
 from .mode import Mode
-from .readings import Due, Readings, match, steps_in
+from .readings import Answered, Due, Readings, match, steps_in
 
 _SENDING_SECONDS = 1e-4  # for the core's output thread to take the GIL, and send a reply
 
@@ -72,6 +71,8 @@ class _JobScheduler(core.SchedulerMixin):
         self._backlog.set_vocabulary(message.vocab, message.tokenizer_facts)
         if message.counts_path and os.path.exists(message.counts_path):
             self._counts = SharedCounts(message.counts_path, create=False)
+        if self._mode.ahead and (message.drop or message.clear_kv or message.overlaps is not None):
+            self._backlog.add(self._mode.ahead.give_up_hits())
         if message.drop:
             self._fail(self._backlog.drop(message.drop), BackendError("the query was dropped"))
         if message.clear_kv:
@@ -84,11 +85,10 @@ class _JobScheduler(core.SchedulerMixin):
         if message.report_id is not None:
             self._next_reply.report_ids.append(message.report_id)
         self._decoder.keep(message.packet)
-        jobs = jobs_of(map(self._decoder.decode, message.packet.batches))
+        batches = list(map(self._decoder.decode, message.packet.batches))
         self._decoder.forget(message.packet)
-        if self._mode.ahead is not None:
-            self._mode.ahead.take_jobs(jobs)
-        self._backlog.submit(jobs)
+        ahead = self._mode.ahead
+        self._backlog.submit(jobs_of(batches) if ahead is None else ahead.take_batches(batches))
 
     def get_num_unfinished_requests(self) -> int:
         has_news = self._has_message or self._next_reply.answers or self._backlog.awaits_grammars
@@ -115,7 +115,7 @@ class _JobScheduler(core.SchedulerMixin):
         pieces, self._launched = self._launched, {}
         if not pieces:
             return None
-        self._add_readings(plan := StepPlan(), pieces, [])
+        self._add_readings(plan := StepPlan(), pieces, ([], []))
         return plan
 
     def update_from_output(
@@ -124,11 +124,14 @@ class _JobScheduler(core.SchedulerMixin):
         due, reply, must_reply, counts, began = self._steps_in_flight.popleft()
         result = core.take_result(model_output) or StepResult()
         outputs = self._mode.update(step, model_output)
-        results, missed = match(due, result.answers)
+        results, hit_results, missed = match(due, result.answers, self._backlog)
         ended = self._backlog.collect(results)
+        for hits, answers in hit_results:
+            ended.extend(answers)
+            self._backlog.answered([hits.batch.caller])
         _add_to_reply(reply, ended)
         if (ahead := self._mode.ahead) is not None:
-            ahead.take_result(result, results, ended.ids)
+            ahead.take_result(result, results, hit_results, ended.ids)
             if ahead.has_postponed:
                 core.go_on_at_once(step)
         if nan_jobs := failed_jobs(results):
@@ -162,7 +165,7 @@ class _JobScheduler(core.SchedulerMixin):
         return self._mode.has_unread or bool(self._mode.ahead and self._mode.ahead.has_postponed)
 
     def _add_readings(
-        self, plan: StepPlan, by_request: dict[str, Piece], answered: list[Piece[Guess]]
+        self, plan: StepPlan, by_request: dict[str, Piece], answered: Answered
     ) -> None:
         """Say in a step's plan what to read from it, and record that the step is under way."""
         due, pieces = self._readings.add(plan, by_request, answered), list(by_request.values())

@@ -1,5 +1,6 @@
 """Judges from callers' past calls whether they will go on from the tokens that they draw."""
 
+import operator
 from collections import deque
 from collections.abc import Mapping, Sequence
 
@@ -7,11 +8,14 @@ from ..._reduce.ops import Drawing
 from ..._schedule.jobs import Job
 from ..._schedule.snapshots import Key
 from .guess import Guess
+from .hits import Hits
 
 PROVEN = 3  # the streak, or the credit, that earns a guess
 # A wasted guess costs about three times what a good one gains.
 _MISS, _MAX_CREDIT = 3, 6
 _STEPS = 8  # a context is expected for this many steps that end a call's draws
+
+_streak = operator.attrgetter("streak")
 
 
 class Uptake:
@@ -34,12 +38,18 @@ class Uptake:
                 self._expected.pop(key, None)
         self._expected |= streaks
 
-    def rate(self, jobs: Sequence[Job], guessed: Mapping[Key, Guess]) -> None:
-        """Give the jobs of a message their streaks, before they go to the backlog."""
+    def rate(self, jobs: Sequence[Job], hits: Sequence[Hits], guessed: Mapping[Key, Guess]) -> None:
+        """Give the jobs and the hits of a message their streaks."""
         drawing = {job.caller for job in jobs if isinstance(job.reads[-1].op, Drawing)}
+        drawing |= {each.batch.caller for each in hits if each.draws}
         streaks = dict.fromkeys(drawing, 0)  # by caller
         if guessed or self._expected:
             streaks = self._streaks(jobs, guessed)
+            for each in hits:
+                streak, caller = min(map(_streak, each.guesses)) + 1, each.batch.caller
+                streaks[caller] = min(streak, streaks.get(caller, streak))
+            for each in hits:
+                each.streak = streaks[each.batch.caller]
             for job in jobs:
                 job.streak = streaks[job.caller]
         for caller, streak in streaks.items():
@@ -58,7 +68,7 @@ class Uptake:
             tokens, end = job.tokens, job.first + 1
             key = job.adapter_id, tokens if end == tokens.length else tokens.truncated(end)
             if (guess := guessed.get(key)) is not None and guess.is_open:
-                streak = guess.job.streak + 1
+                streak = guess.streak + 1
             elif isinstance(job.reads[-1].op, Drawing):
                 streak = self._expected.pop(key, -1) + 1  # to draw from it again is to reject
             else:
