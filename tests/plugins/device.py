@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import time
+from pathlib import Path
 from types import SimpleNamespace
 from typing import ClassVar
 from unittest.mock import patch
@@ -73,6 +75,12 @@ class Watcher:
             patch.object(torch, "Event", Event),
         ):
             self.patches.enter_context(each)
+
+    def hold_until(self, started, go):
+        """Keep the engine core from its messages, so that it takes several before a step."""
+        Path(started).touch()
+        while not Path(go).exists():
+            time.sleep(0.001)
 
     def clear_cache_in_passes(self, numbers):
         """Deliver that message while these passes run, as vLLM may with several workers."""

@@ -318,6 +318,55 @@ async def test_a_guess_that_gives_nan_spoils_nothing_else(lm, oracle, rng):
     assert_close(good.logprobs, oracle.score(prompt, good.token_ids))
 
 
+async def test_a_guessed_row_of_nan_fails_only_its_own_query(lm, oracle, rng):
+    first, second = tokens(rng, 9), tokens(rng, 9)
+    await lm.batch_sample_next([first, second], allowed=[[nan.BAD], [7]])
+    calls = lm.sample_next([*first, nan.BAD]), lm.sample_next([*second, 7], [5])
+    bad, good = await asyncio.gather(*calls, return_exceptions=True)
+    assert isinstance(bad, NonFiniteError)
+    assert_close(good.model_logprob, oracle.row([*second, 7])[5])
+
+
+async def test_one_call_reads_guessed_rows_of_several_steps_and_computed_ones(lm, oracle, rng):
+    older = await draw_step(lm, oracle, rng, [tokens(rng, 30), tokens(rng, 31)])
+    newer = await draw_step(lm, oracle, rng, [older[0]])
+    newer += await draw_step(lm, oracle, rng, [older[0]], seed=1)
+    contexts = [newer[0], [*newer[1], 3], older[1], older[0], newer[1], newer[0], tokens(rng, 5)]
+    for _ in range(3):
+        contexts = await draw_step(lm, oracle, rng, contexts)
+    first, second = await draw_step(lm, oracle, rng, contexts[:2])
+    calls = lm.score(first, [1, 2]), lm.next_token_logprobs(second)
+    score, row = await asyncio.gather(*calls)
+    assert_close(score, oracle.score(first, [1, 2]))
+    assert_rows([row], [second], oracle)
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_query_for_a_guessed_row_is_cancelled_or_cleared_before_its_step(
+    lm, oracle, rng, tmp_path, is_cancelled
+):
+    (context,) = await draw_step(lm, oracle, rng, [tokens(rng, 30)])
+    started, go, engine = tmp_path / "started", tmp_path / "go", engine_of(lm)
+    held = asyncio.to_thread(on_workers, lm, "hold_until", str(started), str(go))
+    held = asyncio.ensure_future(held)
+    while not started.exists():
+        await asyncio.sleep(0.001)
+    with counted(lm) as used:
+        call = asyncio.ensure_future(lm.sample_next(context, [5]))
+        while not engine.call(lambda: bool(engine._sent)):
+            await asyncio.sleep(0.001)
+        call.cancel() if is_cancelled else lm.clear_kv_cache()
+        await asyncio.sleep(0.2)  # for both messages to arrive
+        go.touch()
+        await asyncio.wait([call, held])
+        audit(lm)
+    assert used.tokens_computed - used.guesses == (0 if is_cancelled else len(context))
+    if is_cancelled:
+        assert not used.guesses
+    else:
+        assert_close(call.result().model_logprob, oracle.row(context)[5])
+
+
 async def test_a_message_in_the_middle_of_a_step(lm, oracle, rng):
     prompt = tokens(rng, 30)
     with watched(lm):
