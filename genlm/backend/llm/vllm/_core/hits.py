@@ -12,6 +12,7 @@ from ..._reduce.reduce import AnyStep
 from ..._schedule.engine import AnyBatch
 from ..._schedule.jobs import Job, job_for_each
 from ..._schedule.snapshots import Key
+from ..._tokens import Tokens
 from .guess import Claim, Guess
 
 _request_id = operator.attrgetter("request_id")
@@ -44,20 +45,19 @@ class Hits(msgspec.Struct, gc=False):
         Call it once `guesses` have been adopted.
         """
         batch, adapter_id, streak = self.batch, self.batch.adapter_id, self.streak
-        draws: Iterable[tuple[Guess, Op[object], int]]
-        draws = zip(self.guesses, batch.ops, batch.ids, strict=True)
+        # A later query has the very prefix of the batch's context, so it is quick to compare.
+        draws: Iterable[tuple[Guess, Op[object], Tokens, int]]
+        draws = zip(self.guesses, batch.ops, batch.contexts, batch.ids, strict=True)
         if len(set(self.guesses)) < len(self.guesses):
             draws = {
-                (guess, op, mask, op.temperature and seed): (guess, op, query_id)
-                for (guess, op, query_id), mask, seed in zip(draws, batch.masks, batch.seeds)  # noqa: B905
-                if type(op) is Draw
+                (draw[0], op, mask, op.temperature and seed): draw
+                for draw, mask, seed in zip(draws, batch.masks, batch.seeds, strict=True)
+                if type(op := draw[1]) is Draw
             }.values()
         return [
             Guess(adapter_id, tokens, guess.placement, query_id, claim, streak)
-            for guess, op, query_id in draws
-            if type(op) is Draw
-            and guess.placement is not None
-            and (tokens := guess.key[1]).length < max_length
+            for guess, op, tokens, query_id in draws
+            if type(op) is Draw and guess.placement is not None and tokens.length < max_length
         ]
 
     def jobs(self) -> list[Job]:
