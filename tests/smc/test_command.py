@@ -35,13 +35,12 @@ def sample(address, capfd):
     ("flag", "name", "text", "encoding", "newline"),
     [
         ("--schema", "a b.json", SCHEMA, "utf-8-sig", "\r\n"),
-        ("--schema", "a.json", SCHEMA, "utf-16", "\r\n"),
         ("--schema", None, SCHEMA, None, None),
         ("--regex", "a.txt", "10?\n\n", "utf-8-sig", "\r\n"),
         ("--regex", None, "10?", None, None),
         ("--grammar", "a.lark", LARK, "utf-8-sig", "\r\n"),
         ("--grammar", "a.txt", LARK.rstrip(), "utf-8", "\r"),
-        ("--grammar", "A.GBNF", GBNF, "utf-16", "\r\n"),
+        ("--grammar", "A.GBNF", GBNF, "utf-8", "\r\n"),
         ("--grammar", "a", GBNF, "utf-8", "\n"),
     ],
 )
@@ -85,6 +84,7 @@ def test_an_empty_posterior_is_a_failure_with_its_cause(sample):
         (["--regex", "wide"], "wide is not in UTF-8"),
         (["--schema", "{'type': 'string'}"], "JSON"),
         (["--grammar", "empty"], "start"),
+        (["--schema", "marked"], "marked is not in UTF-8"),
         (["--particles", "0"], "particles must be at least 1"),
         (["--power", "nan"], "power must be"),
     ],
@@ -93,6 +93,7 @@ def test_mistakes_are_reported_before_the_model_loads(flags, message, tmp_path, 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "latin").write_text(SCHEMA, "latin-1")
     (tmp_path / "wide").write_text("10?", "utf-16-le")
+    (tmp_path / "marked").write_text(SCHEMA, "utf-16")
     (tmp_path / "empty").touch()
     assert main(["sample", str(tmp_path), "?", *flags]) == 2
     assert message in capfd.readouterr().err

@@ -1,7 +1,6 @@
 """The `sample` command."""
 
 import argparse
-import codecs
 import dataclasses
 import json
 import math
@@ -77,16 +76,14 @@ def _grammar(args: argparse.Namespace) -> Grammar | None:
 
 
 def _read(name: str) -> str:
-    """A file's text, with plain line ends. Windows may write a byte order mark, or UTF-16."""
-    content = Path(name).expanduser().read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    """A file's text, with plain line ends and without a byte order mark."""
     try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+        text = Path(name).expanduser().read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{name} is not in UTF-8 ({error}); save it as that") from None
     if "\0" in text:
         raise ValueError(f"{name} is not in UTF-8, as it has zero bytes; save it as that")
-    return re.sub(r"\r\n?", "\n", text)
+    return text
 
 
 def _encode(lm: AsyncLM, prompt: str, is_chat: bool) -> list[int]:
