@@ -23,7 +23,7 @@ EXAMPLE_VENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
 TWO_WORKERS := -n 2 --dist loadgroup
 
-.PHONY: example test test-quick test-all test-slow test-newest test-v2 other-versions lint docs dev
+.PHONY: example test test-quick test-all test-slow test-newest test-v2 test-lowest other-versions lint docs dev
 .SECONDARY:
 
 example: $(EXAMPLE_VENV)/.engine
@@ -52,6 +52,16 @@ test-v2-%: .build/vllm-%/.ready .build/newest/.ready
 	PYTHONPATH=$(CURDIR)/.build/vllm-$*$(if $(filter $(NEWEST_VLLM),$*),:$(CURDIR)/.build/newest) \
 		TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 $(PYTEST) -m "equivalence or runner_v2" -k vllm \
 		$(if $(filter $(NEWEST_VLLM),$*),,$(OLDER_V2_TESTS))
+
+# CI does not run this. It installs the lower bounds of the dependencies.
+test-lowest: .build/lowest/.uv
+	$(call install,.build/lowest) --resolution lowest-direct -r pyproject.toml
+	.build/lowest/bin/python -m uv pip freeze --python .build/lowest/bin/python > .build/lowest.txt
+	$(call install,.build/lowest) -c .build/lowest.txt -e . pytest pytest-asyncio pytest-timeout pytest-xdist \
+		hypothesis peft genlm-control graphviz lark pydantic mistral-common sentencepiece xgrammar
+	.build/lowest/bin/pytest -q tests/calls tests/contract tests/grammars tests/hf tests/test_custom.py \
+		tests/test_tokenization.py tests/test_trie.py --ignore tests/hf/test_compressed.py \
+		-k "not vllm and not mlx and not llama_cpp"
 
 other-versions: $(V2_VERSIONS:%=.build/vllm-%/.ready) .build/newest/.ready
 

@@ -30,30 +30,34 @@ validation:
   anchors: warn
   omitted_files: warn
 nav:
-  - Guides:
+  - Learning:
       - Getting started: index.md
-      - SMC: smc.md
+      - Tutorial: tutorial.md
       - Writing a sampler: samplers.md
-      - Grammars: grammars.md
-      - With genlm-control: control.md
       - Research recipes: research.md
-      - Sharing a model: sharing.md
       - Why is it slow?: slow.md
-  - Reference:
+  - Features:
       - Calls: calls.md
-      - The contract: contract.md
-      - Schemas and grammars: schemas.md
-      - Adapters and new weights: training.md
+      - SMC: smc.md
+      - Grammars: grammars.md
+      - Schemas: schemas.md
+      - Images and soft prompts: images.md
+      - Adapters and training: training.md
       - Servers: servers.md
+      - With genlm-control: control.md
+      - Vocabularies and tries: vocabulary.md
+  - Backends:
       - vLLM: deployment.md
       - Transformers and MLX: in-process.md
       - llama.cpp: llama-cpp.md
-      - Vocabularies and tries: vocabulary.md
-      - Moving from the PyPI package: migrating.md
+  - Reference:
+      - API: api.md
+      - The contract: contract.md
+      - Limits: limits.md
       - Performance: performance.md
       - What has been run: tested.md
-      - API: api.md
-  - Development:
+      - Moving from the PyPI package: migrating.md
+  - Contributors:
       - How it works: how-it-works.md
-      - vLLM's internals: vllm-internals.md
       - Contributing: contributing.md
+      - vLLM's internals: vllm-internals.md

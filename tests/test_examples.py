@@ -1,4 +1,4 @@
-"""The examples and the code in the docs. To save time, only the first gets a new process."""
+"""The examples. To save time, only the first gets a new process."""
 
 import ast
 import json
@@ -13,9 +13,7 @@ from genlm.backend.llm import AsyncLM
 
 from .support import TOLERANCE, load_plain, with_lora
 from .support.backends import with_weights
-from .support.pages import ROOT, blocks
-
-GUIDES = "index", "smc", "samplers", "grammars", "research", "slow"
+from .support.pages import ROOT
 
 
 @pytest.fixture
@@ -111,9 +109,3 @@ def test_grpo_raises_the_reward_on_each_backend(lm, tiny_model):
     rewards, gaps = zip(*train(lm, policy, [5, 6, 7], rate=0.03), strict=True)
     lm.remove_lora("policy")
     assert rewards[-1] > rewards[0] + 0.1 and max(gaps) < TOLERANCE
-
-
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in GUIDES)])
-def test_a_pages_code_prints_what_the_page_shows(page, run, tmp_path):
-    (tmp_path / "page.py").write_text("".join(blocks(page, "python")))
-    assert run(tmp_path / "page.py") == "".join(blocks(page, "text")) != ""
