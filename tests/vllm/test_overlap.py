@@ -341,6 +341,20 @@ async def test_one_call_reads_guessed_rows_of_several_steps_and_computed_ones(lm
     assert_rows([row], [second], oracle)
 
 
+async def test_a_sampler_reads_guessed_rows_in_the_steps_of_a_generation(lm, oracle, rng):
+    prompt = tokens(rng, 20)
+    generating = lm.generate(prompt, 40, **ENDLESS)
+    made, _ = await asyncio.gather(generating, run_smc(lm, oracle, rng, 4, 8))
+    assert_close(made.logprobs, oracle.score(prompt, made.token_ids))
+
+
+async def test_a_guessed_row_that_two_calls_read_counts_once(lm, oracle, rng):
+    (context,) = await draw_step(lm, oracle, rng, [tokens(rng, 30)])
+    with counted(lm) as used:
+        await asyncio.gather(lm.sample_next(context), lm.generate(context, 1))
+    assert used.tokens_reused == 30
+
+
 @pytest.mark.parametrize("is_cancelled", [False, True])
 async def test_a_query_for_a_guessed_row_is_cancelled_or_cleared_before_its_step(
     lm, oracle, rng, tmp_path, is_cancelled

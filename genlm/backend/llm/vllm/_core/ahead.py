@@ -1,8 +1,8 @@
 """Runs ahead: launches each drawn token at once, and answers later jobs from the rows it gives.
 
 A generation's next job is answered in just the same way as a caller's next query. So stops, masks
-and resampling need no code here: they only decide which of the rows are asked for. A query that
-wants just one of those rows is a *hit*, and is answered without a job.
+and resampling need no code here: they only decide which of the rows are asked for. Queries that
+want nothing but those rows are *hits*, and are answered without jobs.
 """
 
 import operator
@@ -18,7 +18,7 @@ from ..._schedule.snapshots import Key
 from ..._tokens import each_appended
 from .._messages import StepResult
 from .guess import Claim, Guess
-from .hits import HitResult, Hits, split_off_hits
+from .hits import HitResult, Hits, as_hits
 from .placement import Placement
 from .planner import Planner
 from .uptake import PROVEN, Uptake
@@ -74,16 +74,18 @@ class RunAhead:
     def kept_steps(self) -> list[int]:
         return list(self._kept)
 
-    def take_batches(self, batches: Iterable[AnyBatch]) -> list[Job]:
-        """Take in a message with these batches, if any. Returns the jobs of all but the hits."""
+    def take_batches(self, batches: Sequence[AnyBatch]) -> list[Job]:
+        """Take in a message with these batches, if any. Returns their jobs, unless all are hits."""
         if self._postponed:  # it may have the queries that they guess, or end their adapter
             self._postponed, self._is_late = [], False
             self._expect(())
-        parts = [split_off_hits(batch, self._rows) for batch in batches]
-        hits, jobs = [each for own, _ in parts for each in own], jobs_of(rest for _, rest in parts)
-        self._uptake.rate(jobs, hits, self._rows)
+        hits = list(filter(None, [as_hits(batch, self._rows) for batch in batches]))
+        if len(hits) < len(batches):  # all become jobs, since the others may merge with them
+            self._uptake.rate_jobs(jobs := jobs_of(batches), self._rows)
+            return jobs
+        self._uptake.rate_hits(hits)
         self._hits += hits
-        return jobs
+        return []
 
     def give_up_hits(self) -> list[Job]:
         """Turn the hits that no step has read into jobs, which can be dropped or computed anew."""

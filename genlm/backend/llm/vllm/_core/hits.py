@@ -1,8 +1,8 @@
-"""Finds the queries that ask for nothing but a guessed row. Those never become jobs."""
+"""Finds the batches that ask only for guessed rows. Those are answered with no jobs."""
 
 import operator
 from collections.abc import Iterable, Mapping
-from itertools import compress, repeat
+from itertools import repeat
 
 import msgspec
 
@@ -19,7 +19,7 @@ _request_id = operator.attrgetter("request_id")
 
 
 class Hits(msgspec.Struct, gc=False):
-    """Queries of one batch, and the guess whose row each reads. The rows are of one step."""
+    """A batch, and the guess whose row each of its queries reads. The rows are of one step."""
 
     batch: AnyBatch
     guesses: list[Guess]
@@ -61,7 +61,7 @@ class Hits(msgspec.Struct, gc=False):
         ]
 
     def jobs(self) -> list[Job]:
-        """A job for each query, for when they need more than their answers."""
+        """A job for each query, for the rare cases that only the backlog can handle."""
         jobs = job_for_each(self.batch)
         for job in jobs:
             job.streak = self.streak
@@ -71,25 +71,15 @@ class Hits(msgspec.Struct, gc=False):
 HitResult = tuple[Hits, Answers[Answer]]
 
 
-def split_off_hits(batch: AnyBatch, rows: Mapping[Key, Guess]) -> tuple[list[Hits], AnyBatch]:
-    """A batch's hits among the guesses that nobody has asked for yet, and its other queries."""
-    is_simple = per_op(_reads_one_row, batch.ops)
-    if batch.isolated or not (rows and any(is_simple)):
-        return [], batch
-    guesses = list(map(rows.get, zip(repeat(batch.adapter_id), batch.contexts)))
-    steps = [
-        guess.step if guess is not None and guess.is_open and simple else None
-        for guess, simple in zip(guesses, is_simple, strict=True)
-    ]
-    hits, rest = [], batch.take(())
-    for number in dict.fromkeys(steps):
-        indices = list(compress(range(len(steps)), map(operator.eq, steps, repeat(number))))
-        part = batch if len(indices) == len(steps) else batch.take(indices)
-        if number is None:
-            rest = part
-        else:
-            hits.append(Hits(part, list(filter(None, map(guesses.__getitem__, indices)))))
-    return hits, rest
+def as_hits(batch: AnyBatch, rows: Mapping[Key, Guess]) -> Hits | None:
+    """The batch as hits, if each query reads just one of a step's guesses, for the first time."""
+    if batch.isolated or not (rows and all(per_op(_reads_one_row, batch.ops))):
+        return None
+    found = map(rows.get, zip(repeat(batch.adapter_id), batch.contexts))
+    guesses = [guess for guess in found if guess is not None and guess.is_open]
+    if len(guesses) < len(batch.ops) or len({guess.step for guess in guesses}) != 1:
+        return None
+    return Hits(batch, guesses)
 
 
 def _reads_one_row(op: Op[object]) -> bool:

@@ -168,7 +168,7 @@ class Planner:
                     self._pool.evict_first(holder)
 
     def adopt(self, guesses: Sequence[Guess]) -> None:
-        """Keep the KV state of guesses that are wanted. If it is lost, so is their `placement`."""
+        """Close guesses that are wanted, and keep their KV. If it is lost, so is `placement`."""
         attending = [
             (last, guess.placement.last, guess.key[1])
             for guess in guesses

@@ -126,9 +126,9 @@ class _JobScheduler(core.SchedulerMixin):
         outputs = self._mode.update(step, model_output)
         results, hit_results, missed = match(due, result.answers, self._backlog)
         ended = self._backlog.collect(results)
-        for hits, answers in hit_results:
+        for _, answers in hit_results:
             ended.extend(answers)
-            self._backlog.answered([hits.batch.caller])
+        self._backlog.answered([hits.batch.caller for hits, _ in hit_results])
         _add_to_reply(reply, ended)
         if (ahead := self._mode.ahead) is not None:
             ahead.take_result(result, results, hit_results, ended.ids)

@@ -38,28 +38,30 @@ class Uptake:
                 self._expected.pop(key, None)
         self._expected |= streaks
 
-    def rate(self, jobs: Sequence[Job], hits: Sequence[Hits], guessed: Mapping[Key, Guess]) -> None:
-        """Give the jobs and the hits of a message their streaks."""
+    def rate_jobs(self, jobs: Sequence[Job], guessed: Mapping[Key, Guess]) -> None:
+        """Give the jobs of a message their streaks, before they go to the backlog."""
         drawing = {job.caller for job in jobs if isinstance(job.reads[-1].op, Drawing)}
-        drawing |= {each.batch.caller for each in hits if each.draws}
         streaks = dict.fromkeys(drawing, 0)  # by caller
         if guessed or self._expected:
             streaks = self._streaks(jobs, guessed)
-            for each in hits:
-                streak, caller = min(map(_streak, each.guesses)) + 1, each.batch.caller
-                streaks[caller] = min(streak, streaks.get(caller, streak))
-            for each in hits:
-                each.streak = streaks[each.batch.caller]
             for job in jobs:
                 job.streak = streaks[job.caller]
         for caller, streak in streaks.items():
-            change = 1 if streak else -_MISS * (caller in drawing)
-            self._credit = min(max(self._credit + change, 0), _MAX_CREDIT)
+            self._add_credit(1 if streak else -_MISS * (caller in drawing))
+
+    def rate_hits(self, hits: Sequence[Hits]) -> None:
+        """Give the hits of a message their streaks."""
+        for each in hits:
+            each.streak = min(map(_streak, each.guesses)) + 1
+        self._add_credit(len({each.batch.caller for each in hits}))
 
     @property
     def has_credit(self) -> bool:
         """Whether a caller without a streak of its own may get a guess."""
         return self._credit >= PROVEN
+
+    def _add_credit(self, change: int) -> None:
+        self._credit = min(max(self._credit + change, 0), _MAX_CREDIT)
 
     def _streaks(self, jobs: Sequence[Job], guessed: Mapping[Key, Guess]) -> dict[int, int]:
         """For each caller, the shortest streak that any of its contexts makes."""
