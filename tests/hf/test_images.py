@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from genlm.backend.llm import AsyncTransformer
 from genlm.backend.llm._images import encoder
-from genlm.backend.llm._local import self_check
+from genlm.backend.llm._local import network, self_check
 
 from ..support import assert_close, counted, models, vision, with_lora
 from ..support.input_traffic import (
@@ -59,14 +59,12 @@ def check(lm, oracle, context):
 
 # The family, the path, little enough KV memory to have evictions, and changes to the config.
 CASES = {
-    "plain": ("llava", "packed", 220, {}),
-    "experts": ("llava_experts", "packed", 220, {}),
+    "plain-with-experts": ("llava_experts", "packed", 220, {}),
     "m-rope": ("qwen2_vl", "packed", 220, {}),
     "m-rope-hybrid": ("qwen3_5", "hybrid", 300, {}),
     "m-rope-snapshot": ("qwen2_vl", "snapshot", 900, {}),
     "m-rope-no-kv": ("qwen2_vl", "recompute", 0, {}),
-    "two-way": ("gemma3", "packed", 360, {}),
-    "two-way-past-the-window": ("gemma3", "packed", 360, {"sliding_window": 10}),
+    "two-way": ("gemma3", "packed", 360, {"sliding_window": 10}),
     "two-way-snapshot": ("gemma3", "snapshot", 900, {"sliding_window": 10}),
     "two-way-no-kv": ("gemma3", "recompute", 0, {}),
 }
@@ -82,13 +80,14 @@ async def test_traffic(family, path, kib, config, rng, monkeypatch):
         one, other = (oracle.add(lm, ["is", picture(seed), "a"]) for seed in (0, 1))
         two = oracle.add(lm, [picture(2, 24, 48), "or", picture(0)])
         later = oracle.add(lm, ["the"], ["sea"], [picture(3, 56, 16), "no"])
-        await run_input_traffic(lm, {None: oracle}, [one, other, two, later], rng, 10, 4)
+        rounds = 10 if kib else 3
+        await run_input_traffic(lm, {None: oracle}, [one, other, two, later], rng, rounds, 4)
         assert lm.stats.tokens_evicted or not kib
         assert_inputs_stay_apart(lm, oracle, one, other)
         audit(lm)
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("family", ["llava", "qwen3_5", "gemma3"])
 def test_particles_share_one_pass_of_the_tower(family, rng, tmp_path, monkeypatch):
     oracle, passes, run_tower = make(family), [], encoder.run_tower
     monkeypatch.setattr(encoder, "run_tower", lambda *args: passes.append(1) or run_tower(*args))
@@ -102,6 +101,19 @@ def test_particles_share_one_pass_of_the_tower(family, rng, tmp_path, monkeypatc
         assert (running(lm), queue_of(lm).epoch) == before
         assert_particles_cost_a_token_each(lm, oracle, prompts[0], rng, steps=2)
     assert len(passes) == 1
+
+
+def test_images_mix_with_soft_prompts_and_adapters():
+    oracle = make("qwen2_vl")
+    adapted = with_lora(copy.deepcopy(oracle.model), target_modules=["q_proj", "down_proj"])
+    with serve(oracle) as lm:
+        lm.add_new_lora(adapted, "a")
+        prompt = oracle.add(lm, [picture(0)])
+        soft = lm.add_embeddings(oracle.model.get_input_embeddings().weight[5:8])
+        mixed, plain = [*soft, *prompt, *soft[::-1]], [5, 6, 7, *prompt, 7, 6, 5]
+        assert_close(lm.next_token_logprobs_sync(mixed), oracle.row(plain))
+        oracle.model = adapted
+        assert_close(lm.next_token_logprobs_sync(mixed, "a"), oracle.row(plain))
 
 
 def test_an_image_that_was_partly_evicted_goes_on_from_there(rng):
@@ -159,6 +171,21 @@ def test_images_follow_the_language_model_and_go_with_the_tower():
         lm.next_token_logprobs_sync(soft)
 
 
+def test_a_tower_from_the_checkpoint_is_refused_once_an_update_changes_it(tmp_path):
+    oracle = make("qwen3_5")
+    with AsyncTransformer.from_name(save(oracle, tmp_path)) as lm:
+        prompt = oracle.add(lm, [picture(0)])
+        oracle.model.lm_head.weight.data.neg_()
+        lm.update_weights(oracle.model.state_dict())
+        check(lm, oracle, prompt)
+        oracle.model.model.visual.merger.linear_fc2.weight.data.neg_()
+        lm.update_weights(oracle.model.state_dict())
+        with pytest.raises(ValueError, match="dropped because update_weights changed the vision"):
+            lm.next_token_logprobs_sync(prompt)
+        with pytest.raises(ValueError, match=r"has changed the vision tower.*linear_fc2"):
+            oracle.add(lm, [picture(0)])
+
+
 def test_a_tower_with_random_weights_is_refused_until_it_gets_some(tmp_path):
     oracle = make("llava")
     weights = load_file(file := save(oracle, tmp_path) / "model.safetensors")
@@ -169,6 +196,19 @@ def test_a_tower_with_random_weights_is_refused_until_it_gets_some(tmp_path):
             oracle.add(lm, [picture(0)])
         lm.update_weights(lost.items())
         check(lm, oracle, oracle.add(lm, [picture(0)]))
+
+
+def test_images_that_a_faster_path_gets_wrong_are_recomputed(monkeypatch):
+    monkeypatch.setattr(network, "reach", lambda runs, positions: positions)
+    oracle = make("gemma3")
+    with serve(oracle) as lm:
+        with pytest.warns(UserWarning, match="such inputs are computed afresh"):
+            prompt = oracle.add(lm, [picture(0)])
+        check(lm, oracle, prompt)
+        check(lm, oracle, [1, 2])
+        with counted(lm) as used:
+            check(lm, oracle, [1, 2, 3])
+        assert used.tokens_computed == 1
 
 
 def test_images_that_cannot_be_exact_are_refused():

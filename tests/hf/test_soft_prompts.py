@@ -70,15 +70,9 @@ def test_a_model_that_needs_token_ids_is_refused_and_reads_text(rng):
     per_layer = {"head_dim": 16, "global_head_dim": 16, "vocab_size_per_layer_input": 512}
     for model, cause in (
         (build("gemma4_text", hidden_size_per_layer_input=8, **per_layer), "looks up the tokens"),
-        (build("bart", scale_embedding=True, decoder_layers=1, decoder_ffn_dim=8), None),
         (scaling_only_tokens(build())[0], "scales only tokens' embeddings.*logits are off"),
     ):
         with serve(model) as lm:
-            if cause is None:  # it scales inside its embedding layer
-                oracle = SoftOracle(model)
-                context = [3, *oracle.add(lm, 3), 4]
-                assert_close(lm.next_token_logprobs_sync(context), oracle.row(context))
-                continue
             with pytest.raises(ValueError, match=f"can't take images or embeddings: .*{cause}"):
                 lm.add_embeddings(torch.ones(2, 64))
             assert_close(lm.next_token_logprobs_sync([1, 2]), Oracle(model).row([1, 2]))

@@ -43,6 +43,7 @@ class ImageSource:
             weights, in eval mode. It is called for each image, and the copy is changed. If that
             model is only the text part of its checkpoint, the tower comes from `name`.
         processor: One that the user gave.
+        on_load: Gets a tower that has been loaded from `name`, and may refuse it.
     """
 
     name: str
@@ -53,6 +54,7 @@ class ImageSource:
     if_full: str = "free some of its memory, or use smaller images"
     copy_model: Callable[[], nn.Module] | None = None
     processor: ProcessorMixin | None = None
+    on_load: Callable[[PreTrainedModel], None] | None = None
 
     def live_model(self) -> PreTrainedModel | None:
         """A copy of the model in memory, without wrappers, if there is one and it takes images."""
@@ -134,6 +136,8 @@ class ImageSource:
                 f"the adapter in {self.name!r} changes the vision tower ({adapted!r}); "
                 "merge it with peft's merge_and_unload, and save that model"
             )
+        if self.on_load is not None:
+            self.on_load(model)
         return model
 
     @property

@@ -63,6 +63,7 @@ class LocalRunner(Runner):
         # As saved, so that they outlive a network.
         self._adapters: dict[int, tuple[dict[str, Factors[torch.Tensor]], Origin]] = {}
         self._choices: dict[int, Choice] = {}  # by the network's structure
+        self._fit: set[tuple[int, InputKind]] = set()  # structures, and the inputs that they take
         self._inputs = HeldInputs()
         self._unfit: set[InputKind] = set()  # their kinds that are refused or recomputed
         self._warnings: set[str] = set()
@@ -249,13 +250,19 @@ class LocalRunner(Runner):
         if not network.has_custom_code:
             if len(self._choices) == _CHOICES_KEPT:
                 self._choices.clear()
+                self._fit.clear()
             self._choices[network.structure] = choice
         return choice
 
     def _verdict(self, kind: InputKind) -> Verdict:
         """How the network takes a kind of input, from a trial when that is first asked."""
+        network = self.network
+        if (network.structure, kind) in self._fit and not network.has_custom_code:
+            return Verdict()
         if kind not in self._verdicts:
-            self._verdicts[kind] = verdict = check_inputs(self.network, self._choice, kind)
+            self._verdicts[kind] = verdict = check_inputs(network, self._choice, kind)
+            if not any(verdict):
+                self._fit.add((network.structure, kind))
             if reason := verdict.why_recomputed:
                 self._warn_once(
                     "inputs", f"contexts with such inputs are computed afresh each time: {reason}"

@@ -18,6 +18,7 @@ from .._checkpoints.process_state import preserved_state
 from .._checkpoints.weights.pairs import WeightSource
 from .._local.runner import parse_local_options
 from .._local_lm import _LocalLM
+from .._reduce.transfer import exclusive
 from ..remote import accepts_address
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
@@ -69,9 +70,12 @@ class AsyncTransformer(_LocalLM):
         self._loaded_from: tuple[str, dict[str, Any]] | None = None  # a name, and its options
         self._random_weights: dict[str, int | None] = {}  # of the tower, with their versions
         with preserved_state():
+            from .._images.saved_tower import SavedTower
             from ._follower import TorchFollower
+            from ._traits import find_language_model
 
             follower = TorchFollower(hf_model, prepack_weights)
+            self._saved_tower = SavedTower(find_language_model(hf_model).dtype)
             super().__init__(follower, hf_tokenizer, parsed, _running_on(follower.device))
 
     @property
@@ -159,10 +163,11 @@ class AsyncTransformer(_LocalLM):
             name,
             {key: value for key, value in options.items() if key in HUB_OPTIONS},
             bool(options.get("trust_remote_code")),
-            inner.dtype,
+            self._saved_tower.dtype,
             self.device,
             copy_model=follower.copy_for_images,
             processor=self._processor,
+            on_load=self._saved_tower.check_loaded,
         )
         return FollowedEncoder(source, follower)
 
@@ -178,11 +183,15 @@ class AsyncTransformer(_LocalLM):
             )
         layout = Layout(inner, inner.dtype, self._as_saved)
         weights = layout.read(source, _traits.spare_bytes(inner) or 0)
+        with exclusive(self.device):
+            checksums = self._saved_tower.checksums(weights.for_other_media.items())
 
         @torch.inference_mode()  # the model may have been made in that mode
         def write() -> None:
             for name, tensor in weights:
                 layout.own[name].copy_(tensor)
+            if self._saved_tower.take_update(checksums):
+                self._front.drop_images("update_weights changed the vision tower")
 
         return functools.partial(self._engine.call, write)
 

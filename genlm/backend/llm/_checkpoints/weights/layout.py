@@ -23,13 +23,18 @@ _Parts = list[tuple[str, Target, torch.Tensor]]  # given tensors that are conver
 
 
 class NewWeights:
-    """Weights that have passed every check. No caller can change them any more."""
+    """Weights that have passed every check. No caller can change them any more.
+
+    Attributes:
+        for_other_media: The given tensors of an encoder that the model was loaded without.
+    """
 
     def __init__(
         self, names: WeightNames, groups: list[tuple[_Parts, list[str]]], folder: Folder | None
     ) -> None:
         self._names, self._groups, self._folder = names, groups, folder
         self.names = [name for _, kept in groups for name in kept]
+        self.for_other_media: Tensors = {}
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Each weight under the model's own name, in the model's order. Tied ones come once."""
@@ -75,17 +80,29 @@ class Layout:
 
         `device_bytes` is how much of an accelerator's memory the copies of pairs may take.
         """
+
+        def is_wanted(name: str) -> bool:
+            return bool(self.names.find(name)) or is_for_other_media(name)
+
         if not isinstance(source, str | os.PathLike):
-            copies = copy_pairs(source, lambda name: bool(self.names.find(name)), device_bytes)
-            return NewWeights(self.names, self._match(copies), None)
+            return self._as_weights(copy_pairs(source, is_wanted, device_bytes), None)
         folder = Folder(source)
         try:
-            weights = NewWeights(self.names, self._match(folder.tensors), folder)
+            weights = self._as_weights(folder.tensors, folder)
             self._check_whole(weights)
         except ValueError as error:
             raise ValueError(f"{folder.name} does not fit: {error}") from error
         folder.check_config(self._model.config, self._as_saved)
         folder.check_unchanged()
+        return weights
+
+    def _as_weights(self, tensors: Tensors, folder: Folder | None) -> NewWeights:
+        weights = NewWeights(self.names, self._match(tensors), folder)
+        weights.for_other_media = {
+            name: tensor
+            for name, tensor in tensors.items()
+            if is_for_other_media(name) and not self.names.find(name, tensor.shape)
+        }
         return weights
 
     def _match(self, tensors: Tensors) -> list[tuple[_Parts, list[str]]]:
