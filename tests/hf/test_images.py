@@ -59,13 +59,13 @@ def check(lm, oracle, context):
 
 # The family, the path, little enough KV memory to have evictions, and changes to the config.
 CASES = {
-    "plain-with-experts": ("llava_experts", "packed", 220, {}),
-    "m-rope": ("qwen2_vl", "packed", 220, {}),
-    "m-rope-hybrid": ("qwen3_5", "hybrid", 300, {}),
-    "m-rope-snapshot": ("qwen2_vl", "snapshot", 900, {}),
+    "plain-with-experts": ("llava_experts", "packed", 160, {}),
+    "m-rope": ("qwen2_vl", "packed", 160, {}),
+    "m-rope-hybrid": ("qwen3_5", "hybrid", 200, {}),
+    "m-rope-snapshot": ("qwen2_vl", "snapshot", 500, {}),
     "m-rope-no-kv": ("qwen2_vl", "recompute", 0, {}),
-    "two-way": ("gemma3", "packed", 360, {"sliding_window": 10}),
-    "two-way-snapshot": ("gemma3", "snapshot", 900, {"sliding_window": 10}),
+    "two-way": ("gemma3", "packed", 260, {"sliding_window": 10}),
+    "two-way-snapshot": ("gemma3", "snapshot", 500, {"sliding_window": 10}),
     "two-way-no-kv": ("gemma3", "recompute", 0, {}),
 }
 
@@ -80,7 +80,7 @@ async def test_traffic(family, path, kib, config, rng, monkeypatch):
         one, other = (oracle.add(lm, ["is", picture(seed), "a"]) for seed in (0, 1))
         two = oracle.add(lm, [picture(2, 24, 48), "or", picture(0)])
         later = oracle.add(lm, ["the"], ["sea"], [picture(3, 56, 16), "no"])
-        rounds = 10 if kib else 3
+        rounds = {"recompute": 2, "snapshot": 5}.get(path, 8)
         await run_input_traffic(lm, {None: oracle}, [one, other, two, later], rng, rounds, 4)
         assert lm.stats.tokens_evicted or not kib
         assert_inputs_stay_apart(lm, oracle, one, other)

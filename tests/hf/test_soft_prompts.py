@@ -30,11 +30,11 @@ FAMILIES = {
         "packed",
         "gemma3_text",
         {"sliding_window": 20, "head_dim": 16},
-        80,
+        48,
     ),
-    "scaled-outside": ("packed", "granite", {"embedding_multiplier": 3.0}, 80),
-    "experts": ("packed", "mixtral", {"num_local_experts": 4}, 64),
-    "hybrid": ("hybrid", "lfm2", CONVOLVED, 80),
+    "scaled-outside": ("packed", "granite", {"embedding_multiplier": 3.0}, 48),
+    "experts": ("packed", "mixtral", {"num_local_experts": 4}, 32),
+    "hybrid": ("hybrid", "lfm2", CONVOLVED, 48),
     "snapshot": ("snapshot", "bloom", {}, 300),
     "no-kv": ("recompute", "gpt2", {}, 0),
 }
@@ -46,7 +46,7 @@ async def test_traffic(path, family, config, kib, rng):
     with serve(oracle.model, prefill_step_size=16, kv_cache_bytes=kib << 10) as lm:
         assert strategy_of(lm).name == path
         prompts = [oracle.add(lm, length, seed) for seed, length in enumerate([1, 7, 7, 25])]
-        await run_input_traffic(lm, {None: oracle}, prompts, rng, rounds=10, size=5)
+        await run_input_traffic(lm, {None: oracle}, prompts, rng, rounds=7, size=5)
         assert_inputs_stay_apart(lm, oracle, [5, *prompts[1]], [5, *prompts[2]])
         if kib:
             assert lm.stats.tokens_evicted

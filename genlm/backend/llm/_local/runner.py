@@ -56,6 +56,7 @@ class LocalRunner(Runner):
 
     strategy: Strategy
     _choice: Choice
+    _verdicts: dict[InputKind, Verdict]
 
     def __init__(self, copies: deque[Callable[[], Network]], options: LocalOptions) -> None:
         self._copies = copies
@@ -197,7 +198,7 @@ class LocalRunner(Runner):
     def _make_strategies(self) -> None:
         self._adapted: set[str] = set()
         self.network.inputs = self._inputs
-        self._verdicts: dict[InputKind, Verdict] = {}
+        self._verdicts = {}
         self._use(self._choose(keep_kv=self._kv_bytes > 0))
 
     def _check_lengths(self, jobs: list[Job], max_tokens: int, checked: int) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -19,11 +19,11 @@ class LearnedPrompt:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._wrapper: Any = next(filter(_applies_prompt, model.modules()), None)
+        self._wrapper = cast(Any, next(filter(_applies_prompt, model.modules()), None))
         self.length = self.added = 0
-        if (wrapper := self._wrapper) is not None:
-            self.length = self.added = wrapper.active_peft_config.num_virtual_tokens
-            wrapper.forward = self._forward
+        if self._wrapper is not None:
+            self.length = self.added = self._wrapper.active_peft_config.num_virtual_tokens
+            self._wrapper.forward = self._forward
 
     def embeddings(self) -> torch.Tensor:
         """[length, embedding size], from the weights as they are now."""
