@@ -9,7 +9,8 @@ OLDER_V2_TESTS ?= tests/contract tests/vllm/test_overlap.py \
 # vLLM, also get the newest of all.
 NEWEST_VLLM := 0.36.0
 NEWEST_TESTS := tests/hf tests/contract tests/weights/test_backends.py tests/test_placeholders.py \
-	tests/test_tokenization.py tests/mlx/test_saved_models.py tests/llama_cpp/test_tokenizer.py
+	tests/test_tokenization.py tests/mlx/test_saved_models.py tests/llama_cpp/test_tokenizer.py \
+	tests/images/test_encoder.py
 
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1

@@ -35,6 +35,7 @@ nav:
       - SMC: smc.md
       - Writing a sampler: samplers.md
       - Grammars: grammars.md
+      - Images and soft prompts: images.md
       - With genlm-control: control.md
       - Research recipes: research.md
       - Sharing a model: sharing.md

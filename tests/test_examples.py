@@ -16,6 +16,7 @@ from .support.backends import with_weights
 from .support.pages import ROOT, blocks
 
 GUIDES = "index", "smc", "samplers", "grammars", "research", "slow"
+PAGES = "README.md", *(f"docs/{name}.md" for name in GUIDES)
 
 
 @pytest.fixture
@@ -59,6 +60,12 @@ def test_multiple_choice(run):
 def test_json_smc(run):
     answer = json.loads(ast.literal_eval(run("examples/json_smc.py").splitlines()[1][13:]))
     assert {key: type(value) for key, value in answer.items()} == {"city": str, "is_capital": bool}
+
+
+@pytest.mark.slow
+def test_picture_smc(run):
+    likeliest = run("examples/picture_smc.py").splitlines()[1]
+    assert likeliest.endswith("""'{"shape": "triangle", "color": "blue"}'""")
 
 
 def test_power_sampling(run):
@@ -113,7 +120,7 @@ def test_grpo_raises_the_reward_on_each_backend(lm, tiny_model):
     assert rewards[-1] > rewards[0] + 0.1 and max(gaps) < TOLERANCE
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in GUIDES)])
+@pytest.mark.parametrize("page", [*PAGES, pytest.param("docs/images.md", marks=pytest.mark.slow)])
 def test_a_pages_code_prints_what_the_page_shows(page, run, tmp_path):
     (tmp_path / "page.py").write_text("".join(blocks(page, "python")))
     assert run(tmp_path / "page.py") == "".join(blocks(page, "text")) != ""
