@@ -62,8 +62,9 @@ class ImageSource:
 
         modules = self.copy_model().modules() if self.copy_model else ()
         inner = next((each for each in modules if isinstance(each, PreTrainedModel)), None)
-        is_whole = inner is not None and inner.config.get_text_config() is not inner.config
-        return inner if is_whole and _takes_images(inner.config) else None
+        if inner is None or inner.config.get_text_config() is inner.config:
+            return None
+        return inner if _takes_images(inner.config) else None
 
     def load_config(self) -> PreTrainedConfig:
         """The config of the whole model. Raises if it takes no images."""

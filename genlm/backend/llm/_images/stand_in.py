@@ -120,7 +120,7 @@ def run_tower(
     ]
 
 
-def _moved(value: object, device: torch.device, dtype: torch.dtype) -> object:
+def _moved(value: object, device: torch.device, dtype: torch.dtype) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     return value.to(device, dtype if value.is_floating_point() else None)
@@ -160,7 +160,7 @@ def _is_two_way(config: PreTrainedConfig, masks: Any, runs: Sequence[range], len
     kinds = getattr(text_config, "layer_types", None) or ["full_attention"]
     found = set()
     for kind in set(kinds):
-        mask = masks.get(kind) if isinstance(masks, dict) else masks
+        mask: Any = masks.get(kind) if isinstance(masks, dict) else masks
         if _is_blank(mask):
             found.add(False)
             continue
