@@ -84,8 +84,8 @@ class InputLoader:
     def _embedding_scale(self) -> float:
         """What transformers multiplies a row of the embedding table by, for `inputs_embeds`."""
         model = self._config.model_config
-        if model.hf_text_config.model_type == "falcon_h1":  # its layer does not do that itself
-            return float(model.hf_text_config.embedding_multiplier)
+        if model.hf_text_config.model_type == "falcon_h1":
+            raise self._refusal("it scales the embeddings of tokens outside its embedding layer")
         try:
             layer = empty_model(model.hf_config).get_input_embeddings()
         except ValueError as error:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,9 @@ class RunnerHooks:
         self._module = sys.modules[runner.execute_model.__module__]
         config = runner.model_config
         self.axes: int = config.mrope_num_dims if config.uses_mrope else 1  # of a position
+        # If this vLLM lacks a place, that is better found now than in a step.
+        with self.uncompiled(), self.watching_batch(lambda *_: None):
+            pass
 
     def embedding_layer(self) -> tuple[nn.Module, nn.Module] | None:
         """The layer that the model calls, and its table, which differ under LoRA.
@@ -139,6 +143,7 @@ def after_each_call(
 
 def _forcing(owner: object, name: str, flag: str) -> contextlib.AbstractContextManager[None]:
     function = getattr(owner, name)
+    inspect.signature(function).bind_partial(**{flag: True})
     return replaced(owner, name, lambda *args, **kwargs: function(*args, **kwargs | {flag: True}))
 
 
