@@ -6,7 +6,7 @@ import llamppl
 import numpy as np
 import pytest
 import torch
-from genlm.control import PromptedLLM, direct_token_sampler
+from genlm.control import AWRS, BoolFSA, PromptedLLM
 
 from genlm.backend import for_llamppl
 from genlm.backend.control import GrammarSampler
@@ -154,9 +154,9 @@ async def test_genlm_control_and_llamppl_take_the_ids(lm, soft, prompt):
     text = llm.tokenize(" the rain")
     expected = soft.score(prompt, llm.encode_tokens(text)).sum()
     assert_close(float(await llm.log_probability(text)), expected)
-    assert len(await direct_token_sampler(llm).smc(2, 0.5, max_tokens=3)) == 2
-    sequences = await GrammarSampler(llm, Grammar.regex("at")).smc(2, 0.5, max_tokens=4)
-    assert set(sequences.decoded_posterior) == {"at"}
+    narrow = BoolFSA.from_regex("at").coerce(llm, f=b"".join)  # their warning shows the prompt
+    for sampler in AWRS(llm, narrow, seed=0), GrammarSampler(llm, Grammar.regex("at")):
+        assert set((await sampler.smc(2, 0.5, max_tokens=4)).decoded_posterior) == {"at"}
 
     context = llamppl.LMContext(for_llamppl(lm), prompt)
     token, _ = await context.next_token().sample()

@@ -143,9 +143,9 @@ def test_a_failed_add_leaves_nothing_behind(lm, oracle, monkeypatch, error):
         raise error
 
     monkeypatch.setattr(engine_of(lm), "load_inputs", fail)
-    for _ in range(2):
-        with pytest.raises(error):
-            oracle.add(lm, list(map(picture, range(8))))
+    # The first one's traceback is kept, and the second must still find room.
+    failures = [pytest.raises(error, oracle.add, lm, list(map(picture, range(8)))) for _ in "ab"]
+    assert not any(str(failure.value) for failure in failures)
     lm.remove_inputs(kept)
     assert not loaded()
 

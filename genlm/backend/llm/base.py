@@ -12,6 +12,7 @@ from ..tokenization import decode_vocab
 from ._calls.adapters import AdapterRegistry
 from ._calls.batches import Pairs
 from ._calls.blocking import blocking
+from ._calls.byte_vocab import ByteVocab
 from ._calls.draws import Allowed, Bitmask, Bounds, Shaping
 from ._calls.front import Front
 from ._calls.generation import Stream
@@ -55,7 +56,8 @@ class AsyncLM:
 
     Attributes:
         tokenizer: The Hugging Face tokenizer.
-        byte_vocab: Each token's bytes, by id. A row has one column per entry.
+        byte_vocab: Each token's bytes, by id. A row has one column per entry. The id of an image's
+            or a soft prompt's position is no entry, but looking it up gives `b"<|input|>"`.
         str_vocab: Each token's text, by id.
         max_context_length: The most tokens that a context may have.
     """
@@ -622,6 +624,8 @@ class AsyncLM:
     ) -> None:
         """Put the calls in front of an engine. The tokenizer and the vocabularies must be set."""
         self._engine, info = engine, self._complete(engine.info)
+        if info.embedding_size:
+            self.byte_vocab = ByteVocab(self.byte_vocab)
         self._front = Front(engine, self.tokenizer, self.byte_vocab, info, options, adapters, store)
         self.max_context_length = self._front.info.max_context_length
         self._close = weakref.finalize(self, self._front.close)

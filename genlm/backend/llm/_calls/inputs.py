@@ -235,13 +235,12 @@ class InputStore:
         """
         distinct = {content.digest: content for content in contents}
         with self._adding, contextlib.ExitStack() as undo:
-            holds = {key: hold for key in distinct if (hold := self._by_digest.get(key))}
+            holds = {h.entry.digest: h for h in map(self._by_digest.get, distinct) if h}
+            undo.callback(holds.clear)  # which an error's traceback would keep
             new = {Entry(key, c.is_image): c for key, c in distinct.items() if key not in holds}
             for entry in new:
                 holds[entry.digest] = Hold(entry)
-                release = weakref.finalize(holds[entry.digest], self._release, entry)
-                release.atexit = False
-                undo.callback(release)  # an error's traceback would keep the hold
+                weakref.finalize(holds[entry.digest], self._release, entry).atexit = False
             self._reserve({entry: self._size(content) for entry, content in new.items()})
             inputs = []
             for entry, content in new.items():
