@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from genlm.backend import AsyncTransformer
 from genlm.backend.llm._calls import input_checks, inputs
+from genlm.backend.llm._checkpoints.adapter_sources import read_adapter
 from genlm.backend.llm._inputs import FIRST_INPUT_ID
 
 from ..support import assert_close, vision, with_lora
@@ -143,9 +145,12 @@ def test_a_failed_add_leaves_nothing_behind(lm, oracle, monkeypatch, error):
         raise error
 
     monkeypatch.setattr(engine_of(lm), "load_inputs", fail)
-    # The first one's traceback is kept, and the second must still find room.
-    failures = [pytest.raises(error, oracle.add, lm, list(map(picture, range(8)))) for _ in "ab"]
-    assert not any(str(failure.value) for failure in failures)
+    failures = []  # with their tracebacks
+    for _ in range(2):
+        with pytest.raises(error) as failure:
+            oracle.add(lm, list(map(picture, range(8))))
+        failures.append(failure.value)
+    assert not any(map(str, failures))
     lm.remove_inputs(kept)
     assert not loaded()
 
@@ -221,3 +226,17 @@ def test_an_adapter_of_the_vision_tower_reads_no_image(lm, oracle, is_saved, tmp
     adapted = vision.VisionOracle(model, oracle.processor)
     adapted.learn(prompt, [picture(0)])
     assert_close(lm.next_token_logprobs_sync(prompt, "both"), adapted.row(prompt))
+
+
+def test_a_projector_of_any_name_counts_as_the_tower(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    for layer, is_for_images in [
+        ("model.connector.modality_projection.proj", True),
+        ("visual.merger.mlp.0", True),
+        ("model.text_model.layers.0.mlp.up_proj", False),
+        ("model.layers.0.mlp.up_proj", False),
+        ("lm_head", False),
+    ]:
+        weights = {f"base_model.model.{layer}.lora_B.weight": torch.ones(1)}
+        save_file(weights, tmp_path / "adapter_model.safetensors")
+        assert read_adapter(tmp_path).adapts_images == is_for_images

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import weakref
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,12 @@ from .weights.names import is_adapter_weight, is_unused, unwrapped
 from .weights.pairs import copy_pairs
 
 AdapterSource = str | os.PathLike[str] | nn.Module
+
+# The weights that an image's embeddings don't depend on. Projectors have too many names to list.
+_NOT_FOR_IMAGES = re.compile(
+    r"(^|\.)(language_model|text_model|lm_head)\.|audio"
+    r"|^(base_model\.|model\.)*(layers|embed_tokens|norm)\."
+)
 
 
 def read_adapter(source: AdapterSource) -> SavedAdapter:
@@ -98,7 +105,7 @@ def _adapts_images(tensors: dict[str, torch.Tensor]) -> bool:
     return any(
         ".lora_B." not in key or tensor.any()
         for key, tensor in tensors.items()
-        if is_for_other_media(key) and "audio" not in key and ".lora_A." not in key
+        if not _NOT_FOR_IMAGES.search(key) and ".lora_A." not in key
     )
 
 
