@@ -57,11 +57,6 @@ class Branch(NamedTuple):
     positions: Indices  # ascending
     runs: Runs = ()
 
-    @property
-    def reach(self) -> Indices:
-        """The last position that each token attends to."""
-        return reach(self.runs, self.positions) if self.runs else self.positions
-
 
 @dataclass
 class Packed:
@@ -98,8 +93,9 @@ def visibility(branches: Sequence[Branch]) -> tuple[Indices, Indices, NDArray[np
     The mask is [tokens, slots], and shows each token only its own context.
     """
     if len(branches) == 1:
-        depths = np.arange(len(branches[0].path))
-        return branches[0].path, depths, depths <= branches[0].reach[:, None]
+        _, path, positions, runs = branches[0]
+        depths = np.arange(len(path))
+        return path, depths, depths <= (reach(runs, positions) if runs else positions)[:, None]
     # Only what follows the prefix common to all differs between the branches.
     lead = branches[0].path
     for branch in branches:
@@ -114,7 +110,7 @@ def visibility(branches: Sequence[Branch]) -> tuple[Indices, Indices, NDArray[np
     on_path = np.zeros((len(branches), len(slots)), dtype=np.bool_)
     on_path[:, :shared] = True
     on_path[np.repeat(np.arange(len(branches)), [len(tail) for tail in tails]), columns] = True
-    last = np.concatenate([branch.reach for branch in branches])
+    last = np.concatenate([reach(b.runs, b.positions) if b.runs else b.positions for b in branches])
     mask = np.repeat(on_path, [len(branch.positions) for branch in branches], axis=0)
     return slots, depths, mask & (depths <= last[:, None])
 
