@@ -59,6 +59,12 @@ def test_json_smc(run):
     assert {key: type(value) for key, value in answer.items()} == {"city": str, "is_capital": bool}
 
 
+@pytest.mark.slow
+def test_picture_smc(run):
+    likeliest = run("examples/picture_smc.py").splitlines()[1]
+    assert likeliest.endswith("""'{"shape": "triangle", "color": "blue"}'""")
+
+
 def test_power_sampling(run):
     assert re.fullmatch(
         r"The best way to learn a language is .{5,}\n",

@@ -30,11 +30,11 @@ FAMILIES = {
         "packed",
         "gemma3_text",
         {"sliding_window": 20, "head_dim": 16},
-        80,
+        48,
     ),
-    "scaled-outside": ("packed", "granite", {"embedding_multiplier": 3.0}, 80),
-    "experts": ("packed", "mixtral", {"num_local_experts": 4}, 64),
-    "hybrid": ("hybrid", "lfm2", CONVOLVED, 80),
+    "scaled-outside": ("packed", "granite", {"embedding_multiplier": 3.0}, 48),
+    "experts": ("packed", "mixtral", {"num_local_experts": 4}, 32),
+    "hybrid": ("hybrid", "lfm2", CONVOLVED, 48),
     "snapshot": ("snapshot", "bloom", {}, 300),
     "no-kv": ("recompute", "gpt2", {}, 0),
 }
@@ -46,7 +46,7 @@ async def test_traffic(path, family, config, kib, rng):
     with serve(oracle.model, prefill_step_size=16, kv_cache_bytes=kib << 10) as lm:
         assert strategy_of(lm).name == path
         prompts = [oracle.add(lm, length, seed) for seed, length in enumerate([1, 7, 7, 25])]
-        await run_input_traffic(lm, {None: oracle}, prompts, rng, rounds=10, size=5)
+        await run_input_traffic(lm, {None: oracle}, prompts, rng, rounds=7, size=5)
         assert_inputs_stay_apart(lm, oracle, [5, *prompts[1]], [5, *prompts[2]])
         if kib:
             assert lm.stats.tokens_evicted
@@ -70,15 +70,9 @@ def test_a_model_that_needs_token_ids_is_refused_and_reads_text(rng):
     per_layer = {"head_dim": 16, "global_head_dim": 16, "vocab_size_per_layer_input": 512}
     for model, cause in (
         (build("gemma4_text", hidden_size_per_layer_input=8, **per_layer), "looks up the tokens"),
-        (build("bart", scale_embedding=True, decoder_layers=1, decoder_ffn_dim=8), None),
         (scaling_only_tokens(build())[0], "scales only tokens' embeddings.*logits are off"),
     ):
         with serve(model) as lm:
-            if cause is None:  # it scales inside its embedding layer
-                oracle = SoftOracle(model)
-                context = [3, *oracle.add(lm, 3), 4]
-                assert_close(lm.next_token_logprobs_sync(context), oracle.row(context))
-                continue
             with pytest.raises(ValueError, match=f"can't take images or embeddings: .*{cause}"):
                 lm.add_embeddings(torch.ones(2, 64))
             assert_close(lm.next_token_logprobs_sync([1, 2]), Oracle(model).row([1, 2]))

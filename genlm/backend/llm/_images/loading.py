@@ -9,7 +9,7 @@ from .._checkpoints.process_state import require_module
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-EXTRA = "images need Pillow and torchvision: pip install 'genlm-backend[images]'"
+EXTRA = "images need Pillow and torchvision: install this package's `images` extra"
 MAX_PIXELS = 1 << 27
 MAX_PIXELS_IN_ALL = 1 << 28
 MAX_ASPECT_RATIO = 200  # a processor may scale the short side up, and the long one with it

@@ -43,6 +43,7 @@ class ImageSource:
             weights, in eval mode. It is called for each image, and the copy is changed. If that
             model is only the text part of its checkpoint, the tower comes from `name`.
         processor: One that the user gave.
+        on_load: Gets a tower that has been loaded from `name`, and may refuse it.
     """
 
     name: str
@@ -53,6 +54,7 @@ class ImageSource:
     if_full: str = "free some of its memory, or use smaller images"
     copy_model: Callable[[], nn.Module] | None = None
     processor: ProcessorMixin | None = None
+    on_load: Callable[[PreTrainedModel], None] | None = None
 
     def live_model(self) -> PreTrainedModel | None:
         """A copy of the model in memory, without wrappers, if there is one and it takes images."""
@@ -60,8 +62,9 @@ class ImageSource:
 
         modules = self.copy_model().modules() if self.copy_model else ()
         inner = next((each for each in modules if isinstance(each, PreTrainedModel)), None)
-        is_whole = inner is not None and inner.config.get_text_config() is not inner.config
-        return inner if is_whole and _takes_images(inner.config) else None
+        if inner is None or inner.config.get_text_config() is inner.config:
+            return None
+        return inner if _takes_images(inner.config) else None
 
     def load_config(self) -> PreTrainedConfig:
         """The config of the whole model. Raises if it takes no images."""
@@ -134,6 +137,8 @@ class ImageSource:
                 f"the adapter in {self.name!r} changes the vision tower ({adapted!r}); "
                 "merge it with peft's merge_and_unload, and save that model"
             )
+        if self.on_load is not None:
+            self.on_load(model)
         return model
 
     @property

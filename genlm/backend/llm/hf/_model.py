@@ -16,8 +16,10 @@ from .._checkpoints.load_options import take_load_options
 from .._checkpoints.locating import check_model, load_tokenizer, locate
 from .._checkpoints.process_state import preserved_state
 from .._checkpoints.weights.pairs import WeightSource
+from .._images.saved_tower import SavedTower
 from .._local.runner import parse_local_options
 from .._local_lm import _LocalLM
+from .._reduce.transfer import exclusive
 from ..remote import accepts_address
 from ._checkpoint import load_model, parse_hf_opts
 from ._device import on_device
@@ -66,12 +68,16 @@ class AsyncTransformer(_LocalLM):
     ) -> None:
         parsed = parse_local_options(**options)
         self._processor = processor
-        self._loaded_from: tuple[str, dict[str, Any]] | None = None  # a name, and its options
+        self._trusts_remote_code = False
         self._random_weights: dict[str, int | None] = {}  # of the tower, with their versions
         with preserved_state():
             from ._follower import TorchFollower
+            from ._traits import find_language_model
 
             follower = TorchFollower(hf_model, prepack_weights)
+            inner = find_language_model(hf_model)
+            commit = {"revision": getattr(inner.config, "_commit_hash", None)}
+            self._saved_tower = SavedTower(inner.name_or_path, commit, inner.dtype)
             super().__init__(follower, hf_tokenizer, parsed, _running_on(follower.device))
 
     @property
@@ -130,7 +136,9 @@ class AsyncTransformer(_LocalLM):
                     tokenizer = load_tokenizer(name, **shared)
                 model, absent = load_model(name, given, config)
         lm = cls(model, tokenizer, processor=processor, prepack_weights=prepack_weights, **options)
-        lm._as_saved, lm._loaded_from = config, ("" if path else name, shared)
+        lm._as_saved, lm._trusts_remote_code = config, bool(shared.get("trust_remote_code"))
+        hub_options = {key: value for key, value in shared.items() if key in HUB_OPTIONS}
+        lm._saved_tower = SavedTower("" if path else name, hub_options, lm._saved_tower.dtype)
         lm._random_weights = {
             key: version_of(weight)
             for key, weight in model.named_parameters()
@@ -144,25 +152,23 @@ class AsyncTransformer(_LocalLM):
         from ._images import FollowedEncoder
         from ._traits import find_language_model
 
-        inner = find_language_model(self.model)
-        commit = {"revision": getattr(inner.config, "_commit_hash", None)}
-        name, options = self._loaded_from or (inner.name_or_path, commit)
-        weights = dict(inner.named_parameters())
+        saved, weights = self._saved_tower, dict(find_language_model(self.model).named_parameters())
         for key, version in self._random_weights.items():
             if key not in weights or version_of(weights[key]) == version:
                 raise ValueError(
-                    f"{name!r} lacks weights of its vision tower, such as {key!r}, which are "
-                    "random; use a checkpoint that has them, or give them to update_weights"
+                    f"{saved.name!r} lacks weights of its vision tower, such as {key!r}, which "
+                    "are random; use a checkpoint that has them, or give them to update_weights"
                 )
         follower = cast(TorchFollower, self._follower)
         source = ImageSource(
-            name,
-            {key: value for key, value in options.items() if key in HUB_OPTIONS},
-            bool(options.get("trust_remote_code")),
-            inner.dtype,
+            saved.name,
+            saved.hub_options,
+            self._trusts_remote_code,
+            saved.dtype,
             self.device,
             copy_model=follower.copy_for_images,
             processor=self._processor,
+            on_load=saved.check_loaded,
         )
         return FollowedEncoder(source, follower)
 
@@ -178,11 +184,15 @@ class AsyncTransformer(_LocalLM):
             )
         layout = Layout(inner, inner.dtype, self._as_saved)
         weights = layout.read(source, _traits.spare_bytes(inner) or 0)
+        with exclusive(self.device):
+            checksums = self._saved_tower.checksums(weights.for_other_media.items())
 
         @torch.inference_mode()  # the model may have been made in that mode
         def write() -> None:
             for name, tensor in weights:
                 layout.own[name].copy_(tensor)
+            if self._saved_tower.take_update(checksums):
+                self._front.drop_images("update_weights changed the vision tower")
 
         return functools.partial(self._engine.call, write)
 
