@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from genlm.backend.llm import AsyncTransformer
 from genlm.backend.llm._images import encoder
+from genlm.backend.llm._images.saved_tower import SavedTower
 from genlm.backend.llm._local import network, self_check
 
 from ..support import assert_close, counted, models, vision, with_lora
@@ -26,6 +27,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:this model takes the slower"),
     pytest.mark.filterwarnings("ignore::genlm.backend.llm.KVCacheWarning"),
 ]
+WEIGHTS = "model.safetensors"
 DROPPED = "dropped because the model's vision tower or projector has changed"
 SMALL_STATE = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 SMALL_STATE |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
@@ -186,9 +188,30 @@ def test_a_tower_from_the_checkpoint_is_refused_once_an_update_changes_it(tmp_pa
             oracle.add(lm, [picture(0)])
 
 
+def test_a_tower_is_not_read_from_a_folder_that_was_written_to_since_the_load(tmp_path):
+    oracle = make("qwen3_5")
+    with AsyncTransformer.from_name(save(oracle, tmp_path / "old")) as lm:
+        oracle.model.model.visual.merger.linear_fc2.weight.data.neg_()
+        (save(oracle, tmp_path / "new") / WEIGHTS).replace(tmp_path / "old" / WEIGHTS)
+        with pytest.raises(ValueError, match="have been written to since the model was loaded"):
+            oracle.add(lm, [picture(0)])
+        lm.update_weights(oracle.model.state_dict())
+        check(lm, oracle, oracle.add(lm, [picture(0)]))
+
+
+def test_a_tower_on_the_hub_is_that_of_the_commit_which_was_loaded(tmp_path):
+    repository, commit = tmp_path / "models--owner--name", "a" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "snapshots" / commit / "config.json").touch()
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    tower = SavedTower("owner/name", {"cache_dir": tmp_path}, torch.float32)
+    assert tower.hub_options == {"cache_dir": tmp_path, "revision": commit}
+
+
 def test_a_tower_with_random_weights_is_refused_until_it_gets_some(tmp_path):
     oracle = make("llava")
-    weights = load_file(file := save(oracle, tmp_path) / "model.safetensors")
+    weights = load_file(file := save(oracle, tmp_path) / WEIGHTS)
     lost = {key: weights.pop(key) for key in list(weights) if "projector.linear_1" in key}
     save_file(weights, file, {"format": "pt"})
     with AsyncTransformer.from_name(tmp_path) as lm:
