@@ -40,12 +40,12 @@ class Batch(msgspec.Struct, Generic[OpType], gc=False):
 
     contexts: list[Tokens]
     ops: list[OpType]  # mostly one object, repeated
-    masks: list[bytes | None]  # of draws. Token t is allowed if bit t % 8 of byte t // 8 is set.
-    seeds: list[int]  # of draws. A generation's goes up by one with each token.
+    masks: list[bytes | None]  # for draws: token t is allowed if bit t % 8 of byte t // 8 is set
+    seeds: list[int]  # for draws. A generation's seed goes up by one with each token.
     adapter: Adapter | None = None
-    isolated: bool = False  # it must share no KV, and no memory that may hold another's NaN
+    isolated: bool = False  # if so, the queries share no KV, and no memory that may hold a NaN
     # The queue sets these when it passes the queries on:
-    ids: list[int] = []  # by which answers find their queries, so an engine never reuses one
+    ids: list[int] = []  # each query's id, which its answer carries. An id is never reused.
     caller: int = 0  # an engine shares its steps equally among callers
     # Only in a call's own batch, which the queue keeps until the engine is done with its queries:
     inputs: tuple[Hold, ...] = ()  # the images and soft prompts in its contexts
@@ -57,7 +57,7 @@ class Batch(msgspec.Struct, Generic[OpType], gc=False):
         adapter: Adapter | None = None,
         inputs: tuple[Hold, ...] = (),
     ) -> "Batch[Value]":
-        """Queries that draw nothing."""
+        """Make a batch whose ops draw nothing, and so need no masks or seeds."""
         return Batch(contexts, ops, [None] * len(ops), [0] * len(ops), adapter, inputs=inputs)
 
     @property
@@ -65,7 +65,7 @@ class Batch(msgspec.Struct, Generic[OpType], gc=False):
         return self.adapter.id if self.adapter else BASE_MODEL
 
     def take(self, indices: Sequence[int]) -> Self:
-        """Some of the queries of a batch that has ids."""
+        """Return a batch of the queries at these indices. `ids` must have been set."""
         columns = self.contexts, self.ops, self.masks, self.seeds, self.ids
         contexts, ops, masks, seeds, ids = [_some(column, indices) for column in columns]
         return type(self)(
@@ -74,7 +74,7 @@ class Batch(msgspec.Struct, Generic[OpType], gc=False):
 
 
 class Step(msgspec.Struct, Generic[OpType], gc=False):
-    """What a step of the model answers: which queries read which rows of a matrix of logits.
+    """Says which queries read which rows of one step's matrix of logits.
 
     The scheduler makes it. A query that spans many rows, such as a long score, may be in several.
     """
@@ -83,9 +83,9 @@ class Step(msgspec.Struct, Generic[OpType], gc=False):
     ops: Sequence[OpType] = ()
     masks: Sequence[bytes | None] = ()
     seeds: Sequence[int] = ()
-    rows: Sequence[int] = ()  # the first that the query reads
-    sizes: Sequence[int] = ()  # how many it reads from there
-    offsets: Sequence[int] = ()  # how many it has read in earlier steps
+    rows: Sequence[int] = ()  # the first row that each query reads
+    sizes: Sequence[int] = ()  # how many consecutive rows the query reads
+    offsets: Sequence[int] = ()  # how many rows the query has read in earlier steps
 
     def take(self, indices: Sequence[int]) -> Self:
         if list(indices) == list(range(len(self.ids))):

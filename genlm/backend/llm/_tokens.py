@@ -47,7 +47,7 @@ def prefix_length(length: int) -> int:
 
 
 def outline(packed: bytes) -> bytes:
-    """A sample of packed tokens that tells most sequences apart, and keeps shared prefixes."""
+    """Return a short sample of packed tokens, which tells most sequences apart."""
     return packed[::_OUTLINE_STRIDE] + packed[-_OUTLINE_STRIDE:]
 
 
@@ -106,7 +106,7 @@ NO_TOKENS = Tokens.of(b"")
 
 
 def each_appended(contexts: Iterable[Tokens], tokens: Iterable[int]) -> list[Tokens]:
-    """Each context with its token."""
+    """Return each context with the corresponding token appended."""
     full = PREFIX_UNIT * TOKEN_BYTES
     return [
         Tokens(context.prefix, context.suffix + token, context.length + 1)

@@ -23,10 +23,10 @@ from ._tokens import PREFIX_UNIT, TOKEN_BYTES, Tokens
 T = TypeVar("T")
 
 NO_BLOB = 0  # the id of the empty blob, which both sides always have
-_PERIOD_BYTES = 16 << 20  # so up to twice as much is held, besides prefixes
+_PERIOD_BYTES = 16 << 20  # a receiver holds up to twice this, besides prefixes
 _ENTRY_BYTES = 256  # what a blob counts for, besides its content
 
-# These keep their class on the way. Subclasses come first.
+# The errors that arrive as their own class; others become `BackendError`. Subclasses come first.
 _ERRORS: dict[str, type[Exception]] = {
     **{name: getattr(builtins, name) for name in ("ValueError", "TypeError")},
     **{name: getattr(builtins, name) for name in ("PermissionError", "OSError")},
@@ -41,7 +41,7 @@ class WireBatch(msgspec.Struct, array_like=True, gc=False):
     ids: list[int]
     prefix_ids: list[int]
     suffixes: list[bytes]
-    ops: list[tuple[CallersOp, dict[str, int]]]  # the distinct ones, with their blobs by field
+    ops: list[tuple[CallersOp, dict[str, int]]]  # each distinct op, with its blob ids by field
     op_indices: list[int]
     mask_ids: list[int]
     seeds: list[int]
@@ -55,7 +55,7 @@ class Packet(msgspec.Struct, array_like=True, gc=False):
 
     batches: list[WireBatch] = []
     new: list[tuple[int, int, bytes]] = []  # an id, the blob that it extends, and the added bytes
-    forgotten: list[int] = []  # these batches may still use them
+    forgotten: list[int] = []  # ids of blobs to drop, once these batches have been decoded
 
 
 class Encoder:
@@ -103,7 +103,11 @@ class Encoder:
         return bare, dict(zip(names, ids, strict=True))
 
     def _ids_of(self, blobs: Sequence[bytes | None], growth: int = 0) -> list[int]:
-        """Each blob's id. A new prefix may extend a held one that is `growth` bytes shorter."""
+        """Return each blob's id, and add to the packet the blobs that the receiver lacks.
+
+        `growth` is given for prefixes. If the receiver holds all but the last `growth` bytes of a
+        new prefix, only those are sent.
+        """
         distinct = list(filter(None, dict.fromkeys(blobs)))
         if not distinct:
             return [NO_BLOB] * len(blobs)
@@ -122,7 +126,7 @@ class Encoder:
 
 
 class Decoder:
-    """Undoes one `Encoder`. For each packet call `keep`, then `decode` and then `forget`.
+    """Decodes one `Encoder`'s packets. For each, call `keep`, then `decode`, then `forget`.
 
     What is malformed raises `ValueError`. Ids and settings are not checked against any model.
     """
@@ -132,6 +136,7 @@ class Decoder:
         self._room = max_bytes
 
     def keep(self, packet: Packet) -> None:
+        """Store the packet's new blobs."""
         blobs = self.blobs
         for blob_id, base_id, added in packet.new:
             if blob_id in blobs or base_id not in blobs:
@@ -175,7 +180,7 @@ class Decoder:
 
 
 def _plain(value: object) -> object:
-    """An answer or an error in a form that msgpack has."""
+    """Convert an answer or an error to a type that msgpack can encode."""
     if isinstance(value, np.ndarray):
         return np.ascontiguousarray(value).data
     if not isinstance(value, Exception):

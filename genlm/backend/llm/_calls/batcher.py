@@ -41,7 +41,7 @@ class Batcher:
         self._queue = engine.client = CallQueue(engine, width, cache_size)
         self._has_warned = False
         self._epochs = itertools.count(1)
-        # Each list belongs to its loop's thread, so a stalled loop holds up nobody else.
+        # The calls that each loop has yet to send. A stalled loop thus holds up no other.
         self._staged: dict[Loop, list[Call]] = {}
         self.freshness = Freshness(self.outdate_rows)
         engine.post(self.freshness.claim_thread)
@@ -60,7 +60,7 @@ class Batcher:
         progress: str | None = None,
         windows: Sequence[range | None] = (),
     ) -> list[T]:
-        """One result for each query. `progress` labels a progress bar; see `Call` for `windows`."""
+        """Return each query's result. `progress` labels a bar; see `Call` for `windows`."""
         call = self._cached_call(batch, None)
         call.windows = windows
         if progress is None:
@@ -74,7 +74,7 @@ class Batcher:
     ask_sync = blocking(ask)
 
     async def ask_into(self, batch: AnyBatch, store: Store) -> None:
-        """Give `store` each answer as it is. It may keep an answer, but must not write to it."""
+        """Pass each undecoded answer to `store`, which may keep it but must not write to it."""
         await self._wait(self._cached_call(batch, store), None)
 
     def clear_rows(self) -> None:
@@ -83,7 +83,7 @@ class Batcher:
         self._queue.epoch = self.freshness.epoch = next(self._epochs)
 
     def outdate_rows(self) -> None:
-        """`clear_rows`, and have calls that are not yet under way give back what they took."""
+        """Empty the row cache, and make calls not yet queued discard the rows they took from it."""
         self.clear_rows()
         self.freshness.valid_from = self._queue.epoch
 
@@ -122,7 +122,7 @@ class Batcher:
         assert not self._engine.waiters
 
     def new_call(self, batch: AnyBatch, store: Store | None) -> Call:
-        """A call for `start`. It has what the row cache can give it, if that needs no check."""
+        """Make a call for `start`, with its cached rows unless the model must be checked first."""
         call = self._empty_call(batch, store)
         if not self.freshness.needs_checks:
             self._queue.fill_from_cache(call)
@@ -154,9 +154,9 @@ class Batcher:
         return call
 
     def _cached_call(self, batch: AnyBatch, store: Store | None) -> Call:
-        """A call that has what the row cache can give it. The model has yet to be checked."""
+        """Make a call with its cached rows. For an async call, `_wait` checks their freshness."""
         call = self._empty_call(batch, store)
-        if is_blocking.get():  # it can share its check with no other
+        if is_blocking.get():  # a blocking call has no others to share a check with
             self.freshness.check_for([call])
             call.epoch = self._queue.epoch
         self._queue.fill_from_cache(call)
@@ -172,7 +172,7 @@ class Batcher:
         return [call for call in calls if call.missing]
 
     def _check_or_fail(self, calls: list[Call]) -> bool:
-        """Check the model for these calls. If that raises, they get the error."""
+        """Check whether the model has changed. If that raises, fail the calls and return False."""
         try:
             self.freshness.check_for(calls)
         except Exception as error:  # noqa: BLE001 - raised again in the callers
@@ -188,6 +188,7 @@ class Batcher:
             call.restart(self._queue.epoch)
 
     async def _wait(self, call: Call, bar: "tqdm[NoReturn] | None") -> None:
+        """Send the call's unanswered queries to the engine's thread, and wait for the answers."""
         if not call.missing:
             if is_blocking.get():
                 return
@@ -241,6 +242,7 @@ class Batcher:
         staged.append(call)
 
     def _send_when_quiet(self, loop: Loop, staged: list[Call], counts: list[int]) -> None:
+        """Send a loop's staged calls if no more are coming, or else look again next iteration."""
         self._staged.pop(loop, None)  # first, so that an interrupt here strands no later call
         counts.append(len(staged))
         quiet = len(counts) >= _QUIET_ROUNDS and counts[-_QUIET_ROUNDS] == counts[-1]
@@ -262,7 +264,7 @@ class Batcher:
         self._queue.admit(calls, made_at)
 
     def _note_arrival(self, calls: list[Call]) -> None:
-        """A call may arrive twice on the engine's thread: for a pause, and when it is sent."""
+        """Discard calls' outdated rows. A call may arrive twice: for a pause, and when sent."""
         for call in calls:
             if not call.has_arrived:
                 call.has_arrived = True

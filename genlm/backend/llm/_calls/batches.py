@@ -62,10 +62,11 @@ class BatchBuilder:
         make_op: Callable[[bytes], Op[T]],
         stride: int | None,
     ) -> tuple[Batch[Op[T]], list[list[range | None]]]:
-        """A query for each window that scores some of a (context, continuation).
+        """Make the batch that scores each (context, continuation) pair.
 
-        `make_op` gets the tokens of the continuation that a window scores. Also returns each pair's
-        windows: the parts of its tokens that are their contexts, or None for all.
+        A pair is one query. If it is too long for the model, it is cut into *windows* that start
+        `stride` tokens apart, with a query for each. `make_op` gets the tokens that a query scores.
+        Also returns each pair's windows, as ranges of its tokens, or `[None]` if it is not cut.
         """
         adapter, limit = self._adapters.find(lora_name), self._max_length
         if stride is not None:
@@ -111,6 +112,7 @@ class BatchBuilder:
         self._inputs.attach(batch, windows)
 
     def _length(self, ids: TokenIds, may_be_long: bool = False) -> int:
+        """Count a context's tokens, and refuse a context that is empty or too long."""
         length = len(ids) if type(ids) is list else count_ids(ids, "the context")
         if length > self._max_length and not may_be_long:
             raise self._too_long(length, "the context")

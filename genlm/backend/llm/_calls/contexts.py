@@ -21,7 +21,7 @@ _INTEGER_TENSORS = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int
 
 
 def _list_of_ids(limit: int) -> Any:
-    """msgspec checks a list of ints in C. It compiles the type only once if that is a struct."""
+    """Make a type with which msgspec checks ids in C. Only a struct is compiled just once."""
     field = "ids", list[Annotated[int, msgspec.Meta(ge=0, lt=int(limit))]]
     kind = msgspec.defstruct("PlainIds", [field], array_like=True, gc=False)
     # Compile it now, since msgspec 0.19 crashes if another thread comes while it does that.
@@ -44,19 +44,20 @@ class _List(NamedTuple):
     """A prefix, and the int objects that a caller's lists have for it."""
 
     prefix: bytes
-    sample: list[int]  # the key has their addresses, which nothing else may take
-    # All of them, followed by the last suffix that was compared. None until the prefix comes again.
+    sample: list[int]  # kept alive, since the cache's key is made of these ints' addresses
+    # All the prefix's ints, then the last suffix compared. None until the prefix is seen again.
     given: list[int] | None
 
 
 class ContextPacker:
-    """Gives equal prefixes the same `bytes` object. Used from every caller's thread.
+    """Packs contexts as `Tokens`, and gives equal prefixes the same `bytes` object.
 
-    A sample of a context finds the prefix that it may have. All of its tokens are then compared
-    with that prefix's, so a caller is free to change or reuse its lists and arrays.
+    A few sampled ids find the known prefix that a context may have. All of its tokens are then
+    compared with that prefix, so a caller is free to change or reuse its lists and arrays. Any
+    thread may use a packer.
 
-    With `on_input`, the ids of images and soft prompts pass, and are left for their store to check.
-    It is called at the first. From then on, packed contexts must go through `check_suffixes`.
+    With `on_input`, the ids of images and soft prompts are let through, for their store to check.
+    `on_input` is called at the first such id. From then on, pass contexts to `check_suffixes` too.
     """
 
     def __init__(
@@ -68,7 +69,7 @@ class ContextPacker:
         self._limit = limit  # the ids of text lie below this
         self._on_input = on_input
         self._placeholders = [pack_one(token) for token in placeholders if 0 <= token < limit]
-        self._prefixes: Recent[bytes] = Recent()  # by themselves
+        self._prefixes: Recent[bytes] = Recent()  # each is its own key
         self._arrays: Recent[_Array] = Recent()  # by a sample, as are the lists
         self._lists: Recent[_List] = Recent()
         # A context mostly has the prefix of the one before it.
@@ -77,7 +78,7 @@ class ContextPacker:
         self._plain_ids = _list_of_ids(limit)
 
     def pack(self, ids: TokenIds, length: int) -> Tokens:
-        """Pack what `count_ids` has accepted."""
+        """Check and pack a context's ids. `length` is their number, from `count_ids`."""
         cut = prefix_length(length)
         if type(ids) is not list:
             ids = _as_list_or_integer_array(ids)
@@ -102,7 +103,7 @@ class ContextPacker:
         return packed
 
     def check_suffixes(self, contexts: list[Tokens]) -> None:
-        """Refuse ids between those of text and of inputs. That is much faster for many at once."""
+        """Refuse ids above the vocabulary but below `FIRST_INPUT_ID`, in all contexts at once."""
         ids = unpack(b"".join([context.suffix for context in contexts]))
         if len(wrong := ids[(ids >= self._limit) & (ids < FIRST_INPUT_ID)]):
             pack_counted(wrong, _NAME, self._limit)
@@ -121,7 +122,10 @@ class ContextPacker:
         return self._shared(known + packed)
 
     def _refuse_placeholders(self, packed: bytes, name: str) -> None:
-        """One may stand right before an input, since Gemma 3's processor leaves its own there."""
+        """Raise if the ids hold a placeholder, the token that stands for an image or a sound.
+
+        One is allowed right before an input, since Gemma 3's processor leaves its own there.
+        """
         for needle in self._placeholders:
             if needle not in packed:  # which is quick, but may match across two ids
                 continue
@@ -154,7 +158,7 @@ class ContextPacker:
         return seen.prefix
 
     def _prefix_of_list(self, ids: list[int], cut: int) -> bytes:
-        """Lists compare fast only where they hold the same objects, so those are what is kept."""
+        """Return `ids[:cut]` packed. It keeps the caller's int objects, which compare fastest."""
         seen = self._last_list
         if (
             seen is not None
@@ -188,7 +192,7 @@ class ContextPacker:
         return b"", []
 
     def _shared(self, prefix: bytes) -> bytes:
-        """The one object for these tokens."""
+        """Return the one `bytes` object that all contexts with this prefix share."""
         kept = self._prefixes.get(prefix)
         if kept is None:
             self._prefixes.put(prefix, kept := prefix, len(prefix))
@@ -221,5 +225,5 @@ def _starts_alike(ids: list[int], ours: list[int], length: int) -> bool:
 
 
 def _cannot_change(ids: list[int]) -> bool:
-    """False if an id is a tensor, which could take another value and still equal itself."""
+    """Whether all ids are immutable. A tensor could take another value and still equal itself."""
     return all(issubclass(kind, int | np.integer) for kind in set(map(type, ids)))

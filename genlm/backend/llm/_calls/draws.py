@@ -45,7 +45,7 @@ MAX_STOP_BYTES = 1 << 16
 
 
 class Shaping(NamedTuple):
-    """How a row is reshaped before a draw, apart from its mask. As given, so not yet checked."""
+    """The caller's unchecked arguments for reshaping a row before a draw, apart from its mask."""
 
     temperature: float
     top_k: int | None = None
@@ -55,7 +55,7 @@ class Shaping(NamedTuple):
 
 
 class Bounds(NamedTuple):
-    """Where generations start and end, and what they may hold. As given, so not yet checked."""
+    """The caller's unchecked arguments for where generations start and end, and what they hold."""
 
     max_tokens: int
     stop_ids: int | Iterable[int] | None
@@ -120,7 +120,10 @@ def _each_grammar(grammar: Any, count: int, is_batch: bool) -> list[Grammar | No
 
 
 def _seeds(seed: int | None, count: int) -> list[int]:
-    """A number below 2**63 for each item of a batch, from which its draws count on."""
+    """Derive a seed below 2**63 for each item of a batch, from `seed` or else at random.
+
+    A generation adds one for each token, so the items' seeds lie far apart.
+    """
     if seed is None:
         first = int.from_bytes(os.urandom(8))  # which forked processes do not share
     else:
@@ -160,11 +163,11 @@ class DrawBuilder:
         seed: int | None,
         is_batch: bool = False,
     ) -> Batch[Draw]:
-        """A draw after each of a batch's contexts."""
+        """Make a batch that draws one token after each of `batch`'s contexts."""
         count = len(batch.contexts)
         masks = self.masks(count, allowed, bitmask, is_batch)
         last, op = self._last_draw
-        # Gathered calls mostly have the very same settings. Only a bias can have changed within.
+        # Reuse the last op if the settings are the same objects. A bias dict may have been edited.
         if shaping.logit_bias is not None or not all(map(operator.is_, shaping, last)):
             self._last_draw = _, op = shaping, Draw(*self._check(shaping))
         ops = [op] * count
@@ -180,9 +183,10 @@ class DrawBuilder:
         is_batch: bool = False,
         is_sample: bool = False,
     ) -> tuple[Batch[Generate], list[Grammar | None]]:
-        """A generation for each prompt, and its grammar, which stays here for the verdict.
+        """Make a batch with a generation for each prompt. Also returns each prompt's grammar.
 
-        For `sample`, all prompts share the seed, and `stop_ids` has another name.
+        The engine gets only a grammar's source; the caller needs the `Grammar` for the verdict.
+        With `is_sample`, all prompts share the seed, and errors speak of `eos_token_ids`.
         """
         count = len(prompts.contexts)
         masks = self.masks(count, bounds.allowed, is_batch=is_batch)
@@ -227,7 +231,7 @@ class DrawBuilder:
         return [both[mask] for mask in masks]
 
     def stop_ids(self, ids: object, name: str) -> bytes:
-        """One id or any iterable of them, sorted and packed. None stands for the model's own."""
+        """Check, sort and pack one id or many. None stands for the model's end tokens."""
         if ids is None:
             return self._end_ids
         if isinstance(ids, np.ndarray | torch.Tensor) and not ids.ndim:
@@ -294,7 +298,7 @@ class DrawBuilder:
         return mask
 
     def _bitmask_bytes(self, bitmask: object) -> NDArray[np.uint8]:
-        """[rows, bytes of a mask], still packed."""
+        """Check a bitmask of int32 words, and return it as bytes, with a row for each mask."""
         if isinstance(bitmask, torch.Tensor) and bitmask.dtype in (torch.int32, torch.uint32):
             bitmask = bitmask.cpu().numpy()
         if not isinstance(bitmask, np.ndarray) or bitmask.dtype not in (np.int32, np.uint32):
@@ -332,7 +336,7 @@ def _each_mask(allowed: Any, count: int, is_batch: bool) -> Iterable[object]:
             is_nested = isinstance(item, Iterable) and not is_text and getattr(item, "ndim", 1) > 0
             break
     else:
-        # Other Nones are likelier the ids of tokens that the tokenizer lacks.
+        # All are None. Unless there is one per context, they are likely failed lookups of ids.
         is_nested = is_batch and len(head) == count
     items = itertools.chain(head, rest) if is_lazy(allowed) else allowed
     return items if is_nested else [items]

@@ -49,7 +49,7 @@ class Front:
         adapters: AdapterRegistry,
         make_store: MakeStore,
     ) -> None:
-        """`info` is the engine's, with the special tokens that it does not know of."""
+        """`info` is `engine.info`, plus the special tokens that the engine does not know of."""
         self._tokenizer = tokenizer
         self.engine = engine
         self.info = info = options.limit(info)
@@ -107,6 +107,7 @@ class Front:
         seed: int | None,
         is_batch: bool = False,
     ) -> tuple[Batch[Generate], list[Grammar | None]]:
+        """Check the arguments, and return the batch and the grammars to pass to `generate`."""
         contexts = self.batches.many(prompts, lora_name, ROW)
         asked = self.draws.generations(contexts, shaping, bounds, seed, is_batch)
         if bounds.grammar is not None:
@@ -114,6 +115,7 @@ class Front:
         return asked
 
     def prepare_for_grammars(self) -> None:
+        """Give the engine the facts about the tokenizer that grammars need, if it lacks them."""
         if self.engine.matches_grammars and self.engine.tokenizer_facts is None:
             readable = min(self.width, self.engine.info.num_embeddings)
             self.engine.tokenizer_facts = TokenizerFacts.of(self._tokenizer, self.vocab, readable)
@@ -183,7 +185,7 @@ class Front:
         join: Callable[[list[T]], T],
         progress: str | None,
     ) -> list[T]:
-        """Each text's result, joined from those of its windows."""
+        """Get the batch's results, and join those of each text's windows into one."""
         parts = list(itertools.chain(*texts))
         results = iter(await self.batcher.ask(batch, progress, parts if any(parts) else ()))
         return [

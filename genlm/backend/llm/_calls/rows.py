@@ -13,7 +13,7 @@ from .warm_memory import WarmMemory
 
 
 class RowFetcher:
-    """The tensors that it returns are the caller's own. `device` is None for the CPU."""
+    """Fetches whole rows as tensors that the caller owns. `device` is None for the CPU."""
 
     def __init__(self, batcher: Batcher, width: int, device: torch.device | None) -> None:
         self.memory = WarmMemory()
