@@ -73,7 +73,7 @@ def draw(logprobs: torch.Tensor, draws: Draws) -> torch.Tensor:
 
 
 def _choose_with_bias(choose: Chooser, logprobs: torch.Tensor, draws: Draws) -> torch.Tensor:
-    """Draw from biased rows. The last figure stays the model's own logprob."""
+    """Draw from rows with `logit_bias` added. The last value stays the model's own logprob."""
     device, width = logprobs.device, logprobs.shape[1]
     places = {bias: i for i, bias in enumerate({op.bias or b"" for op in draws.ops})}
     pairs = [np.frombuffer(bias, np.int32).reshape(2, -1) for bias in places]
@@ -102,7 +102,7 @@ def mask_bias(masks: Sequence[bytes | None], width: int, device: torch.device) -
 
 
 def _choose_best(logprobs: torch.Tensor, draws: Draws) -> torch.Tensor:
-    """Greedy draws. Each figure is its limit as the temperature falls to 0."""
+    """Draw greedily. Each of `draw`'s values is its limit as the temperature falls to 0."""
     if not any(draws.masks):
         token = _argmax(logprobs)
         zeros = logprobs.new_zeros(len(logprobs), 2)
@@ -116,7 +116,7 @@ def _choose_best(logprobs: torch.Tensor, draws: Draws) -> torch.Tensor:
 
 
 def _choose_at_random(logprobs: torch.Tensor, draws: Draws) -> torch.Tensor:
-    """Each figure on the way is a column, of shape [draws, 1]."""
+    """Draw at a temperature above 0. Values for each draw are kept as [draws, 1] columns."""
     device, (count, width) = logprobs.device, logprobs.shape
     side = math.isqrt(width - 1) + 1
     is_masked = any(draws.masks)
@@ -162,7 +162,7 @@ def _table(best: torch.Tensor, token: torch.Tensor, *logs: torch.Tensor) -> torc
 
 
 def _tempered(gaps: torch.Tensor, temperature: torch.Tensor | None) -> torch.Tensor:
-    """Divide in place."""
+    """Divide by the temperature, in place. None stands for 1."""
     return gaps if temperature is None else gaps.div_(temperature)
 
 

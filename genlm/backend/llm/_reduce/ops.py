@@ -62,7 +62,7 @@ class Op(
 
     @property
     def kind(self) -> Hashable:
-        """Ops of one kind are computed together."""
+        """A key for grouping ops: those of one kind go to `compute` together."""
         return type(self)
 
     def values_per_row(self, rows: Rows) -> int:
@@ -70,7 +70,7 @@ class Op(
 
     @classmethod
     def compute(cls, rows: Rows, step: Step[Self]) -> torch.Tensor:
-        """The values of all these queries, end to end.
+        """Compute the answers of all the step's queries, as one flat tensor in their order.
 
         The number of tensor operations must not grow with the number of queries.
         """
@@ -81,12 +81,12 @@ class Op(
         return self.span
 
     def decode(self, answer: Answer) -> T:
-        """The caller's result. It shares no memory with `answer`."""
+        """Turn an answer into the caller's result, which shares no memory with it."""
         raise NotImplementedError
 
 
 def per_op(function: Callable[[OpType], Value], ops: Sequence[OpType]) -> list[Value]:
-    """`function` of each op. It is called just once if they are all equal, as they mostly are."""
+    """Map `function` over the ops. It is called just once if all are equal, as they mostly are."""
     if ops and ops.count(ops[0]) == len(ops):
         return [function(ops[0])] * len(ops)
     return list(map(function, ops))
@@ -307,7 +307,7 @@ class Generate(Drawing[Floats], frozen=True):
 
     @property
     def span(self) -> int:
-        return 1 if self.max_tokens or self.grammar else 0  # the engine must check `so_far`
+        return 1 if self.max_tokens or self.grammar else 0  # a grammar must check `so_far`
 
     @property
     def steps(self) -> int:
@@ -325,7 +325,7 @@ class Generate(Drawing[Floats], frozen=True):
         return index < len(ids) and ids[index] == token
 
     def first_step(self) -> Self:
-        """The same, up to its first draw."""
+        """Return a copy of this op that ends after its first draw."""
         if self.grammar:
             return msgspec.structs.replace(self, is_streamed=True)
         return msgspec.structs.replace(self, max_tokens=1, stop_ids=b"", stop_strings=(), tail=b"")
@@ -380,7 +380,7 @@ class GuidedStep(Drawing[Floats], frozen=True):
 
 
 class Warm(Op[None], frozen=True):
-    """Has an empty answer. It makes the engine compute a context's KV, and evict that last."""
+    """Makes the engine compute a context's KV and evict it last. The answer is empty."""
 
     def values_per_row(self, rows: Rows) -> int:
         return 0

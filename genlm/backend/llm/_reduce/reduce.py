@@ -47,7 +47,7 @@ def with_dead_ends(rows: Rows, logits: torch.Tensor) -> Rows:
 
 
 def with_masks(step: AnyStep, masks: Mapping[int, bytes]) -> AnyStep:
-    """The step with these masks, by id, for its draws under grammars."""
+    """Return the step with the masks that grammars have made, which are given by query id."""
     if not masks:
         return step
     return msgspec.structs.replace(step, masks=list(map(masks.get, step.ids, step.masks)))
@@ -56,7 +56,7 @@ def with_masks(step: AnyStep, masks: Mapping[int, bytes]) -> AnyStep:
 class Reduction:
     """Computes a step's answers from its rows, and starts to copy them to the host.
 
-    The queries whose ids are `elsewhere` get their rows in another way, and empty answers.
+    Queries whose ids are in `elsewhere` get empty answers: their rows go through shared memory.
     """
 
     def __init__(self, rows: Rows, step: AnyStep, elsewhere: Container[int] = ()) -> None:
@@ -84,7 +84,7 @@ class Reduction:
                 self.draws.append((some, values))
 
     def answers(self) -> Answers[Answer]:
-        """Each query's values, in the step's order. Wait for `device` first.
+        """Return each query's values, in the step's order. Call `wait_for(device)` first.
 
         A query that has met a row of NaN also has an error.
         """

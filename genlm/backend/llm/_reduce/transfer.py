@@ -26,6 +26,7 @@ def is_on_host(tensor: torch.Tensor) -> bool:
 
 
 def upload(array: NDArray[np.generic], device: torch.device) -> torch.Tensor:
+    """Start copying an array to a device. On a CPU the result shares the array's memory."""
     tensor = torch.from_numpy(array)
     if device.type == "cpu":
         return tensor
@@ -48,7 +49,7 @@ def wait_for(device: torch.device) -> None:
 
 
 def mark_stream(device: torch.device) -> torch.Event:
-    """An event that follows all the work that the current device has been given so far."""
+    """Record an event that fires when the device has done all the work queued so far."""
     # A CUDA event spins by default, which can hold up the other ranks' calls to the driver.
     event: Any = torch.cuda.Event(blocking=True) if device.type == "cuda" else torch.Event()
     event.record()

@@ -17,8 +17,8 @@ from .order import FairOrder
 from .work import ShortageWatch, StepCounts, Work, finished_by
 
 USUAL_STEP_TOKENS = 512
-_LIKELY = 0.5
-_MOMENT = 0.002  # seconds
+_LIKELY = 0.5  # if forced tokens are likelier than this after a draw, no guess follows it
+_MOMENT = 0.002  # seconds that an idle engine waits for a grammar
 
 Result = tuple[AnyStep, list[Job], Answers[Answer]]  # as from `step_of`, and from its `Reduction`
 
@@ -85,9 +85,10 @@ class Backlog:
         return [job for job in self._jobs if job.serial > serial]
 
     def goes_on(self, reads: Iterable[Read]) -> list[bool | None]:
-        """Whether the engine itself goes on from the token that each running read is about to give.
+        """Say for each running read who will ask for the row after the token that it draws.
 
-        False if that is up to the caller. None if no step of one token is likely to follow.
+        True means the engine itself, for a generation. False means the caller, if it chooses to.
+        None means that no step of one token is likely to follow, so a guess would be wasted.
         """
         verdicts: list[bool | None] = []
         # By caller: the forced runs to expect in its next call, and where its verdicts are.
@@ -113,12 +114,12 @@ class Backlog:
         return verdicts
 
     def set_vocabulary(self, vocab: Sequence[bytes], facts: TokenizerFacts | None) -> None:
-        """Stop strings need `vocab`, and grammars need both. What is empty or None stays."""
+        """Set what stop strings and grammars need. An empty or None argument changes nothing."""
         self._guides.vocab = vocab or self._guides.vocab
         self._guides.facts = facts or self._guides.facts
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """Add a caller's jobs. Call `collect` before the next step."""
+        """Add new jobs, and start their grammars. Call `collect` before the next step."""
         self.add(jobs)
         if (facts := self._guides.facts) is None:
             return
@@ -144,7 +145,7 @@ class Backlog:
                 self._open[read.id] = job, read
 
     def add_running(self, jobs: Iterable[Job]) -> None:
-        """Open the reads of jobs whose last rows are being read already."""
+        """Open the reads of jobs that need no step, since a running one reads their rows."""
         self._open.update({read.id: (job, read) for job in jobs for read in job.reads})
 
     def answered(self, callers: Iterable[int]) -> None:
@@ -205,8 +206,8 @@ class Backlog:
     ) -> list[Job]:
         """The jobs, in the order in which the next step should take them. Ask once for each step.
 
-        A job that costs more than `budget`, the tokens of a step, is not short. `stand_ins` are
-        sorted in among them, to keep the places of generations whose next token is not known yet.
+        `budget` is how many tokens a step holds. `stand_ins` are dummy jobs that are sorted in with
+        the others, to keep the places of generations whose next token is not known yet.
         """
         if not self._jobs:
             self._order.rest()
@@ -350,7 +351,7 @@ class Backlog:
     ) -> tuple[list[Job], list[Job]]:
         """End each generation, or make the job for the token that it has just drawn.
 
-        Returns the jobs in two lists. Those in the second may be equal, as they follow from one.
+        Returns two lists of jobs. Those in the second come from shared jobs, and may need merging.
         """
         draws = floats(b"".join([read.parts[-1] for _, read in generating]))
         tokens = draws[::4].astype(int).tolist()

@@ -12,7 +12,7 @@ from .._tokens import unpack
 from .engine import AnyBatch
 from .row_cache import RowCache
 
-_ONE_ROW_OPS = frozenset([Top, Chosen, Draw])
+_ONE_ROW_OPS = frozenset([Top, Chosen, Draw])  # list an op here to have cached rows answer it
 
 # A CPU draws from this many logprobs in about the time of an accelerator's whole step.
 CELLS_AT_ONCE = 1 << 22
@@ -22,7 +22,7 @@ _SORTING_COST = 8  # of a draw that sorts its row, against one that does not
 def split_off_cached(
     batches: list[AnyBatch], cache: RowCache, epoch: int, has_accelerator: bool
 ) -> tuple[list[AnyBatch], list[tuple[AnyBatch, list[Floats]]]]:
-    """The queries that go to the model, and the others, with the cached row for each.
+    """Split the queries into those for the model, and those with a cached row, with that row.
 
     The row cache is used only while that is faster than a step on an accelerator.
     """

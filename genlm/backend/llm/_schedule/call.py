@@ -17,7 +17,7 @@ Store = Callable[[int, Any], object]  # takes a query's index and its answer, on
 
 
 class Ending(Protocol):
-    """What is told, on any thread, that a call has ended. A `Waiter` is one."""
+    """An object that is told, on any thread, that a call has ended. A `Waiter` is one."""
 
     def succeed(self, result: None) -> None: ...
 
@@ -25,7 +25,7 @@ class Ending(Protocol):
 
 
 class Call:
-    """The batch of one method call. Its answers go into `answers`, or to `store` if that is given.
+    """Tracks one method call's batch. Answers go into `answers`, or to `store` if that is given.
 
     A query that reads no row has the empty answer, which is not stored.
     """
@@ -37,7 +37,7 @@ class Call:
     caller_key: Hashable = None  # open calls with one key are one caller, whenever they arrive
     ended = False  # answered, failed or abandoned
     made_at = 0  # by the clock of its model's `Freshness`
-    has_arrived = False  # on the engine's thread
+    has_arrived = False  # whether the engine's thread has seen it
     caller: "Caller | None" = None  # while the queue has it
 
     def __init__(self, batch: AnyBatch, store: Store | None, epoch: int) -> None:
@@ -79,13 +79,13 @@ class Caller:
         self.sent: set[int] = set()  # the ids of its queries in the engine, and of some earlier
 
     def first_call(self) -> Call:
-        """The first that has unsent queries. There must be one."""
+        """Return the first call that has unsent queries. There must be one."""
         while not self.queued[0].unsent:
             self.queued.popleft()
         return self.queued[0]
 
     def take(self, most: int) -> list[Place]:
-        """Take its next queries, as far as they can be one batch. Windows come a call at a time."""
+        """Remove and return up to `most` unsent queries, as far as they can form one batch."""
         first = self.first_call()
         places: list[Place] = []
         wants_rows, adapter, isolated = first.wants_rows, first.batch.adapter, first.batch.isolated

@@ -174,7 +174,7 @@ class Engine(ABC):
             self.waiters.discard(waiter)
 
     def check_alive(self) -> None:
-        """Raise if the engine has shut down. Add to `waiters` first, or a failure may slip by."""
+        """Raise if the engine has shut down. Join `waiters` first, so as to miss no failure."""
         if self.failure is not None:
             raise own_copy(self.failure)
         if os.getpid() != self._pid:

@@ -27,7 +27,7 @@ class Read(msgspec.Struct, gc=False):
     end: int
     mask: bytes | None = None
     seed: int = 0
-    parts: list[Any] = []  # of its answer so far. For a generation, those of its earlier tokens.
+    parts: list[Any] = []  # its answer so far: a part for each piece, or each generated token
     tail: bytes | None = None  # a generation's last bytes, in which a stop string may have begun
     filled: int = 0  # how many of its rows have been read
 
@@ -43,13 +43,14 @@ class Job(msgspec.Struct, eq=False, gc=False):
     isolated: bool = False
     steps: int = 1  # the tokens in its shortest generation; 1 if any read does not generate
     favoured: bool = False  # `cache_kv` has asked for its KV state to be evicted last
-    age: int = 0  # its serial, or for a generation that of its first job
-    streak: int = 0  # how many of its caller's calls in a row went on from a drawn token
+    age: int = 0  # its `serial`, or that of its generation's first job. The lowest is the oldest.
+    # How many calls in a row its caller has continued from the tokens that it had just drawn.
+    streak: int = 0
     # The scheduler's records:
     serial: int = 0  # in order of arrival
     done: int = 0  # how many of its tokens are computed or scheduled
     cost: int | None = None  # an estimate of the tokens left to compute
-    hurried: bool = False  # it is short, and goes ahead of other jobs in this step
+    hurried: bool = False  # whether this step takes it ahead of others, for being short
 
     @property
     def length(self) -> int:
@@ -89,6 +90,7 @@ def jobs_of(batches: Iterable[Batch[Op[object]]]) -> list[Job]:
 
 
 def job_for_each(batch: Batch[Op[object]]) -> list[Job]:
+    """Make one job for each query, without merging any."""
     adapter_id, caller, isolated = batch.adapter_id, batch.caller, batch.isolated
     columns = batch.ids, batch.contexts, batch.ops, batch.masks, batch.seeds
     sizes = per_op(span_of, batch.ops), per_op(steps_of, batch.ops)
@@ -103,9 +105,10 @@ def job_for_each(batch: Batch[Op[object]]) -> list[Job]:
 
 
 def merge_jobs(jobs: list[Job]) -> list[Job]:
-    """Put jobs with a common prefix side by side, and join those that need no extra row for it.
+    """Sort jobs so that common prefixes are side by side, and join those that one job can serve.
 
-    Equal contexts are joined, and so are consecutive prefixes of a sequence.
+    Equal contexts are joined, and so are consecutive prefixes of a sequence. A join never makes the
+    model compute logits that no query reads.
     """
     if len(jobs) < 2:
         return jobs
@@ -125,7 +128,7 @@ def merge_jobs(jobs: list[Job]) -> list[Job]:
 
 
 def _join_neighbours(jobs: list[Job]) -> list[Job]:
-    """Join sorted jobs. If any of them extends a context, then that context's neighbour does."""
+    """Join each of these sorted jobs to the next, if that one's context equals or extends it."""
     merged = [longer := jobs[-1]]
     for job in reversed(jobs[:-1]):
         theirs, ours = longer.tokens, job.tokens

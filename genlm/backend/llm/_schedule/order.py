@@ -17,7 +17,8 @@ _age = operator.attrgetter("age")
 class FairOrder:
     """Gives each caller an equal number of tokens, and takes a caller's cheapest jobs first.
 
-    There are two exceptions:
+    A job is *short* if it fits in one step and generates at most `FEW_STEPS` tokens. There are
+    two exceptions to that order:
 
     - A short job whose caller is waiting for an answer is *hurried*: it goes to the front. If that
       leaves other jobs out of a step, nothing is hurried in the next.
@@ -39,7 +40,7 @@ class FairOrder:
         self._tokens = 0
 
     def arrange(self, jobs: list[Job], estimate: Callable[[Job], int], budget: int) -> list[Job]:
-        """Order the jobs for a step of about `budget` tokens. They come in order of arrival."""
+        """Order the jobs, given in order of arrival, for a step of about `budget` tokens."""
         left_over = jobs[0].serial <= self._newest_offered
         self._newest_offered = jobs[-1].serial
         if not left_over and len({job.caller for job in jobs}) == 1:
@@ -54,7 +55,7 @@ class FairOrder:
         is_owed = oldest is self._evicted or (
             oldest is self.oldest and (not gain or gain * _OLDEST_SHARE < self._tokens)
         )
-        # Short jobs may still evict it, but not before it has got further than it was.
+        # While the oldest job recomputes evicted tokens, short jobs must not evict it again.
         is_recovering = gain == 0 and oldest is self.oldest is self.leader
         may_hurry = not (is_recovering or (left_over and self._hurried))
         if may_hurry and (short := self._short_jobs(jobs, budget, oldest)):

@@ -26,12 +26,12 @@ class Pacer:
         self._step_began = time.monotonic()
 
     def step_ended(self, arrivals: int, calls: int, has_far_callers: bool = False) -> None:
-        """Note that a step has finished this many calls, which had come in so many `arrivals`."""
+        """Note that a step has finished `calls` calls, which had come in `arrivals` groups."""
         self._stretch = _FAR if has_far_callers else 1
         now = time.monotonic()
         self._seconds = now - self._step_began
         self._step_began = self._step_ended = self._last_return = now
-        # Calls that arrived together probably have one sampler, whose next will come together too.
+        # One group is probably one sampler, whose next calls come together. So wait for just one.
         self._calls_due = calls if arrivals > 1 else arrivals
 
     def arrived(self, calls: int, made_at: float) -> None:

@@ -29,7 +29,7 @@ _WINDOW_TOKENS = 1 << 18
 
 
 class CallQueue:
-    """The engine's `Client`. Only `fill_from_cache` may be called from other threads."""
+    """Feeds queries to the engine as its `Client`. Other threads may only `fill_from_cache`."""
 
     def __init__(self, engine: Engine, width: int, cache_size: int) -> None:
         self.cache = RowCache(cache_size)
@@ -45,7 +45,7 @@ class CallQueue:
         # Of the queries that the engine has, by id:
         self._running: dict[int, list[Place]] = {}  # where each answer goes
         self._row_keys: dict[int, RowKey] = {}  # of those for whole rows
-        self._spare: set[int] = set()  # those in the spare places
+        self._spare: set[int] = set()  # those let in beyond the limits; see `SPARE_PLACES`
         self._row_ids: dict[RowKey, int] = {}  # the rows that further queries may share
         self._unwanted: dict[int, AnyBatch] = {}  # to drop; adapters and inputs stay till then
         # While `poll` runs: the batches for the engine, and the calls that it has ended.
@@ -53,7 +53,7 @@ class CallQueue:
         self._ending: dict[Call, Exception | None] = {}
         self._held: list[Call] | None = None  # the calls that have arrived during a pause
         self._drained: Waiter[None] | None = None
-        # What `defer` keeps waiting, by arrival. Unlike held calls, these come before a pause.
+        # The groups of calls that `defer` keeps waiting. A pause waits for these to be answered.
         self._deferred: list[list[Call]] | None = None
         self._weights_epoch = 0  # calls of earlier epochs may hold rows of older weights
 
@@ -96,7 +96,7 @@ class CallQueue:
         self._deferred = self._deferred or []
 
     def admit_deferred(self) -> bool:
-        """Returns whether any call has waited."""
+        """Queue the calls that `defer` has kept waiting, and return whether there were any."""
         arrivals, self._deferred = self._deferred or [], None
         for calls in arrivals:
             self._admit(calls, 0)
@@ -122,7 +122,7 @@ class CallQueue:
         for query_id in call.sent:
             if (places := self._running.get(query_id)) is None:
                 continue
-            # Other places of withdrawn calls stay, so the last is always one that is wanted.
+            # Trim withdrawn calls from the end only. That is enough to tell if any call is left.
             while places and places[-1][0].caller is None:
                 places.pop()
             if not places:
@@ -209,6 +209,7 @@ class CallQueue:
         self.rows_served += 1
 
     def _admit(self, calls: list[Call], made_at: float) -> None:
+        """Group the calls into callers, and give each new caller a turn."""
         ids, count = self._engine.ids, 0
         arrival = next(ids)
         callers: dict[Hashable, Caller] = {}
@@ -330,7 +331,7 @@ class CallQueue:
         return ids
 
     def _start_rows(self, places: list[Place]) -> tuple[list[Place], list[int]]:
-        """Returns the places of the rows that the engine has to compute, and their ids."""
+        """Return the places and new ids of rows that are neither cached nor being computed."""
         adapter_id = places[0][0].batch.adapter_id
         keys = [(call.epoch, adapter_id, call.batch.contexts[index]) for call, index in places]
         cached, new, ids = self.cache.get(keys), [], []

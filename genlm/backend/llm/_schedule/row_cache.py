@@ -18,7 +18,7 @@ def default_capacity(width: int) -> int:
 
 
 class RowCache:
-    """Any thread may `get`, with no lock: rows never change, and only one thread adds them."""
+    """Holds recent rows. `get` needs no lock: rows never change, and only one thread adds them."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

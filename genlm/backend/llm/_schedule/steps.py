@@ -16,7 +16,10 @@ LOGITS_PER_ACCELERATOR_CHUNK = 1 << 26
 
 
 def step_of(pieces: Iterable[tuple[Job, int, int, object]]) -> tuple[AnyStep, list[Job]]:
-    """The step for a matrix with a row for each position of each piece, and each query's job."""
+    """Make the `Step` for logits with a row for each position of each piece, in order.
+
+    Also returns the job of each of the step's queries.
+    """
     entries, jobs, row = [], [], 0
     for job, start, end, _ in pieces:
         for read in job.reads:

@@ -77,8 +77,11 @@ class ShortageWatch:
             self._newer, self._older = {}, self._newer
 
     def is_short(self, pieces: Sequence[Piece], evicted_before: int, evicted: int) -> bool:
-        """Take in a step, before its jobs advance. The counts are totals, before and after it."""
-        debt = self._debt
+        """Record a step before its jobs advance, and return whether it shows a KV shortage.
+
+        The counts are the totals of evicted tokens, before and after the step.
+        """
+        debt = self._debt  # it grows while over 1 in `_SHARE` computed tokens had been evicted
         for job, start, end, _ in pieces:
             debt -= end - start
             is_cold = job.first - start > self.slack and not job.done
