@@ -4,8 +4,9 @@ The caller sends the core `Message`s. With each step the core gives the workers 
 gets a `StepResult` back. The core then sends the caller a `Reply`, unless the step only added
 tokens to generations that have not ended.
 
-If the plan has an `Overlap`, its own rows wait for the next step, and the result is the last one's.
-Otherwise the step is launched first, and a second plan follows to say what to read from it.
+If the plan has an `Overlap`, the step's rows stay on the device, and its result has the answers
+from earlier steps' rows. Otherwise the step is launched first, and a second plan follows while the
+model runs, to say what to read from it.
 """
 
 from typing import TYPE_CHECKING
@@ -41,7 +42,7 @@ class Message(msgspec.Struct, array_like=True, gc=False):
     report_id: int | None = None  # asks for a `Report`
     counts_path: str | None = None  # the file of the `SharedCounts`
     rank: int = 0  # of the data-parallel engine that it goes to
-    two_way: list[tuple[int, int]] | None = None  # the ranges of ids of all two-way inputs
+    two_way: list[tuple[int, int]] | None = None  # id ranges of images; see `_core/two_way.py`
     logs_steps: bool = False  # from now on, every step is replied to, with its line of the log
 
 
@@ -74,22 +75,25 @@ class Reply(msgspec.Struct, array_like=True):
 
 
 class Reading(msgspec.Struct, gc=False):
-    """A `Step`, and where the workers find its rows. Either `requests` or `runs` says that."""
+    """Tells the workers to answer a `Step`'s queries, and where to find their rows.
 
-    number: int  # under which its answers come back
+    Rows at the end of a piece are given by `requests`, and rows inside pieces by `runs`.
+    """
+
+    number: int  # the key of its answers in `StepResult.answers`
     step: AnyStep
     requests: list[str] = []  # for each query: the request whose last row it reads
-    # Its rows, in order: a request, the index of one of its tokens in this step, a count of tokens
-    # from there, and its adapter id.
+    # Runs of consecutive rows. Each has a request id, the index of the run's first token among that
+    # request's tokens in this step, the number of tokens, and the adapter id.
     runs: list[tuple[str, int, int, int]] = []
 
 
 class Overlap(msgspec.Struct):
-    """The part of a plan by which a step is launched before the last one's answers are read."""
+    """Tells the workers to launch a step before they read the last step's answers."""
 
     fed_tokens: list[FedToken]  # one for each of this step's guesses
-    number: int  # under which this step's rows are kept
-    kept: dict[int, Reading] = {}  # from the rows of earlier steps, by their numbers
+    number: int  # the workers keep this step's rows under this number
+    kept: dict[int, Reading] = {}  # what to read from earlier steps' rows, by step number
     asks_if_late: bool = False  # see `StepResult.is_late`
 
 
@@ -97,8 +101,8 @@ class StepPlan(msgspec.Struct):
     """From the engine core to the workers: what to do before a step, and what to read from it."""
 
     blocks_to_zero: list[int] = []  # this is done before the step's block copies
-    # For the requests that continue from the last step, but for the guesses, which come last. None
-    # if vLLM's own scheduler has made the step. A step that leaves the runner out needs none.
+    # The new token of each request that continues from the last step. Guesses come last, and have
+    # none. It is None if vLLM's own scheduler made the step, or if the model does not run.
     next_tokens: list[int] | None = None
     inner: list[Reading] = []  # of the positions before each request's last
     last: Reading | None = None  # of the last positions, unless the step overlaps

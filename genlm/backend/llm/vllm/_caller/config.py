@@ -156,7 +156,8 @@ def make_config(model_name: str, opts: Mapping[str, Any], why_by_block: str | No
     args = {"model": model_name, **defaults, **opts}
     args |= options_for_model(args, opts, on_cpu, by_token=why_by_block is None)
     config = caller.engine_config(args)
-    # Where vLLM would overlap its steps, our worker does so instead. vLLM's own way stays off.
+    # Where vLLM would overlap its steps, our worker does so instead. vLLM's async scheduling stays
+    # off, since it would sample before a caller's next query could arrive.
     overlaps = bool(config.scheduler_config.async_scheduling or opts.get("async_scheduling"))
     config.scheduler_config.async_scheduling = False
     ours = {"why_by_block": why_by_block, "overlaps": overlaps}

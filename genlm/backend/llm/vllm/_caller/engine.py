@@ -51,6 +51,11 @@ def _kv_option(config: "VllmConfig") -> str:
 
 
 class VllmEngine(Engine):
+    """Sends batches to vLLM's engine cores, and passes their replies to the queue.
+
+    All the batches for a core travel in one vLLM request, which spares vLLM's front end hundreds.
+    """
+
     def __init__(self, launch: Launch, width: int) -> None:
         super().__init__()
         self.launch = launch
@@ -64,14 +69,14 @@ class VllmEngine(Engine):
         self._counts = [SharedCounts(self._counts_path(rank), create=True) for rank in self._ranks]
         self._uncounted = np.zeros(1, np.int64)  # the work of starting up
         self._has_started = False
-        self._sent: set[int] = set()  # ids
-        self._buffers: dict[int, int] = {}  # by id
+        self._sent: set[int] = set()  # the ids of the queries that the engine cores have
+        self._buffers: dict[int, int] = {}  # by query id: the shared buffer for its whole row
         self._report_waiters: dict[int, Waiter[Report]] = {}
         self._has_vocab: set[int] = set()  # ranks
         self._has_facts: set[int] = set()
         self._adapter_ids: set[int] = set()  # of those that the workers hold
         self.inputs = InputLoader(self, width)
-        self._two_way: set[range] = set()  # the ids of such inputs
+        self._two_way: set[range] = set()  # the ids of images whose positions see each other
         self._max_lent = 0  # how many row buffers may be lent at once
         self._in_first_step = False  # since the engine was last idle
         self._timer: asyncio.TimerHandle | None = None
@@ -86,8 +91,8 @@ class VllmEngine(Engine):
     ) -> None:
         """Start listening for replies, and give the workers shared memory for whole rows.
 
-        If there is room, a finished row is lent where it lies, which saves a copy: to a row cache
-        of `cached_rows`, and to a caller that will upload it to a `device`.
+        If there is room for extra buffers, finished rows are *lent*: used in place, not copied.
+        They go to a row cache of `cached_rows` rows, or to callers that upload them to `device`.
         """
         if self.launch.further_hosts.failure is not None:
             self._on_death()
@@ -141,7 +146,7 @@ class VllmEngine(Engine):
             self.launch.loop.call_soon_threadsafe(self._on_posted)
 
     def each_rank(self) -> Iterator[int]:
-        """Send all queries to each data-parallel engine in turn. There must be one caller."""
+        """Yield each data-parallel rank, and meanwhile route all queries to it. For start-up."""
         for rank in self._ranks:
             self._router.only = rank
             yield rank
@@ -161,6 +166,8 @@ class VllmEngine(Engine):
             self.on_workers("genlm_receive", transfer, message)
 
     def reports(self) -> list[Report]:
+        """Ask each engine core for a `Report`, and wait for them all."""
+
         def ask(waiter: Waiter[Report], rank: int) -> None:
             report_id = next(self.ids)
             self._report_waiters[report_id] = waiter
@@ -241,7 +248,7 @@ class VllmEngine(Engine):
 
     def unload_input(self, ids: range) -> None:
         self._two_way.discard(ids)
-        self.add_two_way([])  # any message also cancels a postponed guess, which may follow it
+        self.add_two_way([])  # any message cancels postponed guesses, which may use this input
         self._spawn(self.launch.llm.call_all_workers("genlm_on_inputs", ("remove", ids.start)))
 
     def _release(self) -> None:
@@ -250,7 +257,7 @@ class VllmEngine(Engine):
         self.shared = self.client = None
 
     def _take_buffers(self, batches: list[AnyBatch]) -> dict[int, int]:
-        """A buffer for each whole row, by id. They are in the order of the step's rows."""
+        """Reserve a buffer for each whole row, by query id, in the order of the step's rows."""
         ids: list[int] = []
         adapter_ids: list[int] = []
         contexts: list[Tokens] = []
@@ -314,7 +321,7 @@ class VllmEngine(Engine):
             self._on_death(error)
 
     def _on_death(self, error: BaseException | None = None) -> None:
-        """Fail all calls. We send vLLM only what it accepts, so no error leaves it trustworthy."""
+        """Fail all calls. vLLM gets only valid input, so any error means that it is broken."""
         if self.failure is None:
             ours = error is not None and not self.launch.llm.errored
             cause = self.launch.cause() or (repr(error) if ours else "its process was killed")
@@ -330,6 +337,7 @@ class VllmEngine(Engine):
         self._serve(payload)
 
     def _serve(self, reply: bytes | None = None) -> None:
+        """Handle a reply, if any, and the posted tasks. Set a timer if the queue asks for one."""
         if self._timer is not None:
             self._timer.cancel()
         if self.failure is not None:

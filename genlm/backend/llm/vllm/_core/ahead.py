@@ -1,8 +1,9 @@
-"""Runs ahead: launches each drawn token at once, and answers later jobs from the rows it gives.
+"""Keeps the device busy: computes each drawn token at once, and answers later queries from that.
 
-A generation's next job is answered in just the same way as a caller's next query. So stops, masks
-and resampling need no code here: they only decide which of the rows are asked for. Queries that
-want nothing but those rows are *hits*, and are answered without jobs.
+A *guess* is the piece that computes a drawn token, before the host knows which token that is. Its
+row stays on the device, and answers whoever asks about that context: a generation's next job or a
+caller's next query. So stops, masks and resampling need no code here: they only decide which rows
+are asked for. A batch that wants nothing but guessed rows is answered without jobs (`hits.py`).
 """
 
 import operator
@@ -25,7 +26,7 @@ from .uptake import PROVEN, Uptake
 
 _KEPT_STEPS = 8  # how many later steps a step's rows may wait for their queries
 _CHEAP_GUESSES = 32  # an accelerator computes this many tokens about as fast as one
-_GUESSES_PER_ROW = 4  # the most that a caller may have on average, beyond those
+_GUESSES_PER_ROW = 4  # past `_CHEAP_GUESSES`, the most that a caller gets per row, on average
 
 _is_open, _key, _query_id, _source, _step = map(
     operator.attrgetter, ["is_open", "key", "query_id", "source", "step"]
@@ -41,7 +42,7 @@ class RunAhead:
     Args:
         max_length: The most tokens that a context may have.
         max_rows: How many rows may stay on the device while a later step runs.
-        seats: How many sequences a step may hold.
+        seats: How many sequences a step may hold. Each piece or guess takes one *seat*.
     """
 
     def __init__(
@@ -51,14 +52,14 @@ class RunAhead:
         self.number = 0  # of the last step that ran the model
         self._backlog, self._planner = backlog, planner
         self._max_length, self._max_rows, self._seats = max_length, max_rows, seats
-        self._rows: dict[Key, Guess] = {}
+        self._rows: dict[Key, Guess] = {}  # the guesses whose rows the workers hold, by context
         # By number, oldest first: how many rows a step has, guessed or not, and its guesses.
         self._kept: dict[int, tuple[int, Sequence[Guess]]] = {}
-        self._newest_job = 0  # the serial of the last that was looked up in `_rows`
-        # The ends of jobs whose answers have not been read, with where their KV state is.
+        self._newest_job = 0  # the serial of the last job that was looked up in `_rows`
+        # What guesses may follow: fully scheduled jobs with unread answers, and where their KV is.
         self._sources: list[tuple[Job, Placement]] = []
         self._hits: list[Hits] = []  # until a step reads them
-        self._unresolved: Sequence[Guess] = ()
+        self._unresolved: Sequence[Guess] = ()  # launched, but the host lacks their tokens
         self._is_late = False  # the last queries for guessed rows came after the device was done
         self._postponed: list[Guess] = []  # for the next step, unless a message comes first
         # The results since guesses were last launched, and the ids of the queries that they ended.
@@ -75,8 +76,8 @@ class RunAhead:
         return list(self._kept)
 
     def take_batches(self, batches: Sequence[AnyBatch]) -> list[Job]:
-        """Take in a message with these batches, if any. Returns their jobs, unless all are hits."""
-        if self._postponed:  # it may have the queries that they guess, or end their adapter
+        """Take in a message's batches. Return their jobs, or none if all the batches are hits."""
+        if self._postponed:  # the message may ask for their rows, or unload their adapter
             self._postponed, self._is_late = [], False
             self._expect(())
         hits = list(filter(None, [as_hits(batch, self._rows) for batch in batches]))
@@ -93,7 +94,7 @@ class RunAhead:
         return merge_jobs([job for each in hits for job in each.jobs()])
 
     def answer(self) -> tuple[list[Piece[Guess]], list[Hits]]:
-        """Take the hits, and from the backlog the pieces that guessed rows answer."""
+        """Return the pieces and hits that guessed rows answer, and adopt those guesses."""
         hits, self._hits = self._hits, []
         pieces = self._guessed_pieces() if self._rows else []
         asked = dict.fromkeys(chain.from_iterable([each.guesses for each in hits]))
@@ -119,10 +120,10 @@ class RunAhead:
         return pieces, hits
 
     def guesses(self, hits: Sequence[Hits]) -> list[Guess]:
-        """The guesses that can follow the draws which are under way, and those of these hits.
+        """Return the guesses for this step: those after running draws, and after `hits`' draws.
 
-        If callers take longer than the device does, their answers are ready at once. Then those go
-        out first, and the guesses are launched while the callers work.
+        If the device was already idle when the last queries came, the guesses are *postponed* by a
+        step. The answers then go out first, and the guesses are launched while the callers work.
         """
         sources, self._sources = self._sources, []
         if self._postponed:
@@ -145,7 +146,7 @@ class RunAhead:
             self._kept[self.number] = len(pieces) + len(guesses), guesses
 
     def make_room(self) -> None:
-        """Drop the rows that are not worth their memory during another step."""
+        """Count a new step, and drop the kept rows that are too old, used up or over the limit."""
         self.number += 1
         room = self._max_rows
         for number, (size, guesses) in reversed(list(self._kept.items())):
@@ -192,7 +193,7 @@ class RunAhead:
         self._kept, self._sources, self._postponed = {}, [], []
 
     def _expect(self, guesses: Sequence[Guess]) -> None:
-        """Expect callers back with the tokens on which their queries have ended, unless guessed."""
+        """Tell `Uptake` which contexts callers may ask about next, apart from guessed ones."""
         results, ended = self._results, self._ended.difference(map(_query_id, guesses))
         hit_results, self._results, self._hit_results = self._hit_results, [], []
         self._ended = set()
@@ -215,7 +216,7 @@ class RunAhead:
             self._uptake.expect({(job.adapter_id, made): job.streak for (job, _), made in pairs})
 
     def _guessed_pieces(self) -> list[Piece[Guess]]:
-        """Of the jobs that are new, the first rows that have been guessed."""
+        """Return a one-token piece for each new job whose first wanted row has been guessed."""
         pieces: list[Piece[Guess]] = []
         for job in self._backlog.newer_than(self._newest_job):
             self._newest_job, tokens, end = job.serial, job.tokens, job.first + 1
@@ -228,6 +229,7 @@ class RunAhead:
     def _guesses_after(
         self, sources: Iterable[tuple[Job, Placement]], hits: Iterable[Hits] = ()
     ) -> list[Guess]:
+        """Make a guess, with its claim, for each draw whose token is likely to be continued."""
         draws = [
             (job, placement, read)
             for job, placement in sources
@@ -250,7 +252,7 @@ class RunAhead:
         return [guess for own in by_caller.values() if not self._is_crowded(own) for guess in own]
 
     def _is_crowded(self, guesses: Sequence[Guess]) -> bool:
-        """Whether a caller draws so often from each row that it should wait for its tokens.
+        """Whether a caller draws so many tokens from each row that it should get no guesses.
 
         Such draws are mostly equal, or candidates of which few are kept. As jobs they then take far
         fewer seats than as guesses. Guessing only some would cost the rest a further step.

@@ -15,7 +15,7 @@ class Holder(ABC):
     __slots__ = ("ids", "origin", "step")
     ids: Ids  # empty once it is evicted
     origin: Ids  # while it is pinned: the blocks that hold its contents before the step runs
-    step: int  # the last that pinned it
+    step: int  # the last step that pinned it
 
     @property
     def has_dependants(self) -> bool:
@@ -35,8 +35,8 @@ class Holder(ABC):
 class BlockPool:
     """Hands out block ids. Those that a step uses are *pinned* until it ends.
 
-    Any other without dependants can be evicted, the least recently used first. So a step pins only
-    a sequence's last block. The blocks before it come up for eviction when it has gone.
+    An unpinned holder can be evicted, the least recently used first, unless it has dependants. So
+    a step need pin only a sequence's last block, which protects all the blocks before it.
     """
 
     def __init__(self, block_ids: Iterable[int]) -> None:
@@ -107,7 +107,7 @@ class BlockPool:
             self.evict_first(freed)
 
     def end_step(self) -> tuple[list[int], Copies]:
-        """Unpin all. Returns the new blocks that nothing fills, and the (source, target) copies."""
+        """Unpin everything. Return the new blocks that get no copy, and the copies to make."""
         idle = self._idle
         for holder in reversed(self._pinned):  # so the step's first job is evicted last
             idle[holder] = None
@@ -117,6 +117,6 @@ class BlockPool:
         return changes
 
     def lost_blocks(self, indexed: Iterable[Holder]) -> int:
-        """How many blocks can't be got back from these holders. Call it between steps."""
+        """Count leaked blocks, neither free nor evictable from `indexed`. Call it between steps."""
         held = [i for h in indexed if h in self._idle or h.has_dependants for i in h.ids]
         return len(self._all_ids) - len({*self._free, *held})

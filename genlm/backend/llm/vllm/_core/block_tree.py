@@ -1,6 +1,6 @@
 """Token-exact KV reuse: a prefix tree over vLLM's KV blocks. Knows nothing else of vLLM.
 
-A search starts from the *anchor* of a sequence's prefix, so it reads only the suffix.
+A search starts from the `Anchor` of a sequence's prefix, so it reads only the suffix.
 
 Within one step:
 
@@ -82,7 +82,10 @@ class Block(Holder):
 
 
 class Anchor(msgspec.Struct, gc=False):
-    """A full block, or a root, with the tables of the path to it."""
+    """A remembered place to start a search: the last full block within a prefix, or a root.
+
+    `tables` has the block ids on the path from the root to `block`.
+    """
 
     block: Block
     tables: Tables
@@ -113,19 +116,21 @@ _APPEND, _FORK, _WAIT, _FRESH = Case  # looking them up on the class is slow
 
 
 class BlockMatch(msgspec.Struct, gc=False):
+    """What the tree has of a sequence, and how the sequence can continue from there."""
+
     case: Case
     known: int  # how many of the tokens need not be computed
     anchor: Anchor
     node: Block  # the last of the blocks that match whole, or the root
-    offset: int  # the tokens in those
+    offset: int  # how many tokens those whole blocks hold
     rest: bytes  # the tokens after those
     near: Block | None  # the child of `node` that has most in common with the rest
-    common: int
+    common: int  # how many tokens `near` shares with the rest
     source: Block | None  # the child that is best to copy
 
 
 class BlockTree:
-    """One tree for each owner: an adapter, or a job that shares nothing."""
+    """Finds and stores KV blocks, in one tree for each *owner*: an adapter or an isolated job."""
 
     def __init__(self, pool: BlockPool, block_tokens: int, groups: int) -> None:
         self._pool = pool
@@ -176,7 +181,7 @@ class BlockTree:
                 if pool.make_room(self._groups):
                     case, known = _FORK, offset + settled
                 elif not (is_in_use or near.children):
-                    pool.evict(near)  # nothing else can be, so recompute its tokens
+                    pool.evict(near)  # nothing else can be evicted, so recompute its tokens
                     (near, common, _, _), source = self._nearest(node, head), None
                     pool.pin([near] if near else [])  # a cut piece may end within this one
         return BlockMatch(case, known, anchor, node, offset, rest, near, common, source)
@@ -265,7 +270,7 @@ class BlockTree:
                 self._pool.free(block)
 
     def anchor(self, owner: Hashable, prefix: bytes) -> Anchor:
-        """The last block that lies within a prefix, as far as the tree has the prefix."""
+        """Find and remember the anchor of a prefix, as far as the tree has that prefix."""
         size = self._bytes
         if len(prefix) < size:
             return self._root(owner)
@@ -291,7 +296,7 @@ class BlockTree:
         return root
 
     def _walk(self, owner: Hashable, tokens: Tokens) -> tuple[Anchor, Block, int, bytes]:
-        """A sequence's anchor, its last block that matches whole, that one's end, and the rest."""
+        """Return the anchor, the last wholly matching block, its end, and the remaining tokens."""
         anchor = self.anchor(owner, tokens.prefix)
         node, at, size = anchor.block, 0, self._bytes
         start = node.depth * self._size

@@ -19,13 +19,15 @@ class _StockRequest(NamedTuple):
 
 
 class ByBlock(Mode):
+    """The fallback `Mode`, for engines on which KV cannot be reused by token."""
+
     def __init__(self, stock: core.StockScheduler, backlog: Backlog) -> None:
         super().__init__(stock, backlog)
         self._request_ids = map(str, itertools.count())
         self._requests: dict[Job, _StockRequest] = {}  # until a step has taken their last token
         self._jobs: dict[str, Job] = {}  # the same, by request id
         self._begun: set[Job] = set()  # of those, the ones whose requests vLLM is running
-        self._salt = 0
+        self._salt = 0  # part of vLLM's cache keys, so raising it forgets all KV
         self._new_blocks: list[int] | None = None  # recorded once a job has given NaN
         self._settings = stock.config.scheduler_config
         self._max_chunk = self._settings.long_prefill_token_threshold

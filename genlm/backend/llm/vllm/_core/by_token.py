@@ -21,7 +21,7 @@ from .planner import Limits, Planner
 from .recurrent import RecurrentPlanner
 from .requests import Requests
 
-_WIDE = 1 << 14  # from here on, a CPU takes longer to copy a row than to start a request
+_WIDE = 1 << 14  # at this width, a CPU takes longer to copy a row than to start a request
 
 _job, _start, _piece_placement = map(operator.itemgetter, [0, 1, 3])
 _guessed_position, _placement = map(operator.attrgetter, ["tokens.length", "placement"])
@@ -29,6 +29,8 @@ _request_id = operator.attrgetter("request_id")
 
 
 class ByToken(Mode):
+    """The usual `Mode`. It turns the planner's pieces and guesses into a step in vLLM's form."""
+
     def __init__(self, stock: core.StockScheduler, backlog: Backlog, layout: KvLayout) -> None:
         super().__init__(stock, backlog)
         config = stock.config
@@ -111,7 +113,7 @@ class ByToken(Mode):
         copies: Copies,
         guesses: Sequence[Guess] = (),
     ) -> tuple[core.SchedulerOutput, StepPlan, dict[str, Piece]]:
-        """A step, its plan, and the pieces by request id. Each guess gets its request id too."""
+        """Return vLLM's step, our plan and the pieces by request id. Set guesses' request ids."""
         placements = [*map(_piece_placement, pieces), *map(_placement, guesses)]
         in_order = self._copies_slowly and Row in op_types(map(_job, pieces))
         step = core.empty_step(copies, self._requests.assign(placements, in_order))

@@ -14,12 +14,17 @@ from .placement import Placement
 class Claim(IntEnum):
     """How likely a guess is to be wanted, and so what it may take from other work."""
 
-    HOPED = 0  # only room that is free
-    LIKELY = 1  # also idle KV, if no job is waiting for room
+    HOPED = 0  # the caller may go on: it takes only free blocks
+    LIKELY = 1  # the caller has a streak: it may also evict, if no job is waiting for room
     DUE = 2  # it is a generation's next token, and has the rights of that job
 
 
 class Guess(msgspec.Struct, eq=False, gc=False):
+    """The computation of a drawn token, started before anyone asks what follows that token.
+
+    A guess is *open* until it is either *adopted*, because a query wants its row, or *abandoned*.
+    """
+
     adapter_id: int
     tokens: Tokens  # the context that is drawn from
     source: Placement  # of that context
@@ -28,9 +33,9 @@ class Guess(msgspec.Struct, eq=False, gc=False):
     streak: int = 0  # as in a `Job`
     job: Job | None = None  # of that context. A guess that is due has one.
     placement: Placement | None = None  # from when a step has room for it, until its KV is lost
-    # The block and the snapshot that it has taken, until it is adopted or abandoned.
+    # The block and snapshot that an open guess has taken. They are *loose*: no search finds them.
     loose: tuple[Holder, ...] = ()
     key: Key = (0, NO_TOKENS)  # its adapter id and its whole context, once the token is known
-    request_id: str = ""  # that computed its row
+    request_id: str = ""  # of the vLLM request that computed its row
     step: int = 0  # the number under which the workers keep that row
-    is_open: bool = True  # it has been neither asked for nor given up
+    is_open: bool = True

@@ -19,7 +19,7 @@ _request_id = operator.attrgetter("request_id")
 
 
 class Hits(msgspec.Struct, gc=False):
-    """A batch, and the guess whose row each of its queries reads. The rows are of one step."""
+    """A batch in which each query reads a guessed row, with those guesses, all from one step."""
 
     batch: AnyBatch
     guesses: list[Guess]
@@ -35,7 +35,7 @@ class Hits(msgspec.Struct, gc=False):
         return list(map(_request_id, self.guesses))
 
     def step(self) -> AnyStep:
-        """Its rows are left to the workers, who find them by `requests`."""
+        """Make the batch's `Step`. The workers fill in its `rows`, from `requests`."""
         batch, zeros = self.batch, [0] * len(self.guesses)
         return Step(batch.ids, batch.ops, batch.masks, batch.seeds, zeros, [1] * len(zeros), zeros)
 
@@ -72,7 +72,7 @@ HitResult = tuple[Hits, Answers[Answer]]
 
 
 def as_hits(batch: AnyBatch, rows: Mapping[Key, Guess]) -> Hits | None:
-    """The batch as hits, if each query reads just one of a step's guesses, for the first time."""
+    """Return the batch as `Hits` if each query reads only an open guess's row, all of one step."""
     if batch.isolated or not (rows and all(per_op(_reads_one_row, batch.ops))):
         return None
     found = map(rows.get, zip(repeat(batch.adapter_id), batch.contexts))

@@ -15,6 +15,8 @@ Scheduled = tuple[core.SchedulerOutput, StepPlan, dict[str, Piece], Answered]
 
 
 class Mode(ABC):
+    """Chooses each step's work from the backlog, and manages the KV blocks for it."""
+
     ahead: RunAhead | None = None  # set while steps may overlap
     has_unread = False  # the last step's pieces have answers that are still to be read
 

@@ -9,7 +9,7 @@ from .block_tree import Anchor, Block
 
 
 class Placement(msgspec.Struct, eq=False, gc=False):
-    """A piece's blocks. Its methods hold only while the step is planned."""
+    """Says which blocks hold a piece's KV. Call its methods only while its step is planned."""
 
     recurrent: Sequence[bool]  # by layer group
     anchor: Anchor | None  # this and `last` are None if no layer attends

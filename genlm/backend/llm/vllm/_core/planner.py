@@ -37,16 +37,17 @@ class Room:
 
 
 def owner_of(job: Job) -> Hashable:
+    """Return the key of the tree that holds a job's KV. An isolated job has a tree to itself."""
     return (job.adapter_id, job.serial) if job.isolated else job.adapter_id
 
 
 def _stand_in(job: Job) -> Job:
-    """What a generation's next job will be to the order of work."""
+    """Make a dummy of a generation's next job, which holds its guess's place in the order."""
     return Job(job.tokens, job.adapter_id, 0, [], job.caller, steps=job.steps, age=job.age, cost=1)
 
 
 class Planner:
-    """For models whose layers all keep KV for each token."""
+    """Fills each step with pieces and guesses, for models whose layers all keep KV per token."""
 
     def __init__(
         self, block_ids: Iterable[int], block_tokens: int, groups: int, limits: Limits
@@ -59,7 +60,7 @@ class Planner:
         self.two_way = TwoWayRuns(self._tree, self._pool, block_tokens, groups)
         self._waited: set[Job] = set()  # in the last step. A job waits for a copy only once.
         self._ended: dict[Key, Placement] = {}  # of the jobs that the last step finished
-        self._loose: set[Holder] = set()  # those of guesses
+        self._loose: set[Holder] = set()  # see `Guess.loose`
 
     def clear(self) -> None:
         """Forget all KV state. `abandon` the guesses first."""
@@ -161,14 +162,14 @@ class Planner:
         self.demote(hoped)
 
     def demote(self, guesses: Iterable[Guess]) -> None:
-        """Put what guesses have taken next in line for eviction. Call it between steps."""
+        """Put these guesses' loose blocks next in line for eviction. Call it between steps."""
         for guess in guesses:
             for holder in guess.loose:
                 if holder.ids:
                     self._pool.evict_first(holder)
 
     def adopt(self, guesses: Sequence[Guess]) -> None:
-        """Close guesses that are wanted, and keep their KV. If it is lost, so is `placement`."""
+        """Keep the KV of guesses that are wanted. One whose KV is lost loses its `placement`."""
         attending = [
             (last, guess.placement.last, guess.key[1])
             for guess in guesses
@@ -187,7 +188,7 @@ class Planner:
                 self.abandon([guess])
 
     def abandon(self, guesses: Iterable[Guess]) -> None:
-        """Free what guesses have taken, unless that has been adopted."""
+        """Free these guesses' loose blocks, except those that `adopt` has kept."""
         for guess in guesses:
             for holder in guess.loose:
                 self._loose.remove(holder)
@@ -209,6 +210,7 @@ class Planner:
             contents.clear()
 
     def _place(self, job: Job, max_tokens: int) -> Piece[Placement] | None:
+        """Find a job's cached KV, and give its next piece blocks. None means that it must wait."""
         match = self._tree.match(owner_of(job), job.tokens, job.first, job not in self._waited)
         if match.case is Case.WAIT:
             return None
@@ -222,7 +224,7 @@ class Planner:
         return Piece(job, start, end, Placement(self._recurrent, match.anchor, last))
 
     def _seat(self, guesses: Iterable[Guess], room: Room) -> list[Guess]:
-        """The guesses for which the step has room. The KV state that they start from is pinned."""
+        """Give guesses *seats*, places in the step, while `room` lasts. Pin their sources' KV."""
         seated: list[Guess] = []
         adapters, seats = room.adapters, min(room.tokens, room.sequences)
         for guess in guesses:
@@ -239,9 +241,9 @@ class Planner:
         return seated
 
     def _place_guesses(self, guesses: Sequence[Guess], evicting: Claim, spare: int = 0) -> None:
-        """Place guesses in the layers that attend, where that leaves `spare` blocks free.
+        """Give each seated guess a slot for its KV, if that leaves `spare` blocks free.
 
-        Only those whose claim is at least `evicting` may evict.
+        Only a guess whose claim is at least `evicting` may evict other KV to get one.
         """
         tree = self._tree
         slots = tree.reserve_slots([(g.source.last, g.tokens.length) for g in guesses])
@@ -263,4 +265,4 @@ class Planner:
         self._loose.add(holder)
 
     def _keep_loose(self, guess: Guess) -> None:
-        """Index what an adopted guess has taken besides its block."""
+        """Keep an adopted guess's snapshot. Only `RecurrentPlanner` has any."""

@@ -16,13 +16,14 @@ from .guess import Guess
 from .hits import HitResult, Hits
 
 Answered = tuple[list[Piece[Guess]], list[Hits]]  # by guessed rows
-# Each reading, earlier positions first. It has a query for each of the jobs, and then the hits.
+# The readings that a step's result will answer, earlier positions first. Each comes with the job
+# of each of its first queries, and the hits that make up the rest.
 Due = list[tuple[Reading, list[Job], Sequence[Hits]]]
 _LastRows = tuple[AnyStep, list[Job], list[str]]  # some queries, their jobs and their request ids
 
 
 def steps_in(plan: StepPlan) -> list[AnyStep]:
-    """All that the workers reduce while they carry out a plan."""
+    """Return all the `Step`s that the workers answer while they carry out a plan."""
     kept = plan.overlap.kept.values() if plan.overlap else ()
     return [reading.step for reading in (*kept, *plan.inner, plan.last) if reading is not None]
 
@@ -30,7 +31,7 @@ def steps_in(plan: StepPlan) -> list[AnyStep]:
 def match(
     due: Due, answers: Mapping[int, Answers[Answer]], backlog: Backlog
 ) -> tuple[list[Result], list[HitResult], set[Job]]:
-    """The results of a step's jobs, those of its hits, and the jobs whose logits never came.
+    """Pair answers with their jobs and hits. Also returns the jobs whose logits never came.
 
     If a reading has gone wrong, its hits become jobs of the backlog, to be retried or failed.
     """
@@ -57,19 +58,19 @@ def match(
 
 
 class Readings:
-    """Adds its readings to each step's plan, before the step's jobs advance."""
+    """Writes the `Reading`s into each step's plan. Call `add` before the step's jobs advance."""
 
     def __init__(self, width: int, device: str) -> None:
         self._width, self._device = width, device
         self._numbers = itertools.count()
-        # Of an overlapped step, for the next: its inner readings, and its last rows' by its number.
+        # What an overlapped step leaves to the next: its inner readings and last rows' queries.
         self._inner: Due = []
         self._last: dict[int, _LastRows] = {}
 
     def add(self, plan: StepPlan, pieces: Mapping[str, Piece], answered: Answered) -> Due:
-        """Returns the readings whose answers will be in this step's result.
+        """Add a step's readings to its plan, and return those that its result will answer.
 
-        If the step overlaps, those of its own pieces come with the next.
+        If the step overlaps, the answers for its own pieces come with the next step's result.
         """
         due, self._inner = self._inner, []
         kept, self._last = self._last, {}
@@ -124,7 +125,7 @@ class Readings:
 
 
 def _last_rows(ends: Sequence[tuple[str, Job, int]]) -> _LastRows:
-    """The queries of the row before each end."""
+    """Collect the queries that read the last row of each (request id, job, end position)."""
     step, jobs = step_of([(job, end - 1, end, None) for _, job, end in ends])
     return step, jobs, [ends[row][0] for row in step.rows]
 

@@ -13,7 +13,7 @@ from .planner import Limits, Planner, Room, owner_of
 
 
 class _Snapshot(Holder):
-    """The recurrent layers' state after some tokens. A guess's has none until it is adopted."""
+    """The recurrent layers' state after some tokens. An open guess's key has no tokens yet."""
 
     __slots__ = ("index", "key")
 
@@ -30,7 +30,7 @@ class _Snapshot(Holder):
 
 
 class RecurrentPlanner(Planner):
-    """For models with recurrent layers. A step copies each state that a piece starts from.
+    """Plans for models with recurrent layers. A step copies each state that a piece starts from.
 
     The first piece goes on in the original blocks, so that its request can continue, and leaves
     the copy to the snapshot. Any other runs on the copy.
@@ -72,6 +72,7 @@ class RecurrentPlanner(Planner):
         return job.length - self._resume(job, job.first)[0]
 
     def _resume(self, job: Job, latest: int) -> tuple[int, _Snapshot | None]:
+        """Find the job's longest snapshot of at most `latest` tokens, and return its length too."""
         return next(
             self._snapshots.prefixes(owner_of(job), job.tokens.truncated(latest)), (0, None)
         )
@@ -121,7 +122,7 @@ class RecurrentPlanner(Planner):
             self._index(snapshot)
 
     def _take_snapshot(self, key: Key, source: _Snapshot | None) -> _Snapshot:
-        """The snapshot in whose blocks a piece runs."""
+        """Allocate the snapshot in whose blocks a piece runs, starting from `source`'s state."""
         snapshot = _Snapshot(self._snapshots, key)
         self._pool.allocate(snapshot, self._states, source)
         if source is not None and source.ids == source.origin:

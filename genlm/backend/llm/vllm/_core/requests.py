@@ -2,7 +2,7 @@
 
 The runner copies in every token of a new request. To save that, a piece that adds one token to a
 piece of the last step continues that piece's request, and the worker appends the token.
-Either way the runner ends up with the same tokens and blocks.
+A fork starts a new request. Either way the runner ends up with the same tokens and blocks.
 """
 
 import itertools
@@ -19,10 +19,10 @@ class Requests:
         self._last: list[Placement] = []
 
     def assign(self, placements: list[Placement], in_order: bool) -> set[str]:
-        """Give each piece's placement a request. Returns those of the last step that have ended.
+        """Give each placement a request id, and return the last step's ids that do not continue.
 
-        With `in_order`, none continues if the pieces don't follow the last step's one for one. On
-        a CPU, whole rows that are in order go straight into shared memory, which saves more.
+        With `in_order`, requests continue only if the pieces follow the last step's one for one. On
+        a CPU, rows that are in order go straight into shared memory, which saves more time.
         """
         is_reordered = in_order and [each.parent for each in placements] != self._last
         may_continue, left = self._may_continue and not is_reordered, set(self._last)

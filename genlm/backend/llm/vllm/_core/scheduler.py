@@ -25,7 +25,11 @@ _SENDING_SECONDS = 1e-4  # for the core's output thread to take the GIL, and sen
 
 
 class _JobScheduler(core.SchedulerMixin):
-    """Its public methods override those of vLLM's scheduler, and the engine core calls them."""
+    """A mixin for vLLM's scheduler that schedules our jobs in place of vLLM's requests.
+
+    For each step the engine core calls `schedule`, launches the model, may call
+    `get_grammar_bitmask`, and then calls `update_from_output`.
+    """
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
@@ -39,7 +43,7 @@ class _JobScheduler(core.SchedulerMixin):
         # For each running step: its readings, its reply so far, whether to send even an empty one,
         # its counts and its start.
         self._steps_in_flight: deque[tuple[Due, Reply, bool, StepCounts, float]] = deque()
-        self._began = 0.0  # when the last step did
+        self._began = 0.0  # when the last step began
         self._launched: dict[str, Piece] = {}  # its pieces, by request id, if it lacks readings
         self._owes_reply = False  # the last step overlapped, and did more than generate
         self._early_requests: list[core.Request] = []  # that have come during a step
@@ -58,8 +62,9 @@ class _JobScheduler(core.SchedulerMixin):
         )
 
     def add_request(self, request: core.Request) -> None:
+        """Act on the `Message` that a request carries. The request itself is never run."""
         if self._mode.ahead is not None and self._steps_in_flight:
-            # From 0.34 that happens with several workers. The step's guesses must be known first.
+            # With several workers, vLLM 0.34+ adds requests mid-step. Wait for the guessed tokens.
             self._early_requests.append(request)
             return
         request_id, self._client, payload = core.open_request(request)
@@ -91,6 +96,7 @@ class _JobScheduler(core.SchedulerMixin):
         self._backlog.submit(jobs_of(batches) if ahead is None else ahead.take_batches(batches))
 
     def get_num_unfinished_requests(self) -> int:
+        """Return more than 0 if there is any reason for a step. Otherwise the core sleeps."""
         has_news = self._has_message or self._next_reply.answers or self._backlog.awaits_grammars
         return len(self._backlog) or int(bool(has_news or self._is_overlapping))
 
@@ -111,7 +117,7 @@ class _JobScheduler(core.SchedulerMixin):
         return step
 
     def get_grammar_bitmask(self, step: core.SchedulerOutput) -> StepPlan | None:
-        """The rest of the plan for a step just launched. The workers' `sample_tokens` gets it."""
+        """Return a launched step's readings, which vLLM hands to the workers' `sample_tokens`."""
         pieces, self._launched = self._launched, {}
         if not pieces:
             return None
@@ -121,6 +127,7 @@ class _JobScheduler(core.SchedulerMixin):
     def update_from_output(
         self, step: core.SchedulerOutput, model_output: core.ModelRunnerOutput
     ) -> core.Outputs:
+        """Take in a step's answers, retry or fail the jobs that went wrong, and reply."""
         due, reply, must_reply, counts, began = self._steps_in_flight.popleft()
         result = core.take_result(model_output) or StepResult()
         outputs = self._mode.update(step, model_output)
@@ -179,7 +186,7 @@ class _JobScheduler(core.SchedulerMixin):
         self._next_reply, self._has_message = Reply(), False
 
     def _fail(self, ids: Iterable[int], error: Exception) -> None:
-        """Report these queries with the next step, since earlier ones may still write their rows.
+        """Fail these queries in the next step's reply, since running steps may write their rows.
 
         Steps end in order, so by then the caller can safely reuse the queries' row buffers.
         """

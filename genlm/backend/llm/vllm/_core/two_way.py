@@ -10,15 +10,17 @@ from .block_tree import BlockMatch, BlockTree, Case
 
 
 class TwoWayRuns:
+    """Knows the ids of the *two-way* images, in which each position attends to all the others."""
+
     def __init__(self, tree: BlockTree, pool: BlockPool, block_tokens: int, groups: int) -> None:
         self._tree, self._pool = tree, pool
         self._block_tokens, self._groups = block_tokens, groups
         self.ids: list[range] = []  # of each such image
 
     def limit(self, job: Job, match: BlockMatch, start: int, end: int, leads: bool) -> int:
-        """Where a piece can end, at `end` at most, with blocks for all of it.
+        """Return the latest end, up to `end`, that has blocks and is not inside an image.
 
-        A piece that `leads` its step and gets nowhere makes room for its next try.
+        If the step's first piece (`leads`) can't advance, a block is evicted for its next try.
         """
         if not self._pool.make_room(needed := self._tree.blocks_needed(match, end)):
             lacking = needed // self._groups - self._pool.free_blocks // self._groups

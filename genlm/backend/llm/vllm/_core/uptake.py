@@ -19,19 +19,23 @@ _streak = operator.attrgetter("streak")
 
 
 class Uptake:
-    """Expects each context that a call has drawn from, with its token, whether guessed or not.
+    """Tracks whether callers continue from the tokens that they draw, which earns them guesses.
 
-    A caller whose contexts are all expected lengthens its streak, and adds to the credit of the
-    traffic as a whole. One other context ends the streak, since it takes a step of its own anyway.
+    After a draw, its context plus the drawn token is *expected*, whether or not it was guessed. A
+    caller's *streak* counts its calls in a row that asked only about expected contexts. One other
+    context ends the streak, since that takes a step of its own anyway.
+
+    *Credit* is one score for all callers together. It rises when a call extends a streak, and falls
+    when a call draws from a context that was not expected.
     """
 
     def __init__(self) -> None:
         self._credit = _MAX_CREDIT
-        self._expected: dict[Key, int] = {}  # the streak that each would make
+        self._expected: dict[Key, int] = {}  # by context: its caller's streak so far
         self._by_step: deque[dict[Key, int]] = deque()
 
     def expect(self, streaks: dict[Key, int]) -> None:
-        """Take in the contexts that a step has made with no guess, and their callers' streaks."""
+        """Expect these contexts, which no guess covers. Each maps to its caller's streak."""
         self._by_step.append(streaks)
         if len(self._by_step) > _STEPS:
             for key in self._by_step.popleft():
@@ -72,7 +76,7 @@ class Uptake:
             if (guess := guessed.get(key)) is not None and guess.is_open:
                 streak = guess.streak + 1
             elif isinstance(job.reads[-1].op, Drawing):
-                streak = self._expected.pop(key, -1) + 1  # to draw from it again is to reject
+                streak = self._expected.pop(key, -1) + 1  # a second draw from it is a retry
             else:
                 streak = self._expected.get(key, -1) + 1
             if streak <= streaks.get(job.caller, streak):

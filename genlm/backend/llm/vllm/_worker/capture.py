@@ -21,12 +21,12 @@ RowIndex = Mapping[str | None, int]  # of each request's last row
 
 
 def read(unread: Unread) -> dict[int, Answers[Answer]]:
-    """Wait for the device first."""
+    """Return each reading's answers, by its number. The device must have finished them."""
     return {number: reduction.answers() for number, reduction in unread.items()}
 
 
 class GlobalLogprobsCapture:
-    """One log-softmax over the whole batch per step, matched to queries by the step's plan.
+    """Takes one log-softmax over each step's whole batch, and answers the plan's queries from it.
 
     A subclass for each model runner makes this a `LogitsProcessor` and tells it which request each
     row of logits belongs to.
@@ -41,7 +41,7 @@ class GlobalLogprobsCapture:
         self.alone = False  # if so, no other processor reads the logits, so they may be overwritten
         self._shared: SharedRows | None = None
         self._lengths: Mapping[str, int] = {}  # how many tokens each request has in this step
-        self._captured: Sequence[str | None] = ()  # of this step's rows of logits
+        self._captured: Sequence[str | None] = ()  # the request id of each row of logits
         self._lock = threading.Lock()
         self._unread: Unread = {}
         self._last_draws: list[Draws] = []
@@ -50,6 +50,7 @@ class GlobalLogprobsCapture:
         GlobalLogprobsCapture.current = self
 
     def start_publishing(self, width: int, shared: SharedRows | None) -> None:
+        """Make this rank the one that *publishes*: it computes the answers for the engine core."""
         self.width = width
         self._shared = shared
 
@@ -72,7 +73,10 @@ class GlobalLogprobsCapture:
         self._kept = {n: rows for n, rows in self._kept.items() if n in plan.kept_steps}
 
     def capture(self, logits: torch.Tensor, request_ids: Sequence[str | None]) -> None:
-        """`logits[i]` follows the last token that this step computed for `request_ids[i]`."""
+        """Answer the queries for each request's last row, or keep the rows if the step overlaps.
+
+        `logits[i]` follows the last token that this step computed for `request_ids[i]`.
+        """
         self._captured, plan = request_ids, self.plan
         index = dict(zip(request_ids, itertools.count()))
         if plan.overlap is not None and self.width:
@@ -94,7 +98,7 @@ class GlobalLogprobsCapture:
                 self._reduce(number, Rows(logprobs, hidden), step)
 
     def token_indices(self, reading: Reading) -> np.ndarray:
-        """Where the positions of one of `inner` are among this step's tokens."""
+        """Return the indices, among this step's tokens, of an `inner` reading's positions."""
         starts = dict(zip(self._captured, self._edges(), strict=False))
         return np.concatenate([starts[i] + at + np.arange(n) for i, at, n, _ in reading.runs])
 
@@ -102,11 +106,11 @@ class GlobalLogprobsCapture:
         self.plan, self.hidden = StepPlan(), None
 
     def drawn_tokens(self, ids: Iterable[int]) -> torch.Tensor | None:
-        """These draws' tokens, on the device. They are unread, or came with the last result."""
+        """Return these queries' drawn tokens, on the device, from the latest reductions."""
         return drawn_tokens(self._unread_draws() or self._last_draws, ids)
 
     def take_unread(self) -> Unread:
-        """All that has been published since the last call."""
+        """Hand over the reductions that were started since the last call, for `read`."""
         with self._lock:
             self._last_draws = self._unread_draws()
             unread, self._unread = self._unread, {}
@@ -135,6 +139,7 @@ class GlobalLogprobsCapture:
         return {buffers[i]: row for i, row in zip(step.ids, step.rows, strict=True) if i in buffers}
 
     def _normalise_into_buffers(self, logits: torch.Tensor, rows: dict[int, int]) -> torch.Tensor:
+        """Return the logprobs, and write `rows`, a row index by buffer, to shared memory."""
         low, count = min(rows, default=0), len(logits)
         if self._shared and logits.is_cpu and rows == {low + row: row for row in range(count)}:
             return normalise(logits, self.width, out=self._shared.tensor(low, count))  # no copy
@@ -147,7 +152,7 @@ class GlobalLogprobsCapture:
 
 
 def _located(reading: Reading, index: RowIndex) -> AnyStep | None:
-    """A reading's step, with the rows that its requests have. None if one of them has none."""
+    """Return a reading's step with `rows` filled in, or None if one of its requests has no row."""
     if not index.keys() >= set(reading.requests):
         return None
     return msgspec.structs.replace(reading.step, rows=list(map(index.get, reading.requests)))

@@ -33,14 +33,14 @@ if TYPE_CHECKING:
 
 
 class _CaptureWorker:
-    """`mix` adds vLLM's worker class after this in the MRO. The caller calls `genlm_` methods."""
+    """A mixin that `mix` puts before vLLM's worker class. `genlm_` methods serve the caller."""
 
     vllm_config: VllmConfig
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._genlm_stock: Worker = super()
-        self._genlm_capture: GlobalLogprobsCapture | None = None  # only where logits are
+        self._genlm_capture: GlobalLogprobsCapture | None = None  # only on ranks that have logits
         self._genlm_blocks: KvBlocks | None = None  # once the engine has started
         # Of the last overlapped step: the runner's output until that is read, and the step's end.
         self._genlm_output: internals.Output | None = None
@@ -69,6 +69,7 @@ class _CaptureWorker:
 
     @contextlib.contextmanager
     def _genlm_reading(self, model: torch.nn.Module) -> Iterator[None]:
+        """Wrap the loader's reading of a checkpoint's weights into `model`."""
         config = self.vllm_config.model_config
         leave_out_wide_head(model, config.get_vocab_size())
         with merging_folder_adapter(model, config):
@@ -125,6 +126,7 @@ class _CaptureWorker:
         return self._genlm_reloader.reload(self._genlm_inbox.take(WEIGHTS))
 
     def execute_model(self, scheduler_output: internals.SchedulerOutput) -> object:
+        """Launch a step's forward pass. An overlapped step also returns its result from here."""
         if (plan := internals.plan_of(scheduler_output)) is None:
             return self._genlm_stock.execute_model(scheduler_output)
         with torch.inference_mode():
@@ -136,6 +138,7 @@ class _CaptureWorker:
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: object) -> object:
+        """Finish a step that does not overlap. The plan's readings come as `grammar_output`."""
         plan = StepPlan()
         if isinstance(grammar_output, StepPlan):  # vLLM's warm-up passes one of its own
             plan, grammar_output = grammar_output, None
@@ -151,9 +154,10 @@ class _CaptureWorker:
     def _genlm_overlap(
         self, step: internals.SchedulerOutput, plan: StepPlan, overlap: Overlap
     ) -> object:
-        """Launch a step, and then wait only for the answers that were started before it.
+        """Launch a step, and return the answers from earlier steps' rows while it runs.
 
-        So at most two forward passes are under way. Runner V2 has host buffers for no more.
+        Waiting for those answers keeps at most two forward passes under way. Runner V2 has host
+        buffers for no more.
         """
         capture, output, tokens, fed = self._genlm_capture, None, None, None
         assert capture is not None
@@ -206,13 +210,14 @@ class _CaptureWorker:
         return output
 
     def _genlm_is_idle(self) -> bool:
-        """Whether the last overlapped step has ended, as far as it is of use to know."""
+        """Whether the device has finished the last overlapped step. False where that is no help."""
         if self.vllm_config.parallel_config.data_parallel_size > 1:
             return False  # with experts, a step that only answers would run a dummy pass
         end = self._genlm_step_end  # 0.32's stand-in for a CPU has no `query`
         return end is not None and hasattr(end, "query") and end.query()
 
     def _genlm_wait(self, mark: torch.Event) -> None:
+        """Wait until the device reaches `mark`, and for the last overlapped step's output."""
         mark.synchronize()
         # That output's copies use another stream, and reading it raises any fault of its step.
         output, self._genlm_output = self._genlm_output, None
