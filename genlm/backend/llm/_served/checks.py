@@ -1,4 +1,7 @@
-"""Checks what a client sends. An error inside vLLM would end the engine for everyone."""
+"""Checks what a client sends. An error inside vLLM would end the engine for everyone.
+
+A failed check fails every call in the batch, so the client must refuse the same values first.
+"""
 
 import math
 

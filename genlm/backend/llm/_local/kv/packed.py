@@ -1,4 +1,8 @@
-"""The fastest strategy: all contexts' new tokens in one sequence, over a shared pool of KV."""
+"""The fastest strategy: all contexts' new tokens in one sequence, over a shared pool of KV.
+
+An attention mask shows each token only its own context, so a fork copies nothing. That mask covers
+every cached token, so a step's cost still grows with the contexts' length.
+"""
 
 import numpy as np
 
