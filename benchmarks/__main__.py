@@ -1,8 +1,9 @@
-"""Run a benchmark. With no command it is `speed`. `COMMAND --help` lists a command's options."""
+"""Run a benchmark. With no command it is `speed`. `COMMAND --help` gives a command's method."""
 
 import argparse
 import importlib
 import sys
+import textwrap
 
 COMMANDS = {
     "speed": "samplers' workloads against stock vLLM and the other baselines",
@@ -35,7 +36,10 @@ def main(arguments):
         if name == arguments[0]:  # the others may import packages that are not installed
             command = importlib.import_module(f"benchmarks.commands.{name.replace('-', '_')}")
             options.description = command.__doc__
+            options.formatter_class = argparse.RawDescriptionHelpFormatter
             command.add_arguments(options)
+            defaults = (f"{key}={value!r}" for key, value in vars(options.parse_args([])).items())
+            options.epilog = textwrap.fill(f"defaults: {', '.join(defaults)}", 100)
     args = parser.parse_args(arguments)
     command.main(args)
 

@@ -1,4 +1,8 @@
-"""lm-eval on a multiple-choice task with a shared 5-shot prompt: our model and its `hf`."""
+"""lm-eval on a multiple-choice task with a shared 5-shot prompt: our model and its `hf`.
+
+A question has 4 choices. Each side runs once, after a warm-up, and `hf` counts at the best of
+`--batch-sizes`.
+"""
 
 import multiprocessing
 import sys

@@ -1,6 +1,13 @@
 """Time a step of many long contexts on a model that costs next to nothing, beside stock vLLM.
 
 What is left is the host's work, which a GPU would not take over.
+
+The model has one layer, one head, a 48-token window and 384 logits. The contexts share a prompt,
+gain a token at each step, and are resampled at every fifth. The sampler's own appending is not
+timed. "Gathered" is a call for each list, in one `asyncio.gather`. Generation is greedy.
+
+A step is a 28-step run less a 4-step run, over 24. Cells are medians in milliseconds, with the
+speed relative to stock vLLM in brackets.
 """
 
 import contextlib

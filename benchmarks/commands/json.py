@@ -1,6 +1,11 @@
 """Time rollouts under a JSON schema against stock vLLM.
 
 Every text is checked against the schema, and our logprobs against a plain forward pass.
+
+The schema has six fields and fixed separators, and draws are at temperature 1. Cells are medians of
+tokens per second, forced ones included, once the grammar is compiled. In brackets is our speed
+relative to vLLM's structured output, which gives no weights. The weightless model has SmolLM2's
+tokenizer here.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""Time the llama.cpp and transformers backends against llama.cpp driven by hand, on a CPU."""
+"""Time the llama.cpp and transformers backends against llama.cpp driven by hand, on a CPU.
+
+It runs SmolLM2-135M on the workloads single and smc of `speed`. Both llama.cpp sides read the same
+file. Figures are medians of distinct contexts per second, and ratios are taken within each repeat.
+The second table compares 128 rows of English text with float32 in transformers.
+"""
 
 import asyncio
 import contextlib

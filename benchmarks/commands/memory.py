@@ -1,4 +1,10 @@
-"""Memory of all the processes of a vLLM engine on the weightless and bare models. Needs Linux."""
+"""Memory of all the processes of a vLLM engine on the weightless and bare models. Needs Linux.
+
+It follows the weightless model through a long score, a soak, and smc with a 2,000-token prompt
+(smc-long) and with 320 contexts (smc-wide). It then follows the model of `host` through whole rows
+for 192 contexts that grow from 6,000 to 7,000 tokens, `--runs` times. Pages that the caller and the
+engine share count twice.
+"""
 
 import asyncio
 import itertools

@@ -1,4 +1,7 @@
-"""How far a narrow dtype's rows are from those of a plain float32 forward pass."""
+"""How far a narrow dtype's rows are from those of a plain float32 forward pass.
+
+The rows are those after each of 128 tokens of English text.
+"""
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer

@@ -1,6 +1,9 @@
 """Time a population through `serve`, from one client process and from four, against a local one.
 
 Answers are checked against a plain forward pass.
+
+32 contexts grow from a 200-token prompt for 24 steps, on loopback. Four clients have 8 each. Times,
+passes and bytes received are medians, for one step.
 """
 
 import contextlib

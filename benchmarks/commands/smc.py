@@ -2,6 +2,16 @@
 
 The device takes `--ms` for each forward pass, and no CPU. Use an idle machine. With `--model`, a
 real model runs on this machine's own device, and there is no draft.
+
+Whole calls are timed. The baseline's rollouts have no weights: they are plain ones of `--steps`
+tokens, or structured ones under the schema of `json`. Cells are medians of the final particles'
+tokens per second. Texts are checked against the schema, and the other weights against a plain
+forward pass.
+
+The draft is another random model, with an engine and a device of its own. The simulation charges
+nothing for its extra tokens: scoring 8 for each particle takes one step. `timed --help` lists what
+else it can't see. On a real model the ratios flatter SMC, since resampling leaves copies that count
+but are computed once.
 """
 
 import contextlib

@@ -1,4 +1,9 @@
-"""Time whole SMC runs under a pattern: `lm.smc`, and genlm-control with our sampler and its own."""
+"""Time whole SMC runs under a pattern: `lm.smc`, and genlm-control with our sampler and its own.
+
+The pattern is for a JSON record. All share one engine, start each run with empty caches, and
+resample systematically below half of the particles. Cells are medians in seconds, with the speed
+relative to the faster of genlm-control's own samplers in brackets.
+"""
 
 import asyncio
 import itertools

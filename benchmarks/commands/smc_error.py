@@ -1,6 +1,15 @@
 """Set each sampler's error against its seconds and tokens, and write a table, JSON and a plot.
 
 The error is the total variation from the model's own distribution over `--texts`.
+
+That distribution is enumerated over the texts' spellings, and the bound on its own error is
+printed. It is genlm-control's target, so the spellings that `lm.smc` leaves out count as its error.
+In the default texts the country comes last, so masking alone picks the name and the city without
+regard to it.
+
+A point is the mean error and the median cost of about `--seconds` of runs, and of at least 3. The
+prompt is cached. Bars are standard errors. genlm-control may resample after each token, and
+`lm.smc` after each choice, so their errors can differ for as many particles.
 """
 
 import asyncio

@@ -1,4 +1,39 @@
-"""Time the workloads against their baselines, check the rows, write a table, JSON and a plot."""
+"""Time the workloads against their baselines, check the rows, write a table, JSON and a plot.
+
+Workloads:
+- smc: 32 contexts grow from one 200-token prompt for 24 steps, and are resampled at every fourth.
+  The prefill is timed too.
+- smc-masked: the same through `sample_next`, with half of the vocabulary allowed.
+- ragged: 32 unrelated contexts, each pausing up to 20 ms between calls. The baseline never pauses.
+- single: one context, extended 64 times.
+- cold: batches of 1, 8 and 32 unrelated 64-token prompts.
+- rollouts: 64 greedy tokens for each of 32 unrelated prompts, through `batch_generate`.
+- score: 8 continuations of 10 tokens, after a cached 900-token context.
+The others are variants, in benchmarks/workloads.py.
+
+Baselines:
+- limit: stock vLLM makes as many greedy tokens in the caller's process, with our engine's options
+  and a fully shared prompt. It returns no rows and never resamples. On a hybrid it can't share a
+  short prompt, so it prefills that once and then decodes one-token prompts.
+- reference: `ReferenceVirtualLM`, which asks vLLM for every logprob.
+- prompt_logprobs: scoring through vLLM's option of that name.
+- draw in caller: ours, fetching whole rows and drawing from them in torch.
+- lockstep: a hand-written transformers loop over a preallocated KV cache, which it reorders on
+  resampling.
+- incumbent: the transformers backend of genlm-backend 0.3.1 from PyPI, with a `batch_size` of 32
+  and the prompt given to its `cache_kv`.
+
+Method:
+- Each side has a process of its own. They take turns after a warm-up, with new token ids each time,
+  so no cache is warm. Figures are medians, and the JSON file has each repeat.
+- Ours is credited only with distinct contexts, since equal ones are computed once. A baseline that
+  computes every context is credited with all.
+- The error is the largest on a few of the returned answers, against a plain float32 forward pass.
+- The random models are in benchmarks/models.py. `weightless` is a 2-layer Llama of hidden size 64,
+  with 49,152 tokens. `windowed` has 12 of Gemma 3 270M's layers, and `hybrid` 8 of Granite 4.0 H
+  350M's.
+- On a GPU, up to three engines share 90% of its memory. `--without "plain capture"` leaves two.
+"""
 
 import contextlib
 import itertools

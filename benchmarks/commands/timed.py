@@ -1,6 +1,22 @@
 """Time steps and JSON rollouts on a simulated GPU, against stock vLLM with async scheduling.
 
 The device takes `--ms` for each forward pass, and no CPU. Use an idle machine.
+
+It runs real vLLM with the model of `host`, and the baseline is its `AsyncLLM`. All draw at
+temperature 1, after a shared prompt of 288 tokens unless stated. Draws get a new mask at each step,
+and any resampling comes at every fifth. Contexts are lists, and the caller's appending is timed
+too. "No overlap" is ours with `async_scheduling=False`.
+
+A step is a run of 5 + `--steps` steps less a run of 5, over `--steps`. Cells are medians in
+milliseconds, with the speed relative to stock vLLM in brackets. Rollouts are in tokens per second,
+under the schema of `json`, with SmolLM2's first 2,048 tokens.
+
+The simulation can't see:
+- The device's own work. Every step costs the same, so guesses, block copies, attention over long
+  contexts and a log-softmax over a real vocabulary are free.
+- Transfers. 192 whole rows of 151,936 logprobs are 117 MB a step, to download and then copy.
+- Model Runner V2 and CUDA graphs, which GPUs use, and whose host costs differ.
+- Races, several workers, and waits that only a GPU has, such as for an upload.
 """
 
 import contextlib

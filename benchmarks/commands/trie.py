@@ -4,6 +4,9 @@
 
 PYTHON is the interpreter of an environment that holds genlm-backend 0.3.1 from PyPI. Each
 implementation runs this file in a process of its own, on the same weights.
+
+Times are the best of 3 builds and 7 reductions, and each result is checked by brute force. The
+speed-up sets our slower variant against the incumbent's faster one.
 """
 
 import json

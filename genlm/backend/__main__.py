@@ -14,6 +14,20 @@ from .llm._sampling import add_arguments, sample
 from .llm._serving import serve
 from .llm.vllm._caller.joining import join
 
+_DETAILS = {
+    "sample": "It exits with 1 if no particle has weight, and with 2 for bad input or a model that "
+    "can't be run. The model may also be a server's address.",
+    "check": "It compares forks, backtracks, scores, generation and draws with recomputation on "
+    "the same engine. So it can't show where an engine implements a model otherwise than "
+    "transformers. It exits with 1 if a row is wrong, and with 2 if the model can't be run.",
+    "serve": "When it is ready, its first line of output is the address. Clients need the token in "
+    "GENLM_TOKEN, or if that is not set, the one in the address. It exits with 0 on SIGTERM or "
+    "Ctrl-C, and with 2 if it can't start or its engine dies.",
+    "join": "Every host needs the same GENLM_TOKEN, options, package versions and weights, so give "
+    "all a folder, or all a hub name. They wait for each other for the option join_timeout, by "
+    "default 600 s. It exits with 0 when the first host ends, and with 2 if the engine fails.",
+}
+
 
 def main(arguments: list[str]) -> int:
     if arguments[:1] == ["lm-eval"]:
@@ -82,7 +96,8 @@ def _add_command(
     commands: "argparse._SubParsersAction[argparse.ArgumentParser]", name: str, summary: str
 ) -> argparse.ArgumentParser:
     """Add a command that loads a model."""
-    command = commands.add_parser(name, help=summary)
+    description = f"{summary[0].upper()}{summary[1:]}. {_DETAILS[name]}"
+    command = commands.add_parser(name, help=summary, description=description)
     command.add_argument("model", help="a name on the Hugging Face hub, a folder or a GGUF file")
     command.add_argument("--backend", help="as for load_model_by_name")
     command.add_argument("--opts", type=json.loads, metavar="JSON", help="its llm_opts")

@@ -37,7 +37,7 @@ _DEAD = _Draw(EOS, -math.inf, math.nan)
 
 
 class GrammarSampler(TokenSampler):
-    """Draws each token inside the engine, under a grammar's mask, so that no row is fetched.
+    r"""Draws each token inside the engine, under a grammar's mask, so that no row is fetched.
 
     Use it in place of `AWRS(llm, constraint)` or `eager_token_sampler(llm, constraint)`. The target
     is theirs: `llm`'s distribution over all spellings of the grammar's texts, each followed by
@@ -47,6 +47,12 @@ class GrammarSampler(TokenSampler):
         llm: A `PromptedLLM` of one of this library's models.
         grammar: The constraint. Give any other potential to `smc` as its `critic`.
         seed: Makes the draws repeatable. Without one they follow `torch.manual_seed`.
+
+    Differences from their constraints:
+        - A grammar may hold other texts than the potential that it replaces. `Grammar.json` has
+          keys in the schema's order, and a special token is allowed only where a grammar names it.
+        - An end token is never part of a text. If the grammar has one such as `"\n"` in its texts,
+          a particle that draws it there gets weight zero. That is exact, but wastes particles.
     """
 
     def __init__(self, llm: PromptedLLM, grammar: Grammar, seed: int | None = None) -> None:

@@ -89,6 +89,16 @@ class HarnessLM(TemplateLM):
 
     Attributes:
         lm: The model. A GGUF file is loaded again when a request needs more room.
+
+    Differences from the hf model:
+        - Beam search and repetition penalties are refused. A checkpoint's generation defaults are
+          not applied, nor is transformers' `top_k=50`.
+        - Texts are never cut at a backend's own limit. vLLM takes one token less than the model's
+          window, so texts that fill it need a `max_length`.
+        - Padding logits are left out of the softmax, so results can differ slightly on a model that
+          has some.
+        - A server's token is left out of lm-eval's results, folder names and log. For that,
+          importing this module wraps three of lm-eval's methods.
     """
 
     def __init__(

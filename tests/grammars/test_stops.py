@@ -45,7 +45,7 @@ def bigram():
 
 
 def finished_paths(texts, stop_ids, stops, ids=()):
-    """Each way to finish one of the texts, as the manual has it: its tokens, and that text."""
+    """Each way to finish one of the texts, as `generate` has it: its tokens, and that text."""
     before = "".join(PIECES[i] for i in ids)
     for token, piece in enumerate(PIECES):
         now = before + piece

@@ -23,15 +23,19 @@ _GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
 def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("prompt", help="the text to continue")
     constraint = command.add_mutually_exclusive_group()
-    constraint.add_argument("--schema", help="a JSON schema, or a file that holds one")
-    constraint.add_argument("--regex", help="a pattern, or a file that holds one")
+    constraint.add_argument(
+        "--schema", help='a JSON schema, or a file that holds one; the separators are ", " and ": "'
+    )
+    constraint.add_argument(
+        "--regex", help="a pattern, or a file that holds one; write --regex=-... for a leading dash"
+    )
     constraint.add_argument("--grammar", metavar="FILE", help="a grammar in Lark or GBNF")
     command.add_argument("--chat", action="store_true", help="send the prompt as a user's message")
     command.add_argument("--max-tokens", type=int, default=128, metavar="N", help="by default 128")
     command.add_argument("--particles", type=int, default=32, metavar="N", help="by default 32")
     command.add_argument("--power", type=float, default=1.0, help="above 1 favours likely texts")
     command.add_argument("--seed", type=int, help="makes the result repeatable")
-    command.add_argument("--json", action="store_true", help="print the whole result as JSON")
+    command.add_argument("--json", action="store_true", help="print it as JSON, with null for -inf")
 
 
 def sample(load: Callable[[], AsyncLM], args: argparse.Namespace) -> bool:

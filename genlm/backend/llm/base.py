@@ -100,7 +100,8 @@ class AsyncLM:
 
         Args:
             context: At least one token, such as BOS.
-            continuation: The tokens to score.
+            continuation: The tokens to score. To score text whose join with the context you can't
+                choose, encode each joined text, and take their common prefix as the context.
             lora_name: The adapter.
             stride: Allows a text of any length. A window of `max_context_length` tokens starts at
                 the text's first token, and moves on by this many at a time. Each token is scored in
@@ -147,7 +148,10 @@ class AsyncLM:
     async def top_logprobs(
         self, token_ids: TokenIds, k: int, lora_name: str | None = None
     ) -> TopLogprobs:
-        """The `k` likeliest next tokens and their logprobs, best first."""
+        """The `k` likeliest next tokens and their logprobs, best first.
+
+        Tokens that tie may come in any order.
+        """
         batch = self._front.batches.one(
             token_ids, lora_name, Top(check_int(k, "k", 1, self._front.width))
         )
@@ -201,14 +205,17 @@ class AsyncLM:
 
         Args:
             token_ids: The context.
-            allowed: Token ids, or a boolean mask with one entry per token. `None` allows all.
+            allowed: Token ids, or a boolean mask with one entry per token, which is quicker for a
+                large set. `None` allows all.
             temperature: At 0 the likeliest allowed token is taken, with `logprob` 0; `log_mass` is
                 then 0 if that is the likeliest of all tokens, and `-inf` otherwise.
             seed: Makes this draw repeatable. Use another for each step and each particle.
             lora_name: The adapter.
-            bitmask: The allowed tokens as llguidance and xgrammar pack them, in int32 words.
+            bitmask: The allowed tokens as llguidance and xgrammar pack them, in int32 words. With
+                `allowed` too, a token must be in both.
             top_k: Keep this many of the likeliest tokens.
-            top_p: Keep the fewest likeliest tokens that have this share of the probability.
+            top_p: Keep the fewest likeliest tokens that have this share of the probability. Unlike
+                in transformers, tokens that tie at the edge all stay.
             min_p: Keep the tokens that have this share of the likeliest one's probability.
             logit_bias: A number to add to the logits of some ids, before the temperature. It shapes
                 only the draw, and `log_weight` corrects for it. `-inf` bans a token.
@@ -259,7 +266,7 @@ class AsyncLM:
         so_far: TokenIds = (),
         logit_bias: Mapping[int, float] | None = None,
     ) -> Generation:
-        """Continue a prompt inside the engine, and return the tokens, their text and logprobs.
+        r"""Continue a prompt inside the engine, and return the tokens, their text and logprobs.
 
         It ends at a stop, after `max_tokens`, or when the context would pass `max_context_length`.
 
@@ -276,13 +283,24 @@ class AsyncLM:
             seed: Gives the same tokens whatever else the model is doing.
             lora_name: The adapter.
             grammar: Constrains the generated text, so that a result with `"stop"` is one of its
-                texts. A stop may follow wherever that is complete. One that the grammar itself
-                spells stays in the text, and ends the generation only if it completes the text.
-                If no stop is allowed, the generation finishes where the text cannot go on.
+                texts.
             so_far: The tokens that earlier calls generated. They follow the prompt, and the
                 grammar, the stop strings and the seed go on from them. If they end in a stop,
-                nothing is added.
+                nothing is added. The result's `text` includes them, but its tokens and weight
+                don't.
             logit_bias: As for `sample_next`, for every token.
+
+        Stops under a grammar:
+            With `stop="\n"`, for example:
+
+            - If the text is complete before the stop, as for `yes|no`, the stop ends it and is cut
+              off. Its probability is part of `log_weight`.
+            - If the stop completes the text, as for `(yes|no)\n`, it ends it and stays in `text`.
+            - Otherwise it is text like the rest, as for `SELECT a\nFROM t`.
+            - A token such as `}\n`, which holds both the text's end and a stop, is drawn only if
+              the grammar ends with that stop.
+            - If no stop is given or allowed, the text goes on for as long as it can. It then
+              finishes with `"stop"`, and no further token.
         """
         shaping = Shaping(temperature, top_k, top_p, min_p, logit_bias)
         bounds = Bounds(max_tokens, stop_ids, stop, allowed, grammar, [so_far])
@@ -383,20 +401,24 @@ class AsyncLM:
             particles: How many continuations grow side by side.
             grammar: As for `generate`.
             potential: A function, sync or async, from a list of distinct particles to a log value
-                for each. `-inf` rules one out. It may call this model or another.
+                for each. `-inf` rules one out. It may call this model or another. A sync one holds
+                up your event loop, so make a slow one async. `smc_sync` takes those too.
             every: The length of a round, after which the particles may be resampled: a number of
                 tokens, or up to the token that completes a string. The potential then also gets
                 unfinished particles. Those values only guide, and the final one counts once. By
                 default a round is one choice of a token, and the potential runs at the end.
             power: Above 1, it favours the continuations that are likely as a whole.
             draft: A faster model with the same vocabulary. It proposes each round's tokens, by
-                default 8, and this model scores them in one pass. The target stays the same.
-            resample_below: Resample when the effective sample size is below this share of
-                `particles`. 0 is never.
+                default 8, and this model scores them in one pass. The target stays the same, but
+                forced text is spelled by the draft's tokenizer. A draft that rules out tokens which
+                this model allows is refused. That is checked after the prompt only, except for a
+                `CustomLM`, which is asked twice for each row.
+            resample_below: Resample, systematically, when the effective sample size is below this
+                share of `particles`. 0 is never.
             temperature: Of the draws, by default `1 / power`. The weights correct for it.
             stop_ids: As for `generate`.
             stop: As for `generate`.
-            allowed: As for `generate`.
+            allowed: As for `generate`. Without a grammar, it must hold the stop too.
             logit_bias: Shapes the draws, and the weights correct for it. It cannot ban a token.
             seed: Gives the same particles whatever else the model is doing, up to rounding.
             lora_name: The adapter of this model. The draft runs without one.
@@ -498,7 +520,10 @@ class AsyncLM:
         return self._engine.count_work().to_stats(batcher.rows_served, batcher.cache_hits)
 
     def cache_kv(self, prompt_tokens: TokenIds, lora_name: str | None = None) -> None:
-        """Compute a prompt's KV state now, blocking. KV is reused without this call too."""
+        """Compute a prompt's KV state now, blocking. KV is reused without this call too.
+
+        On transformers and MLX, such prompts are evicted last, for up to half of `kv_cache_bytes`.
+        """
         self._front.batcher.ask_sync(self._front.batches.one(prompt_tokens, lora_name, Warm()))
 
     def clear_kv_cache(self) -> None:
@@ -523,10 +548,15 @@ class AsyncLM:
 
         Registering a name again replaces its weights. Calls already made keep the old ones.
 
+        It takes LoRA on linear layers and the input embedding, also with `rank_pattern`,
+        `alpha_pattern` and rsLoRA, and on vLLM also on routed experts. Anything else raises
+        `ValueError`. Weights for vision or audio are left out, and an adapter that has some for the
+        vision tower can't read images. On transformers and MLX it is held in float32, not merged.
+
         Args:
             lora_path: A folder that peft saved, or a `PeftModel`, whose active adapter is copied.
                 That may be wrapped, as by DDP or `torch.compile`. Under FSDP2, call this on every
-                rank.
+                rank. Except on vLLM, the folder may also be mlx-lm's.
             lora_name: The name by which calls ask for it.
         """
         self._engine.check_alive()
@@ -541,11 +571,14 @@ class AsyncLM:
 
         An image's positions get ids above the vocabulary. They may stand anywhere in a context,
         together and in order, until `remove_inputs`. While they are held, an equal image gets the
-        same ids, and is not encoded again.
+        same ids, and is not encoded again. They have no probability, so a continuation, candidates
+        and `so_far` refuse them. If the vision tower's weights change, add the images again.
 
         Args:
             text: What the chat template of the model's processor wrote.
-            images: A PIL image for each that the text marks.
+            images: A PIL image for each that the text marks. It is turned upright and into RGB, as
+                by transformers' `load_image`. Some families, such as LLaVA-OneVision, take only
+                one.
             **options: For the image processor, such as `size`.
         """
         self._front.batcher.freshness.check()
@@ -581,6 +614,20 @@ class AsyncLM:
         Args:
             source: A checkpoint folder, or `(name, tensor)` pairs, named as in a transformers model
                 or its checkpoint. Each tensor is copied before the next is asked for.
+
+        Details:
+            - Adapters, the tokenizer and settings that you overrode at loading stay. So does an
+              adapter from the model's own folder, so give weights without that one.
+            - The copies of pairs take as much memory as the tensors. A folder's files are mapped
+              instead, so don't write to them meanwhile.
+            - Under FSDP2, call this on every rank within 30 s, or give each weight's
+              `full_tensor()`.
+            - With a checkpoint's own names, give all of a layer's experts. On a GPU, vLLM needs
+              room for a second copy of such a layer.
+            - A vision tower that was loaded apart, as on vLLM, can't be updated. Once it is given
+              other weights, images are refused.
+            - Through a server, the weights wait in its temporary folder, which `TMPDIR` sets. Once
+              uploaded, they go through even if you interrupt.
         """
         self._engine.check_may_wait()
         self._front.committer.commit(self._prepare_update(source), self.clear_cache)

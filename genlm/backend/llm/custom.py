@@ -70,6 +70,14 @@ class CustomLM(AsyncLM, ABC):
         model's own, one call at a time. If it raises, the contexts are tried again in halves, so
         that only the callers who cause the error get it. A row that is all `-inf` is a dead end:
         no token can follow that context.
+
+        - It gets each distinct context once, in batches of up to about a thousand. A score asks for
+          one context for each token.
+        - NaN or `+inf` raises `NonFiniteError`. So for a dead end, return `-inf` logits and not
+          their softmax.
+        - It can't use objects that are bound to your event loop.
+        - Rows are cached. Call `clear_cache()` when its answers would change, unless the change is
+          to a backend that it asks.
         """
 
     def _complete(self, info: ModelInfo) -> ModelInfo:

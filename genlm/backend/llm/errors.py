@@ -6,11 +6,14 @@ class BackendError(RuntimeError):
 
 
 class EngineStartError(BackendError):
-    """The engine could not be started. The message gives the cause."""
+    """The engine could not be started, or a server not reached. Nothing is left running."""
 
 
 class EngineDeadError(BackendError):
-    """The engine has died. Every later call fails too; load the model again."""
+    """The engine, a host or a server has died, or an update of the weights failed half-way.
+
+    Every later call fails too; load the model again.
+    """
 
 
 class ModelClosedError(BackendError):
@@ -22,7 +25,10 @@ class QueryResetError(BackendError):
 
 
 class NonFiniteError(BackendError):
-    """The model gave NaN or an overflow for this query. Other queries are not affected."""
+    """The model gave NaN or an overflow for this query. Other queries are not affected.
+
+    The likeliest causes are float16 and a broken adapter.
+    """
 
 
 class KVCacheWarning(UserWarning):

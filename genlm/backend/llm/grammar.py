@@ -35,6 +35,11 @@ class Grammar:
     8 parts is compiled at its first use.
 
     It is immutable, hashable and picklable, and works with any model.
+
+    Special tokens, and added ones of the form `<name>`, are allowed only where a grammar names
+    them. `token` names one, as do `<name>` and `<[id]>` in Lark and GBNF. In a pattern, a Lark or
+    GBNF string, or `until`, a name stands for the token if the model has it, and is otherwise plain
+    text. In JSON and in a `choice` it is always plain text.
     """
 
     __slots__ = ("__weakref__", "_hash", "_language", "_recipe")
@@ -52,13 +57,42 @@ class Grammar:
         *,
         separators: tuple[str, str] | None = None,
     ) -> Grammar:
-        """JSON texts that a schema accepts, with their keys in the schema's order.
+        r"""JSON texts that a schema accepts, with their keys in the schema's order.
 
         Args:
             schema: A JSON schema as a dict or as text, or a pydantic model class.
             separators: What stands between items and after keys, as for `json.dumps`: `(", ",
                 ": ")`, say. More tokens are then forced. By default there may be whitespace, up
                 to a bound that leaves room for indented JSON.
+
+        How a schema is read:
+            - Without `$schema`, the draft is 2020-12. Keywords of other drafts count too, such as
+              `dependencies`. Up to draft 7, keywords beside a `$ref` are ignored.
+            - A `$ref` leads to a place in the same schema, or to a metaschema. Nothing is fetched.
+            - `pattern` is Python's `re.search`, so `\d` and `\w` take in Unicode. But `$` matches
+              only at the very end.
+            - The formats of draft 2020-12 are enforced, without leap seconds or the year 0. Any
+              other `format` has no effect.
+            - An unknown keyword has no effect, unless it looks misspelt and so is refused. For
+              OpenAPI's `nullable`, write `"type": ["string", "null"]`.
+            - Keys that the schema does not name may repeat.
+
+        Numbers:
+            - They are judged as exact decimals, so 0.07 is a multiple of 0.01. Those between an
+              exclusive bound and the next float may be left out.
+            - Under `multipleOf` a number has no exponent, and under a bound only one like that of
+              `2.5e-07`. Where a bound excludes 0, a number closer to it than `1e-30` needs one.
+            - Nothing limits the digits after the point, so a greedy model may write them up to
+              `max_tokens`.
+
+        Whitespace:
+            By default a gap may have 20 blanks, and then one or two line breaks and an indent of up
+            to 128. An `"x-guidance"` object at the top of the schema can change that:
+
+            - `whitespace_flexible`: `false` allows no whitespace but that of the separators.
+            - `whitespace_pattern`: a pattern for each gap, which may also be empty.
+            - `item_separator`, `key_separator`: patterns for the comma and the colon.
+            - `json_allowed_escapes`: the characters that may follow a backslash in a string.
         """
         if isinstance(separators, list):
             separators = tuple(separators)
@@ -68,7 +102,10 @@ class Grammar:
     def regex(cls, pattern: str) -> Grammar:
         r"""The texts that a pattern matches as a whole, as by Python's `re.fullmatch`.
 
-        It also takes `\p{L}` and the like. The name of a special token stands for that token.
+        It also takes `\p{L}`, `(?<name>...)`, `\x{41}` and `\z`. The name of a special token stands
+        for that token. Masks follow anchors and most look-aheads. Look-behinds, `\b`,
+        back-references and possessive repeats are judged only on the finished text, which may then
+        be `"dead"`.
         """
         return _made("regex", _check_text(pattern, "the pattern"))
 
@@ -85,17 +122,46 @@ class Grammar:
 
     @classmethod
     def lark(cls, text: str) -> Grammar:
-        """The texts of a context-free grammar in Lark, with what llguidance adds to that syntax."""
+        """The texts of a context-free grammar in the syntax of Python's lark.
+
+        It takes templates and `%import common`, and llguidance's `%json`, `%regex`, `%lark`, `&`,
+        `~`, `lazy`, `suffix`, `max_tokens` and rules with a parameter. In a terminal, `^` and `$`
+        mean its own ends. A lazy repeat that ends a terminal may go on, so `"<" /.*?/ ">"` reads up
+        to the first `>`.
+
+        Differences from lark:
+            It holds every text that lark's Earley parser takes, and a terminal may also end short
+            of its longest match. There are four exceptions:
+
+            - With recursion or `%ignore`, a terminal such as a name may have to take its longest
+              match, as in lark. So `nameFROM` is one name.
+            - An ignored comment, once opened, is a comment. So under `%ignore SQL_COMMENT`, `a--1`
+              is no subtraction.
+            - A case-insensitive keyword may need a gap before it if it starts with a letter that
+              Python only folds to ASCII, such as the Kelvin sign.
+            - A terminal with `max_tokens` or `%regex` goes on for as long as it can.
+
+        Speed:
+            Masks are slower where terminals overlap. Require whitespace after each keyword, and
+            give each terminal a clear end: `/"[^"]*"/` is far faster than `/".*"/`.
+        """
         return _made("lark", _check_text(text, "the grammar"))
 
     @classmethod
     def gbnf(cls, text: str) -> Grammar:
-        """The texts of a context-free grammar in GBNF, as llama.cpp takes it."""
+        """The texts of a context-free grammar in GBNF, as llama.cpp takes it.
+
+        It holds every text that the rules derive. `!<name>` is taken only before `*` or `+`, as
+        free text.
+        """
         return _made("gbnf", _check_text(text, "the grammar"))
 
     @classmethod
     def text(cls, until: str | None = None, max_tokens: int | None = None) -> Grammar:
-        """Free text.
+        """Free text, such as a model's reasoning. It holds no special token.
+
+        Without `until`, put something distinct after it. Before more free text, it may have ended
+        anywhere, so masks get slower with every token.
 
         Args:
             until: What ends it, and is part of it. If the model has a special token of that name,

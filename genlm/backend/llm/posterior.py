@@ -40,7 +40,7 @@ class Posterior:
     Attributes:
         particles: As many as were asked for. Resampling leaves copies among them.
         ess: The effective sample size after each round, before any resampling. A value near 1
-            means that one particle had nearly all the weight there.
+            means that one particle had nearly all the weight there, so use more particles.
     """
 
     particles: list[Particle]

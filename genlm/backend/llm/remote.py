@@ -73,6 +73,18 @@ class RemoteLM(AsyncLM):
         **options: `max_context_length` lowers this client's limit, and `trust_remote_code` is for
             `tokenizer`. Those for speed or memory are ignored, with a warning. Any other, such as
             `dtype` or `revision`, must be the server's.
+
+    What a client holds:
+        - Its adapters go when it closes. If it was copied, pickled or forked, or lost its
+          connection, they stay for 10 minutes after the last connection, for at most 64 such
+          clients.
+        - Its images and soft prompts go with the last connection of it and its copies.
+          `share_adapters` does not share them. When a copy removes one, only the calls that have
+          reached the server are spared.
+        - Without the server's `--allow-updates`, adding an adapter, updating the weights and
+          clearing the caches raise `PermissionError`.
+        - The server drops a client that is silent or does not read for 30 s, as in a debugger, or
+          for an hour if it has no work. A copy never takes a restarted server for its own.
     """
 
     _settings: _Settings

@@ -74,7 +74,8 @@ class Generation:
     Attributes:
         token_ids: The generated tokens, including the one that ended it.
         text: The text of `so_far` and these tokens, cut before the stop token or stop string. A
-            stop that a grammar needs for its text to be complete stays in it.
+            stop that a grammar needs for its text to be complete stays in it. Bytes that are not
+            UTF-8 become U+FFFD.
         logprobs: The model's own logprob of each token, at temperature 1.
         proposal_logprobs: Each token's logprob under the distribution that it was drawn from.
         finish_reason: `"stop"`, `"length"`, or `"dead"` when nothing allowed had any probability
@@ -108,7 +109,8 @@ class StreamStep:
     Attributes:
         token_id: The token. It is `None` only in a last step that adds none: at a dead end, or
             where a grammar's text finishes without a stop.
-        text: The text that has become certain. It may be empty, or belong to earlier tokens.
+        text: The text that has become certain. It may be empty, or belong to earlier tokens. It
+            never holds half a character, or part of a stop string that is cut off.
         logprob: The model's own logprob of the token, at temperature 1.
         proposal_logprob: Its logprob under the distribution that it was drawn from.
         finish_reason: As for `Generation` in the last step, and `None` before it.

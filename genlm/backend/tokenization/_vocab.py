@@ -37,6 +37,9 @@ def decode_vocab(
     Both lists have `len(tokenizer)` entries, unless the ids have gaps. They then run to the
     largest id, and a missing id `n` reads `<|unused_n|>`. No entry is empty.
 
+    A token's bytes are those that it adds to a text. For SentencePiece, `▁` is a space and `<0xNN>`
+    is that byte, in added tokens too. Other added or special tokens are their text in UTF-8.
+
     Args:
         tokenizer: A transformers tokenizer. It is not modified.
         byte2str_fallback: The text of a token that is not valid UTF-8 by itself. `"tokenizer"`

@@ -12,7 +12,8 @@ from ._trie import TokenCharacterTrie
 class ParallelTokenCharacterTrie(TokenCharacterTrie):
     """A `TokenCharacterTrie` that reduces on a chosen device and returns float32 arrays.
 
-    Sums are accumulated in float64 and rounded once.
+    Sums are accumulated in float64 and rounded once. float32 can't hold weights below about 1e-45,
+    so use `TokenCharacterTrie` for those.
 
     Args:
         decode: The vocabulary, as for `TokenCharacterTrie`.

@@ -38,9 +38,9 @@ class AsyncTransformer(_LocalLM):
     """A transformers causal language model, with automatic batching and KV reuse.
 
     The model object stays usable, and its weights are shared. Later calls follow changes to its
-    weights, modules, hooks, dtype, device and peft adapters. The manual lists the few changes that
-    need `clear_cache()`. A torch optimizer's step waits for the calls made so far, and other
-    threads' calls during it raise `BackendError`.
+    weights, modules, hooks, dtype, device and peft adapters, and to the values that its hooks read.
+    A torch optimizer's step waits for the calls made so far, and other threads' calls during it
+    raise `BackendError`.
 
     Args:
         hf_model: A causal language model, already on its device. It may be wrapped, as by peft,
@@ -49,12 +49,53 @@ class AsyncTransformer(_LocalLM):
         processor: Its processor, for `add_images`. By default, that of the model's checkpoint.
         prepack_weights: On an x86 CPU, keep a second copy of a float32 model's linear layers in a
             faster layout, if that takes at most 2 GiB.
-        **options: `kv_cache_bytes` bounds the KV state that is kept, and `prefill_step_size` the
-            tokens in one step. `cache_size` and `device`, which is where rows are
-            returned, are as for every backend.
+        **options: `kv_cache_bytes` bounds the KV state that is kept: by default 2 GiB, or half of
+            an accelerator's free memory. `prefill_step_size` bounds the tokens in one step: by
+            default 512 on a CPU, and otherwise 2,048. `cache_size` and `device`, which is where
+            rows are returned, are as for every backend.
 
     Attributes:
         model: The transformers model, until `cleanup()`.
+
+    When to clear the cache:
+        These changes leave no trace, so call `clear_cache()` after them:
+
+        - Writes that torch does not count: through NumPy, DLPack or a raw storage, by your own
+          kernel, by a collective such as `broadcast`, or from another process. Also `.data =`
+          inside compiled code, and writes to quantised tensors that were made in inference mode.
+        - A value that a hook or patch gets from a file, the environment, a library's objects or an
+          attribute whose name it computes, or that it also changes in each pass.
+        - Of what a hook reads: an item of a container with over 1,024, a write to a NumPy array of
+          over 256 KiB, and values past the first 8,192.
+        - Past 4,096 tensors, your own call of `torch.utils.swap_tensors`. Past 1,024 modules, an
+          attribute or `forward` that you set on one of the innermost, such as a routed expert.
+
+    A policy and its reference:
+        If `hf_model` is a `PeftModel`, calls with no `lora_name` get its active adapter. To have
+        the base model too, run `with model.disable_adapter(): lm.clear_cache()` once, with no call
+        inside, and then use `add_new_lora(model)`. peft's adapters then stay off until the next
+        `clear_cache()`. They also do if you give a base model, wrap it with peft later, and pass
+        that to `add_new_lora`.
+
+    Effects on your process:
+        - To see writes, the backend wraps `torch.Tensor.data`, and counts any use of it on these
+          weights as a write. Read them with `.detach()` to keep the caches.
+        - Weights that were made in inference mode become ordinary tensors, and those of
+          compressed-tensors are unpacked.
+        - Your hooks also see the trial passes that check them, at loading and after a change.
+        - cuDNN's attention is off during a step. Your own MPS work must not overlap a call.
+
+    Surprises:
+        - An attention cap, such as Gemma 2's, always applies. Under `"sdpa"` your own forward pass
+          leaves it out, so compare with `attn_implementation="eager"`.
+        - A patched class must not know a layer by identity, as in `self is layer`, since a copy
+          runs. Mark the layer with an attribute.
+        - With activations that compressed-tensors rounds, two computations of a row can differ by
+          tenths of a nat.
+        - Each call recomputes its whole context under prefix tuning or aLoRA, or past a LongRoPE
+          model's original length.
+        - Snapshots, and code of yours that can't be read, are checked again as contexts grow. A
+          check takes memory outside `kv_cache_bytes`, and other calls wait for it.
     """
 
     def __init__(
@@ -99,6 +140,9 @@ class AsyncTransformer(_LocalLM):
     ) -> Self:
         """Load a model from the Hugging Face hub, a folder or a GGUF file.
 
+        A LoRA adapter in its folder or repository is applied. A GGUF file must be unsplit, and is
+        unpacked to several times its size.
+
         Args:
             model_id: The model's name or path.
             bitsandbytes_opts: Arguments for `BitsAndBytesConfig`, to quantise the model.
@@ -106,6 +150,7 @@ class AsyncTransformer(_LocalLM):
                 to `"auto"`. `dtype` (or `torch_dtype`) defaults to the checkpoint's, but on a CPU
                 to float32, up to about 2 billion parameters. Those that say where the files are,
                 such as `revision`, `token` and `trust_remote_code`, go to the tokenizer too.
+                Kernels from the hub need `use_kernels=True`.
             gguf_file: The GGUF file to load from that repository or folder.
             tokenizer: A tokenizer, or the name of one, in place of the model's own.
             **options: Those of `load_model_by_name`, and of the constructor.

@@ -31,14 +31,35 @@ class AsyncLlamaCppLM(AsyncLM):
         model_path: A GGUF file, any of a split model's files, or a folder with one GGUF model.
         tokenizer: A Hugging Face tokenizer, or the name or folder of one. By default it is built
             from the file.
-        **options: `n_gpu_layers`, `n_threads`, `n_ctx`, `n_seq_max`, `kv_dtype`,
-            `prefill_step_size` and `prepack_weights` set up llama.cpp. `cache_size` and `device`,
-            which is where rows are returned, are as for every backend.
+        **options: Those below. `cache_size` and `device`, which is where rows are returned, are as
+            for every backend.
+
+    Other parameters:
+        n_gpu_layers: The layers to put on a GPU, by default all.
+        n_threads: CPU threads, by default as many as torch's.
+        n_ctx: The tokens of KV that all contexts share, allocated at the start. By default 8,192,
+            or `max_context_length` if that is more, but no more than LongRoPE's original length.
+        n_seq_max: The contexts whose state is kept: by default 256, which is the most, and 32 for a
+            recurrent model.
+        kv_dtype: `"float16"`, or `"float32"`, which turns flash attention off. The latter is the
+            default only for a float32 file.
+        prefill_step_size: The most tokens in one step, by default 512.
+        prepack_weights: On by default. Turn it off if a CPU that lists AMX dies of an illegal
+            instruction.
 
     Raises:
         ImportError: If llama-cpp-python is not installed.
         ValueError: If the file can't be loaded or is not a causal language model, or if the
             tokenizer is another model's.
+
+    Details:
+        - The built tokenizer gives llama.cpp's ids. So unlike the original, it does not normalise
+          Qwen's text to NFC, or tell capitals from small letters outside ASCII. For the original's
+          ids, name that model as `tokenizer`.
+        - YaRN's settings apply as the file states them, also where llama.cpp alone ignores them.
+        - A step with a `hidden_state` call computes logits for all its tokens. LFM2 has no such
+          call.
+        - llama.cpp's messages go to the logger `genlm.backend.llama_cpp`.
     """
 
     def __init__(

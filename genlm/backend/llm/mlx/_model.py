@@ -28,14 +28,20 @@ class AsyncMlxLM(_LocalLM):
     """An mlx-lm model, for Apple silicon, with automatic batching and KV reuse.
 
     The model object is not changed and stays usable. Later calls follow changes to its
-    weights and modules. The manual lists the few changes that need `clear_cache()`.
+    weights and modules. Call `clear_cache()` after a write that MLX does not count, as through
+    NumPy, or a change to a value that a patch reads in one of the ways that `AsyncTransformer`
+    lists.
+
+    Rows follow the model's config as on transformers, also where mlx-lm alone ignores RoPE
+    settings, windows or activations. The config is read beside the tokenizer's files, or else only
+    what mlx-lm kept of it. MLX's wired-memory limit is raised while the model is loaded.
 
     Args:
         mlx_lm_model: A model from `mlx_lm.load`.
         tokenizer: Its tokenizer, from mlx-lm or from transformers.
-        **options: `kv_cache_bytes` bounds the KV state that is kept, and `prefill_step_size` the
-            tokens in one step. `cache_size` and `device`, which is the torch device where rows are
-            returned, are as for every backend.
+        **options: `kv_cache_bytes` and `prefill_step_size` are as for `AsyncTransformer`, with
+            steps of 2,048 tokens by default. `cache_size` and `device`, which is the torch device
+            where rows are returned, are as for every backend.
 
     Attributes:
         model: The mlx-lm model, until `cleanup()`.
@@ -74,6 +80,7 @@ class AsyncMlxLM(_LocalLM):
         """Load a model from the Hugging Face hub or a folder.
 
         On a CPU, a model of up to about 2 billion parameters runs in float32 unless quantised.
+        A LoRA adapter in its folder or repository is applied.
 
         Args:
             model_name: The model's name or path.

@@ -42,13 +42,50 @@ class AsyncVirtualLM(AsyncLM):
         engine_opts: Arguments for vLLM's `AsyncEngineArgs`. They override our defaults; one that
             would make rows inexact raises `ValueError`.
         token_exact_kv: Reuse KV state token by token. If false, only whole blocks are reused.
-        shared_memory: Bring rows from the worker through shared memory where that is possible.
-            If false, they always travel by vLLM's own channel.
+        shared_memory: Bring rows from the worker through a private file in `/dev/shm`, of up to
+            about 900 MiB and half of the free space. Without room, or if this is false, they travel
+            more slowly by vLLM's own channel.
         join_timeout: With several hosts, how many seconds they wait for each other.
         **options: Those of `load_model_by_name`.
 
     Attributes:
         token_exact_kv: Whether KV state is in fact reused token by token.
+
+    Our defaults:
+        - On a GPU, `gpu_memory_utilization` is 0.9, and steps overlap. A recurrent model has a
+          `max_num_seqs` of 256. On CUDA and ROCm, an unquantised half-precision model computes its
+          logits in float32, which `hf_overrides={"head_dtype": "model"}` turns off.
+        - On a CPU, `enforce_eager` is on, `block_size` is 32 and `max_num_seqs` is 1,024. The KV
+          cache holds 65,536 tokens, within 2 GiB (4 for a recurrent model) and a quarter of the
+          free memory. `kv_cache_memory_bytes` changes that.
+        - `max_model_len` is the model's, or what the KV cache holds. A context has one token less.
+        - `max_loras` is 4, `language_model_only` is on, and one host's workers use `"mp"`.
+
+    When to give a dtype:
+        vLLM can't run these in their own dtype, so loading asks you to choose one:
+
+        - float32 on a GPU, with LoRA, quantisation, latent attention or recurrent layers.
+        - float32 on a CPU, with most kinds of quantisation.
+        - Qwen3.5 or Qwen3-Next on a CPU, unless it is in bfloat16.
+        - bfloat16 on a GPU that lacks it, and float16 for Gemma 2, Gemma 3 and GLM-4.
+
+        float32 turns TF32 off, unless you set `VLLM_FLOAT32_MATMUL_PRECISION=high`.
+
+    Checkpoints:
+        - A LongRoPE model stops at its original length, above which vLLM would use the long factors
+          for short contexts too. If you want that, make the config's `short_factor` and
+          `short_mscale` equal to the long ones.
+        - A LoRA adapter in the model's folder is merged into the weights, and into any that
+          `update_weights` gives. The sum is rounded to the model's dtype.
+        - A checkpoint that lacks a tensor is refused, unless you give
+          `model_loader_extra_config={"enable_weights_track": False}`.
+
+    Running it:
+        - Your `logits_processors` can't change a row, and those that are installed as vLLM's entry
+          points are not run.
+        - With `enable_lora`, a step whose adapters or lengths change does not overlap the last.
+        - A script needs no `__main__` guard, and vLLM's processes end with yours.
+        - vLLM logs only errors, unless you set `VLLM_LOGGING_LEVEL`.
     """
 
     def __init__(
