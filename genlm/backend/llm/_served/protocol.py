@@ -31,7 +31,7 @@ _GENERATED_TOKENS = 4096  # as many as count towards a weight; a longer generati
 
 SHARED = ""  # the owner of the adapters that clients share by name
 KEEP_SECONDS = 600  # how long a client's adapters wait for it or its copies to connect again
-NO_COPIES = "it has no copies"  # a client's reason for closing, if its adapters need not wait
+NO_COPIES = "it has closed for good"  # why a client closes, if no copy of it can come back
 
 Action = Literal[
     "stats",
