@@ -425,6 +425,14 @@ def test_no_piece_ends_inside_a_two_way_image(seed):
         machine.extend(*[context() for _ in range(rng.randint(1, 4))])
 
 
+def test_a_two_way_image_gets_the_block_that_it_would_have_forked_from():
+    machine = Machine(blocks=2)
+    machine.planner.two_way.ids = [range(100, 107)]
+    machine.extend([1, 2])
+    machine.backlog.add([job_of([1, *range(100, 107)], ROW, 0)])
+    assert any(machine.step({})[0] for _ in range(2)) and not machine.backlog
+
+
 def test_a_discarded_sequence_is_recomputed_and_others_are_not():
     machine, bad, other = Machine(groups=HYBRID), [1] * 6, [2] * 6
     machine.extend(bad, other)

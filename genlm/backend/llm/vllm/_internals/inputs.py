@@ -44,13 +44,13 @@ class RunnerHooks:
         with self.uncompiled(), self.watching_batch(lambda *_: None):
             pass
 
-    def embedding_layer(self) -> tuple[nn.Module, nn.Module] | None:
+    def embedding_layer(self) -> tuple[nn.Module | None, nn.Module | None]:
         """The layer that the model calls, and its table, which differ under LoRA.
 
-        None on the later stages of a pipeline.
+        Both are None on the later stages of a pipeline.
         """
         if not get_pp_group().is_first_rank:
-            return None
+            return None, None
         modules = list(self._runner.get_model().modules())
         tables = [
             module

@@ -58,7 +58,7 @@ class WorkerInputs:
     def __init__(self, worker: "Worker", inbox: TensorInbox, scale: float) -> None:
         self._hooks, self._inbox = internals.RunnerHooks(worker), inbox
         self._dtype = worker.vllm_config.model_config.dtype
-        self._layer, self._table = self._hooks.embedding_layer() or (None, None)
+        self._layer, self._table = self._hooks.embedding_layer()
         # Under vLLM's fallback, the table is of transformers' class, and has applied its own scale.
         is_scaled = hasattr(self._table, "embed_scale")
         self._scale = 1.0 if is_scaled else torch.tensor(scale, dtype=self._dtype).item()
@@ -135,7 +135,11 @@ class WorkerInputs:
         return self._held[index] if index >= 0 and token in self._held[index].ids else None
 
     def _find_runs(
-        self, ids: NDArray[np.integer], places: Sequence[int], base: int, shift: int
+        self,
+        ids: NDArray[np.integer],
+        places: Sequence[int] | NDArray[np.intp],
+        base: int,
+        shift: int,
     ) -> Iterator[_Run]:
         """The runs at these `places` of `ids`, which start at position `base` of a context."""
         index = 0
