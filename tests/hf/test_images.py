@@ -6,6 +6,7 @@ import functools
 import peft
 import pytest
 import torch
+from accelerate import cpu_offload
 from safetensors.torch import load_file, save_file
 
 from genlm.backend.llm import AsyncTransformer
@@ -116,6 +117,17 @@ def test_images_mix_with_soft_prompts_and_adapters():
         assert_close(lm.next_token_logprobs_sync(mixed), oracle.row(plain))
         oracle.model = adapted
         assert_close(lm.next_token_logprobs_sync(mixed, "a"), oracle.row(plain))
+
+
+def test_an_offloaded_tower_encodes_whatever_the_callers_default_device_and_autocast():
+    oracle = make("qwen2_vl")
+    model, (text, images) = copy.deepcopy(oracle.model), oracle.text([picture(0)])
+    cpu_offload(model.model.visual, torch.device(models.DEVICE))
+    with serve(oracle, model) as lm:
+        with torch.device("meta"), torch.autocast(torch.device(models.DEVICE).type):
+            prompt = lm.add_images(text, images)
+        oracle.learn(prompt, images)
+        check(lm, oracle, prompt)
 
 
 def test_an_image_that_was_partly_evicted_goes_on_from_there(rng):

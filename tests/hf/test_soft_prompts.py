@@ -66,6 +66,15 @@ async def test_an_adapter_of_the_embeddings_changes_only_those_of_text(rng):
         await run_input_traffic(lm, oracles, [plain.add(lm, 6)], rng, rounds=4, size=6)
 
 
+def test_embeddings_get_the_dtype_that_the_model_has_now():
+    with serve(model := build().bfloat16()) as lm:
+        narrow = lm.add_embeddings(torch.zeros(2, 64))
+        oracle = SoftOracle(model.float())
+        context = oracle.add(lm, 3)
+        assert_close(lm.next_token_logprobs_sync(context), oracle.row(context))
+        assert (len(narrow), len(lm.add_embeddings(torch.zeros(1, 64)))) == (2, 1)  # equal bytes
+
+
 def test_a_model_that_needs_token_ids_is_refused_and_reads_text(rng):
     per_layer = {"head_dim": 16, "global_head_dim": 16, "vocab_size_per_layer_input": 512}
     for model, cause in (

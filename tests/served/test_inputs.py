@@ -76,6 +76,8 @@ def test_images_cross_upright_and_in_pieces(client, oracle, monkeypatch):
     assert_close(client.next_token_logprobs_sync(prompt), oracle.row(prompt))
     with pytest.raises(ValueError, match="cut or out of order"):
         client.next_token_logprobs_sync(prompt[:8])
+    with pytest.raises(ValueError, match="stride"):
+        client.score_sync(prompt, [5] * (client.max_context_length - len(prompt) + 8), stride=8)
     smaller = {"shortest_edge": 64, "longest_edge": 256}
     text, images = oracle.text([picture(0)])
     assert len(client.add_images(text, images, size=smaller)) < len(client.add_images(text, images))

@@ -103,6 +103,6 @@ def read_entries(entry_of: Callable[[int], Entry], ids: NDArray[np.int32]) -> se
         if cut:
             raise ValueError(
                 f"the context has an image that is cut or out of order at the id {cut[0]}; keep an "
-                "image's ids together, as add_images gave them"
+                "image's ids together, as add_images gave them, and let no stride cut them"
             )
     return entries

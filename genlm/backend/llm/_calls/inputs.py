@@ -110,6 +110,10 @@ class InputStore:
     def note_use(self) -> None:
         self.is_used = True
 
+    def use_dtype(self, dtype: torch.dtype) -> None:
+        """Keep later soft prompts in this dtype."""
+        self._info = self._info._replace(dtype=str(dtype).removeprefix("torch."))
+
     def sibling(self) -> InputStore:
         """An empty store for a server's client, with ids of its own and a share of the room."""
         return InputStore(self._engine, self._info, self._max_bytes // _SHARES, self._common)
@@ -117,7 +121,8 @@ class InputStore:
     def add_embeddings(self, embeddings: object) -> list[int]:
         self.check_may_add()
         tensor = check_embeddings(embeddings, self._info)
-        digest = hashlib.blake2b(tensor.view(torch.uint8).numpy().data).digest()
+        values, dtype = tensor.view(torch.uint8).numpy().data, str(tensor.dtype).encode()
+        digest = hashlib.blake2b(values, person=dtype).digest()
         whole = [Input(range(len(tensor)), tensor)]
         (entry,) = self._add([_Content(digest, False, len(tensor), lambda: whole)])
         return list(entry.runs[0])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import pickle
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from .._inputs import Input
-from .._reduce.transfer import exclusive
+from .._reduce.transfer import ACCELERATORS, exclusive
 from ..errors import BackendError
 from .loading import load_images
 from .source import ImageSource
@@ -107,7 +108,7 @@ class ImageEncoder:
             )
         _check_length(count, max_length)
         loaded = load_images(images)
-        with self._processing:
+        with self._processing, _without_callers_modes():
             if max_length and len(text) > 16 * max_length:  # too long, most likely
                 start = self._processor.tokenizer(text[: 16 * max_length], verbose=False)
                 _check_length(len(start["input_ids"]) // 2, max_length)
@@ -124,13 +125,12 @@ class ImageEncoder:
         """Run the tower on one image. Gives an `Input` for each run, with ids that start at 0."""
         source = self._source
         try:
-            with self._encoding, exclusive(torch.device(source.device)), torch.no_grad():
+            with self._encoding, exclusive(torch.device(source.device)), _without_callers_modes():
                 model = self._tower or source.live_model()
                 is_new = model is None
                 if model is None:
                     model = source.load_tower(self._config)
-                with torch.autocast(torch.device(source.device).type, enabled=False):
-                    inputs = run_tower(model, image.alone, _runs(self._places(image.alone)))
+                inputs = run_tower(model, image.alone, _runs(self._places(image.alone)))
                 if is_new:  # only now, since a family that is refused should take no memory
                     self._tower = model
                 return inputs
@@ -192,6 +192,15 @@ class ImageEncoder:
                 "inputs in this prompt than alone; try one image in each prompt"
             )
         return images
+
+
+@contextlib.contextmanager
+def _without_callers_modes() -> Iterator[None]:
+    """Set aside this thread's default device, autocast and gradients."""
+    with torch.device("cpu"), torch.no_grad(), contextlib.ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "mps", *ACCELERATORS)):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def _check_length(tokens: int, max_length: int | None) -> None:

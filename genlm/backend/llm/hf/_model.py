@@ -27,6 +27,8 @@ from ._gguf import HUB_OPTIONS, find_file, load_gguf_model
 from ._weight_watch import unwatched, version_of
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
     from .._images.encoder import ImageEncoder
@@ -191,6 +193,16 @@ class AsyncTransformer(_LocalLM):
         }
         return lm
 
+    def add_embeddings(self, embeddings: torch.Tensor | NDArray[np.floating]) -> list[int]:
+        from ._traits import find_language_model
+
+        self._engine.check_alive()
+        # The model may have been cast since it was given, or have parts in several dtypes.
+        weights = find_language_model(self.model).get_input_embeddings().parameters()
+        if (weight := next(weights, None)) is not None and weight.itemsize > 1:
+            self._front.inputs.use_dtype(weight.dtype)
+        return super().add_embeddings(embeddings)
+
     def _image_encoder(self) -> ImageEncoder:
         from .._images.source import ImageSource
         from ._follower import TorchFollower
@@ -210,7 +222,7 @@ class AsyncTransformer(_LocalLM):
             saved.hub_options,
             self._trusts_remote_code,
             saved.dtype,
-            self.device,
+            self._engine.info.device,  # where an offloaded model runs
             copy_model=follower.copy_for_images,
             processor=self._processor,
             on_load=saved.check_loaded,
