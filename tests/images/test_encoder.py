@@ -260,5 +260,5 @@ def test_what_is_missing_is_named(folder, llava, tiny_model, monkeypatch):
     with pytest.raises(ValueError, match="the processor's save_pretrained"):
         ImageEncoder(ImageSource(str(folder)))
     monkeypatch.setitem(sys.modules, "torchvision", None)
-    with pytest.raises(ImportError, match=r"genlm-backend\[images\]"):
+    with pytest.raises(ImportError, match="`images` extra"):
         ImageEncoder(ImageSource(str(folder)))
