@@ -168,6 +168,14 @@ class Inspector:
         else:
             self.hook.remove()
 
+    def bypass_embedding_layer(self, most_tokens):
+        """Have small steps read the table itself, as some models' kernels for decoding do."""
+        model = self.model_runner.get_model().get_language_model().model
+        layer = model.embed_tokens
+        model.embed_input_ids = lambda ids: (
+            layer.weight[ids] if len(ids) <= most_tokens else layer(ids)
+        )
+
     def environment(self, name):
         return os.environ.get(name)
 

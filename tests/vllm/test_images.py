@@ -8,6 +8,7 @@ import copy
 import pytest
 import torch
 
+from genlm.backend.llm import EngineDeadError
 from genlm.backend.llm._checkpoints.layer_names import is_for_other_media
 from genlm.backend.llm._inputs import FIRST_INPUT_ID, Input
 
@@ -83,6 +84,10 @@ async def test_positions_with_three_axes_on_vllm(tmp_path, rng):
         assert_particles_cost_a_token_each(lm, oracle, prompt, rng, steps=2)
         await assert_an_evicted_image_is_computed_again(lm, oracle, rng, 40)
         assert_images_follow_updates(lm, oracle, prompt)
+
+        on_workers(lm, "bypass_embedding_layer", 4)
+        with pytest.raises(EngineDeadError, match="bypassed its embedding layer"):
+            await lm.next_token_logprobs(lm.add_embeddings(torch.ones(2, 64)))
 
 
 @pytest.mark.equivalence

@@ -80,6 +80,7 @@ class InputLoader:
             self._on_workers("genlm_open_inputs", self._embedding_scale())
         if not passes(functools.partial(self._trial, is_two_way)):
             raise self._refusal("tokens' own embeddings did not give those tokens' row")
+        self._on_workers("genlm_on_inputs", "end_trials")
 
     def _embedding_scale(self) -> float:
         """What transformers multiplies a row of the embedding table by, for `inputs_embeds`."""

@@ -65,6 +65,11 @@ class WorkerInputs:
         self._two_way: TwoWayAttention | None = None
         self._held: list[Input] = []  # in the order of their ids
         self._runs: dict[str, tuple[_Run, ...]] = {}  # by request id, unless it has none
+        self._is_on_trial = True
+
+    def end_trials(self) -> None:
+        """From now on a step that leaves its inputs out is an error, since nobody checks it."""
+        self._is_on_trial = False
 
     def allow_two_way(self, block_size: int) -> None:
         self._two_way = TwoWayAttention(self._hooks, block_size)
@@ -169,6 +174,7 @@ class WorkerInputs:
         tables = {new.req_id: new.block_ids for new in step.scheduled_new_reqs}
         origins: dict[str, int] = {}  # by request: a token's place in the step, less its index
         spans: list[Span] = []
+        unwritten = computed.copy() if self._layer is not None else []
 
         def on_batch(request_ids: Sequence[str], positions: torch.Tensor | None) -> None:
             if not origins:
@@ -188,12 +194,22 @@ class WorkerInputs:
 
         def overwrite(embeddings: torch.Tensor, *_: object) -> None:
             if embeddings.shape[-2] < step.total_num_scheduled_tokens:
-                return  # the model splits a step in some way, so the first input's check will fail
+                return  # the model splits a step in some way
+            unwritten.clear()
             for i, run, start, end in computed:
                 rows = run.input.embeddings[run.offset + start - run.start :][: end - start]
                 target = embeddings[..., origins[i] + start : origins[i] + end, :]
                 target.copy_(rows, non_blocking=True)
 
+        def check(failure: type[BaseException] | None, *_: object) -> None:
+            if unwritten and not (failure or self._is_on_trial):
+                raise RuntimeError(
+                    "the model bypassed its embedding layer in a step of "
+                    f"{step.total_num_scheduled_tokens} tokens, so it cannot take images or "
+                    "embeddings on vLLM; load it with backend='hf'"
+                )
+
+        stack.push(check)
         stack.enter_context(self._hooks.watching_batch(on_batch))
         if computed:
             stack.enter_context(self._hooks.uncompiled())
