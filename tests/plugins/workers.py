@@ -176,6 +176,10 @@ class Inspector:
             layer.weight[ids] if len(ids) <= most_tokens else layer(ids)
         )
 
+    def compile_to_fail(self):
+        """Compile the model as mode 1 does on Runner V2, so that a compiled step is fatal."""
+        self.model_runner.get_model().compile(fullgraph=True, backend=lambda *_: None)
+
     def environment(self, name):
         return os.environ.get(name)
 

@@ -64,7 +64,7 @@ FAMILIES = {
     "gemma3": (
         "gemma3",
         {
-            "text_config": SMALL | WINDOW | {"query_pre_attn_scalar": 32},
+            "text_config": SMALL | WINDOW | {"query_pre_attn_scalar": 32, "num_attention_heads": 4},
             "vision_config": _SQUARE | {"vision_use_head": False},
             "mm_tokens_per_image": 16,
             "boi_token_index": START,

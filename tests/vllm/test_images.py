@@ -85,9 +85,12 @@ async def test_positions_with_three_axes_on_vllm(tmp_path, rng):
         await assert_an_evicted_image_is_computed_again(lm, oracle, rng, 40)
         assert_images_follow_updates(lm, oracle, prompt)
 
+        soft = lm.add_embeddings(torch.ones(5, 64))
+        on_workers(lm, "compile_to_fail")
+        await lm.next_token_logprobs(soft)
         on_workers(lm, "bypass_embedding_layer", 4)
         with pytest.raises(EngineDeadError, match="bypassed its embedding layer"):
-            await lm.next_token_logprobs(lm.add_embeddings(torch.ones(2, 64)))
+            await lm.next_token_logprobs(soft[1:])
 
 
 @pytest.mark.equivalence

@@ -97,7 +97,12 @@ class RunnerHooks:
             if self._is_v2
             else (self._runner, "_determine_batch_execution_and_padding", "force_eager")
         )
-        with _forcing(*graphs), _forcing(self._module, "set_forward_context", "skip_compiled"):
+        with (
+            _forcing(*graphs),
+            _forcing(self._module, "set_forward_context", "skip_compiled"),
+            # Compilation mode 1 calls torch's `Module.compile`, which ignores that flag.
+            replaced(self._runner.get_model(), "_compiled_call_impl", None),
+        ):
             yield
 
     def _watching_v1(self, on_batch: OnBatch) -> contextlib.AbstractContextManager[None]:
