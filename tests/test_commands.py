@@ -80,6 +80,7 @@ def test_an_adapter_and_greedy_continuations(model, tmp_path):
 
 
 @with_weights
+@pytest.mark.slow
 def test_every_backend_gives_the_same_results(lm, shared, folder):
     ours, theirs = (
         evaluate(HarnessLM(each, max_length=300), folder, TASKS) for each in (lm, shared("custom"))
@@ -193,6 +194,7 @@ def test_the_check_fails_on_a_small_fault_in_float32(touchy_model, monkeypatch, 
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "experts", "Q4_0", "pythia"])
+@pytest.mark.slow
 def test_the_check_raises_no_false_alarm_where_a_model_rounds_more(kind, tiny_model, tmp_path):
     name, backend, options = tiny_model, "hf", {"hf_opts": {"dtype": "bfloat16"}}
     if kind == "experts":

@@ -31,6 +31,7 @@ def run(capsys, monkeypatch):
     return run_script
 
 
+@pytest.mark.slow
 def test_next_tokens():
     """What `make example` runs."""
     printed = subprocess.check_output(
@@ -40,20 +41,24 @@ def test_next_tokens():
     assert re.search(r"One, two, three,\n +\d+\.\d%  ' four'", printed)
 
 
+@pytest.mark.slow
 def test_constrained_smc(run):
     lines = run("examples/constrained_smc.py").splitlines()
     assert len(lines) == 3
     assert all(re.fullmatch(r"[01]\.\d\d [^eE]{14,}", line) for line in lines)
 
 
+@pytest.mark.slow
 def test_with_genlm_control(run):
     assert re.fullmatch(r"([01]\.\d\d ' \d{4}\.'\n)+", run("examples/with_genlm_control.py"))
 
 
+@pytest.mark.slow
 def test_multiple_choice(run):
     assert run("examples/multiple_choice.py").splitlines()[0].endswith("honey.")
 
 
+@pytest.mark.slow
 def test_json_smc(run):
     answer = json.loads(ast.literal_eval(run("examples/json_smc.py").splitlines()[1][13:]))
     assert {key: type(value) for key, value in answer.items()} == {"city": str, "is_capital": bool}
@@ -65,6 +70,7 @@ def test_picture_smc(run):
     assert likeliest.endswith("""'{"shape": "triangle", "color": "blue"}'""")
 
 
+@pytest.mark.slow
 def test_power_sampling(run):
     assert re.fullmatch(
         r"The best way to learn a language is .{5,}\n",
@@ -73,6 +79,7 @@ def test_power_sampling(run):
     )
 
 
+@pytest.mark.slow
 def test_text_to_sql(run):
     printed = run("examples/text_to_sql.py")
     assert "country = 'Italy'; gives [('Rome',), ('Milan',)]" in printed
@@ -95,6 +102,7 @@ def test_text_to_sql_runs_only_short_reads(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_surprisal(run):
     text = "Her  naïve café,\n\n日本 giraffe "
     printed = run("examples/surprisal.py", text)

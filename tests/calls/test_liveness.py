@@ -31,12 +31,14 @@ def run(code):
     return subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120)
 
 
+@pytest.mark.slow
 def test_interrupts_at_random_moments_and_cleanup_from_a_signal_handler():
     again = "tokenizer = lm.tokenizer\nfor _ in range(200):\n    lm = MockAsyncLM(tokenizer)\n"
     printed = run(LOAD + INTERRUPTED + again + f"    exec({TERMINATED!r})")
     assert printed == "whole\n" + "closed\n" * 200
 
 
+@pytest.mark.slow
 def test_a_call_from_an_exit_handler_that_runs_after_ours():
     handler = """
 import atexit

@@ -184,6 +184,7 @@ raise KeyboardInterrupt
 """
 
 
+@pytest.mark.slow
 def test_no_thread_is_left_in_llguidance_when_the_interpreter_ends():
     ended = subprocess.run([sys.executable, "-c", EXIT], cwd=ROOT, capture_output=True, timeout=120)
     assert ended.stdout.split() == [b"2", b"0"], ended.stderr.decode()

@@ -95,6 +95,7 @@ async def assert_forks_at_the_end_of_a_block(lm, oracle, rng):
 
 
 @pytest.mark.equivalence
+@pytest.mark.slow
 async def test_a_family_on_vllm(family, tmp_path, rng):
     oracle = save(family, tmp_path)
     dtype = "bfloat16" if "linear_num_value_heads" in FAMILIES[family] else None

@@ -180,6 +180,7 @@ def test_a_notebook_with_top_level_await(load, tmp_path):
     assert "torch.Size([500]) torch.Size([2])" in "".join(printed)
 
 
+@pytest.mark.slow
 def test_a_broken_vllm_is_not_called_missing(load, tmp_path):
     (tmp_path / "vllm.py").write_text("import a_library_that_vllm_needs")
     with python("-c", load, cwd=tmp_path) as process:

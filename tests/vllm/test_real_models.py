@@ -77,6 +77,7 @@ async def test_gpt2_with_no_options_and_its_memory_is_returned(rng):
     assert not any(mapping in area.path for area in psutil.Process().memory_maps())
 
 
+@pytest.mark.slow
 async def test_bfloat16_rows_are_float32_and_normalised_without_padding():
     with AsyncVirtualLM.from_name(pinned(PYTHIA), {"dtype": "bfloat16"}) as lm:
         prompt = lm.tokenizer.encode(TEXT)
