@@ -76,7 +76,7 @@ FAMILIES = {
     "gpt_oss": EXPERTS | {"sliding_window": 24, "attn_implementation": "eager"},
     "llama4_text": EXPERTS
     | {"attention_chunk_size": 32, "no_rope_layers": [1, 1, 0], "intermediate_size_mlp": 64}
-    | {"num_experts_per_tok": 1},
+    | {"num_experts_per_tok": 1, "floor_scale": 16},
     "olmo3": WINDOW,
     "mistral": {"sliding_window": 24},
     "qwen2_vl": {

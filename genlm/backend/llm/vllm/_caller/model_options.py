@@ -37,6 +37,10 @@ def options_for_model(
         # The manager would even them out with blocks of different lengths. Other models keep it,
         # since without it windowed and full layers form one group, which FlashInfer refuses.
         options["disable_hybrid_kv_cache_manager"] = True
+    if (tuning := getattr(model.hf_text_config, "attn_temperature_tuning", None)) is not None:
+        # vLLM would ignore this setting of Llama 4, and go by `max_model_len`.
+        given = users.get("override_generation_config") or {}
+        options["override_generation_config"] = {"attn_temperature_tuning": tuning, **given}
     if overrides := yarn_overrides(model, args.get("hf_overrides")):
         options["hf_overrides"] = overrides
     return options
