@@ -4,6 +4,7 @@ Those ids lie above every vocabulary, and never get another meaning. So caches, 
 handle them like any other token, and two different inputs never share a row or KV.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +18,12 @@ END_OF_IDS = 1 << 31
 def up_to_last_input(packed: bytes) -> bytes:
     """Packed ids without the text at their end. Only an input's id has a highest byte above 0."""
     return packed[: 4 * len(packed[3::4].rstrip(b"\0"))]
+
+
+def as_ranges(numbers: Sequence[int]) -> list[range]:
+    """Split ascending numbers into their unbroken runs."""
+    pieces = np.split(np.array(numbers), np.flatnonzero(np.diff(numbers) != 1) + 1)
+    return [range(piece[0], piece[-1] + 1) for piece in pieces if len(piece)]
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,14 +6,14 @@ import contextlib
 import hashlib
 import pickle
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from .._inputs import Input
+from .._inputs import Input, as_ranges
 from .._reduce.transfer import ACCELERATORS, exclusive
 from ..errors import BackendError
 from .loading import load_images
@@ -130,7 +130,7 @@ class ImageEncoder:
                 is_new = model is None
                 if model is None:
                     model = source.load_tower(self._config)
-                inputs = run_tower(model, image.alone, _runs(self._places(image.alone)))
+                inputs = run_tower(model, image.alone, as_ranges(self._places(image.alone)))
                 if is_new:  # only now, since a family that is refused should take no memory
                     self._tower = model
                 return inputs
@@ -181,8 +181,8 @@ class ImageEncoder:
         for inputs in alone:
             if not (own := self._places(inputs)):
                 raise unsupported(self._config, "its processor gives an image no positions")
-            runs, left = _runs(left[: len(own)]), left[len(own) :]
-            is_same &= list(map(len, runs)) == list(map(len, _runs(own)))
+            runs, left = as_ranges(left[: len(own)]), left[len(own) :]
+            is_same &= list(map(len, runs)) == list(map(len, as_ranges(own)))
             images.append(PromptImage(_digest(inputs), runs, inputs))
         if is_same and left:
             raise ValueError(f"the text holds token {self._placeholder} outside its images")
@@ -209,11 +209,6 @@ def _check_length(tokens: int, max_length: int | None) -> None:
             f"the text and its images take at least {tokens:,} tokens, and a context has at most "
             f"{max_length:,}; use less text, fewer images, or a smaller size for the processor"
         )
-
-
-def _runs(places: Sequence[int]) -> list[range]:
-    pieces = np.split(np.array(places), np.flatnonzero(np.diff(places) != 1) + 1)
-    return [range(piece[0], piece[-1] + 1) for piece in pieces if len(piece)]
 
 
 def _has_pixels_of(whole: Mapping[str, Any], alone: list[dict[str, Any]], key: str) -> bool:

@@ -61,9 +61,9 @@ class HeldInputs:
     def embeddings(self, ids: Indices) -> torch.Tensor:
         """[ids, embedding size]"""
         firsts = self._first_of(ids)
-        parts = np.split(ids, np.flatnonzero(np.diff(firsts)) + 1)
-        owners = (self._by_first[int(self._first_of(part[:1])[0])] for part in parts)
-        pairs = zip(owners, parts, strict=True)
+        cuts = np.flatnonzero(np.diff(firsts)) + 1
+        owners = map(self._by_first.__getitem__, firsts[[0, *cuts]].tolist())
+        pairs = zip(owners, np.split(ids, cuts), strict=True)
         return torch.cat([each.embeddings[part - each.ids.start] for each, part in pairs])
 
     def kinds_in(self, context: Tokens) -> set[InputKind]:

@@ -16,6 +16,7 @@ from .._calls.input_checks import InputFinder, check_embeddings, distinct_inputs
 from .._calls.inputs import InputStore, input_ids
 from .._calls.validation import MAX_IDS, TokenIds
 from .._images.loading import load_images
+from .._inputs import as_ranges
 from .._schedule.engine import AnyBatch, Engine, ModelInfo
 from .._tokens import pack, unpack
 from .engine import RemoteEngine
@@ -86,6 +87,4 @@ class RemoteInputs(InputStore):
 
 def _read_spans(ids: NDArray[np.int32]) -> set[tuple[int, int]]:
     """The ranges of the inputs' ids among these."""
-    found = np.array(distinct_inputs(ids))
-    spans = np.split(found, np.flatnonzero(np.diff(found) != 1) + 1)
-    return {(int(span[0]), int(span[-1]) + 1) for span in spans if len(span)}
+    return {(span.start, span.stop) for span in as_ranges(distinct_inputs(ids))}
