@@ -286,11 +286,12 @@ class InputStore:
                     common.sizes |= sizes
                     return
                 removed = own - sum(self._sizes.get(entry, 0) for entry in self._held.copy())
-            if is_last_try or is_clients or needed > room + removed:
+            if is_last_try or needed > room + removed:
                 break
             # Calls that have ended may still be referred to, by the engine or by an exception.
             self._engine.call(lambda: None)
-            gc.collect()
+            if not is_clients:
+                gc.collect()
         limit = f"max_input_bytes is {common.max_bytes:,}"
         if is_clients:
             limit = f"the server's {limit}, of which a client may fill {self._max_bytes:,}"
