@@ -14,14 +14,17 @@ NEWEST_TESTS := tests/hf tests/contract tests/weights/test_backends.py tests/tes
 
 export VLLM_NO_USAGE_STATS := 1
 export VLLM_HOST_IP := 127.0.0.1
+# Or each of the tests' many processes would compile our source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 install = $(1)/bin/python -m uv pip install --quiet --compile-bytecode --python $(1)/bin/python
 CPU_BUILD := -r requirements/cpu.txt --override requirements/cpu-overrides.txt
 LLAMA_CPP_BUILD := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/requirements/llama-cpp.cmake
 NO_VLLM := echo "vLLM does not install here, so the example will use transformers."
 EXAMPLE_VENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,.venv)
-# Two processes run tests at once, so each gets one thread.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
+# Two processes run tests at once, so each gets one thread. `PACKAGES` shadow the installed ones.
+PYTEST = PYTHONPATH=$(CURDIR)/tests/startup$(PACKAGES) OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
+NEWEST_PACKAGES := :$(CURDIR)/.build/newest
 TWO_WORKERS := -n 2 --dist loadgroup
 
 .PHONY: example test test-quick test-all test-slow test-newest test-v2 test-lowest other-versions lint docs dev
@@ -42,16 +45,17 @@ test-all: test test-slow other-versions
 test-slow: dev
 	$(PYTEST) $(TWO_WORKERS) -m "slow and not runner_v2"
 
+test-newest: PACKAGES = $(NEWEST_PACKAGES)
 test-newest: .build/newest/.ready
-	PYTHONPATH=$(CURDIR)/.build/newest $(PYTEST) $(TWO_WORKERS) $(NEWEST_TESTS) \
+	$(PYTEST) $(TWO_WORKERS) $(NEWEST_TESTS) \
 		-m "not quick and not slow" -k "not (vllm or remote or (contract and (mlx or llama_cpp)))"
 
 test-v2: other-versions
 	$(MAKE) -j 2 $(V2_VERSIONS:%=test-v2-%)
 
+test-v2-%: PACKAGES = :$(CURDIR)/.build/vllm-$*$(if $(filter $(NEWEST_VLLM),$*),$(NEWEST_PACKAGES))
 test-v2-%: .build/vllm-%/.ready .build/newest/.ready
-	PYTHONPATH=$(CURDIR)/.build/vllm-$*$(if $(filter $(NEWEST_VLLM),$*),:$(CURDIR)/.build/newest) \
-		TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 $(PYTEST) -m "equivalence or runner_v2" -k vllm \
+	TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 $(PYTEST) -m "equivalence or runner_v2" -k vllm \
 		$(if $(filter $(NEWEST_VLLM),$*),,$(OLDER_V2_TESTS))
 
 # CI does not run this. It installs the lower bounds of the dependencies.
