@@ -53,6 +53,20 @@ def test_an_optimizers_step_is_noticed(make, is_peft, device):
     step(model, optimizer)
 
 
+def test_a_step_ends_an_smc_that_it_would_split():
+    model = build()
+    optimizer = OPTIMIZERS["sgd"](model.parameters())
+
+    def train(particles):
+        step(model, optimizer)
+        return [0] * len(particles)
+
+    with AsyncTransformer(model, tokenizer()) as lm:
+        with pytest.raises(BackendError, match="updated during smc"):
+            lm.smc_sync([1], 2, 2, potential=train, every=1, stop_ids=[])
+        assert len(lm.smc_sync([1], 2, 4, power=2, stop_ids=[]).ess) == 2
+
+
 def test_other_weights_steps_cost_nothing():
     base = build()
     with AsyncTransformer(base, tokenizer()) as lm:

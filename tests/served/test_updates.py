@@ -17,7 +17,7 @@ import torch
 from websockets.exceptions import ConnectionClosed
 
 from genlm.backend import RemoteLM, load_model_by_name
-from genlm.backend.llm import remote
+from genlm.backend.llm import BackendError, remote
 from genlm.backend.llm._reduce.ops import ROW
 from genlm.backend.llm._served import outgoing, owners, protocol, tokenizer_files
 from genlm.backend.llm._served.protocol import LEAST_WEIGHT
@@ -155,6 +155,27 @@ async def test_a_cancelled_call_holds_up_no_update(connect, lm, other, rng, monk
     with pytest.raises(asyncio.CancelledError):
         await batch
     assert_close(await reader.next_token_logprobs([2]), other.row([2]))
+
+
+@pytest.mark.parametrize("is_blocking", [False, True])
+@pytest.mark.parametrize("by_the_server", [False, True])
+async def test_an_update_from_elsewhere_ends_an_smc_that_it_would_split(
+    connect, lm, other, by_the_server, is_blocking
+):
+    client, trainer = connect(), lm if by_the_server else connect()
+
+    def update(particles):
+        trainer.update_weights(other.model.named_parameters())
+        return [0] * len(particles)
+
+    async def smc(**options):
+        result = (client.smc_sync if is_blocking else client.smc)([1], 2, 4, stop_ids=[], **options)
+        return result if is_blocking else await result
+
+    with pytest.raises(BackendError, match="updated during smc"):
+        await smc(potential=update, every=1)
+    update([])  # one between calls splits nothing
+    assert len((await smc(power=2)).ess) == 2
 
 
 def has(client, oracle):

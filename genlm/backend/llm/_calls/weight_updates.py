@@ -20,7 +20,7 @@ class Committer:
     def __init__(self, engine: Engine, batcher: Batcher) -> None:
         self._engine, self._batcher = engine, batcher
         self._one_at_a_time = threading.Lock()
-        self.updates = 0  # how many this process has made
+        self.updates = 0  # how many this process has made, with its optimizers' steps
 
     def drain_and_refuse(self, reason: str) -> None:
         """Wait until the calls made so far have ended, and make later ones raise.

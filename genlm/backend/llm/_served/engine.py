@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Collection
 from typing import Any, cast
@@ -10,6 +11,7 @@ import msgspec
 from websockets.exceptions import ConnectionClosed
 
 from .._batch import Answer, Answers
+from .._calls.blocking import is_blocking
 from .._schedule.engine import AnyBatch, Engine, ModelInfo, Waiter
 from .._schedule.queue import CallQueue
 from .._schedule.work import Work
@@ -78,6 +80,11 @@ class RemoteEngine(Engine):
         if self.failure is None:
             self._counts = msgspec.msgpack.decode(self.request("stats"), type=tuple[Work, int])
         return self._counts
+
+    async def count_outside_updates(self) -> int:
+        ask = functools.partial(self.request, "count_updates")
+        answer = ask() if is_blocking.get() else await asyncio.to_thread(ask)
+        return msgspec.msgpack.decode(answer, type=int)
 
     def request(self, action: Action, **arguments: Any) -> bytes:
         """Have the server do something, after the calls that were made so far have their pins."""

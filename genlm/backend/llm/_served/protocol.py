@@ -15,7 +15,7 @@ from .._schedule.engine import ModelInfo
 from .._wire import Packet, decoder
 
 # Raise this with any change to these messages or to the ops.
-PROTOCOL = 6
+PROTOCOL = 7
 
 MAX_CONNECTIONS = 256
 MAX_MESSAGE = 32 << 20  # bytes from a client
@@ -35,6 +35,7 @@ NO_COPIES = "it has closed for good"  # why a client closes, if no copy of it ca
 
 Action = Literal[
     "stats",
+    "count_updates",
     "clear_kv",
     "clear_cache",
     "upload",

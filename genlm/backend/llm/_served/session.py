@@ -363,6 +363,9 @@ class Session:
     async def _carry_out(self, request: Request) -> None:
         if request.action == "stats":
             self.end(request.id, encode((self._lm._engine.count_work(), self._cache_hits)))
+        elif request.action == "count_updates":
+            outside = await self._lm._engine.count_outside_updates()
+            self.end(request.id, encode(self._lm._front.committer.updates + outside))
         elif request.action == "remove_inputs":
             await self._answer(request.id, self._inputs.carry_out(request))
         elif request.action in ("upload_input", "cancel_add", *ADDS):

@@ -23,6 +23,10 @@ from .spare_loop import SpareLoop
 # their KV state in use. Without rounds, the engine's own queue decides that.
 _IN_ROUNDS, _AT_ONCE = 256, 1 << 16
 _LABEL = "sampling"
+_MIXED = (
+    "the weights were updated during smc, whose result would mix two models; "
+    "call it again, and update them between calls"
+)
 
 
 class Sampler:
@@ -48,6 +52,9 @@ class Sampler:
         problems = list(map(Problem, batch.contexts, batch.ops, batch.masks, grammars, potentials))
         self._problems = problems
         self._has_rounds = any(_needs_rounds(front, each, settings, draft) for each in problems)
+        most_particles = _IN_ROUNDS if self._has_rounds else _AT_ONCE
+        self._most_prompts = max(most_particles // settings.particles, 1)
+        self._is_one_batch = not self._has_rounds and len(problems) <= self._most_prompts
         stride = settings.every if self._has_rounds else sys.maxsize
         model = front, batch.adapter, batch.inputs, settings.power
         self._proposal = (
@@ -57,13 +64,22 @@ class Sampler:
         )
 
     async def run(self, progress: bool) -> list[Posterior]:
-        count, size = len(self._problems), self._settings.particles
-        committer = self._front.committer
-        most = max((_IN_ROUNDS if self._has_rounds else _AT_ONCE) // size, 1)
+        """Return each prompt's posterior, or raise if its batches may have met other weights."""
+        # An update of the weights waits for one batch, but not for the next.
+        if self._is_one_batch:
+            return await self._run_rounds(progress)
+        # To ask a server costs a round trip, so other clients' updates show only at the end.
+        before = await self._front.engine.count_outside_updates()
+        posteriors = await self._run_rounds(progress)
+        if await self._front.engine.count_outside_updates() != before:
+            raise BackendError(_MIXED)
+        return posteriors
+
+    async def _run_rounds(self, progress: bool) -> list[Posterior]:
+        count, most, committer = len(self._problems), self._most_prompts, self._front.committer
         active: dict[int, Population] = {}  # by the prompt's index, as are the posteriors
         done: dict[int, Posterior] = {}
-        # An update of the weights waits for one batch, but not for the next.
-        updates, is_one_batch = committer.updates, not self._has_rounds and count <= most
+        updates = committer.updates
         with contextlib.ExitStack() as stack:
             loop = stack.enter_context(contextlib.closing(SpareLoop()))
             bar = None
@@ -75,11 +91,8 @@ class Sampler:
                 last = min(len(done) + most, count)
                 active |= {i: self._start(i) for i in range(len(done) + len(active), last)}
                 await self._round(list(active.values()), loop, progress and bar is None)
-                if committer.updates != updates and not is_one_batch:
-                    raise BackendError(
-                        "the weights were updated during smc, whose result would mix two models; "
-                        "call it again, and update them between calls"
-                    )
+                if committer.updates != updates and not self._is_one_batch:
+                    raise BackendError(_MIXED)
                 for index in [index for index, each in active.items() if not each.unfinished()]:
                     done[index] = active.pop(index).to_posterior()
                     settled += self._problems[index].op.max_tokens

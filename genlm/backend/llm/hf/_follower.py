@@ -105,6 +105,7 @@ class TorchFollower(Follower):
                 self._reread(parameter_ids | self._weights.take_written())
                 self._batcher.clear_rows()
                 self._is_behind = was_behind
+                self._committer.updates += 1
             self._batcher.refusal = None
 
     def _copy(self) -> Callable[[], Network]:
