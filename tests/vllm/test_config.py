@@ -232,6 +232,15 @@ def test_the_reference_gets_no_options_under_which_stock_rows_are_wrong(tmp_path
         options()
 
 
+@pytest.mark.parametrize("tuning", [False, True])
+def test_vllm_is_told_llama_4s_attention_temperature(tuning, tmp_path):
+    folder = save_config(tmp_path, "llama4_text", "float32", attn_temperature_tuning=tuning)
+    with hosting_vllm({}), inspecting_models_here():
+        stock = _stock_options({"model": folder})["override_generation_config"]
+    ours = configure(folder).model_config.override_generation_config
+    assert ours == stock == {"attn_temperature_tuning": tuning}
+
+
 @pytest.mark.parametrize("version", ["0.31.2+cpu", "0.37.0.dev3", "1.32.0"])
 def test_another_release_is_refused_before_anything_loads(version, tmp_path, monkeypatch):
     (package := tmp_path / "vllm").mkdir()

@@ -21,6 +21,7 @@ from ._checkpoints.positions import longrope_length
 from .errors import ModelClosedError
 from .vllm._caller.dtypes import dtype_options, float32_environment
 from .vllm._caller.hosting import hosting_vllm, quiet_vllm, require_vllm
+from .vllm._caller.model_options import attention_temperature_options
 from .vllm._caller.rope import check_longrope, longrope_overrides, table_length
 from .vllm._caller.versions import check_release
 
@@ -130,6 +131,7 @@ def _stock_options(given: Mapping[str, object]) -> dict[str, object]:
     else:
         check_longrope(model)
     opts["hf_overrides"] = longrope_overrides(model, given.get("hf_overrides"))
+    opts |= attention_temperature_options(model, given)
     if common.on_cpu():
         opts.setdefault("enforce_eager", True)
         if "gpu_memory_utilization" not in given:

@@ -37,13 +37,20 @@ def options_for_model(
         # The manager would even them out with blocks of different lengths. Other models keep it,
         # since without it windowed and full layers form one group, which FlashInfer refuses.
         options["disable_hybrid_kv_cache_manager"] = True
-    if (tuning := getattr(model.hf_text_config, "attn_temperature_tuning", None)) is not None:
-        # vLLM would ignore this setting of Llama 4, and go by `max_model_len`.
-        given = users.get("override_generation_config") or {}
-        options["override_generation_config"] = {"attn_temperature_tuning": tuning, **given}
+    options |= attention_temperature_options(model, users)
     if overrides := yarn_overrides(model, args.get("hf_overrides")):
         options["hf_overrides"] = overrides
     return options
+
+
+def attention_temperature_options(
+    model: ModelConfig, users: Mapping[str, Any]
+) -> dict[str, object]:
+    """Make vLLM follow Llama 4's `attn_temperature_tuning`. It would go by `max_model_len`."""
+    if (tuning := getattr(model.hf_text_config, "attn_temperature_tuning", None)) is None:
+        return {}
+    given = users.get("override_generation_config") or {}
+    return {"override_generation_config": {"attn_temperature_tuning": tuning, **given}}
 
 
 def cpu_kv_bytes(config: VllmConfig, max_model_len: int | None) -> int:
