@@ -17,4 +17,4 @@ def test_it_knows_a_context_by_an_earlier_one(length, added, adapter_id, evicted
     watch.note_finished([(0, Tokens.from_ids(ids)) for ids in earlier], evicted=5)
     total = length + added
     jobs = [Job(Tokens.from_ids(ids + [9] * added), adapter_id, total - 1, []) for ids in earlier]
-    assert watch.is_short([Piece(job, 0, total) for job in jobs], evicted, evicted) == is_short
+    assert watch.note_step([Piece(job, 0, total) for job in jobs], evicted, evicted) == is_short

@@ -139,7 +139,7 @@ class Backlog:
         """Add jobs. A read whose id is open already leaves its earlier job."""
         for job in jobs:
             job.serial = next(self._serials)
-            job.age = job.age or job.serial
+            job.first_serial = job.first_serial or job.serial
             self._jobs[job] = None
             for read in job.reads:
                 self._open[read.id] = job, read
@@ -184,7 +184,11 @@ class Backlog:
                 read.parts, read.filled = [], 0
             own = Job(job.tokens.truncated(read.end), job.adapter_id, read.position, [read])
             own.caller, own.isolated, own.steps = job.caller, isolated, op.steps
-            own.favoured, own.age, own.streak = type(op) is Warm, job.age, job.streak
+            own.favoured, own.first_serial, own.streak = (
+                type(op) is Warm,
+                job.first_serial,
+                job.streak,
+            )
             self.add([own])
 
     def after_nan(self, jobs: Collection[Job]) -> list[int]:
@@ -234,7 +238,7 @@ class Backlog:
         """
         work, waiting = self.work, max(0, len(self._jobs) - len(pieces))
         before = work.tokens_evicted
-        work.shortages += self.watch.is_short(pieces, before, before + evicted)
+        work.shortages += self.watch.note_step(pieces, before, before + evicted)
         computed, reused, contexts = guesses, 0, len(pieces) + guesses
         oldest = self._order.oldest
         for job, start, end, _ in pieces:
@@ -379,7 +383,7 @@ class Backlog:
                 continue
             reads = [Read(read.id, op, at, at + 1, read.mask, read.seed + 1, parts, tail)]
             new = Job(context, job.adapter_id, at, reads, job.caller, False, op.max_tokens)
-            new.age, new.streak = job.age, job.streak
+            new.first_serial, new.streak = job.first_serial, job.streak
             following[len(job.reads) > 1].append(new)
         return following
 

@@ -43,7 +43,7 @@ class Job(msgspec.Struct, eq=False, gc=False):
     isolated: bool = False
     steps: int = 1  # the tokens in its shortest generation; 1 if any read does not generate
     favoured: bool = False  # `cache_kv` has asked for its KV state to be evicted last
-    age: int = 0  # its `serial`, or that of its generation's first job. The lowest is the oldest.
+    first_serial: int = 0  # its `serial`, or that of its generation's first job
     # How many calls in a row its caller has continued from the tokens that it had just drawn.
     streak: int = 0
     # The scheduler's records:
@@ -148,8 +148,8 @@ def _join_neighbours(jobs: list[Job]) -> list[Job]:
             longer.steps = min(longer.steps, job.steps)
             longer.favoured |= job.favoured
             longer.reads[:0] = job.reads
-            if job.age < longer.age:
-                longer.age, longer.streak = job.age, job.streak
+            if job.first_serial < longer.first_serial:
+                longer.first_serial, longer.streak = job.first_serial, job.streak
         else:
             merged.append(longer := job)
     merged.reverse()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from .jobs import FEW_STEPS, Job, only_generate
 
 _OLDEST_SHARE = 4  # the oldest job is due at least one in this many of a step's tokens
-_age = operator.attrgetter("age")
+_first_serial = operator.attrgetter("first_serial")
 
 
 class FairOrder:
@@ -45,12 +45,12 @@ class FairOrder:
         self._newest_offered = jobs[-1].serial
         if not left_over and len({job.caller for job in jobs}) == 1:
             self._answered = {}
-            oldest = min(jobs, key=_age)
+            oldest = min(jobs, key=_first_serial)
             self._begin_step(oldest, None, [])
             return _with_first(oldest, jobs)  # a sampler's usual step, which needs no estimates
         self._answered = {job.caller: self._answered.get(job.caller, 0) for job in jobs}
         jobs = _by_turns(jobs, estimate)
-        oldest, gain = min(jobs, key=_age), self._oldest_gain
+        oldest, gain = min(jobs, key=_first_serial), self._oldest_gain
         # Jobs that don't fit in the KV room together would evict each other at every turn.
         is_owed = oldest is self._evicted or (
             oldest is self.oldest and (not gain or gain * _OLDEST_SHARE < self._tokens)
@@ -106,7 +106,7 @@ class FairOrder:
             return []  # there is nobody to hurry, or to overtake
         short = sorted(ranks, key=ranks.__getitem__)
         # A sampler can bring a cheaper job for every step, so the earliest gets a turn too.
-        earliest = min(short, key=lambda job: (ranks[job][:2], job.age))
+        earliest = min(short, key=lambda job: (ranks[job][:2], job.first_serial))
         if earliest is self._passed_over:
             _with_first(earliest, short)
         self._passed_over = None if earliest in (short[0], oldest) else earliest
@@ -119,7 +119,7 @@ def _by_turns(jobs: list[Job], estimate: Callable[[Job], int]) -> list[Job]:
         if job.cost is None:
             job.cost = estimate(job)
     # Only roughly by cost, so that jobs with a common prefix stay together.
-    jobs.sort(key=lambda job: (_cost(job).bit_length(), job.age))
+    jobs.sort(key=lambda job: (_cost(job).bit_length(), job.first_serial))
     totals: Counter[int] = Counter()
     turns = {}
     for job in jobs:

@@ -76,7 +76,7 @@ class ShortageWatch:
         if len(self._newer) > _REMEMBERED:
             self._newer, self._older = {}, self._newer
 
-    def is_short(self, pieces: Sequence[Piece], evicted_before: int, evicted: int) -> bool:
+    def note_step(self, pieces: Sequence[Piece], evicted_before: int, evicted: int) -> bool:
         """Record a step before its jobs advance, and return whether it shows a KV shortage.
 
         The counts are the totals of evicted tokens, before and after the step.

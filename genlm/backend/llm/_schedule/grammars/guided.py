@@ -113,7 +113,7 @@ class Guided:
         seed = self.read.seed + self.op.max_tokens - self._left
         reads = [Read(self.read.id, step, first, first + step.span, None, seed)]
         new = Job(tokens, job.adapter_id, first, reads, job.caller, False, self.op.steps)
-        new.age, new.streak = job.age, job.streak
+        new.first_serial, new.streak = job.first_serial, job.streak
         return new
 
     def make_mask(self, known: Masks) -> None:

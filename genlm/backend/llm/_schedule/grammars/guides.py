@@ -70,7 +70,10 @@ class Guides:
             self._aside.wait(seconds)
 
     def make_masks(self, generations: Iterable[Guided]) -> None:
-        """Make the masks for a step that is under way. A slow grammar's may be left out."""
+        """Make the masks for a step that is under way. A slow grammar's may be left out.
+
+        They are made one after another, so hundreds of them may outlast a GPU's step.
+        """
         left = [guided for guided in generations if guided.mask is None and not guided.is_late]
         work = functools.partial(self._make_mask_unless_slow, {})
         while left:

@@ -4,6 +4,10 @@ A *guess* is the piece that computes a drawn token, before the host knows which 
 row stays on the device, and answers whoever asks about that context: a generation's next job or a
 caller's next query. So stops, masks and resampling need no code here: they only decide which rows
 are asked for. A batch that wants nothing but guessed rows is answered without jobs (`hits.py`).
+
+This runs in the engine core's plain loop, because vLLM's async scheduling would sample before a
+caller's query could arrive. As there, at most two passes are under way. A step that nothing can be
+guessed after, such as one of whole rows, waits for its own answers.
 """
 
 import operator
@@ -140,12 +144,12 @@ class RunAhead:
 
     def launched(self, pieces: Sequence[Piece[Placement]], guesses: Sequence[Guess]) -> None:
         """Take note of a step that overlaps the last."""
-        self.make_room()
+        self.count_step()
         self._sources, self._unresolved = _ends(pieces), guesses
         if guesses:
             self._kept[self.number] = len(pieces) + len(guesses), guesses
 
-    def make_room(self) -> None:
+    def count_step(self) -> None:
         """Count a new step, and drop the kept rows that are too old, used up or over the limit."""
         self.number += 1
         room = self._max_rows

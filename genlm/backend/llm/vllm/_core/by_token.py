@@ -82,7 +82,7 @@ class ByToken(Mode):
             fed = [(g.request_id, g.tokens.length, g.query_id) for g in guesses]
             plan.overlap, self.has_unread = Overlap(fed, ahead.number), bool(pieces)
         else:
-            ahead.make_room()
+            ahead.count_step()
         plan.kept_steps = ahead.kept_steps
         return step, plan, by_request, answered
 

@@ -43,7 +43,16 @@ def owner_of(job: Job) -> Hashable:
 
 def _stand_in(job: Job) -> Job:
     """Make a dummy of a generation's next job, which holds its guess's place in the order."""
-    return Job(job.tokens, job.adapter_id, 0, [], job.caller, steps=job.steps, age=job.age, cost=1)
+    return Job(
+        job.tokens,
+        job.adapter_id,
+        0,
+        [],
+        job.caller,
+        steps=job.steps,
+        first_serial=job.first_serial,
+        cost=1,
+    )
 
 
 class Planner:

@@ -18,7 +18,7 @@ from .hits import HitResult, Hits
 Answered = tuple[list[Piece[Guess]], list[Hits]]  # by guessed rows
 # The readings that a step's result will answer, earlier positions first. Each comes with the job
 # of each of its first queries, and the hits that make up the rest.
-Due = list[tuple[Reading, list[Job], Sequence[Hits]]]
+DueReadings = list[tuple[Reading, list[Job], Sequence[Hits]]]
 _LastRows = tuple[AnyStep, list[Job], list[str]]  # some queries, their jobs and their request ids
 
 
@@ -29,7 +29,7 @@ def steps_in(plan: StepPlan) -> list[AnyStep]:
 
 
 def match(
-    due: Due, answers: Mapping[int, Answers[Answer]], backlog: Backlog
+    due: DueReadings, answers: Mapping[int, Answers[Answer]], backlog: Backlog
 ) -> tuple[list[Result], list[HitResult], set[Job]]:
     """Pair answers with their jobs and hits. Also returns the jobs whose logits never came.
 
@@ -64,10 +64,10 @@ class Readings:
         self._width, self._device = width, device
         self._numbers = itertools.count()
         # What an overlapped step leaves to the next: its inner readings and last rows' queries.
-        self._inner: Due = []
+        self._inner: DueReadings = []
         self._last: dict[int, _LastRows] = {}
 
-    def add(self, plan: StepPlan, pieces: Mapping[str, Piece], answered: Answered) -> Due:
+    def add(self, plan: StepPlan, pieces: Mapping[str, Piece], answered: Answered) -> DueReadings:
         """Add a step's readings to its plan, and return those that its result will answer.
 
         If the step overlaps, the answers for its own pieces come with the next step's result.
@@ -101,7 +101,7 @@ class Readings:
             inner.append((plan.last, jobs, ()))
         return due + inner
 
-    def _inner_rows(self, pieces: Mapping[str, Piece]) -> Due:
+    def _inner_rows(self, pieces: Mapping[str, Piece]) -> DueReadings:
         """The readings of the wanted positions before each piece's last, in chunks."""
         long = {
             job: (request_id, start, end)
@@ -112,7 +112,7 @@ class Readings:
             (job, max(start, job.first), np.arange(max(start, job.first), end - 1))
             for job, (_, start, end) in long.items()
         ]
-        due: Due = []
+        due: DueReadings = []
         for chunk in in_chunks(wanted, self._width, self._device)[1]:
             runs = [
                 (long[job][0], start - long[job][1], end - start, job.adapter_id)

@@ -19,7 +19,7 @@ from .._shared_counts import SharedCounts
 from .by_block import ByBlock
 from .by_token import ByToken
 from .mode import Mode
-from .readings import Answered, Due, Readings, match, steps_in
+from .readings import Answered, DueReadings, Readings, match, steps_in
 
 _SENDING_SECONDS = 1e-4  # for the core's output thread to take the GIL, and send a reply
 
@@ -42,7 +42,7 @@ class _JobScheduler(core.SchedulerMixin):
         self._logs_steps = False
         # For each running step: its readings, its reply so far, whether to send even an empty one,
         # its counts and its start.
-        self._steps_in_flight: deque[tuple[Due, Reply, bool, StepCounts, float]] = deque()
+        self._steps_in_flight: deque[tuple[DueReadings, Reply, bool, StepCounts, float]] = deque()
         self._began = 0.0  # when the last step began
         self._launched: dict[str, Piece] = {}  # its pieces, by request id, if it lacks readings
         self._owes_reply = False  # the last step overlapped, and did more than generate

@@ -52,7 +52,7 @@ class _CaptureWorker:
 
     def load_model(self, *args: object, **kwargs: object) -> None:
         config = self.vllm_config
-        hooks = load_and_check, self._genlm_reading, self._genlm_reloader.note_repacked
+        hooks = load_and_check, self._genlm_around_weights_read, self._genlm_reloader.note_repacked
         with hooked_loader(config.load_config, *hooks), contextlib.ExitStack() as stack:
             if on_cpu():
                 from .._internals.int8_experts import add_plain_experts
@@ -68,7 +68,7 @@ class _CaptureWorker:
             flatten_rotary_inputs(self._genlm_runner.model)
 
     @contextlib.contextmanager
-    def _genlm_reading(self, model: torch.nn.Module) -> Iterator[None]:
+    def _genlm_around_weights_read(self, model: torch.nn.Module) -> Iterator[None]:
         """Wrap the loader's reading of a checkpoint's weights into `model`."""
         config = self.vllm_config.model_config
         leave_out_wide_head(model, config.get_vocab_size())
