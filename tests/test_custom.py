@@ -42,6 +42,33 @@ class Made(CustomLM):
         raise NotImplementedError
 
 
+def test_new_weights_of_an_expert_end_an_smc_that_they_would_split():
+    def update(particles):
+        expert.update_weights(build(initializer_range=0.2).named_parameters())
+        return [0] * len(particles)
+
+    with serve(build()) as expert, Product(expert) as lm:
+        for _ in range(2):  # before it has first asked the expert, and after
+            with pytest.raises(BackendError, match="updated during smc"):
+                lm.smc_sync([1], 2, 2, potential=update, every=1, stop_ids=[])
+        update([])
+        assert len(lm.smc_sync([1], 2, 4, power=2, stop_ids=[]).ess) == 2
+
+
+async def test_rows_follow_a_served_expert_that_someone_else_updates():
+    with (
+        serve(model := build()) as expert,
+        serving(expert) as server,
+        load_model_by_name(server.address) as client,
+        Product(client) as inner,
+        Product(inner) as lm,
+    ):
+        for scale in 0.1, 0.2:
+            expert.update_weights(build(initializer_range=scale).named_parameters())
+            assert_close(await lm.next_token_logprobs([1, 2]), Oracle(model).row([1, 2]))
+            assert_close(lm.next_token_logprobs_sync([1, 3]), Oracle(model).row([1, 3]))
+
+
 async def test_a_product_of_experts_takes_one_step_of_each_per_token_under_genlm_control():
     models = build(), build(initializer_range=0.2)
     with serve(models[0]) as a, serve(models[1]) as b, Product(a, b) as lm:

@@ -53,18 +53,27 @@ def test_an_optimizers_step_is_noticed(make, is_peft, device):
     step(model, optimizer)
 
 
-def test_a_step_ends_an_smc_that_it_would_split():
+@pytest.mark.parametrize("how", [*OPTIMIZERS, "in place"])
+def test_new_weights_end_an_smc_that_they_would_split(how):
     model = build()
-    optimizer = OPTIMIZERS["sgd"](model.parameters())
 
     def train(particles):
-        step(model, optimizer)
+        if how in OPTIMIZERS:
+            step(model, OPTIMIZERS[how](model.parameters()))
+        else:
+            model.load_state_dict(build(initializer_range=0.2).state_dict())
+        return [0] * len(particles)
+
+    def write_buffers(particles):  # as DDP does
+        for buffer in model.buffers():
+            buffer.copy_(buffer.clone())
         return [0] * len(particles)
 
     with AsyncTransformer(model, tokenizer()) as lm:
         with pytest.raises(BackendError, match="updated during smc"):
             lm.smc_sync([1], 2, 2, potential=train, every=1, stop_ids=[])
-        assert len(lm.smc_sync([1], 2, 4, power=2, stop_ids=[]).ess) == 2
+        train([])  # between calls it splits nothing
+        assert len(lm.smc_sync([1], 2, 2, potential=write_buffers, every=1, stop_ids=[]).ess) == 2
 
 
 def test_other_weights_steps_cost_nothing():

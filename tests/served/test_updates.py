@@ -178,6 +178,16 @@ async def test_an_update_from_elsewhere_ends_an_smc_that_it_would_split(
     assert len((await smc(power=2)).ess) == 2
 
 
+async def test_gathered_smc_calls_share_every_step_and_need_no_spare_thread(connect, lm):
+    client, closed = connect(), ThreadPoolExecutor()
+    closed.shutdown()
+    asyncio.get_running_loop().set_default_executor(closed)
+    before = lm.stats.forward_steps
+    await asyncio.gather(*[client.smc([n], 3, 4, power=2, stop_ids=[], seed=0) for n in range(8)])
+    assert lm.stats.forward_steps - before == 3
+    audit(client)
+
+
 def has(client, oracle):
     assert_close(client.next_token_logprobs_sync([3, 4], "lora_1"), oracle.row([3, 4]))
 

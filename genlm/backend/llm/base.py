@@ -395,6 +395,8 @@ class AsyncLM:
         if `grammar` and `allowed` admit it. Its stop is paid for like any token. One that is cut at
         `max_tokens` or the context's limit counts as it is, but has no weight under a grammar.
 
+        If the weights change between two rounds, it raises `BackendError`.
+
         Args:
             prompt: Token ids.
             max_tokens: The most tokens of a continuation, its stop included.
@@ -605,9 +607,11 @@ class AsyncLM:
     def update_weights(self, source: WeightSource) -> None:
         """Replace some or all of the model's weights, blocking until that is done.
 
-        Calls made before this get the old weights, and calls made after it the new. Weights that do
-        not fit raise `ValueError` before anything changes. After any other error or an interrupt,
-        the model is wholly the old one or wholly the new, or else every call raises
+        Calls made before this get the old weights, and calls made after it the new. An `smc` with
+        rounds to go raises, and a `stream` goes on with the new ones.
+
+        Weights that do not fit raise `ValueError` before anything changes. After any other error or
+        an interrupt, the model is wholly the old one or wholly the new, or else every call raises
         `EngineDeadError`. On transformers and MLX the weights are written into `lm.model`, which is
         your own object if you passed one in.
 

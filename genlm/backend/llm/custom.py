@@ -77,7 +77,8 @@ class CustomLM(AsyncLM, ABC):
           their softmax.
         - It can't use objects that are bound to your event loop.
         - Rows are cached. Call `clear_cache()` when its answers would change, unless the change is
-          to a backend that it asks.
+          to a backend that it asks. If it asks a server, it relies on the server's cache alone.
+        - One call may ask those backends several times, so change them between calls.
         """
 
     def _complete(self, info: ModelInfo) -> ModelInfo:

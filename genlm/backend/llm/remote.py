@@ -146,7 +146,7 @@ class RemoteLM(AsyncLM):
         engine.check_may_wait()
         with uploaded(engine, weight_files(source)), self._front.batcher.paused():
             engine.request("update_weights")
-            self._front.committer.updates += 1
+            self._front.batcher.freshness.updates += 1
 
     def cleanup(self) -> None:
         """Close the connection. The server goes on, and so do other copies."""
@@ -232,6 +232,7 @@ class RemoteLM(AsyncLM):
         self.tokenizer, self.byte_vocab, self.str_vocab = vocabulary
         adapters = RemoteAdapters(engine)
         self._attach(engine, settings.options, adapters, functools.partial(RemoteInputs, adapters))
+        self._front.batcher.freshness.ask_server = engine.count_updates
         if given is None:
             note_end_ids(self.tokenizer, self.end_ids)
         _connected.add(self)

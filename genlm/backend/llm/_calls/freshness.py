@@ -3,9 +3,11 @@
 import contextvars
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from .._schedule.call import Call
+
+LaterCount = Callable[[], Awaitable[int]]  # gives a count that has been taken or asked for already
 
 # Set on an engine's thread, where a `CustomLM` may ask other models.
 _asker: contextvars.ContextVar["weakref.ref[Freshness] | None"] = contextvars.ContextVar(
@@ -23,15 +25,19 @@ class Freshness:
 
     Attributes:
         catch_up: Looks at the model, and drops what has been cached if it has changed.
+        ask_server: For a served model, asks for the server's `count_updates`, without waiting.
+        updates: Goes up when this process sees the weights change, or those of a source.
         epoch: Goes up when the row cache is cleared.
         valid_from: Calls of earlier epochs may hold rows of a model that had changed by then.
     """
 
     def __init__(self, outdate_rows: Callable[[], None]) -> None:
         self.catch_up: Callable[[], None] | None = None
-        self.epoch = self.valid_from = 0
+        self.ask_server: Callable[[], LaterCount] | None = None
+        self.updates = self.epoch = self.valid_from = 0
         self._outdate_rows = outdate_rows
-        self._sources: dict[weakref.ref[Freshness], int] = {}  # to the epoch of their rows
+        # For each source, the epoch of the rows that it gave, and its `updates` by then.
+        self._sources: dict[weakref.ref[Freshness], tuple[int, int]] = {}
         self._clock = itertools.count(1)
         self._checked_at = 0
 
@@ -47,7 +53,19 @@ class Freshness:
         """Take note of a call that has just been made."""
         call.made_at = next(self._clock)
         if (reference := _asker.get()) and (asker := reference()) and asker is not self:
-            asker._sources.setdefault(weakref.ref(self), call.epoch)
+            asker._sources.setdefault(weakref.ref(self), (call.epoch, self.updates))
+
+    def count_updates(self) -> LaterCount:
+        """Take a count that goes up when the weights change. It comes before any later call."""
+        if self.ask_server is not None:
+            return self.ask_server()
+        self.check()
+        count = self.updates
+
+        async def give() -> int:
+            return count
+
+        return give
 
     def check_for(self, calls: list[Call]) -> None:
         """Check, unless that has been done since these calls were made."""
@@ -58,12 +76,15 @@ class Freshness:
         began = next(self._clock)
         if (catch_up := self.catch_up) is not None:
             catch_up()
-        for reference, known in self._sources.copy().items():
+        for reference, (epoch, updates) in self._sources.copy().items():
             if (source := reference()) is None:
                 self._sources.pop(reference, None)
             elif source not in dependants:  # two models may ask each other
                 source.check((*dependants, self))
-                if (epoch := source.epoch) != known:
+                now = source.epoch, source.updates
+                # Another client may have updated a server, and to ask it would block the caller.
+                if now != (epoch, updates) or source.ask_server is not None:
                     self._outdate_rows()
-                    self._sources[reference] = epoch
+                    self.updates += now[1] != updates
+                    self._sources[reference] = now
         self._checked_at = began

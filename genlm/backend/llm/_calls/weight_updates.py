@@ -20,7 +20,6 @@ class Committer:
     def __init__(self, engine: Engine, batcher: Batcher) -> None:
         self._engine, self._batcher = engine, batcher
         self._one_at_a_time = threading.Lock()
-        self.updates = 0  # how many this process has made, with its optimizers' steps
 
     def drain_and_refuse(self, reason: str) -> None:
         """Wait until the calls made so far have ended, and make later ones raise.
@@ -31,7 +30,7 @@ class Committer:
         try:
             self._batcher.refusal = reason
             with self._one_at_a_time, self._batcher.paused():
-                pass
+                self._batcher.freshness.updates += 1
         except BaseException:
             self._batcher.refusal = None
             raise
@@ -53,7 +52,7 @@ class Committer:
                 with self._one_at_a_time, self._batcher.paused():
                     if choice.acquire(blocking=False):
                         self._write_or_stop(write, clear_cache)
-                        self.updates += 1
+                        self._batcher.freshness.updates += 1
             except BaseException as error:  # noqa: BLE001 - raised again in the caller
                 failure = error
             for _ in range(2):  # for each of the waits below

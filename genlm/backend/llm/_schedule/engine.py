@@ -143,10 +143,6 @@ class Engine(ABC):
     @abstractmethod
     def count_work(self) -> Work: ...
 
-    async def count_outside_updates(self) -> int:
-        """How often a server's weights have been replaced. It is 0 for a model of our own."""
-        return 0
-
     def post(self, task: Callable[[], object]) -> None:
         """Have the engine's thread run `task`, after those posted before. Never blocks."""
         self._inbox.put(task)

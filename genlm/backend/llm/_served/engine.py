@@ -12,6 +12,7 @@ from websockets.exceptions import ConnectionClosed
 
 from .._batch import Answer, Answers
 from .._calls.blocking import is_blocking
+from .._calls.freshness import LaterCount
 from .._schedule.engine import AnyBatch, Engine, ModelInfo, Waiter
 from .._schedule.queue import CallQueue
 from .._schedule.work import Work
@@ -35,6 +36,38 @@ from .protocol import (
 
 _SILENT_TICKS = 6
 _RELEASE_SECONDS = 0.1  # how long released pins wait for others to go with them
+
+
+class _LaterAnswer(Waiter[bytes]):
+    """A request's answer, which a call may await on its event loop or else block for."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine, self._has_come = engine, asyncio.Event()
+        self._loop = None if is_blocking.get() else asyncio.get_running_loop()
+
+    def succeed(self, result: bytes) -> None:
+        super().succeed(result)
+        self._wake()
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        self._wake()
+
+    async def get(self) -> bytes:
+        try:
+            self._engine.waiters.add(self)
+            self._engine.check_may_wait()
+            if self._loop is not None:
+                await self._has_come.wait()
+            return self.wait()
+        finally:
+            self._engine.waiters.discard(self)
+
+    def _wake(self) -> None:
+        if self._loop is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._has_come.set)
 
 
 class RemoteEngine(Engine):
@@ -81,10 +114,16 @@ class RemoteEngine(Engine):
             self._counts = msgspec.msgpack.decode(self.request("stats"), type=tuple[Work, int])
         return self._counts
 
-    async def count_outside_updates(self) -> int:
-        ask = functools.partial(self.request, "count_updates")
-        answer = ask() if is_blocking.get() else await asyncio.to_thread(ask)
-        return msgspec.msgpack.decode(answer, type=int)
+    def count_updates(self) -> LaterCount:
+        """Ask how often the server's weights have changed. Later calls reach it after this."""
+        answer = _LaterAnswer(self)
+
+        async def wait() -> int:
+            return msgspec.msgpack.decode(await answer.get(), type=int)
+
+        self.check_may_wait()
+        self.post(functools.partial(self._send_request, answer, "count_updates"))
+        return wait
 
     def request(self, action: Action, **arguments: Any) -> bytes:
         """Have the server do something, after the calls that were made so far have their pins."""

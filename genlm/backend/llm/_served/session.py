@@ -364,8 +364,7 @@ class Session:
         if request.action == "stats":
             self.end(request.id, encode((self._lm._engine.count_work(), self._cache_hits)))
         elif request.action == "count_updates":
-            outside = await self._lm._engine.count_outside_updates()
-            self.end(request.id, encode(self._lm._front.committer.updates + outside))
+            await self._answer(request.id, self._count_updates())
         elif request.action == "remove_inputs":
             await self._answer(request.id, self._inputs.carry_out(request))
         elif request.action in ("upload_input", "cancel_add", *ADDS):
@@ -378,6 +377,10 @@ class Session:
             await self._finish_request()
             self._request = asyncio.create_task(self._answer(request.id, self._update(request)))
             await self._finish_request()
+
+    async def _count_updates(self) -> bytes:
+        count = self._front.batcher.freshness.count_updates()
+        return encode(await count())
 
     async def _finish_request(self) -> None:
         if self._request is not None:

@@ -68,18 +68,21 @@ class Sampler:
         # An update of the weights waits for one batch, but not for the next.
         if self._is_one_batch:
             return await self._run_rounds(progress)
-        # To ask a server costs a round trip, so other clients' updates show only at the end.
-        before = await self._front.engine.count_outside_updates()
+        freshness = self._front.batcher.freshness
+        before = freshness.count_updates()
         posteriors = await self._run_rounds(progress)
-        if await self._front.engine.count_outside_updates() != before:
+        # Each round looks only at what this process has seen. This also asks a server or a source.
+        after = freshness.count_updates()
+        if await before() != await after():
             raise BackendError(_MIXED)
         return posteriors
 
     async def _run_rounds(self, progress: bool) -> list[Posterior]:
-        count, most, committer = len(self._problems), self._most_prompts, self._front.committer
+        count, most = len(self._problems), self._most_prompts
+        freshness = self._front.batcher.freshness
         active: dict[int, Population] = {}  # by the prompt's index, as are the posteriors
         done: dict[int, Posterior] = {}
-        updates = committer.updates
+        updates = freshness.updates
         with contextlib.ExitStack() as stack:
             loop = stack.enter_context(contextlib.closing(SpareLoop()))
             bar = None
@@ -91,7 +94,7 @@ class Sampler:
                 last = min(len(done) + most, count)
                 active |= {i: self._start(i) for i in range(len(done) + len(active), last)}
                 await self._round(list(active.values()), loop, progress and bar is None)
-                if committer.updates != updates and not self._is_one_batch:
+                if freshness.updates != updates and not self._is_one_batch:
                     raise BackendError(_MIXED)
                 for index in [index for index, each in active.items() if not each.unfinished()]:
                     done[index] = active.pop(index).to_posterior()

@@ -105,7 +105,6 @@ class TorchFollower(Follower):
                 self._reread(parameter_ids | self._weights.take_written())
                 self._batcher.clear_rows()
                 self._is_behind = was_behind
-                self._committer.updates += 1
             self._batcher.refusal = None
 
     def _copy(self) -> Callable[[], Network]:
@@ -164,4 +163,7 @@ class TorchFollower(Follower):
         return self._weights.is_written()
 
     def _take_written(self) -> Collection[int]:
-        return self._weights.take_written()
+        written = self._weights.take_written()
+        if not self.parameter_ids.isdisjoint(written):  # DDP writes to buffers in every pass
+            self._batcher.freshness.updates += 1
+        return written

@@ -41,8 +41,8 @@ class AsyncTransformer(_LocalLM):
 
     The model object stays usable, and its weights are shared. Later calls follow changes to its
     weights, modules, hooks, dtype, device and peft adapters, and to the values that its hooks read.
-    A torch optimizer's step waits for the calls made so far, and other threads' calls during it
-    raise `BackendError`.
+    A torch optimizer's step waits for the calls made so far, as `update_weights` does, and other
+    threads' calls during it raise `BackendError`.
 
     Args:
         hf_model: A causal language model, already on its device. It may be wrapped, as by peft,
