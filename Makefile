@@ -23,7 +23,8 @@ LLAMA_CPP_BUILD := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)
 NO_VLLM := echo "vLLM does not install here, so the example will use transformers."
 EXAMPLE_VENV := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),.venv-gpu,.venv)
 # Two processes run tests at once, so each gets one thread. `PACKAGES` shadow the installed ones.
-PYTEST = PYTHONPATH=$(CURDIR)/tests/startup$(PACKAGES) OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
+PACKAGES :=
+PYTEST = PYTHONPATH="$(CURDIR)/tests/startup$(PACKAGES)" OMP_NUM_THREADS=1 $(BIN)/pytest -q $(PYTEST_ARGS)
 NEWEST_PACKAGES := :$(CURDIR)/.build/newest
 TWO_WORKERS := -n 2 --dist loadgroup
 
@@ -63,7 +64,7 @@ test-lowest: .build/lowest/.uv
 	$(call install,.build/lowest) --resolution lowest-direct -r pyproject.toml
 	.build/lowest/bin/python -m uv pip freeze --python .build/lowest/bin/python > .build/lowest.txt
 	$(call install,.build/lowest) -c .build/lowest.txt -e . pytest pytest-asyncio pytest-timeout pytest-xdist \
-		hypothesis peft genlm-control graphviz lark pydantic mistral-common sentencepiece xgrammar
+		hypothesis peft genlm-control llamppl graphviz lark pydantic mistral-common sentencepiece xgrammar
 	.build/lowest/bin/pytest -q tests/calls tests/contract tests/grammars tests/hf tests/test_custom.py \
 		tests/test_tokenization.py tests/test_trie.py --ignore tests/hf/test_compressed.py \
 		-k "not vllm and not mlx and not llama_cpp"
