@@ -59,15 +59,17 @@ test-v2-%: .build/vllm-%/.ready .build/newest/.ready
 	TRITON_INTERPRET=1 EXPECTED_VLLM=$*/v2 $(PYTEST) -m "equivalence or runner_v2" -k vllm \
 		$(if $(filter $(NEWEST_VLLM),$*),,$(OLDER_V2_TESTS))
 
-# CI does not run this. It installs the lower bounds of the dependencies.
+# CI does not run this. It installs the lower bounds of the dependencies, without the extras.
 test-lowest: .build/lowest/.uv
 	$(call install,.build/lowest) --resolution lowest-direct -r pyproject.toml
-	.build/lowest/bin/python -m uv pip freeze --python .build/lowest/bin/python > .build/lowest.txt
+	.build/lowest/bin/python -m uv pip freeze --exclude-editable --python .build/lowest/bin/python > .build/lowest.txt
 	$(call install,.build/lowest) -c .build/lowest.txt -e . pytest pytest-asyncio pytest-timeout pytest-xdist \
-		hypothesis peft genlm-control llamppl graphviz lark pydantic mistral-common sentencepiece xgrammar
+		hypothesis peft genlm-control graphviz lark 'pydantic[email]' mistral-common sentencepiece xgrammar
+	$(call install,.build/lowest) --no-deps llamppl  # it asks for a newer NumPy
 	.build/lowest/bin/pytest -q tests/calls tests/contract tests/grammars tests/hf tests/test_custom.py \
 		tests/test_tokenization.py tests/test_trie.py --ignore tests/hf/test_compressed.py \
-		-k "not vllm and not mlx and not llama_cpp"
+		--ignore tests/hf/test_gguf.py --ignore tests/hf/test_images.py $(PYTEST_ARGS) \
+		-k "not (vllm or mlx or llama_cpp or own_tokenizer_brings)"
 
 other-versions: $(V2_VERSIONS:%=.build/vllm-%/.ready) .build/newest/.ready
 

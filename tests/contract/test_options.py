@@ -39,7 +39,9 @@ def test_all_four_on_each_backend(backend, tiny_model, tmp_path, rng, monkeypatc
     config = json.loads((tmp_path / "tokenizer_config.json").read_text())
     config["auto_map"] = {"AutoTokenizer": [None, "own.OwnTokenizer"]}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", tmp_path / "code")
+    monkeypatch.setattr(
+        transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "code")
+    )
     dtype = "float32" if backend in ("llama_cpp", "mock") else "bfloat16"
     options = {"dtype": getattr(torch, dtype), "revision": "main", "trust_remote_code": True}
     if backend == "llama_cpp":
