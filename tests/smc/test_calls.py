@@ -187,8 +187,20 @@ def test_a_blocking_call_runs_an_async_potential_on_one_loop(bigram, is_in_loop)
     assert (threads == {threading.main_thread()}) != is_in_loop
 
 
-async def test_ctrl_c_ends_an_async_potential_in_a_notebook(bigram):
-    ended = []
+@pytest.mark.parametrize("while_its_thread_starts", [False, True])
+async def test_ctrl_c_ends_an_async_potential_in_a_notebook(
+    bigram, while_its_thread_starts, monkeypatch
+):
+    ended, start = [], threading.Thread.start
+
+    def start_slowly(thread):
+        start(thread)
+        if thread.name.startswith("genlm-potential"):
+            monkeypatch.undo()
+            threading.Event().wait(60)
+
+    if while_its_thread_starts:
+        monkeypatch.setattr(threading.Thread, "start", start_slowly)
 
     async def potential(particles):
         try:

@@ -1,7 +1,9 @@
 """An event loop for the async potentials of a blocking call, which has none itself."""
 
 import asyncio
+import contextlib
 import contextvars
+import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -19,6 +21,7 @@ class SpareLoop:
 
     def __init__(self) -> None:
         self._runner: asyncio.Runner | None = None
+        self._in_use = threading.Lock()  # an interrupt can leave a thread behind that runs the loop
 
     def run(self, coroutine: Coroutine[object, None, T]) -> T:
         # With a factory, the runner leaves the thread's current loop alone.
@@ -37,17 +40,32 @@ class SpareLoop:
         except RuntimeError:
             pass
         else:
-            loop = runner.get_loop()
-            with ThreadPoolExecutor(1, "genlm-potential") as pool:
-                future = pool.submit(work)
-                try:
-                    return future.result()
-                finally:
-                    if not future.done():  # after Ctrl-C, the pool must not wait for the potential
-                        loop.call_soon_threadsafe(_cancel_tasks)
+            return self._on_another_thread(runner.get_loop(), work)
         return work()
 
+    def _on_another_thread(self, loop: asyncio.AbstractEventLoop, work: Callable[[], T]) -> T:
+        is_running = is_given_up = False
 
-def _cancel_tasks() -> None:
-    for task in asyncio.all_tasks():
-        task.cancel()
+        def run() -> T:
+            nonlocal is_running
+            with self._in_use:
+                try:
+                    is_running = True
+                    if is_given_up:
+                        raise asyncio.CancelledError
+                    return work()
+                finally:
+                    is_running = False
+
+        def cancel() -> None:
+            for task in asyncio.all_tasks() if is_running else ():
+                task.cancel()
+
+        with ThreadPoolExecutor(1, "genlm-potential") as pool:
+            try:
+                return pool.submit(run).result()
+            finally:  # after Ctrl-C, even inside `submit`, nothing may wait for the potential
+                is_given_up = True
+                if is_running:
+                    with contextlib.suppress(RuntimeError):  # the work was to close the loop
+                        loop.call_soon_threadsafe(cancel)
