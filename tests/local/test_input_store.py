@@ -1,6 +1,7 @@
 """The store of images and soft prompts: what it takes, what it keeps, and what it lets go."""
 
 import asyncio
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -187,6 +188,22 @@ def test_ids_are_never_reused(lm, shared, monkeypatch):
     lm.batch_next_token_logprobs_sync([ours, last])
     with pytest.raises(ValueError, match="used up its ids"):
         lm.add_embeddings(values[:1])
+
+
+@pytest.mark.parametrize("is_blocking", [False, True])
+async def test_a_failed_call_holds_no_input_until_the_next_collection(lm, oracle, is_blocking):
+    loaded = loaded_inputs(lm)
+    stream = lm.stream(oracle.add(lm, [picture(0)]), 1)
+    lm._front.drop_images("the tower is new")
+    gc.disable()
+    try:
+        with pytest.raises(ValueError, match="the tower is new"):
+            next(stream) if is_blocking else await anext(stream)
+        stream.close()
+        await asyncio.sleep(0)  # the loop still holds the future that woke this task
+        assert not loaded()
+    finally:
+        gc.enable()
 
 
 def test_images_are_dropped_with_their_encoder(lm, oracle):

@@ -219,6 +219,8 @@ class Batcher:
                 await waiter
         finally:
             self.abandon(call)
+            call.waiter = None  # a failed future and this frame would keep each other
+            del waiter
         if self._engine.shortages and not self._has_warned:
             self._warn_of_shortage()
 

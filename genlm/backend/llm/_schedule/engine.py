@@ -110,9 +110,12 @@ class Waiter(Generic[T]):
     def wait(self, timeout: float | None = None) -> T:
         """The result, or else raise the error. Raises `queue.Empty` after `timeout` seconds."""
         outcome = self._box.get(timeout=timeout)
-        if isinstance(outcome, Exception):
+        if not isinstance(outcome, Exception):
+            return outcome[0]
+        try:
             raise own_copy(outcome)
-        return outcome[0]
+        finally:
+            del outcome  # or the error and this frame would keep each other, and the call's inputs
 
 
 class Engine(ABC):
