@@ -45,6 +45,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks through all that has been imported
+    gc.set_threshold(700)  # back to Python's default, which tests/startup raises for the imports
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ from genlm.backend.llm._reduce.ops import (
 )
 from genlm.backend.llm._served import protocol
 from genlm.backend.llm._served import server as server_module
-from genlm.backend.llm._served.protocol import Drop, Pin, Request
+from genlm.backend.llm._served.protocol import PROTOCOL, Drop, Pin, Request
 from genlm.backend.llm._served.session import ServerSocket
 from genlm.backend.llm._tokens import pack
 from genlm.backend.llm._wire import WireBatch, encode
@@ -135,7 +135,7 @@ def test_updates_need_the_flag(server, tiny_model):
 @on_mock
 def test_another_protocol_is_named(server, monkeypatch):
     monkeypatch.setattr(remote, "PROTOCOL", 77)
-    with pytest.raises(EngineStartError, match="protocol 77 and the server protocol 6"):
+    with pytest.raises(EngineStartError, match=f"protocol 77 and the server protocol {PROTOCOL}"):
         RemoteLM(server.address)
 
 
