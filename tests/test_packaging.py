@@ -34,9 +34,8 @@ def test_the_wheel_is_a_typed_part_of_a_namespace(wheel):
     assert all(name.startswith(("genlm/backend/", "genlm_backend-")) for name in names)
 
 
-@pytest.mark.parametrize(
-    ("source", "backend"), [pytest.param("wheel", "vllm", marks=pytest.mark.slow), ("git", "hf")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "backend"), [("wheel", "vllm"), ("git", "hf")])
 def test_an_installed_copy_runs(wheel, tmp_path, tiny_model, tiny_oracle, source, backend):
     site = str(tmp_path / "site")
     requirement = wheel if source == "wheel" else f"genlm-backend @ git+{ROOT.as_uri()}"

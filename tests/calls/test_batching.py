@@ -141,6 +141,7 @@ async def test_cached_rows_are_served_while_a_pass_runs(gated):
     await running
 
 
+@pytest.mark.slow
 def test_forked_processes_draw_differently():
     code = """
 import os, torch

@@ -75,6 +75,7 @@ def accepted(make, source, candidates):
 
 
 @pytest.mark.parametrize("careful_rounds", [lexing._CAREFUL_ROUNDS, 0])
+@pytest.mark.slow
 def test_random_grammars(careful_rounds, monkeypatch, seeds=range(15)):
     monkeypatch.setattr(lexing, "_CAREFUL_ROUNDS", careful_rounds)
     candidates, total = texts("ab.", 4) + random.Random(0).sample(texts("ab.", 7), 60), 0
@@ -218,6 +219,7 @@ def test_a_large_choice_before_json_is_not_read_by_characters():
     assert any(len(each.parts[0].parts) == len(set(words)) for each in lexemes)
 
 
+@pytest.mark.slow
 def test_every_terminal_of_common_holds_what_larks_does():
     candidates = texts("1.e-", 3) + texts('"\\\n', 3) + texts(" \r\n", 2)
     candidates += [
@@ -290,6 +292,7 @@ def test_a_file_that_windows_saved(newline):
         assert make("\ufeff" + source.replace("\n", newline)).accepts(text)
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_rules():
     links = [f'r{n} ::= "a" r{n + 1} | "b"' for n in range(2000)]
     grammar = Grammar.gbnf("\n".join(["root ::= r0", *links, 'r2000 ::= "c"']))

@@ -194,6 +194,7 @@ def short_prefixes():
     max_seqs=st.integers(1, 6),
     max_tokens=st.sampled_from([1, 3, 7, 100]),
 )
+@pytest.mark.slow
 def test_every_token_sees_its_own_prefix(groups, batches, blocks, block_size, max_seqs, max_tokens):
     """The pool is only just large enough for the longest context."""
     attention, states = groups.count(False), groups.count(True)

@@ -73,6 +73,7 @@ def test_a_wide_float32_model_with_an_adapter_in_its_folder_on_vllm(tmp_path, rn
     assert not (folder / "vandal").exists()
 
 
+@pytest.mark.slow
 async def test_a_vision_language_model_whose_kv_layout_cannot_be_read(tmp_path, rng):
     oracle = vision.save("llava", tmp_path)
     with pytest.warns(UserWarning, match="whole blocks only.*KV layout cannot be read"):

@@ -28,6 +28,8 @@ from ..support.prefixes import forgetting_after
 from ..support.traffic import run_traffic
 from ..support.vllm_inputs import exercise_soft_prompts
 
+pytestmark = pytest.mark.slow
+
 CRAMPED = {
     "worker_cls": "tests.plugins.workers.Slowed",
     "worker_extension_cls": "tests.plugins.workers.Inspector",
@@ -230,7 +232,6 @@ async def test_a_storm_of_cancellations_and_timeouts(engine, rng):
     audit(lm)
 
 
-@pytest.mark.slow
 async def test_five_thousand_callers(engine, rng):
     """Far more than there are transport slots, on a KV cache of a few hundred tokens."""
     lm, oracle = engine

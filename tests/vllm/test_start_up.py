@@ -150,11 +150,13 @@ async def test_faulty_overlap_is_caught_at_start_up(
     ("worker", "reason"),
     [("SkipsProcessors", "rows cannot be captured"), ("ZeroesEarlyStates", "inside a sequence")],
 )
+@pytest.mark.slow
 def test_an_engine_with_wrong_rows_does_not_start(tiny_model, leaves_nothing, worker, reason):
     with pytest.raises(EngineStartError, match=reason):
         start(tiny_model, {"worker_cls": f"tests.plugins.workers.{worker}"})
 
 
+@pytest.mark.slow
 def test_an_engine_whose_rows_are_all_nan_does_not_start(tmp_path, leaves_nothing):
     with pytest.raises(EngineStartError, match="NaN or infinite"):
         start(nan.save_model(tmp_path, broken=slice(None)))

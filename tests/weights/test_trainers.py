@@ -141,6 +141,7 @@ def run_rank(rank, store_path):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_fsdp2_on_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     context = multiprocessing.get_context("spawn")
