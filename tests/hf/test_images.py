@@ -200,6 +200,20 @@ def test_a_tower_from_the_checkpoint_is_refused_once_an_update_changes_it(tmp_pa
             oracle.add(lm, [picture(0)])
 
 
+@pytest.mark.parametrize("had_an_image", [False, True])
+def test_a_tower_from_the_checkpoint_is_cast_with_the_model(had_an_image, tmp_path):
+    oracle, turn = make("qwen3_5"), ["is", picture(0)]
+    for weight in oracle.model.parameters():
+        weight.data.copy_(weight.bfloat16())
+    with AsyncTransformer.from_name(save(oracle, tmp_path), hf_opts={"dtype": "bfloat16"}) as lm:
+        old = oracle.add(lm, turn) if had_an_image else None
+        lm.model.float()
+        check(lm, oracle, oracle.add(lm, turn))
+        if old:
+            with pytest.raises(ValueError, match=DROPPED):
+                lm.next_token_logprobs_sync(old)
+
+
 def test_a_tower_is_not_read_from_a_folder_that_was_written_to_since_the_load(tmp_path):
     oracle = make("qwen3_5")
     with AsyncTransformer.from_name(save(oracle, tmp_path / "old")) as lm:

@@ -43,7 +43,7 @@ class ImageSource:
             weights, in eval mode. It is called for each image, and the copy is changed. If that
             model is only the text part of its checkpoint, the tower comes from `name`.
         processor: One that the user gave.
-        on_load: Gets a tower that has been loaded from `name`, and may refuse it.
+        on_load: Gets a tower that has been loaded from `name`, and may refuse or cast it.
     """
 
     name: str

@@ -29,7 +29,7 @@ from ._weight_watch import unwatched, version_of
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
     from .._images.encoder import ImageEncoder
 
@@ -217,6 +217,13 @@ class AsyncTransformer(_LocalLM):
                     "are random; use a checkpoint that has them, or give them to update_weights"
                 )
         follower = cast(TorchFollower, self._follower)
+
+        def on_load(tower: PreTrainedModel) -> None:
+            saved.check_loaded(tower)
+            # It is read as the model was, and then cast if the model has been since.
+            if (dtype := find_language_model(follower.model).dtype) != saved.dtype:
+                tower.to(dtype)
+
         source = ImageSource(
             saved.name,
             saved.hub_options,
@@ -225,7 +232,7 @@ class AsyncTransformer(_LocalLM):
             self._engine.info.device,  # where an offloaded model runs
             copy_model=follower.copy_for_images,
             processor=self._processor,
-            on_load=saved.check_loaded,
+            on_load=on_load,
         )
         return FollowedEncoder(source, follower)
 

@@ -39,7 +39,9 @@ class TowerWatch:
         self._tensors = [tensor for tensor in tensors if id(tensor) not in unused]
         self._sums = list(map(_checksum, self._tensors))
         self._layout = [(type(m), plain_attributes(m, _NO_CHANGE)) for m in tower.modules()]
-        settings = vars(_traits.find_language_model(model).config).items()
+        inner = _traits.find_language_model(model)
+        self._dtype = inner.dtype  # which a tower that is read from the checkpoint follows
+        settings = vars(inner.config).items()
         self._settings = repr([each for each in settings if re.search("vision|image", each[0])])
         self._acting = [*hooks, *patches] if self._code.values else []
 
@@ -60,7 +62,7 @@ class TowerWatch:
         return (
             self._code.has_changed()
             or (self._sums, self._layout) != (newer._sums, newer._layout)
-            or self._settings != newer._settings
+            or (self._settings, self._dtype) != (newer._settings, newer._dtype)
             or list(map(id, self._acting)) != list(map(id, newer._acting))
         )
 
