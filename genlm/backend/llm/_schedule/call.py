@@ -9,19 +9,23 @@ from typing import Any, Protocol
 
 from .._batch import Answer
 from .._reduce.ops import Row, per_op
-from .engine import AnyBatch, own_copy
+from .engine import AnyBatch, Waiter, own_copy
 from .jobs import span_of
 
 Loop = asyncio.AbstractEventLoop
 Store = Callable[[int, Any], object]  # takes a query's index and its answer, on any thread
 
 
-class Ending(Protocol):
-    """An object that is told, on any thread, that a call has ended. A `Waiter` is one."""
+class LoopWaiter(Protocol):
+    """Is told, on its event loop, that a call has ended. An `asyncio.Future` is one."""
 
-    def succeed(self, result: None) -> None: ...
+    def get_loop(self) -> Loop: ...
 
-    def fail(self, error: Exception) -> None: ...
+    def done(self) -> bool: ...
+
+    def set_result(self, result: None, /) -> None: ...
+
+    def set_exception(self, error: Exception, /) -> None: ...
 
 
 class Call:
@@ -32,7 +36,7 @@ class Call:
 
     # Under a stride: for each query, the part of its tokens that is the context, if not all.
     windows: Sequence[range | None] = ()
-    waiter: asyncio.Future[None] | Ending | None = None
+    waiter: LoopWaiter | Waiter[None] | None = None
     cache_hits = 0
     caller_key: Hashable = None  # open calls with one key are one caller, whenever they arrive
     ended = False  # answered, failed or abandoned
@@ -109,26 +113,26 @@ class Caller:
 
 def wake(endings: Iterable[CallEnd]) -> None:
     """End calls, from any thread. Each loop gets one callback, so its callers return together."""
-    by_loop: defaultdict[Loop, list[tuple[asyncio.Future[None], Exception | None]]]
-    by_loop = defaultdict(list)
+    by_loop: defaultdict[Loop, list[tuple[LoopWaiter, Exception | None]]] = defaultdict(list)
     for call, error in endings:
-        waiter = call.waiter
-        if isinstance(waiter, asyncio.Future):
+        if (waiter := call.waiter) is None:
+            continue
+        if not isinstance(waiter, Waiter):
             by_loop[waiter.get_loop()].append((waiter, error))
-        elif waiter is not None and error is None:
+        elif error is None:
             waiter.succeed(None)
-        elif waiter is not None and error is not None:
+        else:
             waiter.fail(error)
-    for loop, futures in by_loop.items():
+    for loop, waiters in by_loop.items():
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_resolve, futures)
+            loop.call_soon_threadsafe(_resolve, waiters)
 
 
-def _resolve(futures: list[tuple[asyncio.Future[None], Exception | None]]) -> None:
-    for future, error in futures:
-        if future.done():
+def _resolve(waiters: list[tuple[LoopWaiter, Exception | None]]) -> None:
+    for waiter, error in waiters:
+        if waiter.done():
             continue
         if error is None:
-            future.set_result(None)
+            waiter.set_result(None)
         else:
-            future.set_exception(own_copy(error))
+            waiter.set_exception(own_copy(error))

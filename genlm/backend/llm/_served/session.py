@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import contextlib
 from collections.abc import Awaitable, Hashable
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from websockets.asyncio.server import ServerConnection
 from .._batch import Adapter, Answer
 from .._inputs import Entry, Hold
 from .._reduce.ops import Generate
-from .._schedule.call import Call
+from .._schedule.call import Call, Loop
 from .._schedule.engine import AnyBatch
 from .._wire import WireBatch, encode
 from ..base import AsyncLM
@@ -65,7 +64,11 @@ class _Pinned(NamedTuple):
 
 
 class _Waiter:
-    """The waiter of one query's call. The engine's thread ends it."""
+    """The `LoopWaiter` of one query's call. Only `store` may run on the engine's thread.
+
+    All those that a step ends are told in one callback, so their answers share a reply. With
+    separate replies a client's gathered calls would come back apart, and take separate steps.
+    """
 
     __slots__ = ("answer", "id", "session")
 
@@ -76,10 +79,16 @@ class _Waiter:
     def store(self, index: int, answer: Answer) -> None:
         self.answer = answer
 
-    def succeed(self, result: None) -> None:
+    def get_loop(self) -> Loop:
+        return self.session.loop
+
+    def done(self) -> bool:
+        return False  # the session itself ignores a second outcome
+
+    def set_result(self, result: None) -> None:
         self.session.end(self.id, self.answer)
 
-    def fail(self, error: Exception) -> None:
+    def set_exception(self, error: Exception) -> None:
         self.session.end(self.id, error)
 
 
@@ -98,11 +107,11 @@ class Session:
         allow_updates: bool,
     ) -> None:
         self.queries = 0
+        self.loop = asyncio.get_running_loop()
         self._lm, self._socket, self._gate = lm, socket, gate
         self._owners, self._owner, self._inputs = owners, owner, inputs
         self._adapters = owners.join(owner)
         self._front, self._info = lm._front, lm._front.info
-        self._loop = asyncio.get_running_loop()
         self._intake = Intake(self._front.width, self._info)
         self._trials = trials
         self._untried: Untried[AnyBatch] = Untried(trials, gate, self._after_trial)
@@ -120,7 +129,6 @@ class Session:
         self._callers: collections.Counter[Hashable] = collections.Counter()  # their open calls
         self._ended: collections.deque[tuple[int, Answer | Exception]] = collections.deque()
         self._has_ended = asyncio.Event()
-        self._is_woken = False
         self._is_busy = False  # with a request, and so not reading
         self._cache_hits = 0
         self._earlier_shortages = lm._engine.shortages
@@ -168,12 +176,9 @@ class Session:
         self._start(arrived)
 
     def end(self, query_id: int, outcome: Answer | Exception) -> None:
-        """Queue an outcome. Any thread may call this, and only an id's first outcome counts."""
+        """Queue an outcome for the next reply. Only an id's first outcome counts."""
         self._ended.append((query_id, outcome))
-        if not self._is_woken:
-            self._is_woken = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._has_ended.set)
+        self._has_ended.set()
 
     def _start(self, queries: dict[int, AnyBatch]) -> None:
         try:
@@ -221,7 +226,6 @@ class Session:
         while True:
             await self._has_ended.wait()
             self._has_ended.clear()
-            self._is_woken = False
             while self._ended or self._must_ask_to_finish:
                 await self._socket.send(encode(self._take_reply()))
                 await asyncio.sleep(0)
@@ -322,7 +326,7 @@ class Session:
         call = self._front.batcher.new_call(query, reply.store)
         if not call.missing:
             self._cache_hits += call.cache_hits
-            reply.succeed(None)
+            reply.set_result(None)
             return None
         key: Hashable = id(self), query.caller
         if key not in self._callers and len(self._callers) >= _MAX_CALLERS:
