@@ -83,20 +83,6 @@ async def test_clients_share_rows_kv_and_steps(connect, rng):
 
 
 @on_hf
-async def test_a_steps_answers_travel_together_however_the_threads_are_scheduled(
-    server, connect, rng
-):
-    client, sizes = connect(), []
-    with (
-        # The thread that wakes the server's loop then loses its core, as on a busy machine.
-        wrapped(server._loop, "call_soon_threadsafe", lambda handle: time.sleep(0.02) or handle),
-        wrapped(session.Session, "_take_reply", lambda r: sizes.append(len(r.answers.ids)) or r),
-    ):
-        await asyncio.gather(*[client.sample_next(tokens(rng, 5)) for _ in range(8)])
-    assert sizes == [8]
-
-
-@on_hf
 async def test_only_answers_travel(connect, rng):
     client, prompt, sizes = connect(), tokens(rng, 200), []
     with wrapped(session, "encode", lambda message: sizes.append(len(message)) or message):

@@ -55,6 +55,7 @@ class CallQueue:
         self._drained: Waiter[None] | None = None
         # The groups of calls that `defer` keeps waiting. A pause waits for these to be answered.
         self._deferred: list[list[Call]] | None = None
+        self._held_ends: list[CallEnd] | None = None  # since `hold_ends`
         self._weights_epoch = 0  # calls of earlier epochs may hold rows of older weights
 
     def fill_from_cache(self, call: Call) -> None:
@@ -101,6 +102,19 @@ class CallQueue:
         for calls in arrivals:
             self._admit(calls, 0)
         return bool(arrivals)
+
+    def hold_ends(self) -> None:
+        """Go on storing answers, but wake no call that they finish until `release_ends`.
+
+        This is for a step whose answers come in parts. Gathered calls that were woken apart would
+        come back apart, and take separate steps.
+        """
+        self._held_ends = self._held_ends or []
+
+    def release_ends(self) -> None:
+        """Wake the calls that have been answered since `hold_ends`, together."""
+        ends, self._held_ends = self._held_ends or [], None
+        wake(ends)
 
     def stop_sharing_rows(self) -> None:
         """Let no later query share a row with those that the engine has got so far."""
@@ -194,7 +208,10 @@ class CallQueue:
             sum(caller.calls for caller in finished),
             any(caller.key is not None for caller in finished),
         )
-        wake(ends)
+        if self._held_ends is None:
+            wake(ends)
+        else:
+            self._held_ends += ends
 
     def audit(self) -> None:
         self.poll()

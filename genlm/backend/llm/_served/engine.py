@@ -237,7 +237,11 @@ class RemoteEngine(Engine):
                 else:
                     waiter.succeed(bytes(answers.values[answers.ids.index(request_id)]))
             self.outgoing.finish(ids)
+            if reply.is_partial:
+                self._queue.hold_ends()
             self._serve(cast(Answers[Answer], answers) if len(requests) < len(ids) else None)
+            if not reply.is_partial:
+                self._queue.release_ends()
 
     async def _write(self, socket: ClientSocket) -> None:
         while True:

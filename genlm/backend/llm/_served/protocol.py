@@ -15,7 +15,7 @@ from .._schedule.engine import ModelInfo
 from .._wire import Packet, decoder
 
 # Raise this with any change to these messages or to the ops.
-PROTOCOL = 7
+PROTOCOL = 8
 
 MAX_CONNECTIONS = 256
 MAX_MESSAGE = 32 << 20  # bytes from a client
@@ -129,6 +129,7 @@ class Reply(msgspec.Struct, array_like=True):
     shortages: int = 0  # of the server's KV memory, since this client connected
     step_lines: list[str] = []
     update_waits: bool = False  # for a `Submit` without `has_more`
+    is_partial: bool = False  # the next reply has more answers that were ready with these
 
 
 decode_from_client: Callable[[bytes], Submit | Drop | Request]

@@ -64,10 +64,9 @@ class _Pinned(NamedTuple):
 
 
 class _Waiter:
-    """The `LoopWaiter` of one query's call. Only `store` may run on the engine's thread.
+    """The `LoopWaiter` of one query's call. `store` and `get_loop` run on any thread.
 
-    All those that a step ends are told in one callback, so their answers share a reply. With
-    separate replies a client's gathered calls would come back apart, and take separate steps.
+    All those that a step ends are told in one callback, so their answers are ready together.
     """
 
     __slots__ = ("answer", "id", "session")
@@ -83,7 +82,7 @@ class _Waiter:
         return self.session.loop
 
     def done(self) -> bool:
-        return False  # the session itself ignores a second outcome
+        return not self.session.is_running(self.id)
 
     def set_result(self, result: None) -> None:
         self.session.end(self.id, self.answer)
@@ -128,6 +127,7 @@ class Session:
         self._calls: dict[int, Call] = {}
         self._callers: collections.Counter[Hashable] = collections.Counter()  # their open calls
         self._ended: collections.deque[tuple[int, Answer | Exception]] = collections.deque()
+        self._due = 0  # how many of those were ready with the outcomes of the last reply
         self._has_ended = asyncio.Event()
         self._is_busy = False  # with a request, and so not reading
         self._cache_hits = 0
@@ -174,6 +174,10 @@ class Session:
             if grammar in new:
                 self._untried.add(query_id, grammar, arrived.pop(query_id))
         self._start(arrived)
+
+    def is_running(self, query_id: int) -> bool:
+        """Whether a query has started, and has been neither answered nor given up."""
+        return query_id in self._calls
 
     def end(self, query_id: int, outcome: Answer | Exception) -> None:
         """Queue an outcome for the next reply. Only an id's first outcome counts."""
@@ -251,7 +255,9 @@ class Session:
         reply, size = Reply(shortages=self._lm._engine.shortages - self._earlier_shortages), 0
         reply.step_lines = [self._step_lines.popleft() for _ in range(len(self._step_lines))]
         reply.update_waits, self._must_ask_to_finish = self._must_ask_to_finish, False
-        while self._ended and size < _REPLY_BYTES:
+        self._due = self._due or len(self._ended)
+        while self._due and size < _REPLY_BYTES:
+            self._due -= 1
             query_id, outcome = self._ended.popleft()
             if (its_weight := self._weights.pop(query_id, None)) is None:
                 continue
@@ -263,6 +269,7 @@ class Session:
                 reply.answers.ids.append(query_id)
                 reply.answers.values.append(values := memoryview(outcome))  # type: ignore[arg-type]
                 size += values.nbytes
+        reply.is_partial = self._due > 0
         return reply
 
     def _open(self, query_id: int, its_weight: int) -> None:
