@@ -1,9 +1,8 @@
 """The calls that one step of a server answers come back together."""
 
 import asyncio
-import contextlib
+import threading
 import time
-from unittest import mock
 
 import pytest
 
@@ -14,7 +13,7 @@ from genlm.backend.llm._served.session import ServerSocket, Session
 
 from ..support import assert_close, counted, tokens
 from ..support.engines import wait_until
-from ..support.internals import audit, queue_of
+from ..support.internals import audit, queue_of, runner_of
 from ..support.probes import wrapped
 from ..support.serving import serving
 
@@ -31,6 +30,7 @@ def server(lm):
 @pytest.fixture
 def client(server):
     with RemoteLM(server.address) as client:
+        wait_until(lambda: server.sessions, 10)
         yield client
 
 
@@ -69,51 +69,84 @@ async def test_calls_whose_rows_take_many_replies_stay_in_step(client, one_row_e
     audit(client)
 
 
-@contextlib.asynccontextmanager
-async def half_answered(server, client, contexts):
-    """Gives a task for each context's row. The server sends two rows, and the rest on leaving."""
-    send, sent, may_go_on = ServerSocket.send, [], asyncio.Event()
+@pytest.fixture
+def let_through(server, client, one_row_each, monkeypatch):
+    """`let_through(n)` lets the server send n more replies. It starts with none."""
+    send, permits = ServerSocket.send, asyncio.Semaphore(0)
 
-    async def stall(socket, message):
-        if len(sent) == 2:
-            await may_go_on.wait()
-        sent.append(await send(socket, message))
+    async def send_when_let(socket, message):
+        await permits.acquire()
+        await send(socket, message)
 
-    with mock.patch.object(ServerSocket, "send", stall):
-        tasks = [asyncio.ensure_future(client.next_token_logprobs(each)) for each in contexts]
-        await until(lambda: queue_of(client).rows_served == 2)
-        assert not any(task.done() for task in tasks)
-        yield tasks
-        server._loop.call_soon_threadsafe(may_go_on.set)
+    def let_through(count):
+        for _ in range(count):
+            server._loop.call_soon_threadsafe(permits.release)
+
+    monkeypatch.setattr(ServerSocket, "send", send_when_let)
+    yield let_through
+    let_through(100)
 
 
 async def until(condition):
     await asyncio.to_thread(wait_until, condition, 10)
 
 
-async def test_a_call_does_not_wait_for_a_later_steps_rows(server, client, one_row_each, rng):
-    (served,), marks = server.sessions, []
-    with wrapped(Session, "_take_reply", lambda reply: marks.append(reply.is_partial) or reply):
-        async with half_answered(server, client, [tokens(rng, 5) for _ in range(4)]) as tasks:
-            later = asyncio.ensure_future(client.batch_next_token_logprobs([[1, 2], [3, 4]]))
-            await until(lambda: len(served._ended) == 1 + 2)
-        await asyncio.gather(*tasks, later)
-    assert marks == [True, True, True, False, True, False]
+async def partly_answered(client, let_through, contexts):
+    """Return a task for each context's row, once two of the rows have reached the client."""
+    tasks = [asyncio.ensure_future(client.next_token_logprobs(each)) for each in contexts]
+    let_through(2)
+    await until(lambda: queue_of(client).rows_served == 2)
+    assert not any(task.done() for task in tasks)
+    return tasks
+
+
+async def test_a_call_does_not_wait_for_another_callers_rows(server, client, let_through, rng):
+    (served,) = server.sessions
+    tasks = await partly_answered(client, let_through, [tokens(rng, 5) for _ in range(3)])
+    # The third row is being sent, and these answers pile up behind it.
+    tasks.append(asyncio.ensure_future(client.sample_next(tokens(rng, 5))))
+    await until(lambda: len(served._ended) == 1)
+    batch = asyncio.ensure_future(client.batch_next_token_logprobs([tokens(rng, 5), [1, 2]]))
+    await until(lambda: len(served._ended) == 1 + 2)
+    let_through(2)
+    await asyncio.wait_for(asyncio.gather(*tasks), 10)
+    assert not batch.done()
+    let_through(2)
+    await batch
+
+
+async def test_a_call_does_not_wait_for_its_callers_later_rows(
+    lm, server, client, let_through, rng
+):
+    (served,), contexts = server.sessions, [tokens(rng, 5) for _ in range(3)]
+    await lm.batch_next_token_logprobs(contexts[:2])  # so these two need no step
+    may_step = threading.Event()
+    with wrapped(runner_of(lm), "forward", lambda chunks: may_step.wait(10) and chunks):
+        tasks = [asyncio.ensure_future(client.next_token_logprobs(each)) for each in contexts]
+        await until(lambda: served._due == len(served._ended) == 1)  # the first is being sent
+        may_step.set()
+        await until(lambda: len(served._ended) == 2)
+    let_through(2)
+    await asyncio.wait_for(asyncio.gather(*tasks[:2]), 10)
+    assert not tasks[2].done()
+    let_through(1)
+    await tasks[2]
 
 
 @pytest.mark.parametrize("kept", [0, 3])
-async def test_cancelling_between_replies(server, client, one_row_each, oracle, rng, kept):
+async def test_cancelling_between_replies(client, let_through, oracle, rng, kept):
     contexts = [tokens(rng, 5) for _ in range(4)]
-    async with half_answered(server, client, contexts) as tasks:
-        for task in {*tasks} - {tasks[kept]}:
-            task.cancel()
-    assert_close(await tasks[kept], oracle.row(contexts[kept]))
+    tasks = await partly_answered(client, let_through, contexts)
+    for task in {*tasks} - {tasks[kept]}:
+        task.cancel()
+    let_through(100)
+    assert_close(await asyncio.wait_for(tasks[kept], 10), oracle.row(contexts[kept]))
     audit(client)
 
 
-async def test_losing_the_server_between_replies_ends_every_call(server, client, one_row_each, rng):
+async def test_losing_the_server_between_replies_ends_every_call(server, client, let_through, rng):
     (served,) = server.sessions
-    async with half_answered(server, client, [tokens(rng, 5) for _ in range(4)]) as tasks:
-        server._loop.call_soon_threadsafe(served._socket.transport.abort)
-        errors = await asyncio.gather(*tasks, return_exceptions=True)
+    tasks = await partly_answered(client, let_through, [tokens(rng, 5) for _ in range(4)])
+    server._loop.call_soon_threadsafe(served._socket.transport.abort)
+    errors = await asyncio.gather(*tasks, return_exceptions=True)
     assert list(map(type, errors)) == [EngineDeadError] * 4

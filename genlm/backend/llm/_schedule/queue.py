@@ -36,6 +36,9 @@ class CallQueue:
         self.epoch = 0  # goes up when the row cache is cleared
         self.rows_served = 0
         self.cache_hits = 0
+        # Set while answers that were ready together come in parts. An answered call then waits for
+        # its caller's others: woken apart, they would come back apart and take separate steps.
+        self.expects_more = False
         self._engine = engine
         self._max_rows = max_rows(width)
         self._pacer = Pacer()
@@ -55,7 +58,7 @@ class CallQueue:
         self._drained: Waiter[None] | None = None
         # The groups of calls that `defer` keeps waiting. A pause waits for these to be answered.
         self._deferred: list[list[Call]] | None = None
-        self._held_ends: list[CallEnd] | None = None  # since `hold_ends`
+        self._unwoken: dict[Caller | None, list[CallEnd]] = {}  # ended while it `expects_more`
         self._weights_epoch = 0  # calls of earlier epochs may hold rows of older weights
 
     def fill_from_cache(self, call: Call) -> None:
@@ -103,18 +106,10 @@ class CallQueue:
             self._admit(calls, 0)
         return bool(arrivals)
 
-    def hold_ends(self) -> None:
-        """Go on storing answers, but wake no call that they finish until `release_ends`.
-
-        This is for a step whose answers come in parts. Gathered calls that were woken apart would
-        come back apart, and take separate steps.
-        """
-        self._held_ends = self._held_ends or []
-
-    def release_ends(self) -> None:
-        """Wake the calls that have been answered since `hold_ends`, together."""
-        ends, self._held_ends = self._held_ends or [], None
-        wake(ends)
+    def wake_answered(self) -> None:
+        """Note that the last part of some answers has come, and wake the calls that awaited it."""
+        unwoken, self._unwoken, self.expects_more = self._unwoken, {}, False
+        wake(itertools.chain(*unwoken.values()))
 
     def stop_sharing_rows(self) -> None:
         """Let no later query share a row with those that the engine has got so far."""
@@ -200,18 +195,19 @@ class CallQueue:
                 ending[call] = ending.get(call) or failure
         self.rows_served += served
         self._spare = set(filter(running.__contains__, self._spare))
-        callers = {call.caller for call in ending}
+        callers = {call: call.caller for call in ending}
         ends = self._end(ending)
-        finished = [caller for caller in callers if caller and not caller.open_calls]
+        finished = [caller for caller in set(callers.values()) if caller and not caller.open_calls]
         self._pacer.step_ended(
             len({caller.arrival for caller in finished}),
             sum(caller.calls for caller in finished),
             any(caller.key is not None for caller in finished),
         )
-        if self._held_ends is None:
-            wake(ends)
-        else:
-            self._held_ends += ends
+        if self.expects_more:
+            for end in ends:
+                self._unwoken.setdefault(callers[end[0]], []).append(end)
+            ends = [end for caller in finished for end in self._unwoken.pop(caller, ())]
+        wake(ends)
 
     def audit(self) -> None:
         self.poll()

@@ -237,11 +237,10 @@ class RemoteEngine(Engine):
                 else:
                     waiter.succeed(bytes(answers.values[answers.ids.index(request_id)]))
             self.outgoing.finish(ids)
-            if reply.is_partial:
-                self._queue.hold_ends()
+            self._queue.expects_more |= reply.is_partial
             self._serve(cast(Answers[Answer], answers) if len(requests) < len(ids) else None)
             if not reply.is_partial:
-                self._queue.release_ends()
+                self._queue.wake_answered()
 
     async def _write(self, socket: ClientSocket) -> None:
         while True:

@@ -66,7 +66,7 @@ class _Pinned(NamedTuple):
 class _Waiter:
     """The `LoopWaiter` of one query's call. `store` and `get_loop` run on any thread.
 
-    All those that a step ends are told in one callback, so their answers are ready together.
+    One callback tells all the waiters that a step ends, so their answers are ready together.
     """
 
     __slots__ = ("answer", "id", "session")
@@ -127,7 +127,7 @@ class Session:
         self._calls: dict[int, Call] = {}
         self._callers: collections.Counter[Hashable] = collections.Counter()  # their open calls
         self._ended: collections.deque[tuple[int, Answer | Exception]] = collections.deque()
-        self._due = 0  # how many of those were ready with the outcomes of the last reply
+        self._due = 0  # how many of those must be sent before a reply is not `is_partial`
         self._has_ended = asyncio.Event()
         self._is_busy = False  # with a request, and so not reading
         self._cache_hits = 0
