@@ -1,9 +1,9 @@
 """Memory of all the processes of a vLLM engine on the weightless and bare models. Needs Linux.
 
-It follows the weightless model through a long score, a soak, and smc with a 2,000-token prompt
-(smc-long) and with 320 contexts (smc-wide). It then follows the model of `host` through whole rows
-for 192 contexts that grow from 6,000 to 7,000 tokens, `--runs` times. Pages that the caller and the
-engine share count twice.
+It follows the weightless model through a long score, batches of scores of many shapes, a soak, and
+smc with a 2,000-token prompt (smc-long) and with 320 contexts (smc-wide). It then follows the model
+of `host` through whole rows for 192 contexts that grow from 6,000 to 7,000 tokens, `--runs` times.
+Pages that the caller and the engine share count twice.
 """
 
 import asyncio
@@ -22,6 +22,8 @@ from ..populations import Population
 from ..workloads import WORKLOADS
 
 MIB = 1 << 20
+# How many texts, and their tokens. One shape alone may not show that the heap fragments.
+SCORED = (4, 4000), (3, 3000), (8, 1000), (32, 500), (64, 120), (5, 2500), (200, 40), (2, 2000)
 
 
 def processes():
@@ -89,12 +91,18 @@ def follow_short_contexts(args):
         workload = fresh(name)
         return asyncio.run(workload.run(lm, *workload.prepare()))
 
+    def score_batches():
+        for count, length in SCORED:
+            texts = [fresh("smc").tokens(length) for _ in range(count)]
+            lm.batch_score_sync([(text[:1], text[1:]) for text in texts])
+
     print(f"| Resident after loading | {mebibytes('VmRSS'):.0f} |")
     ids = fresh("smc").tokens(4001)
     rise, scores = peak_rise(lambda: lm.score_sync(ids[:1], ids[1:]))
     check(plain, [(ids[:-1], ids[-1:], scores[-1:])])
     print(f"| Peak rise while scoring 4,000 tokens | {rise:.0f} |")
     print(f"| (A 4,000-row float32 matrix) | {4000 * plain.width * 4 / MIB:.0f} |")
+    print(f"| Further peak rise while scoring batches | {peak_rise(score_batches)[0]:.0f} |")
 
     readings = []
     for _ in tqdm(range(-(-args.rows // fresh("smc").rows)), "soak", leave=False):

@@ -1,7 +1,11 @@
 """Budgets, chunks and failures."""
 
+from itertools import chain
+
+import numpy as np
 import pytest
 
+from genlm.backend.llm._reduce.transfer import ACCELERATORS
 from genlm.backend.llm._schedule import steps
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
@@ -62,8 +66,32 @@ def test_logits_are_made_only_where_asked_and_a_chunk_at_a_time(family, rng, mon
         running(lm).lm_head.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))
         with counted(lm) as used:
             assert_close(lm.score_sync(context, tail), expected)
-    assert [count for count in rows if count > 1] == [10, 10, 5]
+        sizes = [10, 10, 5] if lm._front.info.device.startswith(ACCELERATORS) else [10, 9, 6]
+    assert [count for count in rows if count > 1] == sizes
     assert used.tokens_computed == 74
+
+
+@pytest.mark.parametrize(
+    ("device", "most", "sizes"),
+    [
+        ("cpu", 6, [6, 5, 4, 6, 2]),
+        ("cpu", 21, [21, 2]),
+        ("cpu", 23, [23]),
+        ("cpu", 0, [1] * 23),
+        ("cuda:0", 6, [12, 11]),
+        ("cuda:0", 3, [6, 6, 6, 5]),
+    ],
+)
+def test_chunks_shrink_in_the_hosts_memory_and_cover_every_row(device, most, sizes, monkeypatch):
+    monkeypatch.setattr(steps, "LOGITS_PER_CHUNK", most * 512)
+    monkeypatch.setattr(steps, "LOGITS_PER_ACCELERATOR_CHUNK", 2 * most * 512)
+    wanted = [("a", 3, np.arange(3, 10)), ("b", 0, np.arange(10, 11)), ("c", 5, np.arange(16, 31))]
+    indices, chunks = steps.in_chunks(wanted, 512, device)
+    places = [[(p.job, at) for p in chunk for at in range(p.start, p.end)] for chunk in chunks]
+    assert list(map(len, indices)) == list(map(len, places)) == sizes
+    assert list(zip(chain(*places), chain(*indices), strict=True)) == [
+        ((job, first + n), row) for job, first, rows in wanted for n, row in enumerate(rows)
+    ]
 
 
 @both_paths

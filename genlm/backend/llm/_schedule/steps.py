@@ -1,6 +1,7 @@
 """Makes the `Step` that says which queries read the rows that some pieces give."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -51,23 +52,35 @@ def in_chunks(
     following positions among the step's tokens. Returns each chunk's indices, and each chunk's
     pieces, which say in the same order whose positions those are.
     """
-    has_own_memory = device.startswith(ACCELERATORS)
-    size = max(1, (LOGITS_PER_ACCELERATOR_CHUNK if has_own_memory else LOGITS_PER_CHUNK) // width)
     indices: list[Indices] = []
     chunks: list[list[Piece]] = []
-    filled = size
+    sizes, edges, room = _chunk_sizes(width, device), [0], 0
     for job, position, rows in wanted:
         indices.append(rows)
         end = position + len(rows)
         while position < end:
-            if filled == size:
+            if not room:
                 chunks.append([])
-                filled = 0
-            count = min(end - position, size - filled)
+                room = next(sizes)
+                edges.append(edges[-1] + room)
+            count = min(end - position, room)
             chunks[-1].append(as_piece((job, position, position + count, None)))
             position += count
-            filled += count
+            room -= count
     if not chunks:
         return [], []
     flat = indices[0] if len(indices) == 1 else np.concatenate(indices)
-    return [flat[i : i + size] for i in range(0, len(flat), size)], chunks
+    return [flat[low:high] for low, high in itertools.pairwise(edges)], chunks
+
+
+def _chunk_sizes(width: int, device: str) -> Iterator[int]:
+    """How many rows each of a step's chunks may have, in order.
+
+    In the host's memory each has a row fewer than the one before, down to half. glibc pads a
+    request for aligned memory, so a freed chunk is often too small for another of the same size.
+    With equal chunks the heap would grow until it could hold the whole step's logits.
+    """
+    if device.startswith(ACCELERATORS):
+        return itertools.repeat(max(1, LOGITS_PER_ACCELERATOR_CHUNK // width))
+    most = max(1, LOGITS_PER_CHUNK // width)
+    return itertools.cycle(range(most, most // 2, -1))
