@@ -5,7 +5,6 @@ from itertools import chain
 import numpy as np
 import pytest
 
-from genlm.backend.llm._reduce.transfer import ACCELERATORS
 from genlm.backend.llm._schedule import steps
 
 from ..support import Oracle, assert_close, assert_rows, counted, tokens
@@ -66,7 +65,7 @@ def test_logits_are_made_only_where_asked_and_a_chunk_at_a_time(family, rng, mon
         running(lm).lm_head.register_forward_hook(lambda _, args, out: rows.append(out.shape[1]))
         with counted(lm) as used:
             assert_close(lm.score_sync(context, tail), expected)
-        sizes = [10, 10, 5] if lm._front.info.device.startswith(ACCELERATORS) else [10, 9, 6]
+        sizes = [10, 9, 6] if lm._front.info.device == "cpu" else [10, 10, 5]
     assert [count for count in rows if count > 1] == sizes
     assert used.tokens_computed == 74
 
@@ -78,11 +77,13 @@ def test_logits_are_made_only_where_asked_and_a_chunk_at_a_time(family, rng, mon
         ("cpu", 21, [21, 2]),
         ("cpu", 23, [23]),
         ("cpu", 0, [1] * 23),
+        ("gpu", 6, [6, 6, 6, 5]),
+        ("mps:0", 6, [6, 6, 6, 5]),
         ("cuda:0", 6, [12, 11]),
         ("cuda:0", 3, [6, 6, 6, 5]),
     ],
 )
-def test_chunks_shrink_in_the_hosts_memory_and_cover_every_row(device, most, sizes, monkeypatch):
+def test_chunks_shrink_only_on_a_cpu_and_cover_every_row(device, most, sizes, monkeypatch):
     monkeypatch.setattr(steps, "LOGITS_PER_CHUNK", most * 512)
     monkeypatch.setattr(steps, "LOGITS_PER_ACCELERATOR_CHUNK", 2 * most * 512)
     wanted = [("a", 3, np.arange(3, 10)), ("b", 0, np.arange(10, 11)), ("c", 5, np.arange(16, 31))]

@@ -103,7 +103,7 @@ async def partly_answered(client, let_through, contexts):
 async def test_a_call_does_not_wait_for_another_callers_rows(server, client, let_through, rng):
     (served,) = server.sessions
     tasks = await partly_answered(client, let_through, [tokens(rng, 5) for _ in range(3)])
-    # The third row is being sent, and these answers pile up behind it.
+    await until(lambda: not served._ended)  # the third row is being sent, so these pile up
     tasks.append(asyncio.ensure_future(client.sample_next(tokens(rng, 5))))
     await until(lambda: len(served._ended) == 1)
     batch = asyncio.ensure_future(client.batch_next_token_logprobs([tokens(rng, 5), [1, 2]]))

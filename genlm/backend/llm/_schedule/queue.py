@@ -37,7 +37,7 @@ class CallQueue:
         self.rows_served = 0
         self.cache_hits = 0
         # Set while answers that were ready together come in parts. An answered call then waits for
-        # its caller's others: woken apart, they would come back apart and take separate steps.
+        # its caller's others, or for the last part. Woken apart, they would take separate steps.
         self.expects_more = False
         self._engine = engine
         self._max_rows = max_rows(width)
@@ -58,7 +58,7 @@ class CallQueue:
         self._drained: Waiter[None] | None = None
         # The groups of calls that `defer` keeps waiting. A pause waits for these to be answered.
         self._deferred: list[list[Call]] | None = None
-        self._unwoken: dict[Caller | None, list[CallEnd]] = {}  # ended while it `expects_more`
+        self._unwoken: dict[Caller | None, list[CallEnd]] = {}  # ended while `expects_more` was set
         self._weights_epoch = 0  # calls of earlier epochs may hold rows of older weights
 
     def fill_from_cache(self, call: Call) -> None:

@@ -76,11 +76,11 @@ def in_chunks(
 def _chunk_sizes(width: int, device: str) -> Iterator[int]:
     """How many rows each of a step's chunks may have, in order.
 
-    In the host's memory each has a row fewer than the one before, down to half. glibc pads a
-    request for aligned memory, so a freed chunk is often too small for another of the same size.
-    With equal chunks the heap would grow until it could hold the whole step's logits.
+    On a CPU each has a row fewer than the one before, and they start again before reaching half.
+    glibc pads a request for aligned memory, so a freed chunk is often too small for another of the
+    same size, and with equal chunks the heap would grow to hold the whole step's logits. Elsewhere
+    they must be equal: MLX keeps freed buffers, and reuses one only for about the same size.
     """
-    if device.startswith(ACCELERATORS):
-        return itertools.repeat(max(1, LOGITS_PER_ACCELERATOR_CHUNK // width))
-    most = max(1, LOGITS_PER_CHUNK // width)
-    return itertools.cycle(range(most, most // 2, -1))
+    has_own_memory = device.startswith(ACCELERATORS)
+    most = max(1, (LOGITS_PER_ACCELERATOR_CHUNK if has_own_memory else LOGITS_PER_CHUNK) // width)
+    return itertools.cycle(range(most, most // 2, -1) if device == "cpu" else [most])

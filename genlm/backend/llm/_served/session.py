@@ -127,7 +127,7 @@ class Session:
         self._calls: dict[int, Call] = {}
         self._callers: collections.Counter[Hashable] = collections.Counter()  # their open calls
         self._ended: collections.deque[tuple[int, Answer | Exception]] = collections.deque()
-        self._due = 0  # how many of those must be sent before a reply is not `is_partial`
+        self._due = 0  # how many of those were ready together and are still unsent
         self._has_ended = asyncio.Event()
         self._is_busy = False  # with a request, and so not reading
         self._cache_hits = 0
