@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from genlm.backend import RemoteLM
 from genlm.backend.llm import EngineDeadError
 from genlm.backend.llm._served import session
 from genlm.backend.llm._served.session import ServerSocket, Session
@@ -15,23 +14,15 @@ from ..support import assert_close, counted, tokens
 from ..support.engines import wait_until
 from ..support.internals import audit, queue_of, runner_of
 from ..support.probes import wrapped
-from ..support.serving import serving
 
 pytestmark = pytest.mark.parametrize("backend", ["hf"])
 
 
 @pytest.fixture
-def server(lm):
-    with serving(lm) as server:
-        yield server
-    audit(lm)
-
-
-@pytest.fixture
-def client(server):
-    with RemoteLM(server.address) as client:
-        wait_until(lambda: server.sessions, 10)
-        yield client
+def client(server, connect):
+    client = connect()
+    wait_until(lambda: server.sessions, 10)
+    return client
 
 
 @pytest.fixture

@@ -43,21 +43,6 @@ on_hf = pytest.mark.parametrize("backend", ["hf"])
 on_mock = pytest.mark.parametrize("backend", ["mock"])
 
 
-@pytest.fixture
-def server(lm):
-    with serving(lm) as server:
-        yield server
-    audit(lm)
-
-
-@pytest.fixture
-def connect(server):
-    clients = []
-    yield lambda: clients.append(RemoteLM(server.address)) or clients[-1]
-    for client in clients:
-        client.cleanup()
-
-
 @pytest.mark.parametrize("backend", ["custom", "llama_cpp", "mlx", "mock", "vllm"])
 async def test_two_clients_of_each_backend(connect, oracle, rng):
     clients = connect(), connect()

@@ -16,7 +16,7 @@ import pytest
 import torch
 from websockets.exceptions import ConnectionClosed
 
-from genlm.backend import RemoteLM, load_model_by_name
+from genlm.backend import load_model_by_name
 from genlm.backend.llm import BackendError, remote
 from genlm.backend.llm._reduce.ops import ROW
 from genlm.backend.llm._served import outgoing, owners, protocol, tokenizer_files
@@ -64,12 +64,6 @@ def server(lm, tiny_model):
         yield server
     audit(lm)
     lm.update_weights(tiny_model)
-
-
-@pytest.fixture
-def connect(server):
-    with contextlib.ExitStack() as stack:
-        yield lambda **options: stack.enter_context(RemoteLM(server.address, **options))
 
 
 @pytest.fixture
