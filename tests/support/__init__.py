@@ -150,7 +150,8 @@ def load(name, backend, options):
 class MockOracle(Oracle):
     def __init__(self, lm):
         self.lm = copy.copy(lm)
-        self.lm._rng = copy.copy(lm._rng)  # the engine's thread reseeds the original at any moment
+        # The engine's thread reseeds the original at any moment. A shallow copy shares its state.
+        self.lm._rng = copy.deepcopy(lm._rng)
 
     def row(self, ids):
         return self.lm._get_logprobs(list(ids))
